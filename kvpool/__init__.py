@@ -1,0 +1,1 @@
+"""A KV-cache pool for vLLM and vllm-ascend."""
