@@ -1,0 +1,106 @@
+"""Every setting of the core. A store's own settings are a section that its plug-in defines."""
+
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, PrivateAttr
+
+from kvpool import plugins
+from kvpool.config.values import Count, Name, Seconds, Section, Size, spell, suggest
+from kvpool.errors import ConfigError
+
+Deadline = Annotated[Seconds, Field(gt=0)]
+
+
+def _default_backend() -> str:
+    return "mooncake" if os.environ.get("MOONCAKE_CONFIG_PATH") else "local"
+
+
+class EncoderSettings(Section):
+    """The encoder cache connector."""
+
+    resident_memory: Size = Field(2**30, description="Loaded encodings that each rank keeps in host memory.")
+    wait_timeout: Seconds = Field(5.0, description="How long a consumer waits for an encoder instance.")
+
+
+class Settings(Section):
+    backend: Annotated[str, Name] = Field(
+        default_factory=_default_backend,
+        description="The store. Unset: `mooncake` where `MOONCAKE_CONFIG_PATH` is set, else `local`.",
+    )
+    namespace: str = Field("", description="A tag that keeps deployments of the same model apart.")
+    chunk_tokens: Count = Field(64, description="Tokens per object, rounded up to whole scheduler blocks.")
+    layerwise: bool = Field(False, description="Move each layer while the model computes the others.")
+    byte_format: Annotated[Literal["auto", "canonical", "opaque"], Name] = Field(
+        "auto", description="`auto` is canonical for attention backends whose byte order is known."
+    )
+    load: bool = Field(True, description="Look prompts up and load the hits.")
+    save_decode: bool | None = Field(
+        None, description="Save generated tokens too. Unset: yes for `kv_both`, no for the other roles."
+    )
+    decline_slow_hits: bool = Field(True, description="Recompute a hit when that is measured to be faster.")
+    switch_failure_policy: bool = Field(
+        True, description="Set vLLM's `kv_load_failure_policy` to `recompute`."
+    )
+    timeout: Deadline = Field(3.0, description="Deadline of one call to the store.")
+    lookup_timeout: Deadline = Field(1.0, description="How long a request waits for its lookup.")
+    job_timeout: Deadline = Field(30.0, description="Deadline of a whole load or save.")
+    hold_timeout: Deadline = Field(5.0, description="How long a request waits for its hit to be held.")
+    handover_timeout: Seconds = Field(5.0, description="How long a decode waits for a prefill's saves.")
+    hold_memory: Size = Field(2**30, description="Host memory per rank for hits that are held before use.")
+    staging_memory: Annotated[Size, Field(ge=2**20)] = Field(
+        2**28, description="Host memory per rank for transfers to and from a remote store."
+    )
+    max_held_fraction: float = Field(
+        0.5, gt=0, le=1, description="No save starts while saves hold this share of the engine's blocks."
+    )
+    threads: Annotated[Count, Field(le=64)] = Field(2, description="Transfer threads per rank and direction.")
+    encoder: EncoderSettings = EncoderSettings()
+
+    _given: dict[str, Any] = PrivateAttr(default_factory=dict)
+    _sections: dict[str, Section] = PrivateAttr(default_factory=dict)
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Self:
+        """Validates settings in the YAML's shape, with the sections of stores."""
+        stores = plugins.installed("stores")
+        given = {spell(key): value for key, value in given.items()}
+        for key in given.keys() - cls.model_fields.keys() - stores.keys():
+            raise ConfigError(
+                f"Bad kvpool setting: {key} is not a setting; {suggest(key, [*cls.model_fields, *stores])}"
+            )
+        settings = cls.parse({key: value for key, value in given.items() if key not in stores})
+        if settings.backend not in stores:
+            raise ConfigError(
+                f"Bad kvpool setting: backend: {settings.backend!r} is not installed; "
+                f"{suggest(settings.backend, stores)}"
+            )
+        settings._given = given
+        for name in stores:
+            if name == settings.backend or given.get(name):
+                settings.section(name)
+        return settings
+
+    @property
+    def given(self) -> Mapping[str, Any]:
+        """What the user wrote, secrets included: `Settings.of` makes these settings from it again."""
+        return self._given
+
+    @property
+    def why_backend(self) -> str:
+        if "backend" in self.model_fields_set:
+            return "named in the settings"
+        return "MOONCAKE_CONFIG_PATH is set" if self.backend == "mooncake" else "the default"
+
+    def section(self, store: str) -> Any:
+        """The settings of one store, as an instance of its `Settings` model."""
+        if store not in self._sections:
+            model: type[Section] = plugins.load("stores", store).Settings
+            self._sections[store] = model.parse(self._given.get(store) or {}, store)
+        return self._sections[store]
+
+    def shown(self) -> dict[str, Any]:
+        """The settings in effect, in the YAML's shape, with sizes in bytes and secrets hidden."""
+        sections = {name: section.model_dump(mode="json") for name, section in self._sections.items()}
+        return self.model_dump(mode="json") | sections

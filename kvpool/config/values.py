@@ -1,0 +1,100 @@
+"""The value types that every section of the settings shares, so that each has one grammar."""
+
+import difflib
+import re
+from collections.abc import Iterable, Mapping
+from decimal import Decimal
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from kvpool.errors import ConfigError
+
+_SIZE = re.compile(r"(\d+(?:_\d+)*(?:\.\d+)?(?:e\+?\d{1,2})?)\s*(?:([kmgtp])i?)?b?", re.IGNORECASE | re.ASCII)
+_SECONDS = re.compile(r"(.*?)\s*(ms|s|min|m|h|d)", re.IGNORECASE)
+_UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+
+
+def parse_size(value: object) -> int:
+    """Bytes from a number or a number with a unit. GB, GiB, Gi and G all mean 2^30, as in Mooncake."""
+    match = _SIZE.fullmatch(" ".join(str(value).split()))
+    size = Decimal(match[1]) * 1024 ** " kmgtp".index((match[2] or " ").lower()) if match else None
+    if match is None or size is None or size >= 2**63 or (not match[2] and size % 1):
+        raise ValueError(f"{value!r} is not a size; write whole bytes or a number with a unit, such as 4GiB")
+    return int(size)
+
+
+def format_size(size: float) -> str:
+    power = min(max(int(size).bit_length() - 1, 0) // 10, 5)
+    return f"{size / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB', 'PiB')[power]}"
+
+
+def _number(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError(f"{value!r} is not a number")
+    return value
+
+
+def _seconds(value: object) -> object:
+    match = _SECONDS.fullmatch(str(_number(value)).strip())
+    try:
+        return float(match[1]) * _UNIT_SECONDS[match[2].lower()] if match else float(str(value))
+    except ValueError:
+        raise ValueError(
+            f"{value!r} is not a time; write seconds or a number with a unit, such as 500ms"
+        ) from None
+
+
+def _name(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+Size = Annotated[int, BeforeValidator(parse_size)]
+Seconds = Annotated[float, BeforeValidator(_seconds), Field(ge=0, le=1e9, allow_inf_nan=False)]
+Count = Annotated[int, BeforeValidator(_number), Field(ge=1, lt=2**31)]
+Name = BeforeValidator(_name)
+"""Annotates a choice among names, which is read in any letter case."""
+
+
+def spell(key: object) -> str:
+    """A key as the models spell it."""
+    return str(key).strip().lower().replace("-", "_")
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    known = sorted(known)
+    nearest = difflib.get_close_matches(word, known, n=1)
+    return f"did you mean {nearest[0]}?" if nearest else f"the choices are {', '.join(known)}"
+
+
+class Section(BaseModel):
+    """A mapping in the settings. Its keys are read in any letter case, and a null leaves the default."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, coerce_numbers_to_str=True, hide_input_in_errors=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping):
+            return given
+        given = {spell(key): value for key, value in given.items()}
+        for key in given.keys() - cls.model_fields.keys():
+            raise ValueError(f"{key} is not a setting; {suggest(key, cls.model_fields)}")
+        return {key: value for key, value in given.items() if value is not None}
+
+    @classmethod
+    def parse(cls, given: object, path: str = "") -> Self:
+        """Validates `given`, which stands at `path` in the settings, or raises a `ConfigError`."""
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            problems = []
+            for problem in error.errors():
+                where = ".".join(str(step) for step in (path, *problem["loc"]) if step != "")
+                message = problem["msg"].removeprefix("Value error, ")
+                if problem["type"] == "model_type":
+                    message = "it must be a mapping of keys to values"
+                problems.append(f"{where}: {message}" if where else message)
+            raise ConfigError(f"Bad kvpool setting: {'; '.join(problems)}") from None

@@ -1,0 +1,82 @@
+"""The Device interface: copies between a rank's KV cache and objects in host memory."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvpool import plugins
+from kvpool.layout import SKIP, Section
+from kvpool.store import Arena
+
+
+@dataclass(frozen=True, eq=False)
+class Copy:
+    """Some layers of some chunks of one section, and the objects that they go to or come from."""
+
+    section: Section
+    blocks: NDArray[np.int64]
+    """`[chunks, blocks_per_object]` block ids, or `SKIP`."""
+    arena: Arena
+    offsets: NDArray[np.int64]
+    """`[chunks, shards]`: where each object starts in the arena. Those below zero are left out."""
+    layers: range
+
+    def __post_init__(self) -> None:
+        section, chunks = self.section, len(self.blocks)
+        if self.blocks.shape != (chunks, section.blocks_per_object):
+            raise ValueError(f"Each chunk needs {section.blocks_per_object} blocks; got {self.blocks.shape}.")
+        if self.offsets.shape != (chunks, section.shards):
+            raise ValueError(f"{chunks} chunks need {section.shards} objects each; got {self.offsets.shape}.")
+        if self.layers.step != 1 or not 0 <= self.layers.start <= self.layers.stop <= len(section.layers):
+            raise ValueError(f"{self.layers} is not within the section's {len(section.layers)} layers.")
+        if chunks and not SKIP <= self.blocks.min() <= self.blocks.max() < section.num_blocks:
+            raise ValueError(f"A block id is outside the cache's {section.num_blocks} blocks.")
+        last = int(self.offsets.max(initial=-1))
+        if last >= 0 and last + section.object_bytes > self.arena.memory.size:
+            raise ValueError("An object reaches past the end of its arena.")
+
+
+class Device(ABC):
+    """Copies for one rank. Any thread may call `gather` and `scatter`, several at once.
+
+    They return, or raise, only when no byte of the copy is still moving.
+    """
+
+    def __init__(self, sections: Sequence[Section]) -> None:
+        """Compiles and allocates all that the copies of these sections will need."""
+        self.sections = sections
+
+    def fence(self) -> object:
+        """Marks the work that the calling thread, the model's, has queued on the device so far."""
+        return None
+
+    @abstractmethod
+    def gather(self, copy: Copy, after: object = None) -> None:
+        """Copies from the cache into objects, once the work before the fence `after` has ended."""
+
+    @abstractmethod
+    def scatter(self, copy: Copy, after: object = None) -> None:
+        """Copies from objects into the cache, once the work before the fence `after` has ended."""
+
+    def wait(self, fence: object) -> None:  # noqa: B027
+        """Blocks until the work before `fence` has ended, for a store that moves the pages itself."""
+
+    def attach(self, arena: Arena) -> None:  # noqa: B027
+        """Starts to prepare an arena for fast copies. Copies work without it, and attach what they meet."""
+
+    def close(self) -> None:  # noqa: B027
+        """Lets go of streams, buffers and pinned memory. Harmless to repeat."""
+
+
+def open_device(sections: Sequence[Section]) -> Device:
+    """The plug-in named after the cache's device type, or plain torch copies where there is none."""
+    kind = sections[0].device.type
+    if kind in plugins.installed("devices"):
+        device: Device = plugins.load("devices", kind)(sections)
+        return device
+    from kvpool.torch_device import TorchDevice
+
+    return TorchDevice(sections)

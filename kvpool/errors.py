@@ -1,0 +1,17 @@
+"""The errors that kvpool raises on purpose. Each message names the cause and, if it can, the remedy."""
+
+
+class KVPoolError(Exception):
+    """An error that is shown to the user as one message, without a traceback."""
+
+
+class ConfigError(KVPoolError, ValueError):
+    """Settings or input that cannot be used."""
+
+
+class UnsupportedError(KVPoolError):
+    """An engine, model or cache that kvpool cannot serve correctly."""
+
+
+class StoreError(KVPoolError):
+    """A store call failed or ran out of time. The caller treats it as a miss or a dropped save."""

@@ -1,0 +1,58 @@
+"""Object keys.
+
+A key is 48 bytes and says all that a store needs to know about its object:
+
+    namespace 12 | chunk 20 | parent 8 | part 4 | size 4
+
+`chunk` identifies a token prefix, and `parent` is the start of the previous chunk's id, or zeros at the head
+of a prompt: from keys alone, any tier can rebuild the tree of prefixes and evict tails first. `part` tells
+the objects of one chunk apart (pipeline stage, section, shard). `size` is the object's length, so a reader
+never takes an object of another length for its own. Numbers are big-endian.
+"""
+
+import struct
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from kvpool.errors import UnsupportedError
+
+FORMAT_VERSION = 1
+
+NAMESPACE_BYTES = 12
+CHUNK_BYTES = 20
+PARENT_BYTES = 8
+KEY_BYTES = 48
+MAX_OBJECT_BYTES = 2**32 - 1
+
+NAMESPACE = slice(0, 12)
+CHUNK = slice(12, 32)
+PARENT = slice(32, 40)
+NO_PARENT = bytes(PARENT_BYTES)
+
+Key: TypeAlias = bytes
+Stem: TypeAlias = bytes
+"""The first 40 bytes of a key, which all objects of one chunk share."""
+Part: TypeAlias = bytes
+"""The last 8 bytes of a key, part and size: `stem + part` is a key."""
+
+
+def make_stem(namespace: bytes, chunk: bytes, parent: bytes = NO_PARENT) -> Stem:
+    """The stem of the chunk with digest `chunk`, which follows the chunk with digest `parent`."""
+    return namespace + chunk[:CHUNK_BYTES].ljust(CHUNK_BYTES, b"\0") + parent[:PARENT_BYTES]
+
+
+def make_stems(namespace: bytes, chunks: Sequence[bytes], parent: bytes = NO_PARENT) -> list[Stem]:
+    """The stems of consecutive chunks."""
+    return [make_stem(namespace, *pair) for pair in zip(chunks, [parent, *chunks], strict=False)]
+
+
+def make_part(size: int, *, stage: int = 0, section: int = 0, shard: int = 0) -> Part:
+    if not 0 < size <= MAX_OBJECT_BYTES:
+        raise UnsupportedError(f"An object of {size} bytes is outside the limits of 1 byte to 4 GiB.")
+    if max(stage, section) > 0xFF or shard > 0xFFFF:
+        raise UnsupportedError("A key can name at most 256 stages, 256 sections and 65,536 shards.")
+    return struct.pack(">BBHI", stage, section, shard, size)
+
+
+def size_of(key: Key | Part) -> int:
+    return int.from_bytes(key[-4:])

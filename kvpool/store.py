@@ -1,0 +1,204 @@
+"""The Store interface: where objects live.
+
+A store lends host memory. To write: `reserve`, fill, `commit`. To read: `acquire`, read, `release`. Only our
+own copy touches the KV cache, so a store that answers late can never write into a page that was reused.
+
+Most stores implement the smaller `kvpool.backend.Backend` instead, and an adapter does the lending.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvpool import plugins
+from kvpool.config import Section, Settings
+from kvpool.keys import Key, size_of
+from kvpool.stats import Stats
+
+MISSING = -1
+"""In `Loan.offsets`: nothing to read (`acquire`), or no room to write (`reserve`)."""
+PRESENT = -2
+"""In `Loan.offsets` after `reserve`: the store has the object already, or someone is writing it."""
+
+
+class Arena:
+    """A stretch of host memory that a store lends from. Objects in it start on 64-byte boundaries."""
+
+    def __init__(self, memory: NDArray[np.uint8]) -> None:
+        self.memory = memory
+        self.address: int = memory.ctypes.data
+        self._on_close: list[Callable[[], None]] = []
+
+    def on_close(self, callback: Callable[[], None]) -> None:
+        """Asks for a call before the memory is unmapped, so that a device can unpin it."""
+        self._on_close.append(callback)
+
+    def close(self) -> None:
+        """Called by the store once no loan is left. The mapping goes with the last view of it."""
+        while self._on_close:
+            self._on_close.pop()()
+        self.memory = np.empty(0, np.uint8)
+
+
+@dataclass(eq=False)
+class Loan:
+    """Room for, or the bytes of, some objects.
+
+    Until it is given back, nobody else changes this memory, whatever becomes of the store or its server.
+    """
+
+    keys: Sequence[Key]
+    arena: Arena
+    offsets: NDArray[np.int64]
+    """Per key, where the object starts in the arena, or `MISSING` or `PRESENT`."""
+
+    @property
+    def complete(self) -> bool:
+        return not (self.offsets == MISSING).any()
+
+    def view(self, index: int) -> NDArray[np.uint8]:
+        start = int(self.offsets[index])
+        if start < 0:
+            raise KeyError(f"The loan has no memory for key {self.keys[index].hex()}.")
+        return self.arena.memory[start : start + size_of(self.keys[index])]
+
+
+class Role(Enum):
+    """What a client is for."""
+
+    LOOKUP = "lookup"
+    """An engine's scheduler: it moves only small records, and lends no memory to a cluster."""
+    WORKER = "worker"
+    """An engine's rank, or the node server: it moves KV, and lends memory if the settings say so."""
+    TOOL = "tool"
+    """A command: it may move KV, but lends no memory, since it is about to exit."""
+
+
+@dataclass(frozen=True)
+class Client:
+    """Who opens a store."""
+
+    settings: Settings
+    role: Role = Role.TOOL
+    stats: Stats = field(default_factory=Stats)
+    hold_bytes: int = 0
+    """How much it may keep on loan for a long time, besides the loans of transfers under way."""
+    device: str = "cpu"
+    """The torch device of its KV cache, such as `npu:3`."""
+    local_rank: int = 0
+    ranks: int = 1
+    """How many workers its engine has."""
+    start_server: bool = True
+    """False for a command that only looks, and so must not start a node server."""
+
+
+@dataclass(frozen=True)
+class StoreInfo:
+    description: str
+    """One line for a log. It holds no secret."""
+    capacity: int | None = None
+    """Bytes, where known."""
+    place: str | None = None
+    """For a store that not every host sees: an id that is equal for clients who see the same objects."""
+    warnings: tuple[str, ...] = ()
+
+
+class Store(ABC):
+    """A client of one store.
+
+    Any thread may call any method. Opening succeeds while the store is down, and the client finds it again
+    unaided. A call that takes keys returns or raises `StoreError` within about `settings.timeout`. The keys
+    of one call are distinct, and come in prompt order.
+    """
+
+    Settings: ClassVar[type[Section]] = Section
+    """The model of this store's section in the YAML."""
+
+    tiers: Sequence[str]
+    """Names of the places where `exists` can find an object, nearest first."""
+    batch_bytes: int
+    """The size of loan that moves fastest."""
+    loan_bytes: int
+    """How much a client can count on having on loan at once for transfers, in each direction."""
+
+    @classmethod
+    @abstractmethod
+    def open(cls, client: Client) -> Self: ...
+
+    @abstractmethod
+    def exists(self, keys: Sequence[Key]) -> bytes:
+        """Per key: 0 if absent, else 1 plus its index in `tiers`. It pins nothing: a hit is a hint."""
+
+    @abstractmethod
+    def reserve(self, keys: Sequence[Key]) -> Loan:
+        """Lends room for the objects that the store lacks."""
+
+    @abstractmethod
+    def commit(self, loan: Loan) -> None:
+        """Publishes a filled reservation. The loan ends even if this raises."""
+
+    @abstractmethod
+    def acquire(self, keys: Sequence[Key]) -> Loan:
+        """Lends the verified bytes of the objects that the store has."""
+
+    @abstractmethod
+    def release(self, loan: Loan) -> None:
+        """Ends a loan; a reservation is discarded. Never raises, and does nothing if the loan has ended."""
+
+    @abstractmethod
+    def remove(self, keys: Sequence[Key]) -> None: ...
+
+    @abstractmethod
+    def clear(self, namespace: bytes) -> int:
+        """Removes a namespace from every tier, and returns how many objects went. It may take long."""
+
+    @abstractmethod
+    def info(self) -> StoreInfo:
+        """Answers even while the store is down."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Bounded in time, and harmless to repeat."""
+
+    def status(self) -> dict[str, Any]:
+        """Use, hits and clients as JSON data, as far as the store can tell."""
+        return {}
+
+    def arena(self) -> Arena | None:
+        """The memory that loans come from at present, so that a device can pin it ahead of the first one."""
+        return None
+
+    def take_removed(self) -> list[Key]:
+        """A key of each chunk that left the store since the last call, where the store can tell."""
+        return []
+
+
+class DirectStore(Store):
+    """A store that moves KV pages itself, straight from and to the device: `transfer: direct`.
+
+    An object is a list of pieces. `addresses[i, j]` is where piece `j` of key `i` lies and `sizes[j]` is its
+    length. Neither call returns or raises while the store can still touch those addresses.
+    """
+
+    @abstractmethod
+    def register(self, spans: Sequence[tuple[int, int]]) -> None:
+        """Makes these allocations, each an address and a length, the ones reachable. Empty drops them all."""
+
+    @abstractmethod
+    def put_pages(self, keys: Sequence[Key], addresses: NDArray[np.int64], sizes: NDArray[np.int64]) -> int:
+        """Stores the objects that the store lacks, and returns how many those were."""
+
+    @abstractmethod
+    def get_pages(self, keys: Sequence[Key], addresses: NDArray[np.int64], sizes: NDArray[np.int64]) -> None:
+        """Fills every piece or raises `StoreError`. A piece with address 0 is thrown away."""
+
+
+def open_store(client: Client, name: str | None = None) -> Store:
+    """Opens the store called `name`; by default, the configured backend."""
+    store: Store = plugins.load("stores", name or client.settings.backend).open(client)
+    return store
