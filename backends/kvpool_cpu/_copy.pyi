@@ -1,0 +1,32 @@
+from collections.abc import Sequence
+from enum import Enum
+
+import numpy as np
+from numpy.typing import NDArray
+
+class Stores(Enum):
+    PORTABLE = 0
+    SSE2 = 1
+    AVX2 = 2
+
+def available_stores() -> list[Stores]:
+    """The kinds of store instruction that this processor has, slowest first."""
+
+class Plan:
+    def __init__(
+        self, layers: Sequence[Sequence[tuple[NDArray[np.uint8], int, int]]], blocks_per_object: int
+    ) -> None:
+        """Takes each layer's regions as (view, offset, pitch)."""
+
+    def run(
+        self,
+        to_cache: bool,
+        blocks: NDArray[np.int64],
+        arena: NDArray[np.uint8],
+        offsets: NDArray[np.int64],
+        first_layer: int,
+        stop_layer: int,
+        threads: int,
+        stores: Stores,
+    ) -> None:
+        """Copies without the GIL. Whatever is out of bounds raises ValueError before any byte moves."""

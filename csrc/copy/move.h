@@ -1,0 +1,28 @@
+// Copies a list of byte runs as fast as this processor can.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+namespace kvpool {
+
+struct Run {
+    const uint8_t* from;
+    uint8_t* to;
+    size_t size;
+};
+
+enum class Stores {
+    portable,  // ordinary stores, on any processor
+    sse2,      // non-temporal stores, which skip both the caches and the read before each write
+    avx2,
+};
+
+// The kinds that this processor has, slowest first.
+const std::vector<Stores>& available_stores();
+
+// No two runs may overlap. When this returns, the bytes are ordered like ordinary stores of this thread.
+void move(const std::vector<Run>& runs, Stores stores);
+
+}  // namespace kvpool

@@ -1,0 +1,158 @@
+#include "plan.h"
+
+#include <algorithm>
+#include <atomic>
+#include <exception>
+#include <future>
+#include <stdexcept>
+#include <system_error>
+
+namespace kvpool {
+namespace {
+
+constexpr int64_t kTaskBytes = 512 << 10;      // what a thread takes at a time
+constexpr int64_t kBytesPerThread = 2 << 20;   // less does not repay starting a thread
+constexpr int64_t kMaxObjectBytes = 1LL << 40;  // keeps all sums of offsets far from overflow
+
+void require(bool condition, const char* message) {
+    if (!condition) throw std::invalid_argument(message);
+}
+
+int64_t times(int64_t a, int64_t b) {
+    int64_t product;
+    require(!__builtin_mul_overflow(a, b, &product) && product <= kMaxObjectBytes, "An object is over 1 TiB.");
+    return product;
+}
+
+std::atomic<int> copying{0};
+
+// Runs `work` on this thread and on up to `helpers` more, while fewer than `limit` threads are copying.
+template <class Work>
+void in_parallel(int64_t helpers, int limit, const Work& work) {
+    struct Seats {
+        int taken = 0;
+        void take() { ++taken, ++copying; }
+        ~Seats() { copying -= taken; }
+    } seats;
+    seats.take();
+    std::vector<std::future<void>> started;  // each waits for its thread when destroyed
+    try {
+        for (; helpers > 0 && copying < limit; --helpers) {
+            seats.take();
+            started.push_back(std::async(std::launch::async, work));
+        }
+    } catch (const std::system_error&) {
+        // The system has no thread to spare: those that did start do all the work.
+    }
+    work();
+    for (auto& helper : started) helper.get();
+}
+
+}  // namespace
+
+Plan::Plan(const std::vector<std::vector<Region>>& layers, int64_t blocks_per_object)
+    : blocks_per_object_(blocks_per_object) {
+    require(blocks_per_object > 0, "An object needs at least one block.");
+    require(!layers.empty() && !layers[0].empty(), "A section needs at least one region.");
+    num_blocks_ = layers[0][0].shape[0];
+    shards_ = layers[0][0].shape[2];
+    for (const auto& regions : layers) {
+        require(!regions.empty(), "A layer needs at least one region.");
+        Layer layer{object_bytes_, 0, {}};
+        for (const Region& region : regions) {
+            auto [blocks, pages, shards, rows, width] = region.shape;
+            require(std::min({blocks, pages, shards, rows, width}) > 0, "A region is empty.");
+            require(blocks == num_blocks_ && shards == shards_, "Regions differ in their blocks or shards.");
+            layer.block_bytes += times(times(pages, rows), width);
+        }
+        for (const Region& region : regions) {
+            auto [blocks, pages, shards, rows, width] = region.shape;
+            require(region.offset >= 0 && region.pitch >= width && region.pitch <= layer.block_bytes &&
+                        region.offset <= layer.block_bytes - width - times(pages * rows - 1, region.pitch),
+                    "A region reaches outside its layer's part of the object.");
+            layer.walks.push_back(walk_of(region));
+        }
+        object_bytes_ = times(1, object_bytes_ + times(layer.block_bytes, blocks_per_object));
+        layers_.push_back(std::move(layer));
+    }
+}
+
+Plan::Walk Plan::walk_of(const Region& region) {
+    auto [blocks, pages, shards, rows, width] = region.shape;
+    Axis page{pages, region.strides[1], rows * region.pitch, 0};
+    Axis shard{shards, region.strides[2], 0, 1};
+    Axis row{rows, region.strides[3], region.pitch, 0};
+    for (Axis* axis : {&row, &page}) {
+        if (axis->cache_stride == width && axis->object_stride == width) {
+            width *= axis->extent;
+            axis->extent = 1;
+        }
+    }
+    Walk walk{region.base, region.strides[0], region.offset, width, {page, shard, row}};
+    auto rank = [](const Axis& axis) { return axis.extent == 1 ? INT64_MAX : axis.cache_stride; };
+    std::sort(walk.axes.begin(), walk.axes.end(), [&](auto& a, auto& b) { return rank(a) > rank(b); });
+    return walk;
+}
+
+void Plan::check(const Transfer& transfer) const {
+    const int64_t blocks = transfer.blocks.size(), objects = transfer.offsets.size();
+    require(blocks % blocks_per_object_ == 0 && objects == blocks / blocks_per_object_ * shards_,
+            "The blocks and the objects do not make up the same whole chunks.");
+    require(0 <= transfer.first_layer && transfer.first_layer <= transfer.stop_layer &&
+                transfer.stop_layer <= static_cast<int64_t>(layers_.size()),
+            "The layers are not within the section.");
+    for (int64_t block : transfer.blocks)
+        require(kSkip <= block && block < num_blocks_, "A block id is outside the cache.");
+    for (int64_t offset : transfer.offsets)
+        require(offset < 0 || offset <= transfer.arena_bytes - object_bytes_,
+                "An object reaches past the end of its arena.");
+    const auto& kinds = available_stores();
+    require(std::count(kinds.begin(), kinds.end(), transfer.stores), "This processor lacks those stores.");
+}
+
+void Plan::list_runs(const Transfer& transfer, int64_t chunk, const Layer& layer, std::vector<Run>& runs) const {
+    const int64_t* objects = &transfer.offsets[chunk * shards_];
+    for (int64_t column = 0; column < blocks_per_object_; ++column) {
+        const int64_t block = transfer.blocks[chunk * blocks_per_object_ + column];
+        if (block == kSkip) continue;
+        for (const Walk& walk : layer.walks) {
+            const auto [a, b, c] = walk.axes;
+            const size_t width = walk.width;
+            uint8_t* const page = walk.base + block * walk.block_stride;
+            const int64_t start = layer.offset + column * layer.block_bytes + walk.offset;
+            for (int64_t i = 0; i < a.extent; ++i)
+                for (int64_t j = 0; j < b.extent; ++j)
+                    for (int64_t k = 0; k < c.extent; ++k) {
+                        auto along = [&](int64_t Axis::*stride) {
+                            return i * walk.axes[0].*stride + j * walk.axes[1].*stride + k * walk.axes[2].*stride;
+                        };
+                        const int64_t object = objects[along(&Axis::shard_stride)];
+                        if (object < 0) continue;
+                        uint8_t* cache = page + along(&Axis::cache_stride);
+                        uint8_t* host = transfer.arena + object + start + along(&Axis::object_stride);
+                        runs.push_back(transfer.to_cache ? Run{host, cache, width} : Run{cache, host, width});
+                    }
+        }
+    }
+}
+
+void Plan::run(const Transfer& transfer) const {
+    check(transfer);
+    // A step is one layer of one chunk.
+    const int64_t layers = transfer.stop_layer - transfer.first_layer;
+    const int64_t steps = layers * static_cast<int64_t>(transfer.offsets.size() / shards_);
+    const int64_t step_bytes = object_bytes_ / static_cast<int64_t>(layers_.size()) * shards_;
+    const int64_t steps_per_task = std::max<int64_t>(1, kTaskBytes / step_bytes);
+    const int64_t threads = std::min(steps, steps * std::min(step_bytes, kBytesPerThread) / kBytesPerThread);
+    std::atomic<int64_t> next{0};
+    in_parallel(threads - 1, transfer.threads, [&] {
+        std::vector<Run> runs;
+        for (int64_t first; (first = next.fetch_add(steps_per_task)) < steps; runs.clear()) {
+            for (int64_t step = first; step < std::min(steps, first + steps_per_task); ++step)
+                list_runs(transfer, step / layers, layers_[transfer.first_layer + step % layers], runs);
+            move(runs, transfer.stores);
+        }
+    });
+}
+
+}  // namespace kvpool
