@@ -1,0 +1,56 @@
+"""What the scheduler asks of every rank, and what each rank answers.
+
+A job has an id of its own, never a request's: a request that is preempted comes back under the same id.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvpool.keys import Stem
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Chunks:
+    """Distinct chunks of one cache group, and where they lie in the cache."""
+
+    stems: Sequence[Stem]
+    blocks: NDArray[np.int64]
+    """`[chunks, blocks_per_object]` block ids. In a load, `SKIP` marks a block that must not be written."""
+
+
+@dataclass(frozen=True, slots=True)
+class Save:
+    """Store those of these chunks, by cache group, that the store lacks."""
+
+    id: int
+    chunks: Mapping[int, Chunks]
+
+
+@dataclass(frozen=True, slots=True)
+class Hold:
+    """Keep the verified bytes of these chunks in host memory, until a load uses them or they are released."""
+
+    id: int
+    stems: Mapping[int, Sequence[Stem]]
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """Fill blocks from the store. A load of no chunks fails."""
+
+    id: int
+    chunks: Mapping[int, Chunks]
+    hold: int | None = None
+    """The hold, of exactly these chunks, to take the bytes from. The load releases it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    """One rank has ended one job, and will not touch its blocks again."""
+
+    job: int
+    ok: bool
+    seconds: float = 0.0

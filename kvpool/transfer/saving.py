@@ -1,0 +1,101 @@
+"""Saves: reserve, copy, commit.
+
+The model's thread says which layers are computed, and sending threads copy them. A whole-chunk save hears of
+all layers at once; a layer-wise one hears of them one by one. Each batch has a lock, so that one thread at a
+time advances it, and no sending thread ever waits for the model.
+"""
+
+import threading
+from dataclasses import dataclass, field
+from functools import partial
+
+from kvpool.errors import StoreError
+from kvpool.store import DirectStore, Loan
+from kvpool.transfer.jobs import Save
+from kvpool.transfer.lane import Lane
+from kvpool.transfer.rank import Batch, Rank, Share, stems_of
+from kvpool.transfer.run import Run
+
+
+@dataclass(eq=False)
+class _Writing:
+    batch: Batch
+    loan: Loan | None = None
+    layers_copied: int = 0
+    ended: bool = False
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+class Saving:
+    def __init__(self, rank: Rank, lane: Lane, job: Save, run: Run) -> None:
+        self._rank, self._lane, self._job, self._run = rank, lane, job, run
+        self._writings: list[_Writing] | None = None
+        self._early: dict[Share, _Writing] = {}
+        self._computed: dict[Share, int] = {}
+
+    def layer_computed(self, share: Share, layer: int) -> None:
+        """Starts to copy this layer, if every layer before it in the section has been announced."""
+        with self._run.guard():
+            if self._writings is None:
+                # A batch keeps its loan for the whole step, so only each section's first one starts early.
+                self._writings = self._plan(self._rank.store.loan_bytes // (2 * len(self._rank.shares)))
+                self._early = {writing.batch.share: writing for writing in reversed(self._writings)}
+            if share in self._early and self._computed.get(share, 0) == layer:
+                self._computed[share] = layer + 1
+                task = partial(self._advance, self._early[share], layer + 1, self._rank.device.fence())
+                self._lane.submit(task, self._job.id)
+
+    def step_computed(self) -> None:
+        """Copies whatever is left, and commits. Called once, after the forward pass and any drafting."""
+        fence = None
+        with self._run.guard():
+            fence = self._rank.device.fence()
+        self._lane.submit(partial(self._finish, fence), self._job.id)
+
+    def _plan(self, limit: int) -> list[_Writing]:
+        return [
+            _Writing(batch) for batch in self._rank.to_save(stems_of(self._job.chunks), self._job.id, limit)
+        ]
+
+    def _finish(self, fence: object) -> None:
+        with self._run.guard():
+            writings = self._writings or self._plan(self._rank.store.batch_bytes)
+            self._run.open_steps(len(writings))
+            for writing in writings:
+                self._lane.submit(partial(self._commit, writing, fence), self._job.id)
+        self._run.end_step()
+
+    def _advance(self, writing: _Writing, layers: int, fence: object) -> None:
+        with writing.lock:
+            if not writing.ended:
+                self._run.attempt(partial(self._copy, writing, layers, fence))
+
+    def _commit(self, writing: _Writing, fence: object) -> None:
+        with writing.lock, self._run.guard():
+            writing.ended = True
+            self._run.attempt(partial(self._write, writing, fence))
+            if writing.loan:
+                self._rank.store.release(writing.loan)
+        self._run.end_step()
+
+    def _copy(self, writing: _Writing, layers: int, fence: object) -> Loan:
+        loan = writing.loan = writing.loan or self._rank.store.reserve(writing.batch.keys())
+        if layers > writing.layers_copied and (loan.offsets >= 0).any():
+            copy = writing.batch.copy(self._job.chunks, loan, range(writing.layers_copied, layers))
+            self._rank.device.gather(copy, fence)
+            writing.layers_copied = layers
+        return loan
+
+    def _write(self, writing: _Writing, fence: object) -> None:
+        store, batch, section = self._rank.store, writing.batch, writing.batch.share.section
+        if isinstance(store, DirectStore):
+            self._rank.device.wait(fence)
+            written = store.put_pages(batch.keys(), *section.pieces(batch.blocks(self._job.chunks)))
+            complete = True
+        else:
+            loan = self._copy(writing, len(section.layers), fence)
+            written, complete = int((loan.offsets >= 0).sum()), loan.complete
+            store.commit(loan)
+        self._rank.stats.count("bytes", written * section.object_bytes, "save")
+        if not complete:
+            raise StoreError("the store has no room for a save")
