@@ -1,0 +1,64 @@
+"""Keeps every test away from the user's own settings and node server. Imports nothing heavy."""
+
+import contextlib
+import os
+import select
+import shutil
+import signal
+import socket
+import struct
+import tempfile
+from pathlib import Path
+
+import pytest
+
+
+def servers_in(directory):
+    """The ids of the processes that listen on a Unix socket under `directory`."""
+    found = set()
+    for path in filter(Path.is_socket, Path(directory).rglob("*")):
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as probe:
+            probe.settimeout(5)
+            probe.connect(str(path))
+            found.add(struct.unpack("3i", probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0])
+    return found - {0, os.getpid()}
+
+
+def kill(pid):
+    """Kills a process, which need not be a child, and waits until it has gone."""
+    with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(pid), "rb", buffering=0) as process:
+        signal.pidfd_send_signal(process.fileno(), signal.SIGKILL)
+        select.select([process], [], [], 30)
+
+
+@contextlib.contextmanager
+def _private_runtime_dir():
+    directory = Path(tempfile.mkdtemp(prefix="kvpool-"))  # Short, for a socket's path holds 107 bytes.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_RUNTIME_DIR", str(directory))
+        patch.delenv("KVPOOL_CONFIG", raising=False)
+        patch.delenv("MOONCAKE_CONFIG_PATH", raising=False)
+        yield directory
+    for pid in servers_in(directory):
+        kill(pid)
+    shutil.rmtree(directory, ignore_errors=True)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _session_runtime_dir():
+    with _private_runtime_dir():
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def module_runtime_dir(_session_runtime_dir):
+    """The tests of one file share a default node server, which ends with them."""
+    with _private_runtime_dir() as directory:
+        yield directory
+
+
+@pytest.fixture
+def runtime_dir():
+    """A default node server for this test alone."""
+    with _private_runtime_dir() as directory:
+        yield directory

@@ -1,0 +1,99 @@
+"""A process that imports vLLM once and forks a child for each connection, which saves each engine 15 s.
+
+A child receives its environment, then runs the pickled functions that it is sent, one at a time. It leads
+its own process group, and ends that group when its connection closes. This module runs outside pytest.
+"""
+
+import contextlib
+import ctypes
+import gc
+import importlib
+import os
+import select
+import signal
+import socket
+import sys
+import traceback
+from multiprocessing.connection import Connection
+
+import cloudpickle
+
+CLONE_NEWNET = 0x40000000
+
+PRELOADED = [
+    "torchcpu.worker",  # First: it patches functions that the others bind by name.
+    "torchcpu.attention",
+    "vllm.entrypoints.llm",
+    "vllm.entrypoints.cli.serve",
+    "vllm.v1.core.sched.async_scheduler",
+    "vllm.v1.executor.multiproc_executor",
+]
+
+
+class Child:
+    """What the functions sent to one child share."""
+
+    def __init__(self):
+        self.engine = None
+        self.idle = lambda: False
+        """Called while no function waits, for as long as it returns True."""
+
+
+def _enter(env, cwd, log, netns):
+    os.environ.clear()
+    os.environ.update(env)
+    os.chdir(cwd)
+    sys.path[:0] = filter(None, env.get("PYTHONPATH", "").split(os.pathsep))
+    with open(log, "ab") as output, open(os.devnull) as nothing:
+        for source, target in ((nothing, 0), (output, 1), (output, 2)):
+            os.dup2(source.fileno(), target)
+    if netns:
+        with open(f"/run/netns/{netns}") as namespace:
+            if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), CLONE_NEWNET):
+                raise OSError(ctypes.get_errno(), f"Cannot enter the network namespace {netns}")
+
+
+def _serve(connection):
+    os.setsid()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    connection.send(os.getpid())
+    _enter(**connection.recv())
+    child = Child()
+    while True:
+        while not connection.poll() and child.idle():
+            pass
+        message = connection.recv_bytes()
+        try:
+            reply = cloudpickle.dumps((True, cloudpickle.loads(message)(child)))
+        except BaseException as error:
+            # Through the hook, so that the log shows what the user of a script would see.
+            sys.excepthook(type(error), error, error.__traceback__)
+            reply = cloudpickle.dumps((False, traceback.format_exception_only(error)[-1].strip()))
+        connection.send_bytes(reply)
+
+
+def main(listener):
+    for module in PRELOADED:
+        importlib.import_module(module)
+    from vllm.model_executor.models import registry
+
+    # vLLM inspects each architecture in a new interpreter so as not to initialise CUDA. There is none here.
+    registry._run_in_subprocess = lambda function: function()
+    gc.freeze()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while sys.stdin not in select.select([sys.stdin, listener], [], [])[0]:
+        with Connection(listener.accept()[0].detach()) as connection:
+            if os.fork() == 0:
+                try:
+                    listener.close()
+                    with contextlib.suppress(EOFError, ConnectionError):
+                        _serve(connection)
+                except BaseException:
+                    traceback.print_exc()
+                finally:
+                    os.killpg(os.getpid(), signal.SIGKILL)
+    os._exit(0)  # Unloading vLLM takes seconds.
+
+
+if __name__ == "__main__":
+    main(socket.socket(fileno=int(sys.argv[1])))

@@ -1,0 +1,58 @@
+"""The CPU platform and the checkpoints, without kvpool: the other engine tests mean nothing unless these pass."""
+
+import pytest
+import torchcpu
+
+from tests.engine.checkpoints import FAMILIES
+from tests.engine.harness import Engine, checkpoint, prompt, reference
+from tests.engine.process import Process
+
+
+def _transformers_tokens(path, tokens):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model, sequence = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32), list(tokens)
+    with torch.no_grad():
+        for _ in range(8):
+            sequence.append(int(model(torch.tensor([sequence]), use_cache=False).logits[0, -1].argmax()))
+    return sequence[len(tokens) :]
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_platform_generates_what_transformers_does(family):
+    path, tokens = checkpoint(family), prompt(100)
+    with Process() as process:
+        assert reference(family, tokens) == process.execute(lambda child: _transformers_tokens(path, tokens))
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize("family", FAMILIES)
+def test_wrong_pages_change_the_output(family):
+    tokens = prompt(300)
+    with Engine(family, enable_prefix_caching=True) as engine:
+        engine.generate(tokens)
+        right = engine.generate(tokens)
+        engine.spoil_pages()
+        wrong = engine.generate(tokens)
+    assert right.cached == wrong.cached > 0
+    assert right.tokens == reference(family, tokens) != wrong.tokens
+
+
+@pytest.mark.parametrize(
+    ("node", "visible", "active"),
+    [
+        (None, None, True),
+        ("/dev/nvidia[0-9]*", None, False),
+        ("/dev/davinci[0-9]*", None, False),
+        ("/dev/nvidia[0-9]*", "0", False),
+        ("/dev/nvidia[0-9]*", "", True),
+    ],
+)
+def test_the_platform_stands_aside_for_an_accelerator(monkeypatch, node, visible, active):
+    monkeypatch.setattr(torchcpu.glob, "glob", lambda pattern: [pattern] if pattern == node else [])
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert (torchcpu.register() is not None) == active

@@ -1,0 +1,48 @@
+"""vLLM's CPU platform, less everything that needs its compiled extension."""
+
+import functools
+import os
+
+import torch
+from vllm.platforms.cpu import CpuPlatform
+
+
+@functools.cache
+def _declare_operators():
+    """The library must stay referenced, or its operators go away."""
+    library = torch.library.Library("_C", "FRAGMENT")
+    library.define("init_cpu_memory_env(int[] node_ids) -> ()")
+    library.impl("init_cpu_memory_env", lambda node_ids: None, "CompositeExplicitAutograd")
+    for name in ("gelu_quick", "gelu_new", "gelu_fast", "gelu_and_mul", "gelu_tanh_and_mul"):
+        library.define(f"{name}(Tensor(a!) out, Tensor x) -> ()")  # Layers look these up and never call them.
+    return library
+
+
+class TorchCpuPlatform(CpuPlatform):
+    @classmethod
+    def import_kernels(cls):
+        _declare_operators()
+
+    @classmethod
+    def register_triton_kernel_overrides(cls):
+        """The overrides are compiled; the interpreter runs the Triton kernels themselves."""
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config):
+        vllm_config.compilation_config.custom_ops = ["none"]
+        if vllm_config.parallel_config.worker_cls == "auto":
+            vllm_config.parallel_config.worker_cls = "torchcpu.worker.Worker"
+        async_scheduling = vllm_config.scheduler_config.async_scheduling
+        start_method = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD")
+
+        super().check_and_update_config(vllm_config)
+
+        # The base class forces both of these; on a GPU they are the user's choice.
+        if os.environ.get("TORCHCPU_ASYNC_SCHED"):
+            vllm_config.scheduler_config.async_scheduling = async_scheduling
+        if start_method:
+            os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = start_method
+
+    @classmethod
+    def get_attn_backend_cls(cls, selected_backend, attn_selector_config, num_heads=None):
+        return f"torchcpu.attention.{'TorchMLABackend' if attn_selector_config.use_mla else 'TorchBackend'}"
