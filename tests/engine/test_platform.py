@@ -1,4 +1,4 @@
-"""The CPU platform and the checkpoints, without kvpool: the other engine tests mean nothing unless these pass."""
+"""The CPU platform and the checkpoints, without kvpool. The other engine tests rest on these."""
 
 import pytest
 import torchcpu
@@ -31,7 +31,7 @@ def test_the_platform_generates_what_transformers_does(family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_wrong_pages_change_the_output(family):
     tokens = prompt(300)
-    with Engine(family, enable_prefix_caching=True) as engine:
+    with Engine(family, max_num_batched_tokens=128) as engine:
         engine.generate(tokens)
         right = engine.generate(tokens)
         engine.spoil_pages()

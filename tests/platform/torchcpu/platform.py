@@ -32,14 +32,18 @@ class TorchCpuPlatform(CpuPlatform):
         vllm_config.compilation_config.custom_ops = ["none"]
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = "torchcpu.worker.Worker"
-        async_scheduling = vllm_config.scheduler_config.async_scheduling
+        scheduler, cache = vllm_config.scheduler_config, vllm_config.cache_config
+        batching = scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens
+        async_scheduling, prefix_caching = scheduler.async_scheduling, cache.enable_prefix_caching
         start_method = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD")
 
         super().check_and_update_config(vllm_config)
 
-        # The base class forces both of these; on a GPU they are the user's choice.
+        # The base class overrides these, the first two for MLA; on a GPU they are the user's choice.
+        scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens = batching
+        cache.enable_prefix_caching = prefix_caching
         if os.environ.get("TORCHCPU_ASYNC_SCHED"):
-            vllm_config.scheduler_config.async_scheduling = async_scheduling
+            scheduler.async_scheduling = async_scheduling
         if start_method:
             os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = start_method
 
