@@ -30,6 +30,9 @@ class Settings(Section):
         description="The store. Unset: `mooncake` where `MOONCAKE_CONFIG_PATH` is set, else `local`.",
     )
     namespace: str = Field("", description="A tag that keeps deployments of the same model apart.")
+    weights_id: str = Field(
+        "", description="Names the exact checkpoint, for weights that kvpool cannot read."
+    )
     chunk_tokens: Count = Field(64, description="Tokens per object, rounded up to whole scheduler blocks.")
     layerwise: bool = Field(False, description="Move each layer while the model computes the others.")
     byte_format: Annotated[Literal["auto", "canonical", "opaque"], Name] = Field(

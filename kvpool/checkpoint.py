@@ -1,0 +1,79 @@
+"""Identifies weights by the content of their files, the same at any path and however they are sharded.
+
+A checkpoint of up to `WHOLE_BYTES` is read whole. Of a larger one, small tensors and the input embeddings are
+read whole and every other tensor is sampled, so an edit that touches only part of a large tensor can go
+unseen. Fine-tuning, merging and quantising change whole tensors.
+"""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import xxhash
+
+WHOLE_BYTES = 2**30
+SMALL_TENSOR_BYTES = 2**18
+SAMPLE_BYTES = 2**14
+SAMPLES = 4
+SLAB_BYTES = 2**22
+"""Files with no index of tensors are sampled as if they held tensors of this size."""
+MAX_HEADER_BYTES = 2**27
+
+_EMBEDDING = re.compile(
+    r"embed_tokens|tok_embeddings|word_embeddings|embed_in\b|\bwte\b|\bembed(dings?)?\.weight"
+)
+
+
+def content_digest(files: Sequence[Path]) -> str:
+    """Raises `OSError` or `ValueError` if a file cannot be read as what its name says."""
+    whole = sum(file.stat().st_size for file in files) <= WHOLE_BYTES
+    with ThreadPoolExecutor(8, "kvpool-checkpoint") as pool:
+        lines = [line for found in pool.map(lambda file: _describe(file, whole), files) for line in found]
+    return hashlib.sha256("\n".join(sorted(lines)).encode()).hexdigest()[:32]
+
+
+def _describe(path: Path, whole: bool) -> list[str]:
+    with path.open("rb", buffering=0) as file:
+        fd = file.fileno()
+        size = os.fstat(fd).st_size
+        if path.suffix == ".safetensors":
+            return [
+                f"{label} {_hash(fd, start, end, whole or bool(_EMBEDDING.search(label)))}"
+                for label, start, end in _tensors(path, fd, size)
+            ]
+        whole = whole or size <= SLAB_BYTES
+        return [
+            f"{path.name} {start} {_hash(fd, start, min(start + SLAB_BYTES, size), whole)}"
+            for start in range(0, size, SLAB_BYTES)
+        ]
+
+
+def _tensors(path: Path, fd: int, size: int) -> Iterator[tuple[str, int, int]]:
+    length = int.from_bytes(os.pread(fd, 8, 0), "little")
+    try:
+        if length > min(size, MAX_HEADER_BYTES):
+            raise ValueError
+        for name, entry in json.loads(os.pread(fd, length, 8)).items():
+            if name != "__metadata__":
+                start, end = (8 + length + int(offset) for offset in entry["data_offsets"])
+                if not 8 + length <= start <= end <= size:
+                    raise ValueError
+                yield f"{name} {entry['dtype']} {entry['shape']}", start, end
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise ValueError(f"{path} is not a whole safetensors file") from None
+
+
+def _hash(fd: int, start: int, end: int, whole: bool) -> str:
+    if whole or end - start <= SMALL_TENSOR_BYTES:
+        reads = [(at, min(SLAB_BYTES, end - at)) for at in range(start, end, SLAB_BYTES)]
+    else:
+        span = end - start - SAMPLE_BYTES
+        reads = [(start + span * sample // (SAMPLES - 1), SAMPLE_BYTES) for sample in range(SAMPLES)]
+    state = xxhash.xxh3_128()
+    for at, length in reads:
+        state.update(os.pread(fd, length, at))
+    return state.hexdigest()

@@ -1,0 +1,41 @@
+"""A namespace: the digest of everything, other than the tokens, that decides an object's bytes."""
+
+import hashlib
+import json
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from kvpool.keys import FORMAT_VERSION, NAMESPACE_BYTES
+
+
+def digest(value: object) -> str:
+    """A short text that stands for JSON-like data, whatever the order of its keys."""
+    return hashlib.sha256(json.dumps(_plain(value), sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, set | frozenset):
+        return sorted(map(str, value))
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value if isinstance(value, str | int | float | None) else str(value)
+
+
+@dataclass(frozen=True)
+class Namespace:
+    facts: Mapping[str, str]
+    """Short texts by name. Engines share objects exactly when these are equal. They hold no secret."""
+    model: str = ""
+    """What to call it in reports. Not part of the identity."""
+
+    @cached_property
+    def id(self) -> bytes:
+        return bytes.fromhex(digest([FORMAT_VERSION, self.facts]))[:NAMESPACE_BYTES]
+
+    def private(self, reason: str) -> "Namespace":
+        """A new namespace like this one, that no other engine has or will have."""
+        return Namespace({**self.facts, "private": f"{reason} ({secrets.token_hex(16)})"}, self.model)

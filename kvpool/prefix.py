@@ -1,0 +1,73 @@
+"""Which prefix of a prompt the store can supply: a length valid for every cache group on every rank."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvpool.keys import Part, Stem
+from kvpool.store import Store
+
+
+@dataclass(frozen=True)
+class Need:
+    """What one cache group needs before a prompt can resume at a chunk boundary."""
+
+    parts: Sequence[Part]
+    """The objects of one chunk, over all ranks."""
+    window: int | None = None
+    """How many chunks before the boundary; None for all of them."""
+
+    def chunks(self, start: int, end: int) -> range:
+        """The chunks to load in order to resume at `end`, for an engine that could resume at `start`."""
+        return range(start if self.window is None else max(start, end - self.window), end)
+
+
+@dataclass(frozen=True)
+class Found:
+    """What a lookup saw of consecutive chunks, from chunk `first` of a prompt."""
+
+    needs: Mapping[int, Need]
+    first: int
+    tiers: Mapping[int, NDArray[np.uint8]]
+    """By group and chunk: 0 if any of its objects is absent, else the farthest tier of one, plus 1."""
+    head_stored: bool
+    """Whether the chunks before `first` appear to be in the store too."""
+
+    def longest(self, start: int, limit: int) -> int:
+        """The last boundary in `start..limit` that can be reached from `start`."""
+        valid = np.ones(max(limit - start, 0), bool)
+        for group, need in self.needs.items():
+            present = self.tiers[group][start - self.first : start - self.first + len(valid)] > 0
+            ends = np.arange(1, len(present) + 1)
+            run = ends - np.maximum.accumulate(np.where(present, 0, ends))
+            valid = valid[: len(present)] & (run >= np.minimum(ends, need.window or len(present)))
+        return start + int(np.flatnonzero(valid)[-1]) + 1 if valid.any() else start
+
+    def tier(self, start: int, end: int) -> int:
+        """The farthest tier that a load from `start` to `end` reads."""
+        spans = ((group, need.chunks(start, end)) for group, need in self.needs.items())
+        return max(int(self.tiers[g][s.start - self.first : s.stop - self.first].max()) for g, s in spans) - 1
+
+    def absent(self, group: int, chunks: range) -> list[int]:
+        """Those of these chunks that the lookup did not see."""
+        seen = self.tiers[group].tobytes()
+        return [c for c in chunks if not (0 <= c - self.first < len(seen) and seen[c - self.first])]
+
+
+def look_up(
+    store: Store, needs: Mapping[int, Need], first: int, stems: Sequence[Stem], head: Sequence[Stem]
+) -> Found:
+    """One call to the store, for the chunks from `first` on and for `head`, a sample of those before."""
+    parts = [part for need in needs.values() for part in need.parts]
+    whole = [part for need in needs.values() if need.window is None for part in need.parts]
+    probes = [stem + part for stem in head for part in whole]
+    keys = probes + [stem + part for stem in stems for part in parts]
+    answer = np.frombuffer(store.exists(keys) if keys else b"", np.uint8)
+    table, tiers, column = answer[len(probes) :].reshape(len(stems), len(parts)), {}, 0
+    for group, need in needs.items():
+        own = table[:, column : column + len(need.parts)]
+        tiers[group] = np.where(own.all(axis=1), own.max(axis=1), 0).astype(np.uint8)
+        column += len(need.parts)
+    return Found(needs, first, tiers, bool(answer[: len(probes)].all()))
