@@ -1,2 +1,33 @@
+"""All that knows vLLM.
+
+vLLM imports this module in every process of every engine, whether or not it uses kvpool. So it imports
+nothing until a connector is asked for by name.
+"""
+
+from importlib import import_module
+from typing import Any
+
+_MODULES = {"KVPoolConnector": "kvpool.connector.kv", "KVPoolECConnector": "kvpool.connector.encoder"}
+_FACTORIES = {
+    "KVPoolConnector": ("vllm.distributed.kv_transfer.kv_connector.factory", "KVConnectorFactory"),
+    "KVPoolECConnector": ("vllm.distributed.ec_transfer.ec_connector.factory", "ECConnectorFactory"),
+}
+
+
 def register() -> None:
-    pass
+    """The `vllm.general_plugins` entry point. Harmless to repeat."""
+    for name, (module, factory) in _FACTORIES.items():
+        try:
+            getattr(import_module(module), factory).register_connector(name, __name__, name)
+        except (ImportError, AttributeError, ValueError):
+            # This vLLM has no such factory, or the name is registered already. Either way it must start.
+            continue
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from kvpool.connector.startup import check_vllm
+
+    check_vllm()
+    return getattr(import_module(_MODULES[name]), name)

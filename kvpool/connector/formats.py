@@ -1,0 +1,180 @@
+"""What the bytes of a layer's cache mean: canonical where that is proven, and otherwise opaque."""
+
+import dataclasses
+import os
+import platform
+from collections.abc import Sequence
+from functools import cache
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+import torch
+import vllm
+from vllm.config import VllmConfig
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheSpec, MLAAttentionSpec
+
+from kvpool.layout import Layer, canonical_layer, opaque_layer
+from kvpool.namespace import digest
+
+_VLLM = "vllm.v1.attention.backends."
+_ASCEND = "vllm_ascend.attention."
+PLAIN_GQA = {
+    _VLLM + "flash_attn.FlashAttentionBackend",
+    _VLLM + "flash_attn_diffkv.FlashAttentionDiffKVBackend",
+    _VLLM + "flashinfer.FlashInferBackend",
+    _VLLM + "flashinfer_ts.FlashInferTSBackend",
+    _VLLM + "flex_attention.FlexAttentionBackend",
+    _VLLM + "rocm_aiter_fa.AiterFlashAttentionBackend",
+    _VLLM + "triton_attn.TritonAttentionBackend",
+    _VLLM + "triton_attn_diffkv.TritonAttentionDiffKVBackend",
+    _VLLM + "triton_flash_attn.TritonFlashAttentionBackend",
+    _VLLM + "triton_flashinfer.TritonFlashInferBackend",
+    _ASCEND + "attention_v1.AscendAttentionBackend",
+    _ASCEND + "fa_v1.AscendFlashAttentionBackend",
+    _ASCEND + "flash_attention_v3.AscendFlashAttentionBackend",
+}
+"""Backends that write each token's rotated K and then its V, untransformed. Read in their source."""
+PLAIN_MLA = {
+    _VLLM + "mla.flashattn_mla.FlashAttnMLABackend",
+    _VLLM + "mla.flashinfer_mla.FlashInferMLABackend",
+    _VLLM + "mla.flashmla.FlashMLABackend",
+    _VLLM + "mla.cutlass_mla.CutlassMLABackend",
+    _VLLM + "mla.triton_mla.TritonMLABackend",
+}
+"""Backends that write each token's latent and then its RoPE part, with vLLM's common kernel."""
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+_SCALES = ("_k_scale", "_v_scale")
+_ASCEND_SETTINGS = (
+    "enable_kv_nz",
+    "enable_mlapo",
+    "enable_sparse_li_c4",
+    "enable_sparse_li_c8",
+    "enable_sparse_sfa_c8",
+    "enable_sparse_sfa_turboquant",
+    "fp8_mode",
+    "sfa_dcp_force_tmajor_restore",
+)
+"""What changes a page's bytes, and not its shape, in vllm-ascend 0.35. In any other version, anything may."""
+_LAYOUT_VARIABLES = ("VLLM_SSM_CONV_STATE_LAYOUT", "VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT")
+
+
+class Formats:
+    def __init__(self, config: VllmConfig, cache: KVCacheConfig, byte_format: str) -> None:
+        self._config, self._cache, self._wanted = config, cache, byte_format
+        self._layout = (
+            cache.kv_cache_layout or config.cache_config.kv_cache_layout or vllm.envs.VLLM_KV_CACHE_LAYOUT
+        )
+        self._modules = config.compilation_config.static_forward_context
+
+    def translate(
+        self, name: str, spec: KVCacheSpec, tensors: Sequence[torch.Tensor], whole_tokens: bool
+    ) -> tuple[Layer, str]:
+        """The layer as regions, and a text that is equal exactly where objects can be exchanged."""
+        views = self._canonical_views(name, spec, tensors) if whole_tokens else None
+        device = tensors[0].device.type
+        if views is None:
+            detail = digest(self._opaque_facts(name, spec, tensors))[:16]
+            form = f"opaque {device} {self._backend(name).rpartition('.')[2]} {self._layout} {detail}"
+            return opaque_layer(name, tensors, self._cache.num_blocks), form
+        # Ascend's MLA has CUDA's shape and another meaning, so a latent never crosses device types.
+        kind = f"mla-{device}" if isinstance(spec, MLAAttentionSpec) else "gqa"
+        form = f"canonical {kind} {spec.dtype} {spec.head_size}+{spec.head_size_v}".replace("torch.", "")
+        return canonical_layer(name, views, self._cache.num_blocks), form
+
+    def scales(self, name: str, spec: KVCacheSpec) -> list[Any]:
+        """Per-tensor quantisation scales, which live on the layer and do not travel with its pages."""
+        if not isinstance(spec, AttentionSpec) or not (spec.kv_quant_mode or spec.dtype not in _FLOATS):
+            return []
+        found = (getattr(self._modules.get(name), scale, None) for scale in _SCALES)
+        return [scale.float().flatten().tolist() for scale in found if isinstance(scale, torch.Tensor)]
+
+    def _backend(self, name: str) -> str:
+        module = self._modules.get(name)
+        if not hasattr(module, "get_attn_backend"):
+            return "unknown"
+        backend = module.get_attn_backend()
+        return f"{backend.__module__}.{backend.__qualname__}"
+
+    def _canonical_views(
+        self, name: str, spec: KVCacheSpec, tensors: Sequence[torch.Tensor]
+    ) -> list[torch.Tensor] | None:
+        """The tensors indexed `[block, head, token, content]`, or None where that is not proven."""
+        known = {AttentionSpec: PLAIN_GQA, MLAAttentionSpec: PLAIN_MLA}.get(type(spec))
+        if known is None or self._wanted == "opaque" or not _is_plain(spec):
+            return None
+        if self._wanted == "auto" and self._backend(name) not in known:
+            return None
+        views, widths = list(tensors), [spec.head_size + spec.head_size_v]
+        if len(views) == 2 and known is PLAIN_GQA:
+            widths = [spec.head_size, spec.head_size_v]
+            if not self._heads_first(views[0], spec):
+                views = [view.transpose(1, 2) if view.dim() == 4 else view for view in views]
+        tokens = self._cache.num_blocks * spec.block_size
+        fits = len(views) == len(widths) and all(
+            view.dim() == 4
+            and view.dtype == spec.dtype
+            and (view.shape[0] * view.shape[2], view.shape[1], view.shape[3])
+            == (tokens, spec.num_kv_heads, width)
+            for view, width in zip(views, widths, strict=True)
+        )
+        return views if fits else None
+
+    def _heads_first(self, keys: torch.Tensor, spec: AttentionSpec) -> bool:
+        """The order of vllm-ascend's K and V. The shape tells, unless a page has as many heads as tokens."""
+        if keys.dim() == 4 and keys.shape[1] != keys.shape[2]:
+            return bool(keys.shape[1] == spec.num_kv_heads)
+        return self._layout in ("HND", "LBHNC", "BLHNC")
+
+    def _opaque_facts(self, name: str, spec: KVCacheSpec, tensors: Sequence[torch.Tensor]) -> list[Any]:
+        parallel, extra, ascend = (
+            self._config.parallel_config,
+            self._config.additional_config,
+            _ascend_version(),
+        )
+        if ascend.startswith("0.35.") and isinstance(extra, dict):
+            extra = {setting: extra.get(setting) for setting in _ASCEND_SETTINGS}
+        return [
+            self._backend(name),
+            type(spec).__name__,
+            dataclasses.asdict(spec),
+            [
+                (t.shape[0] // self._cache.num_blocks, t.shape[1:], t.dtype, _memory_order(t))
+                for t in tensors
+                if t.numel()
+            ],
+            (parallel.tensor_parallel_size, parallel.prefill_context_parallel_size),
+            (parallel.decode_context_parallel_size, parallel.cp_kv_cache_interleave_size),
+            (vllm.__version__, ascend),
+            _hardware(tensors[0].device),
+            extra,
+            [os.environ.get(variable) for variable in _LAYOUT_VARIABLES],
+        ]
+
+
+def _is_plain(spec: AttentionSpec) -> bool:
+    return (
+        spec.dtype in _FLOATS
+        and not spec.kv_quant_mode
+        and spec.tokens_per_state == 1
+        and spec.num_head_slots is spec.state_content_bytes is spec.cache_role is None
+    )
+
+
+def _memory_order(tensor: torch.Tensor) -> list[int]:
+    return sorted((dim for dim in range(tensor.dim()) if tensor.shape[dim] > 1), key=tensor.stride)
+
+
+@cache
+def _ascend_version() -> str:
+    try:
+        return version("vllm-ascend")
+    except PackageNotFoundError:
+        return ""
+
+
+def _hardware(device: torch.device) -> str:
+    """Pages may be packed for an instruction set or a chip."""
+    if device.type == "cpu":
+        vectors, tiles = torch.backends.cpu.get_cpu_capability(), torch.cpu._is_amx_tile_supported()
+        return f"{platform.machine()} {vectors} {tiles}"
+    return str(torch.get_device_module(device.type).get_device_name(device))

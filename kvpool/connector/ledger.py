@@ -1,0 +1,38 @@
+"""The scheduler's record of jobs under way: each ends when every rank has reported it."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from kvpool.transfer import Report
+
+
+@dataclass
+class _Entry:
+    on_end: Callable[[Report], None]
+    reports: dict[int, Report] = field(default_factory=dict)
+
+
+class Ledger:
+    def __init__(self, ranks: int) -> None:
+        self._ranks = ranks
+        self._ids = itertools.count()
+        self._open: dict[int, _Entry] = {}
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    def open(self, on_end: Callable[[Report], None]) -> int:
+        """A new job's id. `on_end` gets one report, with the worst outcome and time of any rank."""
+        job = next(self._ids)
+        self._open[job] = _Entry(on_end)
+        return job
+
+    def record(self, rank: int, report: Report) -> None:
+        if (entry := self._open.get(report.job)) is None:
+            return
+        entry.reports.setdefault(rank, report)
+        if len(entry.reports) == self._ranks:
+            del self._open[report.job]
+            reports = entry.reports.values()
+            entry.on_end(Report(report.job, all(r.ok for r in reports), max(r.seconds for r in reports)))

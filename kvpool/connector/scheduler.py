@@ -1,0 +1,237 @@
+"""The scheduler's side of the connector: it follows requests, and turns each step into jobs.
+
+Every method runs on the scheduler's thread, and after start-up none of them waits for the store.
+"""
+
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.outputs import KVConnectorOutput
+from vllm.v1.request import Request, RequestStatus
+
+from kvpool.connector.adapters import Adapters
+from kvpool.connector.context import Context
+from kvpool.connector.events import Events
+from kvpool.connector.greeting import check_one_pool, log_pool
+from kvpool.connector.identity import engine_namespace, with_sections
+from kvpool.connector.ledger import Ledger
+from kvpool.connector.loads import Loads
+from kvpool.connector.lookups import Lookups
+from kvpool.connector.messages import Handshake, Reports, StepJobs
+from kvpool.connector.plan import Plan
+from kvpool.connector.requests import HANDOVER, Attempt, Tracked, track
+from kvpool.connector.saves import Saves
+from kvpool.log import Log
+from kvpool.namespace import Namespace
+from kvpool.prefix import Need
+from kvpool.stats import Stats
+from kvpool.store import Client, Role, open_store
+from kvpool.transfer import Report
+
+log = Log(__name__)
+
+
+class Scheduler:
+    saves: Saves
+
+    def __init__(self, config: VllmConfig, plan: Plan, stats: Stats) -> None:
+        self._config, self._plan = config, plan
+        adapters = Adapters(config)
+        self._unshaped = engine_namespace(config, plan.settings, plan.geometry)
+        self.store = open_store(
+            Client(plan.settings, Role.LOOKUP, stats, ranks=config.parallel_config.world_size)
+        )
+        self.context = Context(
+            plan, stats, Ledger(config.parallel_config.world_size), adapters, self.store.tiers
+        )
+        self.lookups = Lookups(self.store, plan.geometry, adapters, stats)
+        self.loads = Loads(self.context, self.lookups)
+        self.events = None
+        if config.kv_events_config and config.kv_events_config.enable_kv_cache_events:
+            medium = "CPU" if self.store.tiers[0] == "memory" else "STORAGE"
+            self.events = Events(plan.geometry, self.store, self.lookups.lane, medium)
+        self.requests: dict[str, Tracked] = {}
+        self._shared: Namespace | None = None
+        self._woke = False
+        self._weights_check: int | None = None
+        self._quiet_steps = 0
+        self._prefills: dict[Tracked, tuple[float, int, int]] = {}
+
+    def bind(self, manager: KVCacheManager) -> None:
+        self._manager = manager
+        self.saves = Saves(self.context, manager, self.events.stored if self.events else None)
+
+    def handshake(self, workers: Sequence[Handshake]) -> None:
+        """The workers tell what they hold: at start-up, and again each time the engine wakes."""
+        if self._shared:
+            self._woke = True
+            return
+        check_one_pool(self._plan.settings, self.store.info(), workers)
+        context, sections = self.context, [section for worker in workers for section in worker.sections]
+        context.needs = {
+            number: Need(
+                sorted({part for s in sections if s.group == number for part in s.parts}), group.window
+            )
+            for number, group in self._plan.geometry.groups.items()
+        }
+        context.rank_bytes = [
+            {
+                number: sum(s.rank_bytes for s in worker.sections if s.group == number)
+                for number in context.needs
+            }
+            for worker in workers
+        ]
+        self._shared = with_sections(self._unshaped, sections, self._plan.direct)
+        self._move_to(self._shared)
+        log_pool(context, self.store.info(), self._manager.block_pool.num_gpu_blocks)
+
+    def reset(self) -> None:
+        """The weights may have changed. The engine leaves for a namespace of its own; the pool stays."""
+        self._woke, self._weights_check = False, None
+        if self._shared:
+            self._move_to(self._shared.private("reset"))
+            log.info(
+                "kvpool was reset: this engine shares with no other until it restarts or wakes unchanged."
+            )
+
+    def arrived(self, request: Request) -> Tracked:
+        tracked = self.requests[request.request_id] = track(
+            request, time.monotonic(), self._plan.settings.load
+        )
+        if request.lora_request:
+            self.context.adapters.saw(request.lora_request)
+        self._check_weights()
+        local = 0
+        if self._manager.prefix_cache_lookup_enabled(request):
+            limit = request.get_max_cache_hit_length()
+            local = self._manager.coordinator.find_longest_cache_hit(
+                request.block_hashes, limit, request.num_tokens
+            )[1]
+        assert tracked.attempt is not None
+        self.loads.look_up(tracked, tracked.attempt, local)
+        return tracked
+
+    def matched(self, request: Request, local_tokens: int) -> tuple[int | None, bool]:
+        tracked = self.requests.get(request.request_id) or self.arrived(request)
+        if tracked.attempt is None:
+            tracked.attempt, tracked.computing = Attempt(), False
+            self._prefills.pop(tracked, None)
+        self._check_weights()
+        if self._weights_check is not None or not self.loads.settle(tracked, tracked.attempt, local_tokens):
+            return None, False
+        if offer := tracked.attempt.offer:
+            return offer.end * self._plan.geometry.chunk_tokens - local_tokens, not offer.layerwise
+        return 0, False
+
+    def allocated(self, request: Request, blocks: KVCacheBlocks, tokens: int) -> None:
+        tracked = self.requests.get(request.request_id)
+        if tracked and (attempt := tracked.attempt):
+            tracked.attempt = None
+            tracked.tier = attempt.offer.tier if attempt.offer else ""
+            tracked.vouched_tokens = attempt.local_tokens + tokens
+            self.loads.admit(tracked, attempt, blocks.blocks, tokens)
+            self.saves.begin(tracked, attempt.lookup)
+
+    def step(self, output: SchedulerOutput) -> StepJobs:
+        now, requests, saves = time.monotonic(), self.requests, self.saves
+        self._time_prefills(self._prefills, now)
+        for new in output.scheduled_new_reqs:
+            if tracked := requests.get(new.req_id):
+                request = tracked.request
+                tracked.computing = True
+                tokens = request.num_tokens - request.num_computed_tokens
+                if self._plan.may_decline and tokens >= self._plan.geometry.chunk_tokens:
+                    self._prefills[tracked] = now, tokens, request.num_output_tokens
+        # Another connector's synchronous load may fail, and we hear of it only with that step's output.
+        if self._plan.wrapped and output.has_sync_kv_loads and self._others_load(output):
+            self._quiet_steps = self._config.max_concurrent_batches
+        if self._quiet_steps:
+            self._quiet_steps -= 1
+        else:
+            for request_id, tokens in output.num_scheduled_tokens.items():
+                tracked = requests.get(request_id)
+                if tracked and (computed := tracked.request.num_computed_tokens + tokens) >= tracked.save_due:
+                    saves.advance(tracked, computed)
+            for request_id, states in output.kv_connector_block_state.boundary_state_offloads.items():
+                for state in states if request_id in requests else ():
+                    saves.add_state(requests[request_id], *state)
+        jobs, self.context.jobs = self.context.jobs, StepJobs()
+        jobs.save = saves.take_job()
+        return jobs
+
+    def heard(self, output: KVConnectorOutput) -> None:
+        if output.invalid_block_ids:
+            # Another connector's load failed, and anything computed from it is wrong.
+            for tracked in self.requests.values():
+                self.saves.stop(tracked)
+        if isinstance(reports := output.kv_connector_worker_meta, Reports):
+            for rank, report in reports.by_rank:
+                self.context.ledger.record(rank, report)
+
+    def finished(self, request: Request) -> dict[str, Any] | None:
+        if (tracked := self.requests.pop(request.request_id, None)) is None:
+            return None
+        self._time_prefills([tracked] if tracked in self._prefills else [], time.monotonic())
+        self._prefills.pop(tracked, None)
+        if tracked.attempt:
+            self.loads.drop(tracked.attempt)
+        if not tracked.computing or request.status == RequestStatus.FINISHED_ERROR:
+            return None
+        settled = min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens)
+        self.saves.advance(tracked, settled, last_chance=True)
+        params = request.kv_transfer_params
+        hands_over = self._config.kv_transfer_config.kv_role == "kv_producer" or (
+            isinstance(params, dict) and params.get("do_remote_decode")
+        )
+        return {HANDOVER: self.saves.tokens_saved(tracked)} if hands_over and not self._plan.wrapped else None
+
+    @property
+    def busy(self) -> bool:
+        """Jobs and reports travel only with steps, so the engine must keep stepping while any is due."""
+        return bool(len(self.context.ledger) or self.saves.held or self.context.jobs.releases)
+
+    def close(self) -> None:
+        self.lookups.lane.close()
+        self.store.close()
+
+    def _move_to(self, namespace: Namespace) -> None:
+        self.context.namespace = namespace
+        for tracked in self.requests.values():
+            self.saves.stop(tracked)
+            if tracked.attempt:
+                self.loads.drop(tracked.attempt)
+        if self.events:
+            self.events.withdraw_all()
+
+    def _check_weights(self) -> None:
+        """After a wake, at the first request: weights are often replaced between the two."""
+        if self._woke:
+            self._woke = False
+            self._weights_check = self.context.jobs.weights_check = self.context.ledger.open(
+                self._weights_checked
+            )
+
+    def _weights_checked(self, report: Report) -> None:
+        if report.job != self._weights_check or self._shared is None:
+            return
+        self._weights_check = None
+        if report.ok != (self.context.namespace is self._shared):
+            self._move_to(self._shared if report.ok else self._shared.private("weights changed"))
+        if report.ok:
+            log.info("The engine woke with the weights it started with, so it uses the shared pool.")
+        else:
+            log.info("The engine may have woken with other weights, so kvpool shares its KV with no other.")
+
+    def _others_load(self, output: SchedulerOutput) -> bool:
+        """Whether a request starts with more computed tokens than its local hit and our own load explain."""
+        started = (self.requests.get(new.req_id) for new in output.scheduled_new_reqs)
+        return any(t and t.request.num_computed_tokens > t.vouched_tokens for t in started)
+
+    def _time_prefills(self, candidates: Iterable[Tracked], now: float) -> None:
+        for tracked in [t for t in candidates if t.request.num_output_tokens > self._prefills[t][2]]:
+            started, tokens, _ = self._prefills.pop(tracked)
+            self.loads.pace.prefilled(tokens, now - started)

@@ -1,0 +1,164 @@
+"""The worker's side of the connector: it hands each step's jobs to the transfer threads.
+
+Every method runs on the model's thread. Only a layer-wise load ever makes it wait.
+"""
+
+import torch
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
+from vllm.v1.kv_cache_interface import KVCacheConfig
+
+from kvpool.connector.caches import Caches, allocations, translate
+from kvpool.connector.fingerprint import fingerprint
+from kvpool.connector.messages import Handshake, Reports, StepJobs
+from kvpool.connector.plan import Plan
+from kvpool.connector.sharding import Sharding
+from kvpool.device import open_device
+from kvpool.errors import KVPoolError, UnsupportedError
+from kvpool.stats import Stats
+from kvpool.store import Client, DirectStore, Role, open_store
+from kvpool.transfer import Report, Transfers
+from kvpool.transfer.layerwise import LayerwiseLoad
+from kvpool.transfer.saving import Saving
+
+
+class Worker:
+    def __init__(
+        self,
+        config: VllmConfig,
+        cache: KVCacheConfig,
+        plan: Plan,
+        stats: Stats,
+        caches: Caches,
+        model: torch.nn.Module | None,
+    ) -> None:
+        settings, parallel = plan.settings, config.parallel_config
+        self._config, self._plan, self._model = config, plan, model
+        self._rank = Sharding(config).rank
+        byte_format = "opaque" if plan.direct else settings.byte_format
+        self._shares, sections = translate(config, cache, plan.geometry, caches, byte_format)
+        if not self._shares:
+            raise UnsupportedError(
+                "A pipeline stage has no layer with a KV cache. Choose another split of the layers."
+            )
+        self._layers = {
+            layer.name: (share, index)
+            for share in self._shares
+            for index, layer in enumerate(share.section.layers)
+        }
+        device = self._shares[0].section.device
+        client = Client(
+            settings,
+            Role.WORKER,
+            stats,
+            hold_bytes=settings.hold_memory if plan.holds else 0,
+            device=str(device),
+            local_rank=self._rank % parallel.local_world_size if device.index is None else device.index,
+            ranks=parallel.world_size,
+        )
+        self.store = open_store(client)
+        self._device = open_device([share.section for share in self._shares])
+        self.transfers = Transfers(self.store, self._device, self._shares, settings, stats)
+        self.expose(True)
+        self.handshake = Handshake(self._rank, sections, self.store.info().place)
+        self._weights = fingerprint(model) if model else None
+
+        self._waiting: dict[int, str] = {}
+        self._reports: list[Report] = []
+        self._step: StepJobs | None = None
+        self._saving: Saving | None = None
+        self._loading: list[LayerwiseLoad] = []
+        # Layers whose hook fired in this forward pass, and in the last one that had any.
+        self._hooked: dict[str, None] = {}
+        self._hooked_before: dict[str, None] = {}
+        self._in_forward = False
+
+    def expose(self, exposed: bool) -> None:
+        """Lets a store that moves the pages itself reach the cache, or stops it before a sleep."""
+        if isinstance(self.store, DirectStore):
+            self.store.register(allocations(self._shares) if exposed else [])
+
+    def begin_step(self, jobs: StepJobs) -> None:
+        """vLLM has queued the zeroing of new blocks by now, and not yet the forward pass."""
+        if jobs is self._step:
+            return
+        if self._step is None:
+            self._device.fence()  # Graph capture is over, so the device may begin to pin the pool's memory.
+        self.end_step()
+        self._step = jobs
+        if jobs.weights_check is not None:
+            same = (
+                self._model is not None
+                and self._weights is not None
+                and fingerprint(self._model) == self._weights
+            )
+            self._reports.append(Report(jobs.weights_check, same))
+        for hold in jobs.holds:
+            self.transfers.hold(hold)
+        for released in jobs.releases:
+            self.transfers.release(released)
+        for request, load in jobs.loads:
+            self._waiting[load.id] = request
+            self.transfers.load(load)
+        if jobs.save:
+            self._saving = self.transfers.save(jobs.save)
+        # With micro-batches a layer runs more than once in a step, and a full graph replays without hooks.
+        self._in_forward = self._plan.settings.layerwise and not (
+            self._config.parallel_config.use_ubatching
+            or self._config.compilation_config.cudagraph_mode.has_full_cudagraphs()
+        )
+        if jobs.layerwise_loads:
+            # A layer never seen to ask for its KV, such as an indexer or a drafter, gets it up front.
+            silent = [name for name in self._layers if name not in self._hooked_before]
+            order = [*silent, *self._hooked_before]
+            self._loading = [self.transfers.load_layerwise(load, order) for load in jobs.layerwise_loads]
+            if silent:
+                self._wait_for(silent[-1])
+
+    def before_layer(self, name: str) -> None:
+        if self._in_forward and name in self._layers:
+            self._hooked[name] = None
+            self._wait_for(name)
+
+    def after_layer(self, name: str) -> None:
+        if self._in_forward and self._saving and name in self._layers:
+            self._saving.layer_computed(*self._layers[name])
+
+    def end_forward(self) -> None:
+        """Hooks that fire after this belong to a drafter, which may write a layer more than once."""
+        skipped = [name for name in self._hooked_before if name not in self._hooked] if self._loading else []
+        if self._hooked:
+            self._hooked_before, self._hooked = self._hooked, {}
+        self._loading, self._in_forward = [], False
+        if skipped:
+            raise KVPoolError(f"Layer {skipped[0]} ran without waiting for its KV. Set layerwise: false.")
+
+    def end_step(self) -> None:
+        if self._in_forward or self._loading:
+            self.end_forward()
+        if self._saving:
+            self._saving.step_computed()
+            self._saving = None
+
+    def take_results(self) -> KVConnectorTransferResults:
+        results = KVConnectorTransferResults()
+        for report in self.transfers.take_reports():
+            self._reports.append(report)
+            if (request := self._waiting.pop(report.job, None)) is not None:
+                results.finished_recving.add(request)
+                if not report.ok:
+                    results.failed_recving.add(request)
+        return results
+
+    def take_reports(self) -> Reports | None:
+        reports, self._reports = self._reports, []
+        return Reports([(self._rank, report) for report in reports]) if reports else None
+
+    def close(self) -> None:
+        self.transfers.close()
+        self._device.close()
+        self.store.close()
+
+    def _wait_for(self, layer: str) -> None:
+        for load in self._loading:
+            load.wait(layer)
