@@ -1,0 +1,40 @@
+"""Copies for NVIDIA GPUs, and for AMD GPUs, which torch also calls `cuda`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from kvpool.accelerator import AcceleratorDevice, Slot
+from kvpool.accelerator.waves import Ints
+from kvpool.layout import Section
+from kvpool_cuda.driver import Driver
+from kvpool_cuda.kernel import TritonRepacker
+
+
+class CudaDevice(AcceleratorDevice):
+    repacker = TritonRepacker
+
+    def __init__(self, sections: Sequence[Section], module: Any = None) -> None:
+        self._driver = None if torch.version.hip else Driver()
+        self.batched = self._driver is not None and self._driver.has_batches
+        super().__init__(sections, module)
+
+    def pin(self, memory: NDArray[np.uint8]) -> None:
+        self.module.check_error(
+            int(self.module.cudart().cudaHostRegister(memory.ctypes.data, memory.size, 0))
+        )
+
+    def unpin(self, memory: NDArray[np.uint8]) -> None:
+        self.module.check_error(int(self.module.cudart().cudaHostUnregister(memory.ctypes.data)))
+
+    def copy_batch(self, slot: Slot, targets: Ints, sources: Ints, sizes: Ints, to_device: bool) -> None:
+        assert self._driver is not None
+        self._driver.copy_batch(targets, sources, sizes, slot.stream.cuda_stream)
+
+    def enter_thread(self) -> None:
+        super().enter_thread()
+        # The driver's calls need the device's context bound to this thread, which takes a runtime call.
+        self.module.mem_get_info(self.device)

@@ -1,0 +1,47 @@
+"""The one call of NVIDIA's driver that torch does not offer: many copies at once."""
+
+import ctypes
+from ctypes import POINTER, byref, c_int, c_size_t, c_uint, c_void_p
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvpool.errors import KVPoolError
+
+_IN_STREAM_ORDER = 1  # CU_MEMCPY_SRC_ACCESS_ORDER_STREAM
+
+
+class _Attributes(ctypes.Structure):
+    """CUmemcpyAttributes. The hints are two CUmemLocations, which matter only for managed memory."""
+
+    _fields_ = (("source_order", c_uint), ("hints", c_int * 4), ("flags", c_uint))
+
+
+class Driver:
+    def __init__(self, library: str = "libcuda.so.1") -> None:
+        # Drivers have this symbol from CUDA 12.8 on. CUDA 13 adds a _v2 and keeps this one as it was.
+        self._copy = getattr(ctypes.CDLL(library), "cuMemcpyBatchAsync", None)
+        if self._copy is not None:
+            arrays, sizes = [c_void_p] * 3, POINTER(c_size_t)
+            self._copy.argtypes = [*arrays, c_size_t, POINTER(_Attributes), sizes, c_size_t, sizes, c_void_p]
+
+    @property
+    def has_batches(self) -> bool:
+        return self._copy is not None
+
+    def copy_batch(
+        self, targets: NDArray[np.int64], sources: NDArray[np.int64], sizes: NDArray[np.int64], stream: int
+    ) -> None:
+        assert self._copy is not None
+        arrays = [np.ascontiguousarray(array, np.int64) for array in (targets, sources, sizes)]
+        status = self._copy(
+            *(array.ctypes.data for array in arrays),
+            len(sizes),
+            byref(_Attributes(_IN_STREAM_ORDER)),
+            byref(c_size_t(0)),  # these attributes hold from the first copy on
+            1,
+            byref(c_size_t()),  # receives the index of a copy that fails
+            stream,
+        )
+        if status:
+            raise KVPoolError(f"cuMemcpyBatchAsync failed with CUDA error {status}.")

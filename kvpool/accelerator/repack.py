@@ -1,0 +1,83 @@
+"""Moves a wave between the cache and a staging buffer, on the device, with plain torch operations."""
+
+from functools import cache
+from math import gcd
+
+import numpy as np
+import torch
+
+from kvpool.accelerator.slot import Slot
+from kvpool.accelerator.waves import Wave
+from kvpool.layout import Region, Section
+
+
+def alignment(section: Section, region: Region) -> int:
+    """The largest size that divides a region's rows and every step between them, in cache and in staging."""
+    view = region.view
+    strides = (stride for stride, extent in zip(view.stride()[:4], view.shape, strict=False) if extent > 1)
+    pitch = region.pitch if view.shape[1] * view.shape[3] > 1 else 0
+    return gcd(view.shape[4], pitch, *strides, *(layer.block_bytes for layer in section.layers))
+
+
+class Repacker:
+    """Indexes each side as a contiguous table of equal cells.
+
+    Indexing the strided views would be shorter, but a backend may do that through a dense copy of the whole
+    view. That is slow, and writing such a copy back would undo what the model wrote meanwhile.
+    """
+
+    def __init__(self, section: Section) -> None:
+        self.section = section
+        self._layers = [
+            [_Cells(section, index, r) for r in layer.regions] for index, layer in enumerate(section.layers)
+        ]
+
+    def warm_up(self, slot: Slot) -> None:
+        """Compiles whatever `run` needs, without touching the cache."""
+
+    def run(self, slot: Slot, wave: Wave, to_cache: bool) -> None:
+        """Queues the work on the current stream, which is the slot's."""
+        items = slot.upload(np.concatenate([wave.block, wave.shard, wave.staged, wave.column]))
+        block, shard, staged, column = items.view(4, -1, 1, 1, 1)
+
+        # Cells are counted from the region's own start, so regions of one shape share their indices.
+        @cache
+        def indices(cell: int, shape: tuple[int, ...], steps: tuple[int, ...]) -> list[torch.Tensor]:
+            pages, rows, cells = (torch.arange(extent, device=items.device) for extent in shape)
+            pages, rows = pages.view(-1, 1, 1), rows.view(-1, 1)
+            per_block, per_page, per_shard, per_row, per_column, pitch = steps
+            in_cache = block * per_block + shard * per_shard + (pages * per_page + rows * per_row + cells)
+            in_staging = staged // cell + column * per_column + ((pages * shape[1] + rows) * pitch + cells)
+            return [in_cache.view(-1), in_staging.view(-1)]
+
+        start = self.section.layer_offsets[wave.layers.start]
+        for layer in self._layers[wave.layers.start : wave.layers.stop]:
+            for cells in layer:
+                in_cache, in_staging = indices(cells.size, cells.shape, cells.steps)
+                staging = cells.table(slot.staging[cells.offset - start :])
+                if to_cache:
+                    cells.cache.index_copy_(0, in_cache, staging.index_select(0, in_staging))
+                else:
+                    staging.index_copy_(0, in_staging, cells.cache.index_select(0, in_cache))
+
+
+class _Cells:
+    """A region, measured in cells."""
+
+    def __init__(self, section: Section, layer: int, region: Region) -> None:
+        view = region.view
+        self.size = alignment(section, region)
+        self.offset = section.layer_offsets[layer] + region.offset
+        self.shape = (view.shape[1], view.shape[3], view.shape[4] // self.size)
+        steps = (*view.stride()[:4], section.layers[layer].block_bytes, region.pitch)
+        self.steps = tuple(step // self.size for step in steps)
+        wide = gcd(self.size, region.offset, int(view.storage_offset())) % 4 == 0
+        self._dtype = torch.int32 if wide else torch.int8
+        reach = 1 + sum(
+            (extent - 1) * stride for extent, stride in zip(view.shape, view.stride(), strict=True)
+        )
+        self.cache = self.table(view.as_strided((reach,), (1,)))
+
+    def table(self, memory: torch.Tensor) -> torch.Tensor:
+        count = len(memory) // self.size
+        return memory[: count * self.size].view(self._dtype).view(count, -1)

@@ -1,0 +1,34 @@
+"""A stream with the buffers that only it uses. One thread holds a slot at a time."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+
+class Slot:
+    def __init__(self, module: Any, device: torch.device, size: int, table_words: int, pin: bool) -> None:
+        self.stream = module.Stream(device)
+        self._done = module.Event(blocking=True)
+        self.staging = torch.empty(size, dtype=torch.uint8, device=device)
+        self.bounce = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pin)
+        self._table = torch.empty(table_words, dtype=torch.int64, device=device)
+        self._host_table = torch.empty(table_words, dtype=torch.int64, device="cpu", pin_memory=pin)
+        self.arguments: object = None
+        """Whatever a queued call may still read."""
+
+    def upload(self, words: NDArray[np.int64]) -> torch.Tensor:
+        """Queues a copy of a flat table to the device. There is room for one between calls of `drain`.
+
+        Tables travel with each wave, because an engine that sleeps discards the device's memory.
+        """
+        host, device = self._host_table[: len(words)], self._table[: len(words)]
+        host.numpy()[:] = words
+        return device.copy_(host, non_blocking=True)
+
+    def drain(self) -> None:
+        """Sleeps until the stream is empty. `stream.synchronize()` would spin."""
+        self._done.record(self.stream)
+        self._done.synchronize()
+        self.arguments = None

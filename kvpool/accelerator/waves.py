@@ -1,0 +1,153 @@
+"""Cuts a copy into waves that each fit one staging buffer, and a wave into runs of bytes for DMA."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvpool.device import Copy
+from kvpool.layout import SKIP, Section
+
+Ints = NDArray[np.int64]
+
+MAX_ITEMS = 8192
+"""Blocks times shards in a wave, unless one object alone has more."""
+
+
+class Runs(NamedTuple):
+    """Contiguous stretches of bytes, each by where it starts in three places."""
+
+    device: Ints
+    """An address."""
+    staged: Ints
+    """An offset in the staging buffer, and likewise in the bounce buffer."""
+    host: Ints
+    """An address."""
+    size: Ints
+
+    def where(self, chosen: NDArray[np.bool_] | Ints) -> "Runs":
+        return Runs(*(column[chosen] for column in self))
+
+    def merged(self) -> "Runs":
+        """Joins each run to the one before it where it follows on in all three places."""
+        starts = np.stack(self[:3])
+        apart = (starts[:, 1:] != starts[:, :-1] + self.size[:-1]).any(axis=0)
+        first = np.flatnonzero(np.concatenate([[True], apart]))
+        return self.where(first)._replace(size=np.add.reduceat(self.size, first))
+
+    def cut(self, borders: Ints) -> "Runs":
+        """Splits runs at these sorted host addresses, of which the first and last enclose every run."""
+        first = borders.searchsorted(self.host, "right") - 1
+        parts = borders.searchsorted(self.host + self.size, "left") - first
+        if (parts == 1).all():
+            return self
+        runs = self.where(np.repeat(np.arange(len(parts)), parts))
+        piece = np.arange(parts.sum()) + np.repeat(first - (parts.cumsum() - parts), parts)
+        skipped = np.maximum(borders[piece] - runs.host, 0)
+        size = np.minimum(borders[piece + 1] - runs.host, runs.size) - skipped
+        return Runs(runs.device + skipped, runs.staged + skipped, runs.host + skipped, size)
+
+
+@dataclass(frozen=True, eq=False)
+class Wave:
+    """Some layers of some objects, back to back in the staging buffer.
+
+    Each array has one entry per item: a block of an object.
+    """
+
+    section: Section
+    layers: range
+    block: Ints
+    shard: Ints
+    column: Ints
+    """Which of its object's blocks the item is."""
+    staged: Ints
+    """Where the first of these layers of its object starts in the staging buffer."""
+    host: Ints
+    """The address of the same byte in the arena."""
+    whole: bool
+    """No block is skipped."""
+
+    def staged_runs(self, staging: int) -> Runs:
+        """Between the arena and a staging buffer at this address."""
+        edges = np.array(self.section.layer_offsets[self.layers.start : self.layers.stop + 1])
+        edges -= edges[0]
+        per_object = self.section.blocks_per_object
+        if self.whole:
+            staged = self.staged[::per_object]
+            return Runs(staging + staged, staged, self.host[::per_object], np.full(len(staged), edges[-1]))
+        size = np.diff(edges) // per_object
+        within = edges[:-1] + self.column[:, None] * size
+        return self._runs(staging + self.staged[:, None] + within, within, size)
+
+    def direct_runs(self, pages: "PageRuns") -> Runs:
+        """Between the arena and the cache itself."""
+        rows = pages.table[pages.first[self.layers.start] : pages.first[self.layers.stop]]
+        address, block_stride, shard_stride, offset, column_stride, size = rows.T
+        within = offset - self.section.layer_offsets[self.layers.start] + self.column[:, None] * column_stride
+        device = address + self.block[:, None] * block_stride + self.shard[:, None] * shard_stride
+        return self._runs(device, within, size)
+
+    def _runs(self, device: Ints, within: Ints, size: Ints) -> Runs:
+        staged, host = self.staged[:, None] + within, self.host[:, None] + within
+        return Runs(device.ravel(), staged.ravel(), host.ravel(), np.tile(size, len(within)))
+
+
+class PageRuns(NamedTuple):
+    """The runs of one item that are contiguous both in the cache and in the object."""
+
+    table: Ints
+    first: list[int]
+    """Per layer, its first row in the table."""
+
+    @classmethod
+    def of(cls, section: Section, min_mean: int) -> "PageRuns | None":
+        """None if the runs are shorter than this on average."""
+        table: list[tuple[int, ...]] = []
+        first = [0]
+        for layer, start in zip(section.layers, section.layer_offsets, strict=False):
+            for region in layer.regions:
+                _, pages, _, rows, width = region.view.shape
+                block_stride, page_stride, shard_stride, row_stride, _ = region.view.stride()
+                step = rows if row_stride == region.pitch == width else 1
+                for page in range(pages):
+                    for row in range(0, rows, step):
+                        address = region.view.data_ptr() + page * page_stride + row * row_stride
+                        offset = start + region.offset + (page * rows + row) * region.pitch
+                        table.append(
+                            (address, block_stride, shard_stride, offset, layer.block_bytes, step * width)
+                        )
+            if len(table) * min_mean * section.blocks_per_object > section.object_bytes:
+                return None
+            first.append(len(table))
+        return cls(np.array(table, np.int64), first)
+
+
+def waves(copy: Copy, room: int) -> Iterator[Wave]:
+    """`room` is the size of a staging buffer, and holds at least any one layer of an object."""
+    section, edges = copy.section, copy.section.layer_offsets
+    chunks, shards = np.nonzero((copy.offsets >= 0) & (copy.blocks != SKIP).any(axis=1, keepdims=True))
+    start = copy.layers.start
+    while start < copy.layers.stop:
+        stop = min(copy.layers.stop, bisect_right(edges, edges[start] + room) - 1)
+        span = edges[stop] - edges[start]
+        count = max(1, min(room // span, MAX_ITEMS // section.blocks_per_object))
+        for first in range(0, len(chunks), count):
+            chunk, shard = chunks[first : first + count], shards[first : first + count]
+            blocks = copy.blocks[chunk]
+            place, column = np.nonzero(blocks != SKIP)
+            host = copy.arena.address + edges[start] + copy.offsets[chunk, shard]
+            yield Wave(
+                section,
+                range(start, stop),
+                block=blocks[place, column],
+                shard=shard[place],
+                column=column,
+                staged=place * span,
+                host=host[place],
+                whole=len(place) == blocks.size,
+            )
+        start = stop

@@ -1,0 +1,1 @@
+"""What `kvpool bench` measures, and the caches that it and the other benchmarks measure it on."""
