@@ -3,11 +3,13 @@
 import os
 import re
 from collections.abc import Mapping
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from kvpool.config.migration import translate
 from kvpool.config.settings import Settings
 from kvpool.config.values import spell
 from kvpool.errors import ConfigError
@@ -35,7 +37,8 @@ def load_settings(path: str | Path | None = None, inline: Mapping[str, Any] | No
     keys = {spell(key): value for key, value in (inline or {}).items()}
     named = keys.pop("config", None)
     path = path or named or os.environ.get("KVPOOL_CONFIG")
-    return Settings.of(_merge(_read(Path(str(path)).expanduser()) if path else {}, keys))
+    layers = [*translate(_read(Path(str(path)).expanduser()) if path else {}), *translate(keys)]
+    return Settings.of(reduce(_merge, layers))
 
 
 def _read(path: Path) -> Mapping[str, Any]:

@@ -1,0 +1,124 @@
+"""The settings of `AscendStoreConnector` and `MooncakeStoreConnector`: honoured, reported, or refused."""
+
+import os
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from kvpool import plugins
+from kvpool.config.values import spell
+from kvpool.errors import ConfigError
+from kvpool.log import Log
+
+log = Log(__name__)
+
+HONOURED = {
+    "cache_prefix": "namespace",
+    "consumer_is_to_load": "load",
+    "consumer_is_to_put": "save_decode",
+    "enable_lookup": "load",
+    "lookup_timeout_s": "lookup_timeout",
+    "preferred_segment": "mooncake.preferred_segment",
+    "save_decode_cache": "save_decode",
+    "store_chunk_size": "chunk_tokens",
+    "use_layerwise": "layerwise",
+}
+
+_NO_EFFECT = {
+    "loads and lookups never block the engine": ("load_async", "lookup_async"),
+    "the scheduler has its own client of the store": (
+        "lookup_rpc_port",
+        "mooncake_rpc_port",
+        "use_scheduler_lookup",
+    ),
+    "every lookup is one batch that starts when the request arrives": (
+        "lookup_prefetch_limit",
+        "lookup_prefetch_ttl_s",
+        "parallel_prefix_group_lookup",
+    ),
+    "only whole chunks are stored": ("discard_partial_chunks",),
+    "canonical objects are the same at every TP size": (
+        "store_tp_size",
+        "enable_store_tp_lcm",
+        "prefill_tp_size",
+        "prefill_tp_sizes",
+        "decode_tp_size",
+    ),
+    "engines share only with the same pipeline and context-parallel split": (
+        "prefill_pp_size",
+        "prefill_pp_layer_partition",
+        "prefill_dcp_size",
+        "prefill_pcp_size",
+        "decode_dcp_size",
+        "decode_pcp_size",
+    ),
+    "an object always holds all layers of a chunk": ("enable_cross_layers_blocks",),
+    "a layer-wise load starts from bytes already in host memory": (
+        "layerwise_prefetch_layers",
+        "layerwise_max_transfer_blocks",
+        "layerwise_independent_layers",
+    ),
+    "it tunes MemCache": ("store_lease_ttl_ms", "coalesce_prefix_reads", "shared_pool_prefetch"),
+    "kvpool registers its own memory": ("register_buffer", "custom_mem_pool"),
+    "kvpool does not use this feature of Mooncake": (
+        "enable_group_semantics",
+        "qos_priority",
+        "reuse_pd_transfer_engine",
+    ),
+}
+NO_EFFECT = {key: reason for reason, keys in _NO_EFFECT.items() for key in keys}
+
+REFUSED = {
+    "layerwise_num_shared_buffers": "layers that share device buffers need AscendStoreConnector's own schedule"
+}
+REFUSED_BACKENDS = ("memcache", "yuanrong", "mooncake_memfabric")
+
+ENGINE_KEYS = ("ascend_local_comm_res_path", "dspark_aux_hidden_state_layer_ids")
+"""vllm-ascend itself reads these from any connector's extra config."""
+
+IDLE_VARIABLES = (
+    "LMCACHE_CONFIG_FILE",
+    "MF_DEVICE_UB_QOS",
+    "MMC_LOCAL_CONFIG_PATH",
+    "VLLM_MOONCAKE_DISK_STAGING_USABLE_RATIO",
+    "VLLM_MOONCAKE_LOAD_RECV_THREADS",
+    "VLLM_MOONCAKE_STORE_SELECTIVE_LEASE",
+    "VLLM_MOONCAKE_STORE_TIER_LOG",
+    "YR_CONFIG_PATH",
+)
+
+
+def translate(given: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Splits keys into layers of our own settings, weakest first: our spelling wins over theirs."""
+    for variable in IDLE_VARIABLES:
+        if os.environ.get(variable):
+            _report(variable, "it belongs to another connector")
+    own: dict[str, Any] = {}
+    layers = []
+    for key, value in ((spell(key), value) for key, value in given.items()):
+        if key in REFUSED and str(value) not in ("0", "None"):
+            raise ConfigError(f"kvpool cannot honour {key}: {REFUSED[key]}. Remove it.")
+        if (
+            key == "backend"
+            and spell(value) in REFUSED_BACKENDS
+            and spell(value) not in plugins.installed("stores")
+        ):
+            raise ConfigError(
+                f"kvpool has no {spell(value)} backend: nothing here speaks that store's protocol. "
+                "Use backend: mooncake, or keep AscendStoreConnector."
+            )
+        if key == "cache_prefix" and value == "auto":
+            _report("cache_prefix: auto", "the namespace always follows the weights and the settings")
+        elif key in HONOURED:
+            section, _, name = HONOURED[key].rpartition(".")
+            layers.append({section: {name: value}} if section else {name: value})
+        elif key in NO_EFFECT:
+            _report(key, NO_EFFECT[key])
+        elif key not in REFUSED and key not in ENGINE_KEYS:
+            own[key] = value
+    return [*layers, own]
+
+
+@cache
+def _report(name: str, reason: str) -> None:
+    log.warning("%s has no effect in kvpool: %s.", name, reason)
