@@ -22,7 +22,11 @@ def _plain(value: object) -> object:
         return sorted(map(str, value))
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
-    return value if isinstance(value, str | int | float | None) else str(value)
+    if isinstance(value, str | int | float | None):
+        return value
+    # The default text of an object holds its address, which differs in every process.
+    text = str(value)
+    return [type(value).__name__, _plain(getattr(value, "__dict__", {}))] if " at 0x" in text else text
 
 
 @dataclass(frozen=True)

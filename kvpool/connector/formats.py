@@ -42,6 +42,13 @@ PLAIN_MLA = {
     _VLLM + "mla.triton_mla.TritonMLABackend",
 }
 """Backends that write each token's latent and then its RoPE part, with vLLM's common kernel."""
+_PLAIN_SPECS = {
+    "vllm.v1.kv_cache_interface.AttentionSpec": PLAIN_GQA,
+    "vllm.v1.kv_cache_interface.MLAAttentionSpec": PLAIN_MLA,
+    "vllm_ascend.core.kv_cache_compat.FullAttentionSpec": PLAIN_GQA,
+    "vllm_ascend.core.kv_cache_compat.SlidingWindowSpec": PLAIN_GQA,
+}
+"""By exact class, since a subclass may mean another page format."""
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _SCALES = ("_k_scale", "_v_scale")
 _ASCEND_SETTINGS = (
@@ -99,7 +106,7 @@ class Formats:
         self, name: str, spec: KVCacheSpec, tensors: Sequence[torch.Tensor]
     ) -> list[torch.Tensor] | None:
         """The tensors indexed `[block, head, token, content]`, or None where that is not proven."""
-        known = {AttentionSpec: PLAIN_GQA, MLAAttentionSpec: PLAIN_MLA}.get(type(spec))
+        known = _PLAIN_SPECS.get(f"{type(spec).__module__}.{type(spec).__name__}")
         if known is None or self._wanted == "opaque" or not _is_plain(spec):
             return None
         if self._wanted == "auto" and self._backend(name) not in known:

@@ -108,7 +108,7 @@ def _check_engine(config: VllmConfig, cache: KVCacheConfig) -> None:
         ),
         "vLLM cannot reuse prefixes for this model or its pooling": not model.is_prefix_caching_supported,
         "HiSparse or sparse offload keeps the cache in a host pool of its own": (
-            cache.host_group_ids or ascend.get("sparse_kv_offload_config")
+            cache.host_group_ids or (ascend.get("sparse_kv_offload_config") or {}).get("enabled")
         ),
         "enable_kvpp spreads each layer's cache over ranks in a way of its own": ascend.get("enable_kvpp"),
         "with external_launcher each rank has a scheduler of its own, and they would disagree on hits": (
