@@ -1,0 +1,52 @@
+"""How many bytes of KV cache a token of a model takes, from the model's config.json."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from kvpool.errors import ConfigError
+
+_MAX_CONFIG_BYTES = 2**24
+_STATE_LAYERS = {"linear_attention", "mamba", "conv", "recurrent"}
+
+
+def bytes_per_token(model: str, element_bytes: int) -> int:
+    """Counts attention layers only. The states of Mamba and linear layers come on top."""
+    path = _find_config(model)
+    try:
+        with path.open("rb") as file:
+            config = json.loads(file.read(_MAX_CONFIG_BYTES))
+        elements = _elements(config.get("text_config") or config)
+        if not isinstance(elements, int) or not 0 < elements < 2**40:
+            raise ValueError("its sizes are not positive whole numbers")
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, KeyError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
+        problem = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise ConfigError(f"Cannot size the cache from {path}: {problem}. Give --bytes-per-token.") from None
+    return elements * element_bytes
+
+
+def _elements(config: dict[str, Any]) -> int:
+    layers = int(config["num_hidden_layers"])
+    layers -= sum(kind in _STATE_LAYERS for kind in config.get("layer_types") or ())
+    if config.get("kv_lora_rank"):
+        return layers * (int(config["kv_lora_rank"]) + int(config["qk_rope_head_dim"]))
+    heads = int(config.get("num_key_value_heads") or config["num_attention_heads"])
+    head_size = int(config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"])
+    return layers * 2 * heads * head_size
+
+
+def _find_config(model: str) -> Path:
+    path = Path(model).expanduser()
+    if path.exists():
+        return path / "config.json" if path.is_dir() else path
+    try:
+        from huggingface_hub import hf_hub_download
+
+        return Path(hf_hub_download(model, "config.json"))
+    except Exception as error:
+        raise ConfigError(
+            f"{model!r} is not a path, and the Hugging Face hub gave no config.json for it "
+            f"({type(error).__name__}). Give the model's directory, or --bytes-per-token."
+        ) from None

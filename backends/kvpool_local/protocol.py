@@ -1,0 +1,79 @@
+"""What a client and the node server say to each other.
+
+A connection carries one request at a time, starting with `HELLO`, and at most one loan. The server takes a
+loan back when the client says so or closes the connection, and never otherwise.
+
+Every frame states its version and the header never changes, so a later server can answer each client in the
+client's own version. Unknown fields in a structure are ignored: adding one needs no new version.
+"""
+
+import struct
+from enum import IntEnum
+from typing import Annotated, Any
+
+import msgspec
+
+from kvpool.keys import KEY_BYTES
+
+VERSION = 1
+MAGIC = b"KV"
+HEADER = struct.Struct("<2sBBI")
+"""Magic, version, operation, and the length of the body."""
+CURSOR = struct.Struct("<Q")
+
+MAX_KEYS = 2**18
+MAX_BODY_BYTES = MAX_KEYS * KEY_BYTES
+MAX_HELLO_BYTES = 4096
+
+
+class Op(IntEnum):
+    # Requests, with their body and that of the answer. Keys are joined, and offsets are native int64.
+    HELLO = 1  # Hello -> Welcome
+    EXISTS = 2  # keys -> a byte per key
+    RESERVE = 3  # keys -> offsets
+    ACQUIRE = 4  # keys -> offsets
+    COMMIT = 5
+    RELEASE = 6
+    REMOVE = 7  # keys
+    CLEAR = 8  # namespace -> count
+    STATUS = 9  # -> a mapping
+    REMOVED = 10  # cursor -> cursor, keys
+    STOP = 11
+    # Answers.
+    OK = 128
+    ERROR = 129  # text
+    # News on a connection that attached.
+    WARM = 130
+    STOPPING = 131
+
+
+_Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
+_Word = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-z]{1,32}\Z")]
+
+
+class Hello(msgspec.Struct):
+    client: _Word
+    """The same on all connections of one client."""
+    role: _Word = "tool"
+    attach: bool = False
+    """Asks for the arena's file descriptor with the answer, and for news from then on."""
+    lookup_wait: _Seconds = 0.5
+    """How long the server may wait for its tiers in a lookup."""
+    wait: _Seconds = 2.0
+    """And in an `ACQUIRE` or a `REMOVE`."""
+
+
+class Welcome(msgspec.Struct):
+    server: str
+    """New at each start."""
+    pid: int
+    capacity: int
+    tiers: list[str]
+    settings: dict[str, Any]
+    """The `local` section and those of the tiers, with secrets hidden."""
+    cursor: int
+    """Where the record of removed chunks ends."""
+
+
+def frame(op: Op, body: bytes = b"") -> bytes:
+    return HEADER.pack(MAGIC, VERSION, op, len(body)) + body

@@ -1,0 +1,193 @@
+"""One store below memory: its threads, and the writes that wait for it.
+
+The event loop owns this object. The store is called only from the tier's own threads, which touch nothing but
+the store and arena memory that the loop holds on loan for them. Lookups, fetches and writes have separate
+threads, so that none queues behind another kind.
+"""
+
+import asyncio
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvpool.errors import ConfigError, StoreError
+from kvpool.keys import Key, size_of
+from kvpool.log import Log
+from kvpool.store import MISSING, Client, Store, open_store
+from kvpool_eviction._index import Index
+
+log = Log(__name__)
+
+T = TypeVar("T")
+
+MAX_BACKLOG_OBJECTS = 2**20
+_MAX_BATCH_OBJECTS = 4096
+_MAX_QUESTIONS = 64
+_REOPEN_SECONDS = 5.0
+
+
+class Tier:
+    def __init__(self, name: str, client: Client, index: Index, memory: NDArray[np.uint8]) -> None:
+        self.name = name
+        self.slow = False
+        """Its last lookup came late or failed, so lookups with a hit in memory do not wait for it."""
+        self.counts = Counter(dict.fromkeys(("written", "dropped", "fetched", "errors", "late"), 0))
+        self._client, self._index, self._memory = client, index, memory
+        self._store: Store | None = None
+        self._asker = ThreadPoolExecutor(4, f"{name}-lookup")
+        self._reader = ThreadPoolExecutor(2, f"{name}-fetch")
+        self._writer = ThreadPoolExecutor(1, f"{name}-write")
+        self._questions = 0
+        self._backlog: deque[Key] = deque()
+        self._backlog_bytes = self._writing = 0
+        backlog = client.settings.section("local").backlog
+        self._max_backlog_bytes = len(memory) if backlog is None else backlog
+        self._flusher: asyncio.Task[None] | None = None
+
+    async def open(self) -> None:
+        """Raises for bad settings, and otherwise tries until the store opens."""
+        loop = asyncio.get_running_loop()
+        while self._store is None:
+            try:
+                self._store = await loop.run_in_executor(self._writer, open_store, self._client, self.name)
+            except ConfigError:
+                raise
+            except Exception as error:
+                log.fault("The tier %s did not open: %s", self.name, error)
+                await asyncio.sleep(_REOPEN_SECONDS)
+
+    async def close(self, flush_timeout: float) -> None:
+        if self._flusher:
+            await asyncio.wait([self._flusher], timeout=flush_timeout)
+        if left := len(self._backlog) + self._writing:
+            log.warning("%d objects were not written to the tier %s in time.", left, self.name)
+            self._backlog.clear()
+        with suppress(StoreError, TimeoutError):
+            closing = self._run(self._writer, lambda store: store.close())
+            await asyncio.wait_for(closing, 2 * self._client.settings.timeout)
+
+    def batches(self, keys: Sequence[Key]) -> Iterator[list[Key]]:
+        rest = deque(keys)
+        while rest:
+            yield self._take_batch(rest)
+
+    async def ask(self, question: Callable[[Store], T]) -> T | None:
+        """A quick call. None if it fails, or if too many are unanswered."""
+        if self._questions >= _MAX_QUESTIONS:
+            return None
+        self._questions += 1
+        try:
+            return await self._run(self._asker, question)
+        except StoreError:
+            return None
+        finally:
+            self._questions -= 1
+
+    async def change(self, work: Callable[[Store], T]) -> T:
+        """A removal, which runs after the write that is under way."""
+        return await self._run(self._writer, work)
+
+    async def fetch(self, keys: list[Key], offsets: list[int]) -> list[bool]:
+        """Fills reserved memory, and says which objects came."""
+
+        def read(store: Store) -> list[bool]:
+            loan = store.acquire(keys)
+            try:
+                for i in np.flatnonzero(loan.offsets >= 0):
+                    self._memory[offsets[i] : offsets[i] + size_of(keys[i])] = loan.view(int(i))
+                return [offset >= 0 for offset in loan.offsets.tolist()]
+            finally:
+                store.release(loan)
+
+        try:
+            came = await self._run(self._reader, read)
+        except StoreError:
+            return [False] * len(keys)
+        self.counts["fetched"] += sum(came)
+        return came
+
+    def write_later(self, keys: Sequence[Key]) -> None:
+        """Waiting objects are not pinned: one that is evicted before its turn is a dropped write."""
+        for taken, key in enumerate(keys):
+            size = size_of(key)
+            if (
+                self._backlog_bytes + size > self._max_backlog_bytes
+                or len(self._backlog) >= MAX_BACKLOG_OBJECTS
+            ):
+                self.counts["dropped"] += len(keys) - taken
+                log.fault("The tier %s is behind, so writes to it are dropped.", self.name)
+                break
+            self._backlog.append(key)
+            self._backlog_bytes += size
+        if self._backlog and self._flusher is None:
+            self._flusher = asyncio.create_task(self._flush())
+
+    async def status(self, timeout: float) -> dict[str, Any]:
+        asking = asyncio.create_task(self.ask(lambda store: store.status()))
+        await asyncio.wait([asking], timeout=timeout)
+        own = asking.result() if asking.done() else None
+        return {
+            **(own or {}),
+            **self.counts,
+            "healthy": own is not None and not self.slow,
+            "backlog": self._backlog_bytes,
+            "backlog_objects": len(self._backlog) + self._writing,
+        }
+
+    async def _flush(self) -> None:
+        while self._backlog:
+            keys = self._take_batch(self._backlog)
+            self._backlog_bytes -= sum(map(size_of, keys))
+            keys = list(dict.fromkeys(keys))
+            offsets, ticket = self._index.acquire(b"".join(keys), is_use=False)
+            places = dict(zip(keys, np.frombuffer(offsets, np.int64).tolist(), strict=True))
+            self._writing, written = len(keys), 0
+            with suppress(StoreError):
+                written = await self._write({key: at for key, at in places.items() if at != MISSING})
+            self._index.release(ticket)
+            self._writing = 0
+            self.counts["written"] += written
+            self.counts["dropped"] += len(keys) - written
+        self._flusher = None
+
+    async def _write(self, places: dict[Key, int]) -> int:
+        def write(store: Store) -> int:
+            loan = store.reserve(list(places))
+            try:
+                for i in np.flatnonzero(loan.offsets >= 0):
+                    room, start = loan.view(int(i)), places[loan.keys[i]]
+                    room[:] = self._memory[start : start + len(room)]
+            except BaseException:
+                store.release(loan)
+                raise
+            store.commit(loan)
+            return int((loan.offsets != MISSING).sum())
+
+        return await self._run(self._writer, write) if places else 0
+
+    def _take_batch(self, keys: deque[Key]) -> list[Key]:
+        """At least one key. A batch pins memory while the tier works, so it is a small part of the arena."""
+        room = len(self._memory) // 8
+        if self._store:
+            room = min(room, self._store.batch_bytes, self._store.loan_bytes // 2)
+        batch = [keys.popleft()]
+        room -= size_of(batch[0])
+        while keys and len(batch) < _MAX_BATCH_OBJECTS and (room := room - size_of(keys[0])) >= 0:
+            batch.append(keys.popleft())
+        return batch
+
+    async def _run(self, threads: ThreadPoolExecutor, work: Callable[[Store], T]) -> T:
+        """Whatever a third party's store raises becomes a `StoreError`."""
+        try:
+            if self._store is None:
+                raise StoreError("It is not open yet.")
+            return await asyncio.get_running_loop().run_in_executor(threads, work, self._store)
+        except Exception as error:
+            self.counts["errors"] += 1
+            log.fault("The tier %s failed: %s", self.name, error)
+            raise StoreError(f"its tier {self.name} failed: {error}") from None

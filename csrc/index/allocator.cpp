@@ -1,0 +1,112 @@
+#include "allocator.h"
+
+namespace kvpool {
+
+namespace {
+constexpr int kHolesTried = 16;
+}
+
+Allocator::Allocator(uint8_t* memory, uint64_t size) : memory_(memory), size_(size) {
+  Id all = blocks_.add();
+  blocks_[all].size = size;
+  order_.append(blocks_, all);
+  holes_.insert(hole(all));
+}
+
+Id Allocator::allocate(uint64_t size, Id owner) {
+  auto fit = holes_.lower_bound({size, 0, kNone});
+  if (fit == holes_.end()) return kNone;
+  Id id = blocks_.add();
+  blocks_[id].size = size;
+  blocks_[id].owner = owner;
+  carve(std::get<2>(*fit), id);
+  return id;
+}
+
+void Allocator::free(Id block) {
+  vacate(block);
+  blocks_.drop(block);
+}
+
+bool Allocator::widen(const std::function<bool(Id)>& may_move) {
+  int tried = 0;
+  for (auto wide = holes_.rbegin(); wide != holes_.rend() && tried < kHolesTried; ++wide, ++tried) {
+    Link beside = blocks_[std::get<2>(*wide)].by_address;
+    for (Id id : {beside.next, beside.prev}) {
+      if (!id || !may_move(blocks_[id].owner)) continue;
+      Block& block = blocks_[id];
+      auto fit = holes_.lower_bound({block.size, 0, kNone});
+      if (fit == holes_.end() || *fit >= *wide) continue;
+      Id target = blocks_.add();
+      blocks_[target].size = block.size;
+      blocks_[target].owner = block.owner;
+      carve(std::get<2>(*fit), target);
+      std::memcpy(memory_ + offset(target), memory_ + block.offset, block.size);
+      vacate(id);
+      block.offset = offset(target);
+      order_.insert(blocks_, target, id);
+      order_.erase(blocks_, target);
+      blocks_.drop(target);
+      return true;
+    }
+  }
+  return false;
+}
+
+// Places `block` at the start of the hole `from`.
+void Allocator::carve(Id from, Id block) {
+  Block& rest = blocks_[from];
+  holes_.erase(hole(from));
+  blocks_[block].offset = rest.offset;
+  order_.insert(blocks_, rest.by_address.prev, block);
+  rest.offset += blocks_[block].size;
+  rest.size -= blocks_[block].size;
+  if (rest.size) {
+    holes_.insert(hole(from));
+  } else {
+    order_.erase(blocks_, from);
+    blocks_.drop(from);
+  }
+}
+
+// Takes `block` out of the arena and leaves a hole.
+void Allocator::vacate(Id block) {
+  Id id = blocks_.add();
+  Block& gap = blocks_[id];
+  gap.offset = blocks_[block].offset;
+  gap.size = blocks_[block].size;
+  order_.insert(blocks_, block, id);
+  order_.erase(blocks_, block);
+  for (Id other : {gap.by_address.prev, gap.by_address.next}) {
+    if (!other || blocks_[other].owner) continue;
+    holes_.erase(hole(other));
+    gap.offset = std::min(gap.offset, blocks_[other].offset);
+    gap.size += blocks_[other].size;
+    order_.erase(blocks_, other);
+    blocks_.drop(other);
+  }
+  holes_.insert(hole(id));
+}
+
+size_t Allocator::bytes() const {
+  constexpr size_t kTreeNode = sizeof(Hole) + 5 * sizeof(void*);
+  return blocks_.bytes() + holes_.size() * kTreeNode;
+}
+
+uint64_t Allocator::check() const {
+  uint64_t end = 0, free = 0, holes = 0;
+  for (Id id = order_.first; id; id = blocks_[id].by_address.next) {
+    const Block& block = blocks_[id];
+    require(block.offset == end && end % kAlignment == 0, "blocks overlap or leave a gap");
+    end += block.size;
+    if (block.owner) continue;
+    require(holes_.count(hole(id)), "a hole is not listed");
+    require(!block.by_address.next || blocks_[block.by_address.next].owner, "two holes did not merge");
+    free += block.size;
+    ++holes;
+  }
+  require(end == size_ && holes == holes_.size(), "blocks do not cover the arena");
+  return free;
+}
+
+}  // namespace kvpool

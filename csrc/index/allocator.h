@@ -1,0 +1,51 @@
+// Best-fit allocation in one arena. Neighbouring holes merge, and a hole can be widened by moving the
+// blocks beside it, so a change in the mix of sizes leaves no lasting fragmentation.
+#pragma once
+
+#include <functional>
+#include <set>
+#include <tuple>
+
+#include "containers.h"
+
+namespace kvpool {
+
+class Allocator {
+ public:
+  static constexpr uint64_t kAlignment = 64;
+
+  Allocator(uint8_t* memory, uint64_t size);
+
+  // A block of `size` bytes, a multiple of kAlignment, or kNone if no hole is large enough.
+  Id allocate(uint64_t size, Id owner);
+  void free(Id block);
+  uint64_t offset(Id block) const { return blocks_[block].offset; }
+
+  // Widens a large hole by moving one block beside it, bytes and all, into a smaller hole. The block keeps
+  // its id. Returns false if no block can move. Holes only get more unequal, so repeating it ends.
+  bool widen(const std::function<bool(Id owner)>& may_move);
+
+  size_t bytes() const;
+  // Throws unless blocks and holes tile the arena. Returns the bytes in holes.
+  uint64_t check() const;
+
+ private:
+  struct Block {
+    uint64_t offset = 0, size = 0;
+    Link by_address;
+    Id owner = kNone;  // kNone for a hole
+  };
+  using Hole = std::tuple<uint64_t, uint64_t, Id>;  // size, offset, block
+
+  Hole hole(Id id) const { return {blocks_[id].size, blocks_[id].offset, id}; }
+  void carve(Id from, Id block);
+  void vacate(Id block);
+
+  uint8_t* memory_;
+  uint64_t size_;
+  Slab<Block> blocks_;
+  List<Block, &Block::by_address> order_;
+  std::set<Hole> holes_;
+};
+
+}  // namespace kvpool

@@ -1,0 +1,89 @@
+// The Python module `kvpool_eviction._index`. Calls keep the GIL, which is what serialises them.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+
+#include "index.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using kvpool::Index;
+
+namespace {
+
+using Memory = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+
+std::string_view view(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+template <class Items>
+nb::bytes pack(const Items& items) {
+  return nb::bytes(items.data(), items.size() * sizeof(items[0]));
+}
+
+nb::tuple pack_loan(const kvpool::Loan& loan) { return nb::make_tuple(pack(loan.offsets), pack(loan.ticket)); }
+
+kvpool::Ticket ticket(const nb::bytes& bytes) {
+  kvpool::Ticket ids(bytes.size() / sizeof(kvpool::Id));
+  if (!ids.empty()) std::memcpy(ids.data(), bytes.c_str(), ids.size() * sizeof(kvpool::Id));
+  return ids;
+}
+
+nb::dict usage(const Index& index) {
+  const kvpool::Usage& usage = index.usage();
+  nb::dict all;
+  all["capacity"] = index.capacity();
+  all["used"] = usage.used;
+  all["free"] = index.free();
+  all["reserved"] = usage.reserved;
+  all["leased"] = usage.leased;
+  all["objects"] = usage.objects;
+  all["leases"] = usage.leases;
+  all["evicted"] = usage.evicted;
+  all["expired"] = usage.expired;
+  all["refused"] = usage.refused;
+  all["moved"] = usage.moved;
+  all["history"] = index.history();
+  all["index_bytes"] = index.bytes();
+  return all;
+}
+
+nb::list namespaces(const Index& index) {
+  nb::list all;
+  for (const auto& [name, space] : index.spaces()) {
+    all.append(nb::make_tuple(pack(name), space.objects, space.bytes));
+  }
+  return all;
+}
+
+}  // namespace
+
+NB_MODULE(_index, module) {
+  using Bytes = const nb::bytes&;
+  nb::set_leak_warnings(false);  // a daemon thread may hold an index at exit
+  nb::class_<Index>(module, "Index")
+      .def(nb::init<uint64_t, uint64_t>(), "capacity"_a, "overhead"_a = 0)
+      .def_static(
+          "over", [](Memory memory) { return new Index(memory.data(), memory.size()); },
+          "memory"_a.noconvert(), nb::keep_alive<0, 1>())
+      .def("set_rule", [](Index& self, Bytes space, uint64_t quota, double expiry,
+                          bool pinned) { self.set_rule(view(space), quota, expiry, pinned); })
+      .def("set_expiry", &Index::set_expiry)
+      .def("peek", [](Index& self, Bytes keys) { return pack(self.peek(view(keys))); })
+      .def("lookup", [](Index& self, Bytes keys) { return pack(self.lookup(view(keys))); })
+      .def("reserve", [](Index& self, Bytes keys) { return pack_loan(self.reserve(view(keys))); })
+      .def(
+          "acquire", [](Index& self, Bytes keys, bool use) { return pack_loan(self.acquire(view(keys), use)); },
+          "keys"_a, "is_use"_a = true)
+      .def("commit", [](Index& self, Bytes ids) { return pack(self.commit(ticket(ids))); })
+      .def("release", [](Index& self, Bytes ids) { self.release(ticket(ids)); })
+      .def("disown", [](Index& self, Bytes ids) { self.disown(ticket(ids)); })
+      .def("remove", [](Index& self, Bytes keys) { self.remove(view(keys)); })
+      .def("clear", [](Index& self, Bytes space) { return self.clear(view(space)); })
+      .def("evict", &Index::evict)
+      .def("expire", &Index::expire)
+      .def(
+          "take_evicted", [](Index& self, bool one) { return pack(self.take_evicted(one)); },
+          "one_per_chunk"_a = false)
+      .def("usage", &usage)
+      .def("namespaces", &namespaces)
+      .def("check", &Index::check);
+}

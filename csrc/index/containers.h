@@ -1,0 +1,145 @@
+// Compact containers. Items live in a Slab and refer to each other by 32-bit id, so that lists and hash
+// tables cost a few bytes per item and no allocation.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <memory>
+#include <stdexcept>
+#include <vector>
+
+namespace kvpool {
+
+using Id = uint32_t;
+constexpr Id kNone = 0;
+
+inline void require(bool holds, const char* what) {
+  if (!holds) throw std::logic_error(what);
+}
+
+inline uint64_t load64(const uint8_t* bytes) {
+  uint64_t value;
+  std::memcpy(&value, bytes, sizeof value);
+  return value;
+}
+
+inline uint64_t mix(uint64_t state, uint64_t word) {
+  __uint128_t product = __uint128_t(state ^ word ^ 0x2545f4914f6cdd1dULL) * 0x9e3779b97f4a7c15ULL;
+  return uint64_t(product) ^ uint64_t(product >> 64);
+}
+
+// Items never move, and a dropped one reads as T{}. So does the item kNone.
+template <class T>
+class Slab {
+ public:
+  Slab() { add(); }
+  Slab(const Slab&) = delete;
+  T& operator[](Id id) const { return pages_[id / kPage][id % kPage]; }
+  Id end() const { return end_; }
+  size_t size() const { return end_ - 1 - unused_.size(); }
+  size_t bytes() const { return pages_.size() * kPage * sizeof(T) + unused_.capacity() * sizeof(Id); }
+
+  Id add() {
+    if (!unused_.empty()) {
+      Id id = unused_.back();
+      unused_.pop_back();
+      return id;
+    }
+    if (end_ % kPage == 0) pages_.push_back(std::make_unique<T[]>(kPage));
+    return end_++;
+  }
+
+  void drop(Id id) {
+    (*this)[id] = T{};
+    unused_.push_back(id);
+  }
+
+ private:
+  static constexpr Id kPage = 1024;
+  std::vector<std::unique_ptr<T[]>> pages_;
+  std::vector<Id> unused_;
+  Id end_ = 0;
+};
+
+struct Link {
+  Id prev = kNone, next = kNone;
+};
+
+// A doubly linked list through one Link member of its items.
+template <class T, Link T::*link>
+struct List {
+  Id first = kNone, last = kNone;
+
+  // Puts `id` after `prev`, or first if that is kNone.
+  void insert(Slab<T>& items, Id prev, Id id) {
+    Id& before = prev ? (items[prev].*link).next : first;
+    items[id].*link = {prev, before};
+    (before ? (items[before].*link).prev : last) = id;
+    before = id;
+  }
+
+  void append(Slab<T>& items, Id id) { insert(items, last, id); }
+
+  void erase(Slab<T>& items, Id id) {
+    auto [prev, next] = items[id].*link;
+    (prev ? (items[prev].*link).next : first) = next;
+    (next ? (items[next].*link).prev : last) = prev;
+    items[id].*link = {};
+  }
+};
+
+// A hash table chained through one Id member of its items.
+template <class T, Id T::*chain, uint64_t (T::*hash)() const>
+class Table {
+ public:
+  size_t bytes() const { return buckets_.capacity() * sizeof(Id); }
+  Id first(uint64_t code) const { return buckets_[slot(code)]; }
+  void prefetch(uint64_t code) const { __builtin_prefetch(&buckets_[slot(code)]); }
+
+  template <class Match>
+  Id find(const Slab<T>& items, uint64_t code, Match matches) const {
+    Id id = first(code);
+    while (id && !matches(items[id])) id = items[id].*chain;
+    return id;
+  }
+
+  void insert(Slab<T>& items, Id id) {
+    if (++size_ > buckets_.size()) grow(items);
+    push(items, id);
+  }
+
+  // Does nothing if the item is not in the table.
+  void erase(Slab<T>& items, Id id) {
+    Id* at = &buckets_[slot((items[id].*hash)())];
+    while (*at && *at != id) at = &(items[*at].*chain);
+    if (!*at) return;
+    *at = items[id].*chain;
+    --size_;
+  }
+
+ private:
+  size_t slot(uint64_t code) const { return code & (buckets_.size() - 1); }
+
+  void push(Slab<T>& items, Id id) {
+    Id& bucket = buckets_[slot((items[id].*hash)())];
+    items[id].*chain = bucket;
+    bucket = id;
+  }
+
+  void grow(Slab<T>& items) {
+    std::vector<Id> old(buckets_.size() * 2);
+    old.swap(buckets_);
+    for (Id id : old) {
+      while (id) {
+        Id next = items[id].*chain;
+        push(items, id);
+        id = next;
+      }
+    }
+  }
+
+  std::vector<Id> buckets_ = std::vector<Id>(64);
+  size_t size_ = 0;
+};
+
+}  // namespace kvpool

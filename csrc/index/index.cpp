@@ -1,0 +1,407 @@
+#include "index.h"
+
+#include <algorithm>
+
+namespace kvpool {
+
+namespace {
+
+// Objects are moved to merge holes only once this fraction of the arena lies unused in them.
+constexpr uint64_t kSlackDivisor = 32;
+constexpr size_t kPrefetchKeys = 8;
+
+std::string_view space_of(const uint8_t* stem) {
+  return {reinterpret_cast<const char*>(stem), kNamespaceBytes};
+}
+
+size_t count(Index::Keys keys) {
+  if (keys.size() % kKeyBytes) throw std::invalid_argument("A key has 48 bytes.");
+  return keys.size() / kKeyBytes;
+}
+
+const uint8_t* key_at(Index::Keys keys, size_t index) {
+  return reinterpret_cast<const uint8_t*>(keys.data()) + index * kKeyBytes;
+}
+
+uint64_t size_of(const uint8_t* part) {
+  return uint64_t(part[4]) << 24 | part[5] << 16 | part[6] << 8 | part[7];
+}
+
+}  // namespace
+
+Index::Index(uint64_t capacity, uint64_t overhead)
+    : capacity_(capacity), overhead_(overhead), policy_(capacity) {}
+
+Index::Index(uint8_t* memory, uint64_t size) : Index(size - size % Allocator::kAlignment, 0) {
+  allocator_.emplace(memory, capacity_);
+}
+
+void Index::set_rule(std::string_view space, uint64_t quota, double expiry, bool pinned) {
+  policy_.add_group(pinned);
+  rules_.push_back({std::string(space), quota, expiry, pinned});
+}
+
+// Finding
+
+Id Index::find(Id chunk, const uint8_t* part) const {
+  auto matches = [&](const Object& object) {
+    return object.chunk == chunk && load64(object.part) == load64(part);
+  };
+  Id first = contents_[chunk].objects.first;
+  if (!first || matches(objects_[first])) return first;
+  return table_.find(objects_, mix(mix(0, chunk), load64(part)), matches);
+}
+
+// Calls visit(index, object) for each key that has an object.
+template <class Visit>
+void Index::for_each(Keys keys, Visit visit) {
+  size_t total = count(keys);
+  Id chunk = kNone, object = kNone;
+  for (size_t i = 0; i < total; ++i) {
+    const uint8_t *key = key_at(keys, i), *part = key + kStemBytes;
+    for (int step : {0, 1}) {
+      size_t ahead = i + (2 - step) * kPrefetchKeys;
+      if (ahead < total && std::memcmp(key_at(keys, ahead), key_at(keys, ahead - 1), kNameBytes)) {
+        policy_.prefetch(key_at(keys, ahead), step);
+      }
+    }
+    bool same_chunk = i && !std::memcmp(key, key - kKeyBytes, kNameBytes);
+    if (!same_chunk) chunk = policy_.find(key);
+    // The parts of a chunk are mostly read in the order in which they were written.
+    Id next = same_chunk ? objects_[object].siblings.next : kNone;
+    object = next && load64(objects_[next].part) == load64(part) ? next : find(chunk, part);
+    // A key that differs only in its parent is another key.
+    if (object && load64(policy_[chunk].stem + kNameBytes) == load64(key + kNameBytes)) visit(i, object);
+  }
+}
+
+std::string Index::peek(Keys keys) {
+  std::string found(count(keys), 0);
+  for_each(keys, [&](size_t i, Id id) { found[i] = objects_[id].committed; });
+  return found;
+}
+
+std::string Index::lookup(Keys keys) {
+  std::string found(count(keys), 0);
+  policy_.begin();
+  for_each(keys, [&](size_t i, Id id) {
+    if ((found[i] = objects_[id].committed)) policy_.looked_up(objects_[id].chunk);
+  });
+  policy_.refresh();
+  return found;
+}
+
+// Loans
+
+Loan Index::acquire(Keys keys, bool is_use) {
+  Loan loan{std::vector<int64_t>(count(keys), kMissing), {}};
+  policy_.begin();
+  for_each(keys, [&](size_t i, Id id) {
+    Object& object = objects_[id];
+    if (!object.committed) return;
+    if (!object.loans++) usage_.leased += cost(object.part);
+    ++usage_.leases;
+    loan.offsets[i] = offset(id);
+    loan.ticket.push_back(id);
+    if (is_use) policy_.loaded(object.chunk);
+  });
+  policy_.refresh();
+  return loan;
+}
+
+Loan Index::reserve(Keys keys) {
+  Loan loan{std::vector<int64_t>(count(keys), kMissing), {}};
+  std::vector<Id> chunks(loan.offsets.size());
+  policy_.begin();
+  for (size_t i = 0; i < chunks.size(); ++i) {
+    chunks[i] = policy_.to_write(key_at(keys, i), group_of(space_of(key_at(keys, i))));
+  }
+  contents_.resize(policy_.end());
+  policy_.refresh();
+  for (size_t i = 0; i < chunks.size(); ++i) {
+    const uint8_t* key = key_at(keys, i);
+    if (std::memcmp(policy_[chunks[i]].stem, key, kStemBytes)) {
+      if (contents_[chunks[i]].bytes) continue;
+      policy_.relink(chunks[i], key);
+    }
+    if (find(chunks[i], key + kStemBytes)) {
+      loan.offsets[i] = kPresent;
+    } else if (Id id = create(chunks[i], key + kStemBytes)) {
+      loan.offsets[i] = offset(id);
+      loan.ticket.push_back(id);
+    }
+  }
+  for (Id chunk : chunks) {
+    if (policy_[chunk].resident && !contents_[chunk].bytes) policy_.emptied(chunk);
+  }
+  usage_.refused += std::count(loan.offsets.begin(), loan.offsets.end(), kMissing);
+  policy_.trim_history(usage_.objects);
+  return loan;
+}
+
+std::string Index::commit(const Ticket& ticket) {
+  check_ticket(ticket);
+  std::string keys;
+  for (Id id : ticket) {
+    Object& object = objects_[id];
+    if (object.committed || !object.chunk) {
+      end_loan(id);
+      continue;
+    }
+    object.committed = true;
+    object.loans = 0;
+    usage_.reserved -= cost(object.part);
+    usage_.used += cost(object.part);
+    ++usage_.objects;
+    policy_.stored(object.chunk);
+    keys += key_of(id);
+  }
+  return keys;
+}
+
+void Index::release(const Ticket& ticket) {
+  disown(ticket);
+  for (Id id : ticket) end_loan(id);
+}
+
+void Index::disown(const Ticket& ticket) {
+  check_ticket(ticket);
+  for (Id id : ticket) {
+    if (!objects_[id].committed && objects_[id].chunk) unlist(id);
+  }
+}
+
+void Index::check_ticket(const Ticket& ticket) const {
+  for (Id id : ticket) {
+    if (id >= objects_.end() || !objects_[id].loans) throw std::invalid_argument("The loan has ended.");
+  }
+}
+
+void Index::end_loan(Id id) {
+  Object& object = objects_[id];
+  require(object.loans, "a loan ended twice");
+  usage_.leases -= object.committed;
+  if (--object.loans) return;
+  if (object.committed) usage_.leased -= cost(object.part);
+  if (!object.chunk) destroy(id);
+}
+
+// Making room
+
+Id Index::create(Id chunk, const uint8_t* part) {
+  uint64_t size = cost(part);
+  uint16_t group = policy_[chunk].group;
+  std::string_view space = space_of(policy_[chunk].stem);
+
+  // Evict nothing for an object that cannot fit in any case.
+  uint64_t pinned = 0, quota = rules_[group].quota;
+  for (const Rule& rule : rules_) {
+    if (rule.pinned && rule.space != space) pinned += bytes_of(rule.space);
+  }
+  if (!size_of(part) || (quota && size > quota)) return kNone;
+  if (size + std::max(pinned, usage_.reserved + usage_.leased) > capacity_) return kNone;
+  if (spaces_.size() >= kMaxNamespaces && !spaces_.count(space)) return kNone;
+
+  policy_.grow(chunk, contents_[chunk].bytes + size);
+  Id id = objects_.add();
+  if (!make_room(id, size, group)) {
+    objects_.drop(id);
+    return kNone;
+  }
+  Object& object = objects_[id];
+  std::memcpy(object.part, part, sizeof object.part);
+  object.chunk = chunk;
+  object.loans = 1;
+  table_.insert(objects_, id);
+  contents_[chunk].objects.append(objects_, id);
+  contents_[chunk].bytes += size;
+  usage_.reserved += size;
+  Space& totals = spaces_[std::string(space)];
+  ++totals.objects;
+  totals.bytes += size;
+  return id;
+}
+
+bool Index::make_room(Id id, uint64_t size, uint16_t group) {
+  const Rule& rule = rules_[group];
+  auto evict_any = [&] { return evict_one(Policy::kAnyGroup) || (rule.pinned && evict_one(group)); };
+  auto widen = [&] {
+    bool moved = allocator_->widen([&](Id owner) { return !objects_[owner].loans; });
+    usage_.moved += moved;
+    return moved;
+  };
+  while (rule.quota && bytes_of(rule.space) + size > rule.quota) {
+    if (!evict_one(group)) return false;
+  }
+  while (free() < size || objects_.size() > kMaxObjects) {
+    if (!evict_any()) return false;
+  }
+  while (allocator_ && !(objects_[id].block = allocator_->allocate(size, id))) {
+    bool roomy = free() >= size + capacity_ / kSlackDivisor;
+    if (!(roomy && widen()) && !evict_any() && !widen()) return false;
+  }
+  return true;
+}
+
+bool Index::evict_one(int group) {
+  while (Id chunk = policy_.victim(group)) {
+    if (!is_busy(chunk)) {
+      usage_.evicted += drop_chunk(chunk);
+      return true;
+    }
+    policy_.spare(chunk);
+  }
+  return false;
+}
+
+bool Index::is_busy(Id chunk) const {
+  for (Id id = contents_[chunk].objects.first; id; id = objects_[id].siblings.next) {
+    if (objects_[id].loans) return true;
+  }
+  return false;
+}
+
+// Removing
+
+void Index::remove(Keys keys) {
+  std::vector<Id> found;
+  for_each(keys, [&](size_t, Id id) { found.push_back(id); });
+  for (Id id : found) {
+    if (objects_[id].chunk) unlist(id);
+  }
+  policy_.trim_history(usage_.objects);
+}
+
+uint64_t Index::clear(std::string_view space) {
+  uint64_t dropped = 0;
+  for (Id chunk = 1; chunk < policy_.end(); ++chunk) {
+    if (!policy_[chunk].known || space_of(policy_[chunk].stem) != space) continue;
+    dropped += drop_chunk(chunk);
+    if (policy_[chunk].known) policy_.forget(chunk);
+  }
+  return dropped;
+}
+
+void Index::evict(uint64_t bytes) {
+  uint64_t before = free();
+  policy_.begin();
+  while (free() - before < bytes && evict_one(Policy::kAnyGroup)) continue;
+  policy_.trim_history(usage_.objects);
+}
+
+void Index::expire(double now) {
+  policy_.set_time(now);
+  policy_.begin();
+  for (size_t group = 0; group < rules_.size(); ++group) {
+    while (Id chunk = rules_[group].expiry ? policy_.oldest(group) : kNone) {
+      if (now - policy_[chunk].seconds <= rules_[group].expiry) break;
+      if (is_busy(chunk)) {
+        policy_.spare(chunk);
+      } else {
+        usage_.expired += drop_chunk(chunk);
+      }
+    }
+  }
+  policy_.trim_history(usage_.objects);
+}
+
+// Returns how many committed objects the chunk had.
+uint64_t Index::drop_chunk(Id chunk) {
+  uint64_t before = usage_.objects;
+  while (Id id = contents_[chunk].objects.first) unlist(id);
+  return before - usage_.objects;
+}
+
+// Nobody can find the object after this. Its memory is freed once no loan is left.
+void Index::unlist(Id id) {
+  Object& object = objects_[id];
+  Id chunk = object.chunk;
+  if (object.committed) {
+    gone_ += key_of(id);
+    --usage_.objects;
+  }
+  auto space = spaces_.find(space_of(policy_[chunk].stem));
+  space->second.bytes -= cost(object.part);
+  if (!--space->second.objects) spaces_.erase(space);
+  table_.erase(objects_, id);
+  contents_[chunk].objects.erase(objects_, id);
+  if (!(contents_[chunk].bytes -= cost(object.part))) policy_.emptied(chunk);
+  object.chunk = kNone;
+  if (!object.loans) destroy(id);
+}
+
+void Index::destroy(Id id) {
+  const Object& object = objects_[id];
+  (object.committed ? usage_.used : usage_.reserved) -= cost(object.part);
+  if (allocator_) allocator_->free(object.block);
+  objects_.drop(id);
+}
+
+std::string Index::take_evicted(bool one_per_chunk) {
+  std::string all, firsts;
+  all.swap(gone_);
+  if (!one_per_chunk) return all;
+  for (size_t at = 0; at < all.size(); at += kKeyBytes) {
+    if (!at || std::memcmp(&all[at], &all[at - kKeyBytes], kNameBytes)) firsts.append(all, at, kKeyBytes);
+  }
+  return firsts;
+}
+
+// Facts
+
+std::string Index::key_of(Id id) const {
+  std::string key(reinterpret_cast<const char*>(policy_[objects_[id].chunk].stem), kStemBytes);
+  return key.append(reinterpret_cast<const char*>(objects_[id].part), kKeyBytes - kStemBytes);
+}
+
+uint64_t Index::cost(const uint8_t* part) const {
+  uint64_t unit = allocator_ ? Allocator::kAlignment : 1;
+  return (size_of(part) + overhead_ + unit - 1) & ~(unit - 1);
+}
+
+int64_t Index::offset(Id id) const { return allocator_ ? allocator_->offset(objects_[id].block) : 0; }
+
+uint16_t Index::group_of(std::string_view space) const {
+  size_t group = rules_.size() - 1;
+  while (group && rules_[group].space != space) --group;
+  return uint16_t(group);
+}
+
+uint64_t Index::bytes_of(std::string_view space) const {
+  auto found = spaces_.find(space);
+  return found == spaces_.end() ? 0 : found->second.bytes;
+}
+
+size_t Index::bytes() const {
+  return policy_.bytes() + objects_.bytes() + table_.bytes() + contents_.capacity() * sizeof(Contents) +
+         (allocator_ ? allocator_->bytes() : 0);
+}
+
+void Index::check() const {
+  Usage sum;
+  uint64_t listed = 0;
+  for (Id id = 1; id < objects_.end(); ++id) {
+    const Object& object = objects_[id];
+    if (!object.chunk && !object.loans) continue;
+    (object.committed ? sum.used : sum.reserved) += cost(object.part);
+    if (object.committed && object.loans) sum.leased += cost(object.part);
+    if (object.committed) sum.leases += object.loans;
+    if (!object.chunk) continue;
+    require(find(object.chunk, object.part) == id, "an object cannot be found");
+    sum.objects += object.committed;
+    listed += cost(object.part);
+  }
+  require(sum.used == usage_.used && sum.reserved == usage_.reserved, "bytes are miscounted");
+  require(sum.leased == usage_.leased && sum.leases == usage_.leases, "leases are miscounted");
+  require(sum.objects == usage_.objects, "objects are miscounted");
+  require(sum.used + sum.reserved <= capacity_, "the capacity is exceeded");
+  require(!allocator_ || allocator_->check() == free(), "free, used and reserved do not add up");
+  for (const auto& space : spaces_) listed -= space.second.bytes;
+  require(!listed, "namespaces are miscounted");
+  for (Id chunk = 1; chunk < policy_.end(); ++chunk) {
+    require(policy_[chunk].resident == (contents_[chunk].bytes > 0), "the policy disagrees on a chunk");
+  }
+  policy_.check();
+}
+
+}  // namespace kvpool

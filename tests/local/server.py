@@ -1,0 +1,95 @@
+"""A real node server on a socket of its own, for tests."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from kvpool.config import Settings
+from kvpool.errors import StoreError
+from kvpool.store import Client, Role, open_store
+from kvpool_local.channel import Channel
+from kvpool_local.protocol import Hello
+
+KVPOOL = [sys.executable, "-P", "-c", "from kvpool.cli import main; main()"]
+
+
+class NodeServer:
+    """`settings` is in the YAML's shape and `config` is a file of it, for clients of this server."""
+
+    def __init__(self, directory, memory, extra):
+        local = {"socket": str(directory / "node.sock"), "memory": memory} | extra.pop("local", {})
+        self.settings = {"backend": "local", "local": local} | extra
+        self.socket = Path(local["socket"])
+        self.config = directory / "kvpool.yaml"
+        self.config.write_text(json.dumps(self.settings, default=str))
+        self.log = directory / "server.log"
+        self.env = {}
+        self.process = None
+        self._stores = []
+
+    @property
+    def pid(self):
+        return self.process.pid
+
+    def start(self):
+        """Starts the server, or starts it again after `stop` or `kill`, and waits until it answers."""
+        with self.log.open("a") as log:
+            self.process = subprocess.Popen(
+                [*KVPOOL, "serve", "-c", self.config], stdout=log, stderr=log, env=os.environ | self.env
+            )
+        deadline = time.monotonic() + 120
+        while True:
+            try:
+                return Channel(self.socket, Hello("test"), deadline).close()
+            except StoreError:
+                assert self.process.poll() is None and time.monotonic() < deadline, self.log.read_text()
+                time.sleep(0.02)
+
+    def stop(self):
+        """Flushes the tiers and ends the server."""
+        self.process.terminate()
+        assert self.process.wait(120) == 0, self.log.read_text()
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.pid, os.WSTOPPED)
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
+
+    def open(self, role=Role.WORKER, **settings):
+        """A client, which is closed with the server."""
+        self._stores.append(open_store(Client(Settings.of({"timeout": 30} | self.settings | settings), role)))
+        return self._stores[-1]
+
+    def status(self):
+        with closing(open_store(Client(Settings.of(self.settings | {"timeout": 30}), Role.LOOKUP))) as store:
+            return store.status()
+
+    def close(self):
+        for store in self._stores:
+            store.close()
+        if self.process:
+            self.kill()
+
+
+@contextmanager
+def node_server(memory="64MiB", *, env=None, **settings):
+    """For example `node_server("1GiB", local={"tiers": ["disk"]}, disk={"path": ...})`."""
+    with (
+        tempfile.TemporaryDirectory(prefix="kvpool-") as directory,
+        closing(NodeServer(Path(directory), memory, settings)) as server,
+    ):
+        server.env = env or {}
+        server.start()
+        yield server
