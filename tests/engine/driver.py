@@ -14,6 +14,8 @@ class Output:
     cached: int
     """Prompt tokens that came from the engine's own prefix cache."""
     finish_reason: str
+    waited: bool | None = None
+    """Whether the request was set aside for an asynchronous load. A layer-wise one goes with its step."""
     prompt_logprobs: list[float] | None = None
     kv_transfer_params: dict[str, Any] | None = None
 
@@ -26,11 +28,15 @@ class Driver:
 
         self.llm = LLM(**arguments)
         self.scheduler = self.llm.llm_engine.engine_core.engine_core.scheduler
-        self._prefills = {}
+        self._prefills, self._waited = {}, set()
         processor = self.llm.llm_engine.output_processor
         process_outputs = processor.process_outputs
 
         def note_prefills(outputs, **keywords):
+            for request_id, request in self.scheduler.requests.items():
+                state = processor.request_states.get(request_id)
+                if state and request.status.name == "WAITING_FOR_REMOTE_KVS":
+                    self._waited.add(state.external_req_id)
             for output in outputs:
                 if output.prefill_stats and (state := processor.request_states.get(output.request_id)):
                     self._prefills[state.external_req_id] = output.prefill_stats
@@ -38,12 +44,12 @@ class Driver:
 
         processor.process_outputs = note_prefills
 
-    def generate(self, prompts, lora, kv_transfer_params, sampling):
+    def enqueue(self, prompts, lora, kv_transfer_params, sampling):
         from vllm import SamplingParams
         from vllm.lora.request import LoRARequest
 
         extra = {"kv_transfer_params": kv_transfer_params} if kv_transfer_params else None
-        results = self.llm.generate(
+        self.llm.enqueue(
             [{"prompt_token_ids": prompt} if isinstance(prompt, list) else prompt for prompt in prompts],
             SamplingParams(
                 **{"temperature": 0, "max_tokens": 8, "ignore_eos": True, "extra_args": extra} | sampling
@@ -51,7 +57,9 @@ class Driver:
             lora_request=lora and LoRARequest(**lora),
             use_tqdm=False,
         )
-        return [self._output(result) for result in results]
+
+    def finish(self):
+        return [self._output(result) for result in self.llm.wait_for_completion(use_tqdm=False)]
 
     def _output(self, result):
         completion, prefill = result.outputs[0], self._prefills.pop(result.request_id, None)
@@ -62,6 +70,7 @@ class Driver:
             pooled=prefill.num_external_cached_tokens if prefill else 0,
             cached=prefill.num_local_cached_tokens if prefill else 0,
             finish_reason=completion.finish_reason,
+            waited=result.request_id in self._waited,
             prompt_logprobs=[scores[token].logprob for token, scores in scored if scores] or None,
             kv_transfer_params=result.kv_transfer_params,
         )

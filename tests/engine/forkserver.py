@@ -66,8 +66,8 @@ def _serve(connection):
         try:
             reply = cloudpickle.dumps((True, cloudpickle.loads(message)(child)))
         except BaseException as error:
-            # Through the hook, so that the log shows what the user of a script would see.
-            sys.excepthook(type(error), error, error.__traceback__)
+            # The log shows what the user of a script would see.
+            print(error if isinstance(error, SystemExit) else traceback.format_exc(), file=sys.stderr)
             reply = cloudpickle.dumps((False, traceback.format_exception_only(error)[-1].strip()))
         connection.send_bytes(reply)
 

@@ -36,7 +36,18 @@ from tests.engine.checkpoints import SPECIAL_TOKENS, VOCABULARY, checkpoint
 from tests.engine.driver import Driver, Output
 from tests.engine.process import PATIENCE, EngineError, Process, wait_until
 
-__all__ = ["Engine", "EngineError", "Server", "checkpoint", "connector", "prompt", "reference", "wait_until"]
+__all__ = [
+    "Engine",
+    "EngineError",
+    "Server",
+    "check",
+    "checkpoint",
+    "connector",
+    "prompt",
+    "reference",
+    "saved",
+    "wait_until",
+]
 
 DEFAULTS = {
     "dtype": "float32",  # So that how a prompt is cut into steps does not change the greedy tokens.
@@ -97,9 +108,20 @@ class Engine(Process):
         """The `Output` for token ids, a text or one of vLLM's prompt dicts: 8 greedy tokens by default."""
         return self.generate_all([prompt], **options)[0]
 
-    def generate_all(self, prompts, *, lora=None, kv_transfer_params=None, **sampling):
-        """One batch. `lora` holds the arguments of a `LoRARequest`, `sampling` those of `SamplingParams`."""
-        return self.execute(lambda child: child.engine.generate(prompts, lora, kv_transfer_params, sampling))
+    def generate_all(self, prompts, **options):
+        """One batch, with the options of `enqueue`."""
+        self.enqueue(prompts, **options)
+        return self.finish()
+
+    def enqueue(self, prompts, *, lora=None, kv_transfer_params=None, **sampling):
+        """Adds requests, and takes no step until `finish`.
+
+        `lora` holds the arguments of a `LoRARequest`, and `sampling` those of `SamplingParams`.
+        """
+        self.execute(lambda child: child.engine.enqueue(prompts, lora, kv_transfer_params, sampling))
+
+    def finish(self):
+        return self.execute(lambda child: child.engine.finish())
 
     def call(self, method, *arguments, **keywords):
         """Calls a method of the `LLM`."""
@@ -169,6 +191,20 @@ def reference(model, prompt, *, engine=None, **options):
             atexit.register(_reference_engines[kind].kill)
         _references[kind, question] = _reference_engines[kind].generate(prompt, **options).tokens
     return _references[kind, question]
+
+
+def check(output, pooled, prompt, model="llama", **options):
+    """Asserts both the hit and the output."""
+    found, expected = (output.pooled, output.tokens), (pooled, reference(model, prompt, **options))
+    assert found == expected, f"(pooled, tokens) is {found}, and should be {expected}"
+
+
+def saved(engine, prompt, **options):
+    """Has an engine compute a prompt that the pool lacks, and forget it. Returns the prompt."""
+    pooled = engine.generate(prompt, max_tokens=1, **options).pooled
+    assert pooled == 0, f"The pool gave {pooled} tokens of a prompt that it should lack"
+    engine.forget()
+    return prompt
 
 
 def free_port():
