@@ -1,0 +1,63 @@
+"""What Mooncake's `ascend` protocol asks of its client. The rules are those of vllm-ascend 0.35."""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
+
+from kvpool.errors import UnsupportedError
+
+ALIGNMENT = 2 * 2**20
+"""HCCS registers only memory that starts on such a boundary. vllm-ascend allocates the KV cache so."""
+MAX_REGIONS = 256
+"""HCCL's limit. The staging memory takes one."""
+ENGINE_MODULE = "vllm_ascend.distributed.kv_transfer.utils.mooncake_transfer_engine"
+
+Span = tuple[int, int]
+
+
+def uses_fabric_memory() -> bool:
+    """In this mode the device's memory is reachable without registration."""
+    return os.environ.get("ASCEND_ENABLE_USE_FABRIC_MEM") == "1"
+
+
+def process_engine() -> Any:
+    """vllm-ascend's holder of the transfer engine that its connectors share, or None if we need our own."""
+    if (
+        "vllm_ascend" not in sys.modules
+        or uses_fabric_memory()
+        or os.environ.get("ASCEND_GLOBAL_RESOURCE_CONFIG")
+    ):
+        return None
+    return import_module(ENGINE_MODULE).global_te
+
+
+def borrow(holder: Any, address: str) -> dict[str, Any]:
+    """The arguments of Mooncake's `setup` that make a store client use the process's engine."""
+    engine = holder.get_transfer_engine(address, device_name=None)
+    host = holder.initialization_args[0]
+    return {"engine": engine.get_engine(), "local_hostname": f"{host}:{engine.get_rpc_port()}"}
+
+
+def regions(spans: Sequence[Span]) -> list[Span]:
+    """What to register so that `spans`, each an address and a length, are covered."""
+    merged = merge([(address - address % ALIGNMENT, size + address % ALIGNMENT) for address, size in spans])
+    if len(merged) >= MAX_REGIONS:
+        raise UnsupportedError(
+            f"The KV cache lies in {len(merged)} allocations, and an Ascend link can register "
+            f"{MAX_REGIONS - 1} beside the staging memory. Set mooncake.transfer to staged."
+        )
+    return merged
+
+
+def merge(spans: Sequence[Span]) -> list[Span]:
+    """Joins spans that overlap, since Mooncake refuses those, and drops empty ones."""
+    merged: list[Span] = []
+    for address, size in sorted(spans):
+        if merged and address < sum(merged[-1]):
+            start, length = merged[-1]
+            merged[-1] = start, max(length, address + size - start)
+        elif size:
+            merged.append((address, size))
+    return merged

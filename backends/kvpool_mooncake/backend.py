@@ -1,0 +1,205 @@
+"""The Mooncake backend.
+
+It has up to two Mooncake clients. The mover makes the calls, and is replaced after any fault. The lender
+holds the memory that this rank gives to the cluster, so that a fault elsewhere does not empty it. Each has a
+process of its own, except that a mover which must see the device runs here: see `resident.py`.
+
+The adapter's keeper thread starts and ends the clients; its other threads only call them.
+"""
+
+import ctypes
+import os
+from collections.abc import Sequence
+from importlib.util import find_spec
+from typing import Any
+
+from kvpool.backend import Backend, Read, hide_secrets, name_of, prefix_of
+from kvpool.config import format_size
+from kvpool.errors import ConfigError, StoreError
+from kvpool.keys import Key
+from kvpool.store import Client, Role, Store, StoreInfo
+from kvpool_mooncake import options
+from kvpool_mooncake.address import own_address
+from kvpool_mooncake.process import ClientProcess
+from kvpool_mooncake.resident import ResidentClient
+from kvpool_mooncake.session import BAD_ARGUMENT, NOT_FOUND, NOT_READY
+from kvpool_mooncake.settings import MooncakeSettings
+
+PATIENCE = 1.0
+"""A transfer that fails sooner met a closed port. One that fails later timed out, and may yet land."""
+START_SECONDS = 60.0
+START_SECONDS_PER_GIB = 2.0
+
+
+class MooncakeBackend(Backend):
+    name = "mooncake"
+    Settings = MooncakeSettings
+    settings: MooncakeSettings
+
+    batch_bytes = 32 * 2**20
+    concurrency = 2
+
+    def __init__(self, client: Client) -> None:
+        super().__init__(client)
+        settings = self.settings
+        if not settings.master_server_address:
+            raise ConfigError(
+                "The mooncake store needs mooncake.master_server_address, such as 10.0.0.1:50051. "
+                "MOONCAKE_MASTER or the file in MOONCAKE_CONFIG_PATH can give it too."
+            )
+        if not find_spec("mooncake"):
+            raise ConfigError("The mooncake store needs Mooncake: pip install 'kvpool[mooncake]'.")
+        self._timeout = client.settings.timeout
+        self._setup = options.setup_arguments(settings, client)
+        self._lent = settings.global_segment_size if client.role is Role.WORKER else 0
+        self._lending: dict[str, Any] = {"global_segment_size": self._lent}
+        self._claims: list[int] = []
+        if self._lent and settings.enable_ssd_offload:
+            path, claim = options.claim_ssd_directory(settings.ssd_offload_path)
+            self._lending |= {"enable_ssd_offload": True, "ssd_offload_path": path}
+            self._claims.append(claim)
+        self._on_ascend = settings.protocol == "ascend" and client.device != "cpu"
+        self.resident: ResidentClient | None = None
+        if client.role is not Role.LOOKUP and (self._on_ascend or settings.transfer == "direct"):
+            self.resident = ResidentClient(client, self._on_ascend)
+        self._mover: ClientProcess | None = None
+        self._lender: ClientProcess | None = None
+
+    @classmethod
+    def open(cls, client: Client) -> Store:
+        if client.settings.section(cls.name).transfer == "staged":
+            return super().open(client)
+        from kvpool_mooncake.direct import DirectMooncakeStore
+
+        return DirectMooncakeStore(cls(client))
+
+    def register(self, memory: memoryview, descriptor: int, offset: int) -> None:
+        self._staging = _address(memory), len(memory)
+        self._staging_file = os.dup(descriptor), offset
+
+    def connect(self) -> None:
+        settings = self.settings
+        address = own_address(
+            settings.master_server_address, settings.local_hostname, bool(self._lent), self._timeout
+        )
+        setup = self._setup | {"local_hostname": address}
+        if self._lent and not self._on_ascend and not (self._lender and self._lender.alive):
+            self._lender = self._spawn(setup | self._lending, {})
+        placement = options.placement(settings, self._lender.name if self._lender else bool(self._lent))
+        if self.resident is None:
+            self._mover = self._spawn(setup, placement)
+        elif not self.resident.started:
+            # Setting up here holds the GIL while the master is silent, so another process goes first.
+            self._spawn(setup | {"protocol": "rpc_only", "rdma_devices": ""}, {}).stop()
+            # One failed piece can end a direct call while others are on their way. An Ascend client also
+            # lends, so it is not replaced for less than a timeout.
+            lending, patience = (self._lending, PATIENCE) if self._on_ascend else ({}, 0.0)
+            self.resident.start(setup | lending, placement, patience, self._staging)
+        self.call("exists", [prefix_of(b"")])
+
+    def disconnect(self) -> None:
+        if self.resident:
+            self.resident.settle()
+        elif mover := self._mover:
+            self._mover = None
+            mover.stop()
+
+    def close(self) -> None:
+        if self._lender:
+            self._lender.stop()
+        if self.resident:
+            self.resident.close()
+        for descriptor in (*self._claims, self._staging_file[0]):
+            os.close(descriptor)
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        """Calls a method of the mover's `Session`."""
+        if self._lender and not self._lender.alive:
+            raise StoreError("the process that held this rank's segment has ended")
+        return self._client().call(method, *arguments)
+
+    def exists(self, keys: Sequence[Key]) -> Sequence[bool]:
+        found: Sequence[bool] = self.call("exists", list(map(name_of, keys)))
+        return found
+
+    def put(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[bool]:
+        if not self._moves_staged:
+            return [False] * len(keys)
+        return [code == 0 for code in self._move(self._client(), "put", keys, buffers)]
+
+    def get(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[Read]:
+        if not self._moves_staged:
+            return [Read.ABSENT] * len(keys)
+        codes: dict[int, int] = {}
+        if self._lender and self.settings.protocol == "tcp":  # The lender copies these without a socket.
+            codes = self._move(self._lender, "get_own", keys, buffers)
+        if rest := [index for index in range(len(keys)) if index not in codes]:
+            fetched = self._move(self._client(), "get", [keys[i] for i in rest], [buffers[i] for i in rest])
+            codes.update(zip(rest, fetched, strict=True))
+        return [_outcome(codes[index], len(buffer)) for index, buffer in enumerate(buffers)]
+
+    def remove(self, keys: Sequence[Key]) -> None:
+        self.call("remove", list(map(name_of, keys)))
+
+    def clear(self, namespace: bytes) -> int:
+        return int(self.call("clear", prefix_of(namespace)))
+
+    def info(self) -> StoreInfo:
+        settings, ranks = self.settings, self.client.ranks
+        lends = "lends no memory"
+        if self._lent:
+            lends = f"lends {format_size(self._lent)} per rank, {format_size(self._lent * ranks)} in all"
+        master = hide_secrets(settings.master_server_address)
+        return StoreInfo(f"Mooncake at {master} over {settings.protocol}, {settings.transfer}; {lends}")
+
+    @property
+    def _moves_staged(self) -> bool:
+        return self.resident.has_staging if self.resident else self._setup["protocol"] != "rpc_only"
+
+    def _client(self) -> ClientProcess | ResidentClient:
+        if client := self.resident or self._mover:
+            return client
+        raise StoreError("the connection was shut")
+
+    def _move(
+        self,
+        client: ClientProcess | ResidentClient,
+        method: str,
+        keys: Sequence[Key],
+        buffers: Sequence[memoryview],
+    ) -> Any:
+        addresses: list[Any] = [_address(buffer) + client.shift for buffer in buffers]
+        sizes: list[Any] = [len(buffer) for buffer in buffers]
+        if method == "put":
+            addresses, sizes = [[address] for address in addresses], [[size] for size in sizes]
+        return client.call(method, list(map(name_of, keys)), addresses, sizes)
+
+    def _spawn(self, setup: dict[str, Any], placement: dict[str, Any]) -> ClientProcess:
+        host = setup["local_hostname"]
+        bound = (
+            {} if setup["metadata_server"] == "P2PHANDSHAKE" or ":" in host else {"MC_TCP_BIND_ADDRESS": host}
+        )
+        environment = options.tuning(self._timeout) | bound | dict(os.environ)
+        process = ClientProcess(environment, (*self._claims, self._staging_file[0]))
+        timeout = START_SECONDS + START_SECONDS_PER_GIB * setup["global_segment_size"] / 2**30
+        try:
+            process.name = process.call("start", setup, placement, PATIENCE, timeout=timeout)
+            if setup["protocol"] != "rpc_only" and not self.resident:
+                address, size = self._staging
+                process.shift = process.call("attach", *self._staging_file, size, timeout=timeout) - address
+        except StoreError as error:
+            process.kill()
+            raise StoreError(f"{error}; {process.last_error}".removesuffix("; ")) from None
+        return process
+
+
+def _address(buffer: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+
+
+def _outcome(code: int, size: int) -> Read:
+    if code in (NOT_FOUND, NOT_READY):
+        return Read.ABSENT
+    if code >= 0 or code == BAD_ARGUMENT:
+        return Read.FILLED if code == size else Read.WRONG_LENGTH
+    return Read.FAILED

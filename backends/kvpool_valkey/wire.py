@@ -1,0 +1,135 @@
+"""Pipelined commands whose values go straight between a socket and our buffers.
+
+valkey-py opens the connections: URLs, TLS and authentication are its work. Its parsers copy each value, and
+its pure-Python one reads at a tenth of a socket's speed, so replies are read here. A thread borrows a
+connection for one exchange; `close` may come from any thread.
+"""
+
+import socket
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from io import BufferedReader
+from typing import Any
+
+from kvpool.errors import StoreError
+
+Command = Sequence[bytes | memoryview]
+
+COALESCE_BYTES = 2**16
+"""Smaller arguments are copied together, to save system calls."""
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """An error reply."""
+
+    message: str
+
+    @property
+    def code(self) -> str:
+        return self.message.partition(" ")[0]
+
+
+class Wire:
+    def __init__(self, connection: Any) -> None:
+        connection.connect()
+        self._connection = connection
+        self._socket: socket.socket = connection._sock
+        self._reader: BufferedReader = self._socket.makefile("rb")
+
+    def send(self, commands: Sequence[Command]) -> None:
+        pending = bytearray()
+        for command in commands:
+            pending += b"*%d\r\n" % len(command)
+            for argument in command:
+                pending += b"$%d\r\n" % len(argument)
+                if len(argument) < COALESCE_BYTES:
+                    pending += argument
+                else:
+                    self._socket.sendall(pending)
+                    self._socket.sendall(argument)
+                    pending.clear()
+                pending += b"\r\n"
+        self._socket.sendall(pending)
+
+    def receive(self, into: memoryview | None = None) -> Any:
+        """One reply. A string goes `into` the buffer if it is just as long, and its length is returned."""
+        line = self._reader.readline(2**16)
+        kind, text = line[:1], line[1:-2]
+        if not line.endswith(b"\r\n") or kind not in b"+-:$*":
+            raise StoreError(
+                "the server's reply is not RESP2" if line else "the server closed the connection"
+            )
+        if kind in b"+-":
+            return text if kind == b"+" else Refusal(text.decode(errors="replace"))
+        number = int(text)
+        if kind == b":" or number < 0:
+            return number if kind == b":" else None
+        if kind == b"*":
+            return [self.receive() for _ in range(number)]
+        value: bytes | int = number
+        if into is None:
+            value = self._reader.read(number)
+        elif number == len(into):
+            self._reader.readinto(into)
+        else:
+            for start in range(0, number, COALESCE_BYTES):
+                self._reader.read(min(COALESCE_BYTES, number - start))
+        if self._reader.read(2) != b"\r\n":
+            raise StoreError("the server closed the connection")
+        return value
+
+    def interrupt(self) -> None:
+        with suppress(OSError):
+            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)  # A TLS socket's own would drop the TLS.
+
+    def close(self) -> None:
+        self._reader.close()
+        self._connection.disconnect()
+
+
+class Node:
+    """The connections to one server."""
+
+    def __init__(self, connection_class: Any, arguments: dict[str, Any]) -> None:
+        self._open = lambda: Wire(connection_class(**arguments))
+        self._lock = threading.Lock()
+        self._idle: list[Wire] = []
+        self._busy: set[Wire] = set()
+        self._closed = False
+
+    @contextmanager
+    def wire(self) -> Iterator[Wire]:
+        with self._lock:
+            wire = self._idle.pop() if self._idle else None
+        wire = wire or self._open()
+        reusable = False
+        try:
+            with self._lock:
+                if self._closed:
+                    raise StoreError("the connection was shut")
+                self._busy.add(wire)
+            yield wire
+            reusable = True
+        finally:
+            with self._lock:
+                self._busy.discard(wire)
+                if reusable and not self._closed:
+                    self._idle.append(wire)
+                else:
+                    wire.close()
+
+    def ask(self, *command: bytes) -> Any:
+        with self.wire() as wire:
+            wire.send([command])
+            return wire.receive()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for wire in self._busy:
+                wire.interrupt()
+            while self._idle:
+                self._idle.pop().close()

@@ -1,0 +1,122 @@
+"""The Backend interface: the little that a key-value store must do to hold a pool.
+
+An adapter, `kvpool.remote.RemoteStore`, adds the rest: staging memory, a header with the key and a checksum
+in each object, deadlines, a circuit breaker and reconnection. So a backend may block, raise anything, and
+hand back whatever bytes it finds.
+"""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from enum import Enum
+from typing import Annotated, Any, ClassVar
+
+from pydantic import PlainSerializer
+
+from kvpool.config import Section
+from kvpool.errors import UnsupportedError
+from kvpool.keys import FORMAT_VERSION, NAMESPACE, NAMESPACE_BYTES, Key
+from kvpool.store import Client, Store, StoreInfo
+
+
+class Read(Enum):
+    """What `Backend.get` did for one key."""
+
+    FILLED = "filled"
+    ABSENT = "absent"
+    WRONG_LENGTH = "wrong length"
+    """The value is not as long as its buffer. It will be removed."""
+    FAILED = "failed"
+    """The store has the value and could not deliver it. It will be tried once more, then removed."""
+
+
+class Backend(ABC):
+    """A client of a key-value store. Several threads call it at once, with distinct keys in each call.
+
+    An exception means that the connection is in doubt: the adapter calls `disconnect`, then `connect`.
+    """
+
+    name: ClassVar[str]
+    """The name of its entry point, and of its section in the settings."""
+    Settings: ClassVar[type[Section]] = Section
+
+    batch_bytes = 8 * 2**20
+    """The size of `put` and `get` that moves fastest."""
+    concurrency = 4
+    """How many calls to `put` and `get` may run at once. Other calls never wait for those."""
+
+    def __init__(self, client: Client) -> None:
+        """Must not wait for the store. Raises `ConfigError` for settings that can never work."""
+        self.client = client
+        self.settings: Any = client.settings.section(self.name)
+
+    @classmethod
+    def open(cls, client: Client) -> Store:
+        from kvpool.remote import RemoteStore
+
+        return RemoteStore(cls(client))
+
+    @abstractmethod
+    def exists(self, keys: Sequence[Key]) -> Sequence[bool]: ...
+
+    @abstractmethod
+    def put(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> Sequence[bool]:
+        """Per key, False if the store refused it, as a full one does. An existing value may be kept."""
+
+    @abstractmethod
+    def get(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> Sequence[Read]:
+        """Fills each buffer with its key's value."""
+
+    @abstractmethod
+    def remove(self, keys: Sequence[Key]) -> None:
+        """An absent key is no error."""
+
+    def clear(self, namespace: bytes) -> int:
+        """Removes the keys that start with `namespace`, and returns how many there were."""
+        raise UnsupportedError(f"The {self.name} store cannot remove a whole namespace.")
+
+    def register(self, memory: memoryview, descriptor: int, offset: int) -> None:  # noqa: B027
+        """Names, before the first `connect`, the memory that every buffer lies in.
+
+        Another process can map it from `offset` in the file `descriptor`.
+        """
+
+    def connect(self) -> None:  # noqa: B027
+        """Called before any call with keys, and after each `disconnect`. Raises if the store is down."""
+
+    def disconnect(self) -> None:  # noqa: B027
+        """Breaks off the calls under way, if it can.
+
+        Once this and a call have both ended, nothing may touch that call's buffers.
+        """
+
+    def close(self) -> None:  # noqa: B027
+        """Lets go of what outlives a connection. It follows the last `disconnect`."""
+
+    def info(self) -> StoreInfo:
+        """Must not wait for the store."""
+        return StoreInfo(self.name)
+
+    def status(self) -> dict[str, Any]:
+        """What the store can tell of its use, as JSON data."""
+        return {}
+
+
+def prefix_of(namespace: bytes) -> str:
+    """How the names of a namespace's objects start. No character in it is special in a pattern."""
+    return f"kvpool{FORMAT_VERSION}-{namespace.hex()}-"
+
+
+def name_of(key: Key) -> str:
+    """A key as text, for a store that others use too."""
+    return prefix_of(key[NAMESPACE]) + key[NAMESPACE_BYTES:].hex()
+
+
+def hide_secrets(url: str) -> str:
+    """`url` without its password, even where that holds characters that should have been escaped."""
+    url = re.sub(r"(?is)(password=).*", r"\1***", url)
+    return re.sub(r"(?s)^(\w+://)?([^:@/]*:)?.*@", r"\1\2***@", url)
+
+
+Url = Annotated[str, PlainSerializer(hide_secrets, when_used="json")]
+"""A setting that is shown without its password."""

@@ -1,0 +1,30 @@
+import contextlib
+
+import pytest
+
+from kvpool.config import Settings
+from kvpool.store import Client, Role, open_store
+from tests.stores.servers import private_network
+
+
+@pytest.fixture(scope="module")
+def isolated():
+    """Keeps the ports of Mooncake's clients off the machine's network."""
+    with private_network():
+        yield
+
+
+@pytest.fixture
+def opened():
+    """Opens a store with these settings, and closes it after the test. Its `stats` are its client's."""
+    with contextlib.ExitStack() as stack:
+
+        def opened(role=Role.WORKER, client=None, **given):
+            settings = Settings.of({"timeout": 30, "staging_memory": "16MiB"} | given)
+            client = Client(settings, role, **client or {})
+            store = open_store(client)
+            stack.callback(store.close)
+            store.stats = client.stats
+            return store
+
+        yield opened
