@@ -223,7 +223,7 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
 
     def get_kv_connector_stats(self) -> PoolStats | None:
         data = self._stats.take()
-        return PoolStats(data) if data else None
+        return PoolStats.of(data, self.worker.handshake.rank if self.worker else None) if data else None
 
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> PoolStats:

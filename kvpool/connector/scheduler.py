@@ -28,6 +28,7 @@ from kvpool.connector.saves import Saves
 from kvpool.log import Log
 from kvpool.namespace import Namespace
 from kvpool.prefix import Need
+from kvpool.records import Recorder
 from kvpool.stats import Stats
 from kvpool.store import Client, Role, open_store
 from kvpool.transfer import Report
@@ -49,6 +50,7 @@ class Scheduler:
             plan, stats, Ledger(config.parallel_config.world_size), adapters, self.store.tiers
         )
         self.lookups = Lookups(self.store, plan.geometry, adapters, stats)
+        self._recorder = Recorder(self.store, self.lookups.lane.submit)
         self.loads = Loads(self.context, self.lookups)
         self.events = None
         if config.kv_events_config and config.kv_events_config.enable_kv_cache_events:
@@ -113,6 +115,7 @@ class Scheduler:
             )[1]
         assert tracked.attempt is not None
         self.loads.look_up(tracked, tracked.attempt, local)
+        self._recorder.tend(self.context.namespace, tracked.arrived)
         return tracked
 
     def matched(self, request: Request, local_tokens: int) -> tuple[int | None, bool]:
@@ -206,6 +209,7 @@ class Scheduler:
                 self.loads.drop(tracked.attempt)
         if self.events:
             self.events.withdraw_all()
+        self._recorder.tend(namespace, time.monotonic())
 
     def _check_weights(self) -> None:
         """After a wake, at the first request: weights are often replaced between the two."""
