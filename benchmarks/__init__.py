@@ -1,0 +1,1 @@
+"""kvpool's benchmarks. Run them with `python -m benchmarks`; docs/benchmarks.md has the method."""

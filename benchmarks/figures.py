@@ -1,0 +1,69 @@
+"""A figure is a ratio of two timings that were taken in turns, with its spread over the rounds."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from statistics import median
+from typing import TypeVar
+
+T = TypeVar("T")
+
+RESULTS_VARIABLE = "KVPOOL_BENCHMARK_RESULTS"
+"""Names a file to which each figure is appended, as a line of JSON."""
+
+
+@dataclass(frozen=True)
+class Figure:
+    work: str
+    case: str
+    ratio: float
+    """The median of the rounds' ratios. Above 1, kvpool is the faster."""
+    low: float
+    high: float
+    goal: float | None = None
+    detail: str = ""
+
+    @property
+    def missed(self) -> bool:
+        return self.goal is not None and self.ratio < self.goal
+
+    def __str__(self) -> str:
+        goal = "" if self.goal is None else f"goal {self.goal:.3g}{' MISSED' if self.missed else ''}"
+        ratio = f"{self.ratio:.2f}x ({self.low:.2f}-{self.high:.2f})"
+        return f"{self.work:<38} {self.case:<36} {ratio:<22} {goal:<17} {self.detail}"
+
+    def publish(self) -> "Figure":
+        print(self, flush=True)
+        if path := os.environ.get(RESULTS_VARIABLE):
+            with open(path, "a") as results:
+                print(json.dumps(asdict(self)), file=results)
+        return self
+
+
+def report(
+    work: str, case: str, ours: Sequence[float], theirs: Sequence[float], goal: float | None = None
+) -> Figure:
+    """`ours` and `theirs` are seconds, round by round."""
+    ratios = [other / own for own, other in zip(ours, theirs, strict=True)]
+    detail = f"{duration(median(ours))} against {duration(median(theirs))}"
+    return Figure(work, case, median(ratios), min(ratios), max(ratios), goal, detail).publish()
+
+
+def duration(seconds: float) -> str:
+    unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("µs", 1e6)
+    return f"{seconds * scale:.3g} {unit}"
+
+
+def in_turns(contenders: Sequence[T], rounds: int, warm_up: int = 1) -> Iterator[tuple[bool, int, T]]:
+    """Each contender once a round, in an order that rotates: whether the round counts, its number, and who."""
+    for number in range(warm_up + rounds):
+        first = number % len(contenders)
+        for contender in (*contenders[first:], *contenders[:first]):
+            yield number >= warm_up, number, contender
+
+
+def require(condition: object, problem: str) -> None:
+    """A round that missed its hit or loaded a wrong byte ends the benchmark."""
+    if not condition:
+        raise RuntimeError(f"The measurement is void: {problem}.")
