@@ -231,6 +231,7 @@ class LocalStore(Store):
                 self._problem = error.with_traceback(None)
                 if self._client.role is not Role.TOOL:
                     log.fault("kvpool has no pool, so every lookup misses. %s", error)
+            self._client.stats.set("breaker_open", int(attachment is None))
             with self._changed:
                 self._attachment, self._answered = attachment, asked
                 self._changed.notify_all()

@@ -44,7 +44,9 @@ class Tier:
         self._writer = ThreadPoolExecutor(1, f"{name}-write")
         self._questions = 0
         self._backlog: deque[Key] = deque()
-        self._backlog_bytes = self._writing = 0
+        self._backlog_bytes = self._writing = self._queued = 0
+        self._pins: deque[tuple[int, int, bytes]] = deque()  # end in the queue, bytes, ticket
+        self._pin_room = len(memory) // (4 * len(client.settings.section("local").tiers))
         backlog = client.settings.section("local").backlog
         self._max_backlog_bytes = len(memory) if backlog is None else backlog
         self._flusher: asyncio.Task[None] | None = None
@@ -112,18 +114,25 @@ class Tier:
         return came
 
     def write_later(self, keys: Sequence[Key]) -> None:
-        """Waiting objects are not pinned: one that is evicted before its turn is a dropped write."""
-        for taken, key in enumerate(keys):
+        """Only so much of the backlog is pinned. An object evicted before its turn is a dropped write."""
+        accepted, before = 0, self._backlog_bytes
+        for key in keys:
             size = size_of(key)
             if (
                 self._backlog_bytes + size > self._max_backlog_bytes
                 or len(self._backlog) >= MAX_BACKLOG_OBJECTS
             ):
-                self.counts["dropped"] += len(keys) - taken
+                self.counts["dropped"] += len(keys) - accepted
                 log.fault("The tier %s is behind, so writes to it are dropped.", self.name)
                 break
             self._backlog.append(key)
             self._backlog_bytes += size
+            accepted += 1
+        self._queued += accepted
+        if 0 < (size := self._backlog_bytes - before) <= self._pin_room:
+            self._pin_room -= size
+            ticket = self._index.acquire(b"".join(keys[:accepted]), is_use=False)[1]
+            self._pins.append((self._queued, size, ticket))
         if self._backlog and self._flusher is None:
             self._flusher = asyncio.create_task(self._flush())
 
@@ -150,6 +159,10 @@ class Tier:
             with suppress(StoreError):
                 written = await self._write({key: at for key, at in places.items() if at != MISSING})
             self._index.release(ticket)
+            while self._pins and self._pins[0][0] <= self._queued - len(self._backlog):
+                _, size, ticket = self._pins.popleft()
+                self._index.release(ticket)
+                self._pin_room += size
             self._writing = 0
             self.counts["written"] += written
             self.counts["dropped"] += len(keys) - written

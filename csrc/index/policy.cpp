@@ -1,20 +1,25 @@
 #include "policy.h"
 
 #include <algorithm>
-#include <cmath>
 
 namespace kvpool {
 
 namespace {
 
 // The share of its traffic by which the policy may trail LRU.
-constexpr double kTolerance = 0.009;
+constexpr double kTolerance = 0.0095;
 // Until that share amounts to this many chunks, they are the tolerance.
 constexpr double kOpeningChunks = 32;
 // How far back the history and the rivals' scores reach, in capacities.
 constexpr uint64_t kMemory = 16;
 // The history may hold this many chunks, or three for every two resident objects if that is more.
 constexpr size_t kSmallHistory = 1 << 16;
+
+// The rivals' weights by level: LRU; then 1 plus the level; then that times 32 or 4 from each level on.
+// Of rivals with equal hits the last leads, so before there is evidence, reuse is favoured.
+constexpr std::array<double, Policy::kLevels> kWeights[Policy::kRivals] = {
+    {1, 1, 1, 1},  {1, 2, 3, 4},    {1, 2, 3, 128},   {1, 2, 96, 128}, {1, 64, 96, 128},
+    {1, 2, 3, 16}, {1, 2, 12, 16}, {1, 8, 12, 16}};
 
 uint64_t hash_link(const uint8_t* space, const uint8_t* link) {
   return mix(mix(mix(0, load64(space)), load64(space + 4)), load64(link));
@@ -36,11 +41,7 @@ uint64_t Chunk::link_hash() const { return hash_link(stem, stem + kNamespaceByte
 
 Policy::Policy(uint64_t capacity) : capacity_(capacity) {
   add_group(false);
-  for (int rival = 0; rival < kRivals; ++rival) {
-    for (int level = 0; level < kLevels; ++level) {
-      rivals_[rival].weights[level] = std::pow(1.0 + level, 0.5 * rival);
-    }
-  }
+  for (int rival = 0; rival < kRivals; ++rival) rivals_[rival].weights = kWeights[rival];
 }
 
 uint16_t Policy::add_group(bool pinned) {

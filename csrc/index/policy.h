@@ -41,7 +41,7 @@ struct Chunk {
 
 class Policy {
  public:
-  static constexpr int kLevels = 4, kRivals = 6;
+  static constexpr int kLevels = 4, kRivals = 8;
   static constexpr int kAnyGroup = -1;
 
   explicit Policy(uint64_t capacity);
