@@ -1,12 +1,24 @@
 """Our statistics on vLLM's `/metrics` and in its periodic log line."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
 PREFIX = "vllm:kvpool_"
 SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+MISS_REASONS = (
+    "absent",
+    "adapter",
+    "declined",
+    "load_failed",
+    "not_held",
+    "not_ready",
+    "skipped",
+    "store_error",
+    "timeout",
+    "unused",
+)
 
 
 @dataclass(frozen=True)
@@ -15,29 +27,50 @@ class Metric:
     """Its place in the data of `kvpool.stats.Stats`."""
     help: str
     label: str | None = None
+    values: tuple[str, ...] = ()
+    """The label's values whose series start at 0, so that a rate sees their first increase."""
 
 
 METRICS = {
     "lookup_tokens": Metric("counters", "Tokens in whole chunks that the engine's own cache lacked."),
     "hit_tokens": Metric("counters", "Tokens loaded from the pool.", "tier"),
-    "missed_tokens": Metric("counters", "Tokens looked up and not loaded.", "reason"),
+    "missed_tokens": Metric("counters", "Tokens looked up and not loaded.", "reason", MISS_REASONS),
     "saved_tokens": Metric("counters", "Tokens whose save every rank has committed."),
-    "dropped_tokens": Metric("counters", "Tokens whose save was dropped.", "reason"),
-    "bytes": Metric("counters", "Bytes of KV moved, over all ranks.", "direction"),
-    "failures": Metric("counters", "Lookups, loads and saves that failed.", "kind"),
-    "store_errors": Metric("counters", "Calls to a remote store that failed or timed out.", "call"),
+    "dropped_tokens": Metric(
+        "counters", "Tokens whose save was dropped.", "reason", ("blocks_held", "save_failed")
+    ),
+    "bytes": Metric("counters", "Bytes of KV moved, over all ranks.", "direction", ("load", "save")),
+    "failures": Metric(
+        "counters", "Lookups, loads and saves that failed.", "kind", ("lookup", "load", "save")
+    ),
+    "store_errors": Metric(
+        "counters", "Calls to a remote store that failed or timed out.", "call", ("exists", "get", "put")
+    ),
     "checksum_rejections": Metric("counters", "Objects rejected as damaged, truncated or misplaced."),
     "lookup_seconds": Metric("samples", "Time of a lookup."),
     "load_seconds": Metric("samples", "Time of a load on its slowest rank."),
     "save_seconds": Metric("samples", "Time of a save on its slowest rank, from the start of its step."),
     "held_blocks": Metric("gauges", "Blocks of the engine's cache that saves hold."),
-    "breaker_open": Metric("gauges", "1 while a store is treated as down."),
+    "breaker_open": Metric("gauges", "1 while this process treats the store as down.", "process"),
 }
 
 
 @dataclass
 class PoolStats(KVConnectorStats):
     data: dict[str, Any]
+
+    @classmethod
+    def of(cls, data: dict[str, Any], rank: int | None) -> Self:
+        """What a rank, or else the scheduler, has taken from its `Stats`.
+
+        A process reports a gauge only when it changes. So each has a series of its own, or one rank's
+        recovery would hide another's fault.
+        """
+        process = "scheduler" if rank is None else f"rank{rank}"
+        for name, values in data.get("gauges", {}).items():
+            if name in METRICS and METRICS[name].label == "process":
+                data["gauges"][name] = {process: max(values.values())}
+        return cls(data)
 
     def reset(self) -> None:
         self.data = {}
@@ -50,7 +83,10 @@ class PoolStats(KVConnectorStats):
             for name, values in metrics.items():
                 own = self.data.setdefault(kind, {}).setdefault(name, {})
                 for label, value in values.items():
-                    own[label] = own[label] + value if label in own and kind != "gauges" else value
+                    if kind == "samples":
+                        own.setdefault(label, []).extend(value)
+                    else:
+                        own[label] = value + (own.get(label, 0) if kind == "counters" else 0)
         return self
 
     def reduce(self) -> dict[str, int | float]:
@@ -61,7 +97,7 @@ class PoolStats(KVConnectorStats):
                     key = f"{name}[{label}]" if label else name
                     if kind == "samples":
                         line[key.replace("seconds", "mean_ms")] = round(1000 * sum(value) / len(value), 2)
-                    else:
+                    elif value:
                         line[key] = value
         return dict(sorted(line.items()))
 
@@ -79,14 +115,14 @@ class PoolPromMetrics(KVConnectorPromMetrics):
                 self._metrics[name] = self._histogram_cls(**common, buckets=SECONDS)
             else:
                 self._metrics[name] = self._gauge_cls(**common, multiprocess_mode="mostrecent")
-            for values in () if metric.label else self.per_engine_labelvalues.values():
-                self._metrics[name].labels(*values)
+            for engine in self.per_engine_labelvalues:
+                for label in metric.values if metric.label else [""]:
+                    self._series(name, engine, label)
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
-        engine = self.per_engine_labelvalues[engine_idx]
         for name, metric in METRICS.items():
             for label, value in transfer_stats_data.get(metric.kind, {}).get(name, {}).items():
-                series = self._metrics[name].labels(*engine, *([label] if metric.label else []))
+                series = self._series(name, engine_idx, label)
                 if metric.kind == "counters":
                     series.inc(value)
                 elif metric.kind == "gauges":
@@ -94,3 +130,7 @@ class PoolPromMetrics(KVConnectorPromMetrics):
                 else:
                     for sample in value:
                         series.observe(sample)
+
+    def _series(self, name: str, engine: int, label: str) -> Any:
+        own = [label] if METRICS[name].label else []
+        return self._metrics[name].labels(*self.per_engine_labelvalues[engine], *own)

@@ -1,0 +1,70 @@
+"""What keeps two namespaces apart, and what a user can do about it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+REMEDIES = {
+    "private": "An engine shares nothing while its weights are random, unreadable or replaced. "
+    "Restart it on a checkpoint's files, or name the checkpoint in weights_id.",
+    "tag": "Give both the same namespace in the kvpool settings.",
+    "vllm": "Run the same release of vLLM.",
+    "weights": "Load the same checkpoint: the files' content differs, whatever their names.",
+    "model_config": "Use the same config.json and --hf-overrides. Dynamic RoPE also needs the same "
+    "--max-model-len.",
+    "dtype": "Pass the same --dtype.",
+    "quantization": "Pass the same --quantization, on the same quantised checkpoint.",
+    "media_processing": "Pass the same --mm-processor-kwargs, --media-io-kwargs and other media flags.",
+    "kv_cache_dtype": "Pass the same --kv-cache-dtype.",
+    "block_size": "Pass the same --block-size. Ascend always uses 128.",
+    "chunk_tokens": "Set the same chunk_tokens. It is rounded up to whole blocks.",
+    "windows": "Pass the same --disable-sliding-window and --disable-hybrid-kv-cache-manager.",
+    "hash_algorithm": "Pass the same --prefix-caching-hash-algo.",
+    "PYTHONHASHSEED": "Export the same PYTHONHASHSEED to both engines. It is shown as a digest.",
+    "drafter": "Pass the same --speculative-config.",
+    "drafter_weights": "Load the same draft checkpoint.",
+    "byte_format": "Opaque pages are shared only on the same device type, attention backend, cache layout, "
+    "parallel sizes and vLLM version. Match those, and byte_format and mooncake.transfer.",
+    "pipeline_stages": "Pass the same --pipeline-parallel-size.",
+    "sections": "Use the same split of layers over pipeline stages, and the same KV scales.",
+}
+
+_SHAPE = ("model_config", "dtype", "kv_cache_dtype", "block_size", "windows", "drafter")
+_FOLLOWS = {
+    "drafter_weights": ("drafter",),
+    "windows": ("model_config", "drafter"),
+    "sections": (*_SHAPE, "chunk_tokens", "byte_format", "pipeline_stages"),
+}
+"""Facts that change with others, and are worth naming only when those are equal."""
+
+
+@dataclass(frozen=True)
+class Difference:
+    fact: str
+    ours: str
+    theirs: str
+    remedy: str
+
+
+def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[Difference]:
+    """The causes, without the facts that merely follow from them."""
+    unequal = {name for name in {*ours, *theirs} if ours.get(name) != theirs.get(name)}
+    effects = {name for name, causes in _FOLLOWS.items() if unequal.intersection(causes)}
+    if all(facts.get("kv_cache_dtype") == facts.get("dtype") for facts in (ours, theirs)):
+        effects.add("kv_cache_dtype")
+    # A form is `canonical ATTENTION ...` or `opaque DEVICE BACKEND ...`, and the rest has the page's shape.
+    kinds = [facts.get("byte_format", "").split()[:3] for facts in (ours, theirs)]
+    depth = 2 if kinds[0][:1] == ["canonical"] else 3
+    if unequal.intersection(_SHAPE) and kinds[0][:depth] == kinds[1][:depth]:
+        effects.add("byte_format")
+    if "private" in unequal and not ("weights" in ours and "weights" in theirs):
+        effects.add("weights")
+    return [
+        Difference(
+            name,
+            ours.get(name) or "unset",
+            theirs.get(name) or "unset",
+            REMEDIES.get(name, "Make it the same on both."),
+        )
+        for name in [*REMEDIES, *sorted(unequal - REMEDIES.keys())]
+        if name in unequal - effects
+    ]
