@@ -104,8 +104,8 @@ def translate(given: Mapping[str, Any]) -> list[dict[str, Any]]:
             and spell(value) not in plugins.installed("stores")
         ):
             raise ConfigError(
-                f"kvpool has no {spell(value)} backend: nothing here speaks that store's protocol. "
-                "Use backend: mooncake, or keep AscendStoreConnector."
+                f"kvpool has no {spell(value)} backend: nothing here speaks that store's "
+                "protocol. Use backend: mooncake, or keep AscendStoreConnector."
             )
         if key == "cache_prefix" and value == "auto":
             _report("cache_prefix: auto", "the namespace always follows the weights and the settings")

@@ -1,0 +1,45 @@
+import pytest
+
+from kvpool.pace import PROBE_SECONDS, Pace
+
+SIZE, TOKENS = 2**30, 8000
+
+
+def measured(*load_seconds, size=SIZE):
+    """Computing the hit takes a second."""
+    pace = Pace()
+    pace.prefilled(TOKENS, 1.0)
+    for seconds in load_seconds:
+        pace.loaded("disk", size, seconds, now=0)
+    return pace
+
+
+def test_a_tier_that_is_slower_than_computing_is_declined_and_no_other():
+    pace = measured(3, 3)
+    assert not pace.worth_loading("disk", SIZE, TOKENS, now=1)
+    assert pace.worth_loading("memory", SIZE, TOKENS, now=1)
+
+
+@pytest.mark.parametrize("loads", [(), (3,), (0.2, 3), (1.1, 1.1)], ids=["none", "one", "one slow", "close"])
+def test_nothing_is_declined_without_clear_evidence(loads):
+    assert measured(*loads).worth_loading("disk", SIZE, TOKENS, now=1)
+
+
+def test_nothing_is_declined_before_a_prefill_was_timed():
+    pace = Pace()
+    for _ in range(3):
+        pace.loaded("disk", SIZE, 100, now=0)
+    assert pace.worth_loading("disk", SIZE, TOKENS, now=1)
+
+
+def test_the_latency_of_small_loads_is_not_held_against_a_large_one():
+    assert measured(0.5, 0.5, size=SIZE // 100).worth_loading("disk", SIZE, TOKENS, now=1)
+
+
+def test_one_probe_goes_through_and_a_fast_one_ends_the_declining():
+    pace, later = measured(3, 3), PROBE_SECONDS + 1
+    assert pace.worth_loading("disk", SIZE, TOKENS, later)
+    pace.loading("disk", later)
+    assert not pace.worth_loading("disk", SIZE, TOKENS, later)
+    pace.loaded("disk", SIZE, 0.2, later)
+    assert pace.worth_loading("disk", SIZE, TOKENS, later)

@@ -1,0 +1,37 @@
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvpool.prefix import Found, Need
+
+FIRST, CHUNKS = 2, 8
+
+
+@settings(deadline=None)
+@given(
+    groups=st.lists(
+        st.tuples(
+            st.none() | st.integers(1, 4), st.lists(st.integers(0, 3), min_size=CHUNKS, max_size=CHUNKS)
+        ),
+        min_size=1,
+        max_size=3,
+    ),
+    start=st.integers(FIRST, FIRST + CHUNKS),
+    limit=st.integers(0, FIRST + CHUNKS + 2),
+)
+def test_a_hit_is_the_longest_length_that_every_group_can_supply(groups, start, limit):
+    needs = {number: Need([], window) for number, (window, _) in enumerate(groups)}
+    found = Found(needs, FIRST, {n: np.array(tiers, np.uint8) for n, (_, tiers) in enumerate(groups)}, True)
+
+    def read(end):
+        return [
+            tiers[chunk - FIRST]
+            for window, tiers in groups
+            for chunk in range(start, end)
+            if window is None or chunk >= end - window
+        ]
+
+    ends = [end for end in range(start + 1, min(limit, FIRST + CHUNKS) + 1) if all(read(end))]
+    assert found.longest(start, limit) == max(ends, default=start)
+    if ends:
+        assert found.tier(start, ends[-1]) == max(read(ends[-1])) - 1
