@@ -5,7 +5,6 @@ from typing import Any, Self
 
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
-PREFIX = "vllm:kvpool_"
 SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 MISS_REASONS = (
     "absent",
@@ -103,12 +102,15 @@ class PoolStats(KVConnectorStats):
 
 
 class PoolPromMetrics(KVConnectorPromMetrics):
+    prefix = "vllm:kvpool_"
+    table = METRICS
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._metrics = {}
-        for name, metric in METRICS.items():
+        for name, metric in self.table.items():
             labels = [*self._labelnames, metric.label] if metric.label else self._labelnames
-            common = {"name": PREFIX + name, "documentation": metric.help, "labelnames": labels}
+            common = {"name": self.prefix + name, "documentation": metric.help, "labelnames": labels}
             if metric.kind == "counters":
                 self._metrics[name] = self._counter_cls(**common)
             elif metric.kind == "samples":
@@ -120,7 +122,7 @@ class PoolPromMetrics(KVConnectorPromMetrics):
                     self._series(name, engine, label)
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
-        for name, metric in METRICS.items():
+        for name, metric in self.table.items():
             for label, value in transfer_stats_data.get(metric.kind, {}).get(name, {}).items():
                 series = self._series(name, engine_idx, label)
                 if metric.kind == "counters":
@@ -132,5 +134,5 @@ class PoolPromMetrics(KVConnectorPromMetrics):
                         series.observe(sample)
 
     def _series(self, name: str, engine: int, label: str) -> Any:
-        own = [label] if METRICS[name].label else []
+        own = [label] if self.table[name].label else []
         return self._metrics[name].labels(*self.per_engine_labelvalues[engine], *own)
