@@ -17,21 +17,26 @@ RESULTS_VARIABLE = "KVPOOL_BENCHMARK_RESULTS"
 class Figure:
     work: str
     case: str
-    ratio: float
-    """The median of the rounds' ratios. Above 1, kvpool is the faster."""
-    low: float
-    high: float
+    ratio: float | None
+    """The median of the rounds' ratios. Above 1, kvpool is the faster. A note has none."""
+    low: float = 0.0
+    high: float = 0.0
     goal: float | None = None
     detail: str = ""
 
     @property
     def missed(self) -> bool:
-        return self.goal is not None and self.ratio < self.goal
+        return self.goal is not None and self.ratio is not None and self.ratio < self.goal
+
+    @property
+    def spread(self) -> str:
+        digits = 2 if self.low < 10 else 1
+        ratio, low, high = (f"{each or 0:.{digits}f}" for each in (self.ratio, self.low, self.high))
+        return "" if self.ratio is None else f"{ratio} ({low}-{high})"
 
     def __str__(self) -> str:
         goal = "" if self.goal is None else f"goal {self.goal:.3g}{' MISSED' if self.missed else ''}"
-        ratio = f"{self.ratio:.2f}x ({self.low:.2f}-{self.high:.2f})"
-        return f"{self.work:<38} {self.case:<36} {ratio:<22} {goal:<17} {self.detail}"
+        return f"{self.work:<38} {self.case:<36} {self.spread:<20} {goal:<17} {self.detail}"
 
     def publish(self) -> "Figure":
         print(self, flush=True)
@@ -50,9 +55,14 @@ def report(
     return Figure(work, case, median(ratios), min(ratios), max(ratios), goal, detail).publish()
 
 
+def note(work: str, case: str, text: str) -> Figure:
+    """A measurement that is no ratio."""
+    return Figure(work, case, None, detail=text).publish()
+
+
 def duration(seconds: float) -> str:
     unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("µs", 1e6)
-    return f"{seconds * scale:.3g} {unit}"
+    return f"{float(f'{seconds * scale:.3g}'):g} {unit}"
 
 
 def in_turns(contenders: Sequence[T], rounds: int, warm_up: int = 1) -> Iterator[tuple[bool, int, T]]:
