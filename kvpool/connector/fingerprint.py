@@ -25,10 +25,11 @@ def _sums(tensor: torch.Tensor) -> torch.Tensor:
     in_memory_order = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
     data = in_memory_order.contiguous().view(-1).view(torch.uint8)
     whole = 0 if data.storage_offset() % 4 else len(data) // (4 * _ROW) * (4 * _ROW)
-    sums = [data[whole:].to(torch.int32)]
+    sums = [data[whole:].to(torch.int64)]
     if whole:
         # Summing by row and by column also catches values that only changed places.
+        # In 32 bits, the sums would wrap, and an even number of changed signs would cancel.
         for piece in data[:whole].view(torch.int32).split(_PIECE):
             rows = piece.view(-1, _ROW)
-            sums += [rows.sum(0, dtype=torch.int32), rows.sum(1, dtype=torch.int32)]
+            sums += [rows.sum(0, dtype=torch.int64), rows.sum(1, dtype=torch.int64)]
     return torch.cat(sums)

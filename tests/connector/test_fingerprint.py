@@ -32,3 +32,10 @@ def test_rows_that_changed_places_change_it(model):
     before = fingerprint(model)
     model.weight[[10, 200]] = model.weight[[200, 10]]
     assert fingerprint(model) != before
+
+
+def test_changed_signs_do_not_cancel():
+    model = torch.nn.Linear(128, 256, bias=False)
+    before = fingerprint(model)
+    model.weight.data.neg_()
+    assert fingerprint(model) != before
