@@ -6,6 +6,7 @@ its own process group, and ends that group when its connection closes. This modu
 
 import contextlib
 import ctypes
+import dataclasses
 import gc
 import importlib
 import os
@@ -25,6 +26,8 @@ PRELOADED = [
     "torchcpu.attention",
     "vllm.entrypoints.llm",
     "vllm.entrypoints.cli.serve",
+    "vllm.model_executor.layers.quantization.online.base",
+    "vllm.model_executor.models.transformers",
     "vllm.v1.core.sched.async_scheduler",
     "vllm.v1.executor.multiproc_executor",
 ]
@@ -47,8 +50,8 @@ def _enter(env, cwd, log, netns):
     with open(log, "ab") as output, open(os.devnull) as nothing:
         for source, target in ((nothing, 0), (output, 1), (output, 2)):
             os.dup2(source.fileno(), target)
-    if netns:
-        with open(f"/run/netns/{netns}") as namespace:
+    if not os.path.samefile(netns, "/proc/self/ns/net"):
+        with open(netns) as namespace:
             if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), CLONE_NEWNET):
                 raise OSError(ctypes.get_errno(), f"Cannot enter the network namespace {netns}")
 
@@ -72,6 +75,27 @@ def _serve(connection):
         connection.send_bytes(reply)
 
 
+def _hurry_the_interpreter():
+    """Triton's interpreter patches its whole language for each call, and checks each sum for an overflow
+    that it reports only when debugging. Nothing is compiled here, so one patch can stay."""
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    builder, patch, patched = interpreter.interpreter_builder, interpreter._patch_lang, set()
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+    def patch_once(function):
+        languages = frozenset(
+            id(each) for each in function.__globals__.values() if each is tl or each is tl.core
+        )
+        if languages not in patched:
+            patched.add(languages)
+            patch(function)
+        return interpreter._LangPatchScope()
+
+    interpreter._patch_lang = patch_once
+
+
 def main(listener):
     for module in PRELOADED:
         importlib.import_module(module)
@@ -79,7 +103,9 @@ def main(listener):
 
     # vLLM inspects each architecture in a new interpreter so as not to initialise CUDA. There is none here.
     registry._run_in_subprocess = lambda function: function()
+    _hurry_the_interpreter()
     gc.freeze()
+    gc.unfreeze = lambda: None  # Or each shutdown collects garbage over all that was imported, twice.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while sys.stdin not in select.select([sys.stdin, listener], [], [])[0]:
         with Connection(listener.accept()[0].detach()) as connection:

@@ -26,7 +26,6 @@ import os
 import pickle
 import random
 import signal
-import socket
 import sys
 import urllib.request
 
@@ -35,6 +34,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.engine.checkpoints import SPECIAL_TOKENS, VOCABULARY, checkpoint
 from tests.engine.driver import Driver, Output
 from tests.engine.process import PATIENCE, EngineError, Process, wait_until
+from tests.stores.servers import free_port
 
 __all__ = [
     "Engine",
@@ -46,6 +46,7 @@ __all__ = [
     "prompt",
     "reference",
     "saved",
+    "wait_for_hit",
     "wait_until",
 ]
 
@@ -207,10 +208,16 @@ def saved(engine, prompt, **options):
     return prompt
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+def wait_for_hit(engine, prompt, pooled):
+    """For a pool that may drop a save or give up on a lookup at first. Every answer must be right."""
+
+    def hit():
+        engine.forget()
+        output = engine.generate(prompt)
+        check(output, output.pooled, prompt)
+        return output.pooled == pooled
+
+    wait_until(hit, "a hit")
 
 
 class Server(Process):

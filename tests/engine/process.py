@@ -11,6 +11,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from multiprocessing.connection import Client
 from pathlib import Path
@@ -73,7 +74,8 @@ def _fork_server(import_env):
 
 class Process:
     """`env` is added to the test's environment. What must be set before vLLM is imported, such as
-    `VLLM_LOGGING_LEVEL` or `PYTHONHASHSEED`, goes in `import_env`, and costs a fork server of its own."""
+    `VLLM_LOGGING_LEVEL` or `PYTHONHASHSEED`, goes in `import_env`, and costs a fork server of its own.
+    The process is in the network namespace that `netns` names, or else in that of the calling thread."""
 
     def __init__(self, env=None, netns=None, import_env=None):
         directory = _fork_server(tuple(sorted((import_env or {}).items())))
@@ -84,6 +86,8 @@ class Process:
         self._log = directory / f"{next(_numbers)}.log"
         self._log.touch()
         env = environment((import_env or {}) | (env or {}))
+        thread = f"/proc/{os.getpid()}/task/{threading.get_native_id()}"
+        netns = f"/run/netns/{netns}" if netns else f"{thread}/ns/net"
         self._connection.send({"env": env, "cwd": os.getcwd(), "log": self._log, "netns": netns})
 
     @property

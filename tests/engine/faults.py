@@ -1,0 +1,44 @@
+"""Faults that strike between a lookup and its load, when the hit has been seen and not yet fetched."""
+
+from tests.engine.harness import wait_until
+
+
+def _pool(scheduler):
+    connectors = getattr(scheduler.connector, "_connectors", [scheduler.connector])
+    return next(each for each in connectors if type(each).__name__ == "KVPoolConnector").scheduler
+
+
+def _lookup(scheduler):
+    (tracked,) = _pool(scheduler).requests.values()
+    return tracked.attempt.lookup
+
+
+def _stop_the_clock(scheduler):
+    from kvpool.connector import loads
+
+    loads.STALE_SECONDS = float("inf")  # Or on a busy machine a second lookup could see the fault.
+
+
+def generate_with(fault, engine, prompt):
+    """Calls `fault(engine)` once the prompt has been looked up, then generates. A load must have failed."""
+    failures = engine.metric("vllm:kvpool_failures", kind="load")
+    engine.in_scheduler(_stop_the_clock)
+    engine.enqueue([prompt])
+    wait_until(lambda: engine.in_scheduler(lambda scheduler: _lookup(scheduler).ended), "the lookup")
+    fault(engine)
+    (output,) = engine.finish()
+    assert engine.metric("vllm:kvpool_failures", kind="load") == failures + 1
+    return output
+
+
+def evict_one_object(engine):
+    """The last of the hit, so that all before it arrive."""
+
+    def evict(scheduler):
+        pool = _pool(scheduler)
+        *_, need = pool.context.needs.values()
+        key = _lookup(scheduler).stems[-1] + need.parts[-1]
+        assert any(pool.store.exists([key]))
+        pool.store.remove([key])
+
+    engine.in_scheduler(evict)
