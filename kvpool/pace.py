@@ -1,5 +1,6 @@
 """Decides from measurements whether loading a hit beats computing it again."""
 
+import itertools
 import statistics
 from collections import defaultdict, deque
 
@@ -10,27 +11,47 @@ PROBE_SECONDS = 5.0
 """While a tier's hits are declined, one is loaded this often, to notice that the tier has recovered."""
 
 
+class _History:
+    """The latest values for each power of two of size, so that many small jobs do not push out a large one."""
+
+    def __init__(self, keep: int) -> None:
+        self._keep, self._sequence = keep, itertools.count()
+        self._entries: dict[int, deque[tuple[int, int, float]]] = defaultdict(lambda: deque(maxlen=keep))
+
+    def add(self, size: int, value: float) -> None:
+        self._entries[size.bit_length()].append((next(self._sequence), size, value))
+
+    def latest(self, size: int) -> list[float]:
+        """Of jobs at least half as large. A smaller load is mostly latency, and a shorter prefill attends to less."""
+        entries = sorted(entry for same in self._entries.values() for entry in same if 2 * entry[1] >= size)
+        return [value for _, _, value in entries[-self._keep :]]
+
+
 class Pace:
     def __init__(self) -> None:
-        self._prefills: deque[float] = deque(maxlen=9)
-        self._loads: dict[str, deque[tuple[int, float]]] = defaultdict(lambda: deque(maxlen=16))
-        self._next_probe: dict[str, float] = {}
+        self._seconds_per_token = _History(5)
+        self._seconds_per_byte: dict[str, _History] = defaultdict(lambda: _History(2))
+        self._last_tried: dict[str, _History] = defaultdict(lambda: _History(1))
 
     def prefilled(self, tokens: int, seconds: float) -> None:
-        self._prefills.append(seconds / tokens)
+        self._seconds_per_token.add(tokens, seconds / tokens)
+
+    def loading(self, tier: str, size: int, now: float) -> None:
+        """A load has started, so no other of its size is needed as a probe for a while."""
+        self._last_tried[tier].add(size, now)
 
     def loaded(self, tier: str, size: int, seconds: float, now: float) -> None:
-        self._loads[tier].append((size, seconds))
-        self._next_probe[tier] = now + PROBE_SECONDS
-
-    def loading(self, tier: str, now: float) -> None:
-        """A load has started, so no other is needed as a probe for a while."""
-        self._next_probe[tier] = now + PROBE_SECONDS
+        """A load that failed counts too: it would have taken at least this long."""
+        self._seconds_per_byte[tier].add(size, seconds / size)
+        self.loading(tier, size, now)
 
     def worth_loading(self, tier: str, size: int, tokens: int, now: float) -> bool:
-        # A small load is mostly latency and says nothing about a large one, so it is no evidence against it.
-        rates = [seconds / moved for moved, seconds in self._loads[tier] if 2 * moved >= size][-2:]
-        if len(rates) < 2 or not self._prefills or now >= self._next_probe[tier]:
+        loads = self._seconds_per_byte[tier].latest(size)
+        if len(loads) < 2 or now >= max(self._last_tried[tier].latest(size), default=0) + PROBE_SECONDS:
             return True
-        load, compute = min(rates) * size, statistics.median(self._prefills) * tokens
-        return load < max(MARGIN * compute, compute + MIN_GAIN_SECONDS)
+        # Where only short prefills were timed, the first hit that is declined times a long one.
+        prefills = self._seconds_per_token.latest(tokens) or self._seconds_per_token.latest(0)
+        if not prefills:
+            return True
+        compute = statistics.median(prefills) * tokens
+        return min(loads) * size < max(MARGIN * compute, compute + MIN_GAIN_SECONDS)

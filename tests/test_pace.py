@@ -39,7 +39,25 @@ def test_the_latency_of_small_loads_is_not_held_against_a_large_one():
 def test_one_probe_goes_through_and_a_fast_one_ends_the_declining():
     pace, later = measured(3, 3), PROBE_SECONDS + 1
     assert pace.worth_loading("disk", SIZE, TOKENS, later)
-    pace.loading("disk", later)
+    pace.loading("disk", SIZE, later)
     assert not pace.worth_loading("disk", SIZE, TOKENS, later)
     pace.loaded("disk", SIZE, 0.2, later)
     assert pace.worth_loading("disk", SIZE, TOKENS, later)
+
+
+def test_a_stream_of_small_hits_neither_hides_the_evidence_nor_stands_in_for_the_probe():
+    pace = measured(3, 3)
+    for _ in range(100):
+        pace.loaded("disk", SIZE // 100, 0.03, now=PROBE_SECONDS - 1)
+    assert not pace.worth_loading("disk", SIZE, TOKENS, now=PROBE_SECONDS - 1)
+    assert pace.worth_loading("disk", SIZE, TOKENS, now=PROBE_SECONDS + 1)
+
+
+def test_a_long_prefill_corrects_what_short_ones_suggested():
+    pace = Pace()
+    for _ in range(20):
+        pace.prefilled(TOKENS // 100, 0.01)
+        pace.loaded("disk", SIZE, 3, now=0)
+    assert not pace.worth_loading("disk", SIZE, TOKENS, now=1)
+    pace.prefilled(TOKENS, 4.0)
+    assert pace.worth_loading("disk", SIZE, TOKENS, now=1)

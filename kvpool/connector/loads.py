@@ -119,7 +119,7 @@ class Loads:
             self._context.jobs.layerwise_loads.append(load)
         else:
             self._context.jobs.loads.append((tracked.request.request_id, load))
-        self.pace.loading(offer.tier, time.monotonic())
+        self.pace.loading(offer.tier, self._context.load_bytes(offer.start, offer.end), time.monotonic())
 
     def _limit(self, tracked: Tracked) -> int:
         """The last chunk boundary that leaves the engine something to compute."""
@@ -156,17 +156,17 @@ class Loads:
         stats = self._context.stats
         if hold:
             self.holds.used -= hold.size
+        seconds = (hold.seconds if hold else 0) + (0 if offer.layerwise else report.seconds)
+        self.pace.loaded(
+            offer.tier, self._context.load_bytes(offer.start, offer.end), seconds, time.monotonic()
+        )
         if not report.ok:
             self._failed(tracked)
             stats.count("missed_tokens", tokens, "load_failed")
             tracked.counted = True
             return
-        seconds = (hold.seconds if hold else 0) + (0 if offer.layerwise else report.seconds)
         stats.count("hit_tokens", tokens, offer.tier)
         stats.observe("load_seconds", seconds)
-        self.pace.loaded(
-            offer.tier, self._context.load_bytes(offer.start, offer.end), seconds, time.monotonic()
-        )
 
 
 def _targets(
