@@ -4,13 +4,27 @@ import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 
-from benchmarks.contenders import DEEPSEEK, LLAMA, LLAMA_TP8, LOCAL, MOONCAKE, PEER, TIERED, WINDOW, K, Model, Stage
+from benchmarks.contenders import (
+    DEEPSEEK,
+    LLAMA,
+    LLAMA_TP8,
+    LOCAL,
+    MOONCAKE,
+    PEER,
+    TIERED,
+    WINDOW,
+    K,
+    Model,
+    Stage,
+)
 from benchmarks.figures import in_turns, report
 
 OURS = (MOONCAKE, LOCAL, TIERED)
 
 
-def compare(model: Model, block_tokens: int, tokens: int, ours: Sequence[str] = OURS, rounds: int = 5) -> None:
+def compare(
+    model: Model, block_tokens: int, tokens: int, ours: Sequence[str] = OURS, rounds: int = 5
+) -> None:
     saves, hits = defaultdict(list), defaultdict(list)
     with Stage(model, block_tokens, tokens) as stage:
         engines = {name: stage.start(name) for name in (PEER, *ours)}

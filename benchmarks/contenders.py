@@ -2,8 +2,8 @@
 
 import json
 import tempfile
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -38,8 +38,10 @@ def _gqa(name: str, layers: int, heads: int, width: int, **more: Any) -> Model:
 
 LLAMA = _gqa("Llama TP 1", 32, 8, 128)
 LLAMA_TP8 = _gqa("Llama TP 8", 32, 1, 128)
-THIN = _gqa("Llama's 8 heads, thin", 32, 8, 2)
+THIN = _gqa("thin", 32, 8, 2)
 """As many layers, blocks and keys as Llama-3.1-8B, with a 64th of the bytes."""
+SHALLOW = _gqa("shallow", 2, 8, 16)
+"""As many blocks and keys. With 32 layers, the peer's load of 128 K in 16-token blocks overflows Mooncake."""
 WINDOW = _gqa(
     "window hybrid",
     24,
@@ -68,6 +70,24 @@ DEEPSEEK = Model(
         "num_experts_per_tok": 2,
     },
 )
+
+
+@contextmanager
+def cluster(size: int) -> Iterator[Master]:
+    """A Mooncake master and one storage node, each in its own process."""
+    # The peer makes one call of a whole load, which must end within the lease.
+    with Master("--default_kv_lease_ttl=300000") as master, StorageNode(master, str(size), env=TUNING):
+        yield master
+
+
+def peer_environment(master: Master) -> dict[str, Any]:
+    directory = Path(tempfile.mkdtemp(dir=master.directory))
+    network = {"metadata_server": "P2PHANDSHAKE", "protocol": "tcp", **master.section}
+    sizes = {"mode": "standalone-store", "global_segment_size": 0, "local_buffer_size": 2**24}
+    (directory / "mooncake.json").write_text(json.dumps(network | sizes))
+    paths = {"MOONCAKE_CONFIG_PATH": directory / "mooncake.json", "VLLM_RPC_BASE_PATH": directory}
+    queue = {"MC_TCP_MAX_PENDING_ADMISSIONS_PER_PEER": 65535, "MC_TCP_ADMISSION_TIMEOUT_MS": 60000}
+    return TUNING | queue | paths
 
 
 @dataclass
@@ -136,7 +156,11 @@ class Stage(ExitStack):
             return self._peer(settings)
         if contender == MOONCAKE:
             return self.kvpool(backend="mooncake", mooncake=self._cluster().section, **settings)
-        below = {"local": {"tiers": ["mooncake"]}, "mooncake": self._cluster().section} if contender == TIERED else {}
+        below = (
+            {"local": {"tiers": ["mooncake"]}, "mooncake": self._cluster().section}
+            if contender == TIERED
+            else {}
+        )
         server = self.enter_context(node_server(int(1.05 * self._bytes) + 2**24, **below))
         hollow = self.kvpool(**server.settings, **settings)
         hollow.server = server
@@ -148,21 +172,12 @@ class Stage(ExitStack):
         return self._engine(connector(**given))
 
     def _peer(self, extra: dict[str, Any]) -> Hollow:
-        file = self._directory / "mooncake.json"
-        cluster = {"metadata_server": "P2PHANDSHAKE", "protocol": "tcp", **self._cluster().section}
-        sizes = {"mode": "standalone-store", "global_segment_size": 0, "local_buffer_size": 2**24}
-        file.write_text(json.dumps(cluster | sizes))
         config = {"kv_connector": "MooncakeStoreConnector", "kv_role": "kv_both"}
-        sockets = tempfile.mkdtemp(dir=self._directory)
-        env = TUNING | {"MOONCAKE_CONFIG_PATH": file, "VLLM_RPC_BASE_PATH": sockets}
-        return self._engine(config | {"kv_connector_extra_config": extra}, env)
+        extra |= {"lookup_timeout_s": 30}
+        return self._engine(config | {"kv_connector_extra_config": extra}, peer_environment(self._cluster()))
 
     def _cluster(self) -> Master:
-        if self._master is None:
-            # The peer makes one call of a whole load, which must end within the lease.
-            self._master = self.enter_context(Master("--default_kv_lease_ttl=300000"))
-            size = f"{int(1.15 * self._bytes) // 2**20 + 64}MB"
-            self.enter_context(StorageNode(self._master, size, env=TUNING))
+        self._master = self._master or self.enter_context(cluster(int(1.15 * self._bytes) + 2**26))
         return self._master
 
     def _engine(self, kv_transfer_config: dict[str, Any], env: dict[str, Any] | None = None) -> Hollow:

@@ -165,7 +165,11 @@ class Bench:
     def verify(self, saved: Served, loaded: Served, salt: int) -> None:
         """Every page that the hit needed holds what its source held, when the cache was filled with `salt`."""
         for layers, sources, targets in zip(self._pages, saved.tables, loaded.tables, strict=True):
-            pairs = [(s, t) for s, t in zip(sources, targets[: loaded.hit // self._block_tokens], strict=False) if t]
+            pairs = [
+                (s, t)
+                for s, t in zip(sources, targets[: loaded.hit // self._block_tokens], strict=False)
+                if t
+            ]
             require(pairs, "a cache group loaded nothing")
             source, target = np.array(pairs).T
             for pages, first in layers:
@@ -221,12 +225,15 @@ class Bench:
     def save(self, seed: int, tokens: int) -> Served:
         self.fill(seed + 1)
         saved = self.serve(seed, tokens)
-        require(saved.hit == 0, "a new prompt was a hit")
+        self.expect(saved, 0)
         self.fill(0)
         return saved
 
+    def expect(self, served: Served, hit: int) -> None:
+        require(served.hit == hit, f"{served.hit} tokens were loaded, not {hit}")
+
     def check(self, seed: int, tokens: int, saved: Served, loaded: Served) -> None:
-        require(loaded.hit == tokens, f"{loaded.hit} of {tokens} tokens were loaded")
+        self.expect(loaded, tokens)
         self.verify(saved, loaded, seed + 1)
 
     def load(self, seed: int, tokens: int, saved: Served) -> Served:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
-from benchmarks.contenders import MOONCAKE, PEER, THIN, K, Stage
+from benchmarks.contenders import MOONCAKE, PEER, SHALLOW, THIN, K, Stage
 from benchmarks.figures import in_turns, report, require
 
 ASYNC_PEER = "peer with lookup_async"
@@ -14,7 +14,7 @@ SCHEDULER, MODEL = "scheduler's thread", "model's thread"
 
 def long_request(tokens: int, rounds: int) -> None:
     seconds = defaultdict(list)
-    with Stage(THIN, 16, tokens) as stage:
+    with Stage(SHALLOW, 16, tokens) as stage:
         engines = {name: stage.start(name) for name in (MOONCAKE, PEER)}
         engines[ASYNC_PEER] = stage.start(PEER, lookup_async=True)
         turns = [(name, tokens) for name in engines] + [(MOONCAKE, tokens // 4)]

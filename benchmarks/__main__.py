@@ -1,0 +1,107 @@
+"""Runs the benchmarks, each in its own process and network, and writes their figures into the docs."""
+
+import argparse
+import json
+import os
+import platform
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from benchmarks import MODEL, page
+from benchmarks.figures import RESULTS_VARIABLE
+from tests.stores.servers import private_network
+
+ROOT = Path(__file__).parents[1]
+BENCHMARKS = (
+    "local",
+    "connectors",
+    "long_prompts",
+    "stores",
+    "threads",
+    "engine",
+    "declining",
+    "contention",
+    "conversations",
+    "layerwise",
+    "index",
+    "estimate",
+)
+NEED_MODEL = {"engine", "conversations"}
+
+
+def machine() -> str:
+    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    cores, memory = len(os.sched_getaffinity(0)), psutil.virtual_memory().total / 2**30
+    return f"{cores} cores of {cpu[1] if cpu else platform.machine()} with {memory:.0f} GiB, vLLM {version('vllm')}"
+
+
+def run(name: str) -> dict[str, Any] | None:
+    """None if it failed. Its memory is the most by which the machine's available memory fell."""
+    started, free = time.monotonic(), [psutil.virtual_memory().available]
+    with tempfile.NamedTemporaryFile("r") as lines, private_network() as private:
+        if not private:
+            print(
+                "No private network could be made: Mooncake's clients listen on every interface.",
+                file=sys.stderr,
+            )
+        env = os.environ | {RESULTS_VARIABLE: lines.name, "HF_HUB_OFFLINE": "1"}
+        for users in ("KVPOOL_CONFIG", "MOONCAKE_CONFIG_PATH"):
+            env.pop(users, None)
+        command = [sys.executable, "-c", f"from benchmarks.{name} import main; main()"]
+        with subprocess.Popen(command, cwd=ROOT, env=env) as process:
+            while process.returncode is None:
+                free.append(psutil.virtual_memory().available)
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(0.5)
+        figures = [json.loads(line) for line in lines]
+    usage = {
+        "machine": machine(),
+        "seconds": round(time.monotonic() - started),
+        "memory": free[0] - min(free),
+    }
+    print(f"{name} took {usage['seconds']} s and {usage['memory'] / 2**30:.1f} GiB.", flush=True)
+    return None if process.returncode else usage | {"figures": figures}
+
+
+def write(results: page.Results, root: Path) -> None:
+    ordered = {name: results[name] for name in BENCHMARKS if name in results}
+    (root / "benchmarks/results.json").write_text(json.dumps(ordered, indent=1, ensure_ascii=False) + "\n")
+    for path in (root / "README.md", root / "docs/benchmarks.md"):
+        path.write_text(page.render(path.read_text(), ordered))
+    page.draw(ordered, root / "docs/benchmarks.svg")
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)}; default: all")
+    parser.add_argument("--keep-docs", action="store_true", help="only print the figures")
+    options = parser.parse_args(arguments)
+    if unknown := [name for name in options.names if name not in BENCHMARKS]:
+        parser.error(f"there is no benchmark {unknown[0]!r}; choose from {', '.join(BENCHMARKS)}")
+    names, failed = options.names or BENCHMARKS, []
+    if NEED_MODEL & set(names):
+        from huggingface_hub import snapshot_download
+
+        snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+    for name in names:
+        print(f"\n{name}", flush=True)
+        if (result := run(name)) is None:
+            failed.append(name)
+        elif not options.keep_docs:
+            write(page.read(ROOT / "benchmarks/results.json") | {name: result}, ROOT)
+    if failed:
+        print(f"These failed, and the docs keep their earlier figures: {', '.join(failed)}.", file=sys.stderr)
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

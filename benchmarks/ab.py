@@ -1,0 +1,220 @@
+"""Plays the same multi-turn conversations to `vllm serve` with each connector, on your hardware and model.
+
+    python -m benchmarks.ab MODEL [OPTIONS] [-- FLAGS FOR VLLM SERVE]
+
+One server runs at a time, and each round starts them all anew, in a rotating order and with new prompts. A pool
+helps only if the conversations together outgrow the engine's own cache. kvpool reads KVPOOL_CONFIG and
+MOONCAKE_CONFIG_PATH as usual; `mooncake` needs the latter.
+"""
+
+import argparse
+import json
+import os
+import random
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, field, fields
+from functools import partial
+from statistics import mean
+from typing import Any
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from benchmarks.figures import duration, in_turns, note, report
+
+CONNECTORS = {
+    "kvpool": "KVPoolConnector",
+    "none": None,
+    "mooncake": "MooncakeStoreConnector",
+    "offloading": "OffloadingConnector",
+}
+TOKEN_IDS = range(16, 256)
+"""Every vocabulary has these."""
+PATIENCE = 3600
+
+Launch = Callable[[list[str]], AbstractContextManager[str]]
+"""Runs a server with these extra flags, and yields its URL."""
+
+
+class ServerError(Exception):
+    pass
+
+
+def _option(default: int, description: str) -> Any:
+    return field(default=default, metadata={"help": description})
+
+
+@dataclass(frozen=True)
+class Workload:
+    conversations: int = _option(64, "conversations, which take turns")
+    turns: int = _option(5, "turns of each")
+    first_tokens: int = _option(8192, "tokens of a first message")
+    turn_tokens: int = _option(256, "tokens of each later message")
+    answer_tokens: int = _option(64, "tokens of each answer")
+    concurrency: int = _option(8, "requests under way at once")
+    rounds: int = _option(3, "runs with each connector")
+    offload_gib: int = _option(4, "host memory for OffloadingConnector; match it to kvpool's")
+
+
+def _open(url: str, body: dict[str, Any] | None = None) -> Any:
+    request = urllib.request.Request(
+        url, body and json.dumps(body).encode(), {"Content-Type": "application/json"}
+    )
+    try:
+        return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=PATIENCE)
+    except urllib.error.HTTPError as error:
+        raise ServerError(f"it answered {error.code}: {error.read().decode(errors='replace')}") from None
+
+
+def _answer(url: str, prompt: list[int], tokens: int) -> tuple[float, list[int]]:
+    """The time to the first token, and the answer."""
+    body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0}
+    body |= dict.fromkeys(("stream", "ignore_eos", "return_token_ids"), True)
+    started, first, answer = time.perf_counter(), 0.0, []
+    with _open(f"{url}/v1/completions", body) as events:
+        for line in events:
+            if line.startswith(b"data: {"):
+                first = first or time.perf_counter() - started
+                for choice in json.loads(line[6:]).get("choices", ()):
+                    answer += choice["token_ids"] or ()
+    if len(answer) != tokens:
+        raise ServerError(f"an answer ended after {len(answer)} of {tokens} tokens")
+    return first, answer
+
+
+def _pooled_share(url: str) -> float:
+    with _open(f"{url}/metrics") as page:
+        families = list(text_string_to_metric_families(page.read().decode()))
+    samples = [
+        s for family in families for s in family.samples if s.name == "vllm:prompt_tokens_by_source_total"
+    ]
+    pooled = sum(sample.value for sample in samples if sample.labels["source"] == "external_kv_transfer")
+    return pooled / (sum(sample.value for sample in samples) or 1)
+
+
+def play(url: str, work: Workload, seed: str) -> dict[str, float]:
+    queue = deque((random.Random(f"{seed} {number}"), [], 0) for number in range(work.conversations))
+    waits = []
+
+    def converse(_: int) -> None:
+        with suppress(IndexError):
+            while True:
+                words, history, turn = queue.popleft()
+                history += words.choices(TOKEN_IDS, k=work.turn_tokens if turn else work.first_tokens)
+                wait, answer = _answer(url, history, work.answer_tokens)
+                if turn:
+                    waits.append(wait)
+                if turn + 1 < work.turns:
+                    queue.append((words, history + answer, turn + 1))
+
+    _answer(url, list(TOKEN_IDS[:8]), 2)  # An engine's first request pays for its warm-up.
+    started = time.perf_counter()
+    with ThreadPoolExecutor(work.concurrency) as threads:
+        list(threads.map(converse, range(work.concurrency)))
+    return {"whole": time.perf_counter() - started, "wait": mean(waits), "pooled": _pooled_share(url)}
+
+
+@contextmanager
+def serve(model: str, flags: Sequence[str], more: list[str]) -> Iterator[str]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    url = f"http://127.0.0.1:{port}"
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *flags, *more]
+    command += ["--host=127.0.0.1", f"--port={port}"]
+    with tempfile.TemporaryFile("a+", errors="replace") as log:
+        server = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
+        try:
+            while not _healthy(url):
+                if server.poll() is not None:
+                    log.seek(0)
+                    raise ServerError(cause_in(log.read()))
+                time.sleep(0.2)
+            yield url
+        finally:
+            server.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                server.wait(60)
+            with suppress(ProcessLookupError):
+                os.killpg(server.pid, signal.SIGKILL)
+
+
+def _healthy(url: str) -> bool:
+    with suppress(OSError, ServerError), _open(f"{url}/health"):
+        return True
+    return False
+
+
+def cause_in(log: str) -> str:
+    """The last error that says more than that the engine's process failed."""
+    errors = re.findall(r"\b\w*(?:Error|Exception|error): .*", log)
+    telling = [error for error in errors if "initialization failed" not in error]
+    return f"it did not start: {(telling or log.strip().splitlines() or ['no output'])[-1]}"
+
+
+def _flags(name: str, work: Workload) -> list[str]:
+    extra = {"cpu_bytes_to_use": work.offload_gib << 30} if name == "offloading" else {}
+    config = {"kv_connector": CONNECTORS[name], "kv_role": "kv_both", "kv_connector_extra_config": extra}
+    return ["--kv-transfer-config", json.dumps(config)] if CONNECTORS[name] else []
+
+
+def compare(launch: Launch, names: Sequence[str], work: Workload) -> list[str]:
+    """Publishes the figures, and returns the connectors that ran."""
+    runs: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in names}
+    salt = os.urandom(8).hex()  # The pool may outlive this command.
+    for _, number, name in in_turns(names, work.rounds, warm_up=0):
+        if name in runs:
+            try:
+                with launch(_flags(name, work)) as url:
+                    for measure, value in play(url, work, f"{salt} {number}").items():
+                        runs[name][measure].append(value)
+            except (ServerError, OSError) as error:
+                note("left out", name, str(error))
+                del runs[name]
+    for name, run in runs.items():
+        text = (
+            f"{mean(run['pooled']):.0%} of prompt tokens loaded, all turns in {duration(mean(run['whole']))}"
+        )
+        note("on average", name, text)
+    for measure, label in (("wait", "time to first token of later turns"), ("whole", "throughput")):
+        for name in runs if "kvpool" in runs else ():
+            if name != "kvpool":
+                report(label, f"kvpool against {name}", runs["kvpool"][measure], runs[name][measure])
+    return list(runs)
+
+
+def main(arguments: list[str]) -> int:
+    split = arguments.index("--") if "--" in arguments else len(arguments)
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks.ab", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("model")
+    parser.add_argument("--connectors", nargs="+", choices=CONNECTORS, default=list(CONNECTORS))
+    for option in fields(Workload):
+        described = f"{option.metadata['help']} (default {option.default})"
+        parser.add_argument(
+            f"--{option.name.replace('_', '-')}", type=int, default=option.default, help=described
+        )
+    options = vars(parser.parse_args(arguments[:split]))
+    model, names = options.pop("model"), list(dict.fromkeys(options.pop("connectors")))
+    if min(options.values()) < 1 or options["turns"] < 2:
+        parser.error("every number must be at least 1, and --turns at least 2")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return 0 if compare(partial(serve, model, arguments[split + 1 :]), names, Workload(**options)) else 1
+    except KeyboardInterrupt:
+        return 130
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,145 @@
+"""Writes the results into the docs: each block between `<!-- figures: NAME -->` and `<!-- end -->`, and the chart."""
+
+import json
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from benchmarks.figures import Figure
+
+BLOCK = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+Results = dict[str, dict[str, Any]]
+"""By benchmark: its `figures`, the `machine` it ran on, its `seconds` and its peak `memory`."""
+
+
+def read(path: Path) -> Results:
+    results: Results = json.loads(path.read_text()) if path.exists() else {}
+    return results
+
+
+def figures_of(results: Results, *names: str) -> list[Figure]:
+    return [Figure(**figure) for name in names for figure in results.get(name, {}).get("figures", ())]
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    used = [column for column in range(len(header)) if any(row[column] for row in rows)]
+    lines = [[line[column].replace("|", "\\|") for column in used] for line in (header, *rows)]
+    lines.insert(1, ["---"] * len(used))
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines) if rows else "Not measured yet.\n"
+
+
+def _goal(figure: Figure) -> str:
+    return "" if figure.goal is None else f"{figure.goal:.2g}{', **missed**' if figure.missed else ''}"
+
+
+def _listing(figures: list[Figure]) -> str:
+    rows = [[each.work, each.case, each.spread, _goal(each), each.detail] for each in figures]
+    return _table(["Work", "Case", "Ratio", "Goal", "Measured"], rows)
+
+
+def _grid(figures: list[Figure]) -> str:
+    """One row per case and one column per work, all against the same peer."""
+    works = list(dict.fromkeys(figure.work for figure in figures))
+    cells: dict[str, dict[str, str]] = defaultdict(dict)
+    for figure in figures:
+        cells[figure.case][figure.work] = figure.spread + (
+            f" **below {figure.goal:g}**" if figure.missed else ""
+        )
+        cells[figure.case].setdefault("peer", figure.detail.partition(" against ")[2])
+    rows = [[case, *(row.get(work, "") for work in ("peer", *works))] for case, row in cells.items()]
+    return _table(["Case", "peer's hit", *works], rows)
+
+
+def _goals(results: Results) -> dict[tuple[str, float], list[Figure]]:
+    goals = defaultdict(list)
+    for figure in figures_of(results, *results):
+        if figure.goal is not None and figure.ratio is not None:
+            goals[figure.work, figure.goal].append(figure)
+    return goals
+
+
+def _span(figures: list[Figure]) -> str:
+    ratios = sorted(figure.ratio or 0 for figure in figures)
+    return " to ".join(
+        dict.fromkeys(f"{ratio:.{2 if ratio < 10 else 0}f}" for ratio in (ratios[0], ratios[-1]))
+    )
+
+
+def _summary(results: Results) -> str:
+    rows = []
+    for (work, goal), figures in _goals(results).items():
+        met = sum(not figure.missed for figure in figures)
+        count = f"{met} of {len(figures)}"
+        rows.append([work, f"{goal:.2g}", _span(figures), count if met == len(figures) else f"**{count}**"])
+    return _table(["Work", "Goal", "Ratios", "Cases that meet it"], rows)
+
+
+def _headline(results: Results) -> str:
+    figures, rows = figures_of(results, "connectors", "long_prompts"), []
+    for shape in ("Llama TP 1", "Llama TP 8, block 16"):
+        for work in ("hit, Mooncake", "hit, local pool"):
+            if found := [each for each in figures if each.work == work and each.case.startswith(shape)]:
+                rows.append(
+                    [work.capitalize().replace("mooncake", "Mooncake over TCP"), shape, f"{_span(found)}x"]
+                )
+    return _table(["Work", "Cache", "Speed against vLLM's `MooncakeStoreConnector`"], rows)
+
+
+def _run(results: Results) -> str:
+    runs = results.values()
+    machines = "; ".join(dict.fromkeys(run["machine"] for run in runs))
+    minutes, memory = (
+        sum(run["seconds"] for run in runs) / 60,
+        max((run["memory"] for run in runs), default=0),
+    )
+    return (
+        f"Measured on {machines}. The run took {minutes:.1f} minutes and at most {memory / 2**30:.1f} GiB.\n"
+    )
+
+
+def render(text: str, results: Results) -> str:
+    def block(match: re.Match[str]) -> str:
+        special = {"summary": _summary, "headline": _headline, "run": _run}
+        if match[2] in special:
+            body = special[match[2]](results)
+        elif match[2] == "connectors":
+            body = _grid(figures_of(results, "connectors", "long_prompts"))
+        else:
+            body = _listing(figures_of(results, match[2]))
+        return f"{match[1]}\n{body}\n{match[3]}"
+
+    return BLOCK.sub(block, text)
+
+
+def draw(results: Results, path: Path) -> None:
+    import matplotlib
+    from matplotlib.figure import Figure as Canvas
+
+    hits = [each for each in figures_of(results, "connectors", "long_prompts") if each.work.startswith("hit")]
+    cases = list(dict.fromkeys(each.case for each in hits))
+    canvas = Canvas((8, 1.5 + 0.32 * len(cases)), layout="constrained")
+    axes = canvas.subplots()
+    for work, label, marker in (
+        ("hit, Mooncake", "Mooncake over TCP", "o"),
+        ("hit, local pool", "local pool", "s"),
+    ):
+        own = [each for each in hits if each.work == work]
+        ratios = [each.ratio or 0 for each in own]
+        spread = [
+            [r - e.low for r, e in zip(ratios, own, strict=True)],
+            [e.high - r for r, e in zip(ratios, own, strict=True)],
+        ]
+        axes.errorbar(ratios, [cases.index(each.case) for each in own], xerr=spread, fmt=marker, label=label)
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set_xscale("log")
+    ticks = [1, 2, 5, 10, 20, 50, 100]
+    axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
+    axes.set_yticks(range(len(cases)), cases)
+    axes.invert_yaxis()
+    axes.grid(alpha=0.3)
+    axes.set_xlabel("Speed of a hit against vLLM's MooncakeStoreConnector (CPU and loopback TCP)")
+    canvas.legend(loc="outside upper center", ncols=2, frameon=False)
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "kvpool"}):
+        canvas.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
