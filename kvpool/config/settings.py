@@ -59,7 +59,7 @@ class Settings(Section):
         0.5, gt=0, le=1, description="No save starts while saves hold this share of the engine's blocks."
     )
     threads: Annotated[Count, Field(le=64)] = Field(2, description="Transfer threads per rank and direction.")
-    encoder: EncoderSettings = EncoderSettings()
+    encoder: EncoderSettings = EncoderSettings.parse({})
 
     _given: dict[str, Any] = PrivateAttr(default_factory=dict)
     _sections: dict[str, Section] = PrivateAttr(default_factory=dict)

@@ -29,7 +29,7 @@ def _sums(tensor: torch.Tensor) -> torch.Tensor:
     if whole:
         # Summing by row and by column also catches values that only changed places.
         # In 32 bits, the sums would wrap, and an even number of changed signs would cancel.
-        for piece in data[:whole].view(torch.int32).split(_PIECE):
+        for piece in torch.split(data[:whole].view(torch.int32), _PIECE):
             rows = piece.view(-1, _ROW)
             sums += [rows.sum(0, dtype=torch.int64), rows.sum(1, dtype=torch.int64)]
     return torch.cat(sums)
