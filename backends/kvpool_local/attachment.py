@@ -2,6 +2,9 @@
 
 The client's watcher thread owns the control channel. Any thread may call the rest; the lock guards the
 bookkeeping only, so calls run side by side, each on a channel of its own.
+
+After a call times out, the server is asked for a sign of life on the control channel. Until that comes, calls
+fail almost at once, so a frozen server does not cost every request a whole timeout.
 """
 
 import threading
@@ -15,17 +18,19 @@ import numpy as np
 
 from kvpool.errors import StoreError
 from kvpool.keys import Key
+from kvpool.stats import Stats
 from kvpool.store import Arena, Loan
 from kvpool_local import memory
-from kvpool_local.channel import Channel
+from kvpool_local.channel import Channel, LateError
 from kvpool_local.protocol import Hello, Op
 
 _MAX_IDLE_CHANNELS = 16
+_STALLED_WAIT_SECONDS = 0.1
 
 
 class Attachment:
-    def __init__(self, path: Path, hello: Hello, timeout: float) -> None:
-        self._path, self._hello = path, hello
+    def __init__(self, path: Path, hello: Hello, timeout: float, stats: Stats) -> None:
+        self._path, self._hello, self._stats = path, hello, stats
         self._control = Channel(path, msgspec.structs.replace(hello, attach=True), time.monotonic() + timeout)
         self.welcome = self._control.welcome
         self.cursor = self.welcome.cursor
@@ -37,7 +42,10 @@ class Attachment:
         except (OSError, ValueError) as error:
             self._control.close()
             raise StoreError(f"Cannot map the memory of the node server at {path}: {error}.") from None
+        self._control.drop_arena_fd()
         self.warm = threading.Event()
+        self._answering = threading.Event()
+        self._answering.set()
         self._lock = threading.Lock()
         self._idle: list[Channel] = []
         self._users = 1  # the watcher, and each channel in use
@@ -47,12 +55,13 @@ class Attachment:
         """Returns once the server has gone or `interrupt` was called: True if it was stopped on purpose."""
         try:
             with suppress(StoreError, OSError):
-                while self._control.has_news(None):
-                    news, _ = self._control.receive(time.monotonic() + 1)
+                while True:
+                    self._control.has_news(None)
+                    news = self._take_news()
+                    if news == Op.WARM:
+                        news = self._warm_up(prefault)
                     if news == Op.STOPPING:
                         return True
-                    if news == Op.WARM:
-                        self._warm_up(prefault)
             return False
         finally:
             with self._lock:
@@ -62,12 +71,29 @@ class Attachment:
                 channel.close()
             self._leave()
 
-    def _warm_up(self, prefault: bool) -> None:
-        if prefault:
-            for _ in memory.populate(self.arena.memory, allocate=False):
-                if self._control.has_news():
-                    return
+    def _take_news(self) -> int:
+        news, _ = self._control.receive(time.monotonic() + 1)
+        if news == Op.OK:
+            with self._lock:
+                self._stats.set("breaker_open", 0)
+                self._answering.set()
+        return news
+
+    def _warm_up(self, prefault: bool) -> Op:
+        for _ in memory.populate(self.arena.memory, allocate=False) if prefault else ():
+            if self._control.has_news() and self._take_news() == Op.STOPPING:
+                return Op.STOPPING
         self.warm.set()
+        return Op.WARM
+
+    def _fail(self, late: bool) -> None:
+        with self._lock:
+            if late and self._answering.is_set() and not self._ended:
+                self._stats.set("breaker_open", 1)
+                self._answering.clear()
+                with suppress(OSError, StoreError):  # The watcher sees the server's end too.
+                    self._control.send(Op.EXISTS, b"", 0)
+        self._leave()
 
     def interrupt(self) -> None:
         self._control.interrupt()
@@ -87,14 +113,17 @@ class Attachment:
     def give_back(self, op: Op, channel: Channel, deadline: float) -> None:
         try:
             channel.call(op, b"", deadline)
-        except BaseException:
-            self._leave()
+        except BaseException as error:
+            # A release has a short deadline, which a busy server may miss.
+            self._fail(late=isinstance(error, LateError) and op != Op.RELEASE)
             raise
         self._put_back(channel)
 
     @contextmanager
     def _channel(self, deadline: float) -> Iterator[Channel]:
         """A channel that stays in use afterwards, unless the block raises."""
+        if not self._answering.wait(_STALLED_WAIT_SECONDS):
+            raise StoreError(f"The node server at {self._path} did not answer in time, and is still silent.")
         with self._lock:
             if self._ended:
                 raise StoreError(f"The node server at {self._path} has gone.")
@@ -107,10 +136,10 @@ class Attachment:
                 self.interrupt()
                 raise StoreError(f"The node server at {self._path} was replaced.")
             yield channel
-        except BaseException:
+        except BaseException as error:
             if channel:
                 channel.close()
-            self._leave()
+            self._fail(late=isinstance(error, LateError))
             raise
 
     def _put_back(self, channel: Channel) -> None:

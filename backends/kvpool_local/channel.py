@@ -18,6 +18,10 @@ class NoServerError(StoreError):
     """Nothing listens at the socket."""
 
 
+class LateError(StoreError):
+    """The server did not answer in time."""
+
+
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
@@ -58,12 +62,7 @@ class Channel:
 
     def call(self, op: Op, body: bytes, deadline: float) -> bytearray:
         try:
-            unsent = memoryview(frame(op, body))
-            while unsent:
-                try:
-                    unsent = unsent[self._socket.send(unsent, socket.MSG_NOSIGNAL) :]
-                except BlockingIOError:
-                    self._wait(select.POLLOUT, deadline)
+            self.send(op, body, deadline)
             kind, answer = self.receive(deadline)
             if kind != Op.OK:
                 raise self._error(f"refused: {answer.decode(errors='replace')}")
@@ -73,6 +72,14 @@ class Channel:
                 raise self._error("has gone") from None
             raise
         return answer
+
+    def send(self, op: Op, body: bytes, deadline: float) -> None:
+        unsent = memoryview(frame(op, body))
+        while unsent:
+            try:
+                unsent = unsent[self._socket.send(unsent, socket.MSG_NOSIGNAL) :]
+            except BlockingIOError:
+                self._wait(select.POLLOUT, deadline)
 
     def receive(self, deadline: float) -> tuple[int, bytearray]:
         magic, version, kind, length = HEADER.unpack(self._read(HEADER.size, deadline))
@@ -96,6 +103,9 @@ class Channel:
 
     def close(self) -> None:
         self._socket.close()
+        self.drop_arena_fd()
+
+    def drop_arena_fd(self) -> None:
         if self.arena_fd is not None:
             fd, self.arena_fd = self.arena_fd, None
             os.close(fd)
@@ -118,7 +128,7 @@ class Channel:
 
     def _wait(self, event: int, deadline: float) -> None:
         if not self.has_news(deadline - time.monotonic(), event):
-            raise self._error("did not answer in time")
+            raise LateError(f"The node server at {self._path} did not answer in time.")
 
     def _error(self, what: str) -> StoreError:
         return StoreError(f"The node server at {self._path} {what.rstrip('.')}.")

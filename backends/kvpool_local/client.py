@@ -15,6 +15,7 @@ from contextlib import suppress
 from typing import Any, Self
 
 import msgspec
+import numpy as np
 
 from kvpool.config import format_size
 from kvpool.errors import ConfigError, StoreError
@@ -42,6 +43,9 @@ _stores: "weakref.WeakSet[LocalStore]" = weakref.WeakSet()
 
 def _reset_inherited() -> None:
     for store in list(_stores):
+        # A child that kept the mapping would keep the arena in memory after its server's end.
+        if arena := store.arena():
+            arena.memory = np.empty(0, np.uint8)
         store._reset()
 
 
@@ -258,7 +262,7 @@ class LocalStore(Store):
             endpoint.check_directory(path)
             while True:
                 try:
-                    return Attachment(path, self._hello, self._timeout)
+                    return Attachment(path, self._hello, self._timeout, self._client.stats)
                 except NoServerError:
                     if not may_start or self._closed or time.monotonic() > give_up:
                         raise

@@ -5,6 +5,7 @@ Everything here runs on the server's event loop.
 
 import asyncio
 import os
+import resource
 import socket
 import struct
 import time
@@ -22,6 +23,7 @@ from kvpool_local.protocol import (
     HEADER,
     MAGIC,
     MAX_BODY_BYTES,
+    MAX_CONNECTIONS,
     MAX_HELLO_BYTES,
     VERSION,
     Hello,
@@ -39,6 +41,11 @@ _CREDENTIALS = struct.Struct("iII")
 
 class BadRequestError(Exception):
     pass
+
+
+def _connection_limit() -> int:
+    """Leaves half of the process's descriptors to the tiers, and to telling clients why they are refused."""
+    return min(MAX_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
 
 
 class Connection(asyncio.Protocol):
@@ -157,6 +164,8 @@ class Connection(asyncio.Protocol):
             self.hello = msgspec.msgpack.decode(body, type=Hello)
         except (msgspec.DecodeError, UnicodeError, RecursionError):
             raise BadRequestError("the hello is malformed") from None
+        if len(self._server.connections) > (limit := _connection_limit()):
+            raise BadRequestError(f"the server has reached its limit of {limit:,} connections")
         if self.hello.attach and self._server.stopping.is_set():
             raise StoreError("it is stopping")
         self._attaching = self.hello.attach

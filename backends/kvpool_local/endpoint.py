@@ -48,6 +48,14 @@ def place(path: Path) -> str:
     return xxhash.xxh3_64_hexdigest(name)
 
 
+def identity(path: Path) -> tuple[int, int] | None:
+    try:
+        found = path.lstat()
+    except OSError:
+        return None
+    return found.st_dev, found.st_ino
+
+
 def take_lock(path: Path) -> int | None:
     """The descriptor that a server holds for life, or None if another has it."""
     try:

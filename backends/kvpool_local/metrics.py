@@ -9,7 +9,8 @@ import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from http import HTTPStatus
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
+from socketserver import ThreadingTCPServer
 from typing import TYPE_CHECKING, Any
 
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
@@ -41,6 +42,7 @@ SERVER = {
     "evicted_total": ("evicted", "Objects evicted from memory."),
     "expired_total": ("expired", "Objects that expired in memory."),
     "refused_total": ("refused", "Objects for which memory had no room."),
+    "checksum_rejections_total": ("checksum_rejections", "Objects that came damaged from a tier."),
     "bad_requests_total": ("bad_requests", "Malformed or oversized messages."),
 }
 BY_TIER = {
@@ -111,7 +113,9 @@ def serve(host: str, port: int, server: "Server", loop: asyncio.AbstractEventLoo
         def log_message(self, format: str, *args: Any) -> None:
             """Probes would fill the log."""
 
-    class HttpServer(ThreadingHTTPServer):
+    # The standard HTTP server would ask DNS for its own name, which can hold up the start.
+    class HttpServer(ThreadingTCPServer):
+        allow_reuse_address = daemon_threads = True
         address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
 
     try:

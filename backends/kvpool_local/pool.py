@@ -46,7 +46,8 @@ class Pool:
         self.index = Index.over(memory)
         self.index.set_expiry(self._local.expiry)
         for name, rule in self._local.namespaces.items():
-            expiry = self._local.expiry if rule.expiry is None else rule.expiry
+            default = 0 if rule.pinned else self._local.expiry
+            expiry = default if rule.expiry is None else rule.expiry
             self.index.set_rule(bytes.fromhex(name), rule.quota or 0, expiry, rule.pinned)
         self.capacity = self.index.usage()["capacity"]
         self.removed = Removed()
@@ -54,7 +55,7 @@ class Pool:
         self._tiers = [Tier(name, self._client, self.index, memory) for name in self._local.tiers]
         self._names = ["memory", *self._local.tiers]
         self._hits = Hits(self._names)
-        self._tier_counters: Counter[str] = Counter()
+        self._checksum_rejections = 0
         self._tasks: set[asyncio.Task[Any]] = set()
         self._fetching: dict[Key, asyncio.Task[None]] = {}
         self._prefetches = 0
@@ -75,8 +76,10 @@ class Pool:
     def tick(self, now: float) -> None:
         self.index.expire(now)
         self._note_evictions()
-        for name, by_label in self._client.stats.take().get("counters", {}).items():
-            self._tier_counters[name] += sum(by_label.values())
+        counters = self._client.stats.take().get("counters", {})
+        self._checksum_rejections += sum(counters.get("checksum_rejections", {}).values())
+        for tier in self._tiers:
+            tier.flush_soon()
         if self._tiers and (self._polling is None or self._polling.done()):
             self._polling = self._spawn(self._note_last_tier())
 
@@ -90,7 +93,8 @@ class Pool:
         return found
 
     def reserve(self, keys: bytes, borrower: Borrower) -> bytes:
-        offsets, borrower.ticket = self.index.reserve(keys)
+        has_copies = any(tier.keeps_up for tier in self._tiers)
+        offsets, borrower.ticket = self.index.reserve(keys, has_copies)
         self._note_evictions()
         return offsets
 
@@ -123,7 +127,7 @@ class Pool:
     async def clear(self, namespace: bytes) -> bytes:
         """Counts the objects of the tier that had most, since the tiers hold copies of each other."""
         count = self.index.clear(namespace)
-        self._note_evictions()
+        self.removed.add(self.index.take_evicted(one_per_chunk=True))
         below = self._remove_below([namespace], lambda store: store.clear(namespace))
         self._hits.by_namespace.pop(namespace, None)
         return CURSOR.pack(max([count, *await asyncio.shield(below)]))
@@ -147,7 +151,7 @@ class Pool:
                 name: tier | {"hits": total[i]}
                 for i, (name, tier) in enumerate(zip(self._names, [own, *below], strict=True), 1)
             },
-            "tier_counters": self._tier_counters,
+            "checksum_rejections": self._checksum_rejections,
             "namespaces": namespaces,
         }
 
@@ -171,17 +175,21 @@ class Pool:
         """Leases each batch as it arrives. What has not come within `wait` is missing."""
         wanted = {keys[i]: i for i in np.flatnonzero(offsets == MISSING)}
 
-        def lease(batch: list[Key]) -> None:
+        def lease(batch: list[Key]) -> list[Key]:
             places, ticket = self.index.acquire(b"".join(batch))
             borrower.ticket += ticket
             offsets[[wanted[key] for key in batch]] = np.frombuffer(places, np.int64)
+            return [key for key in batch if offsets[wanted[key]] == MISSING]
 
         with suppress(TimeoutError):
             async with asyncio.timeout(wait):
                 levels = await self._locate(list(wanted), wait / 2, hurry=False)
                 for batch in self._batches(levels):
-                    await self._bring(batch, levels)
-                    lease(batch)
+                    await self._bring(batch, levels, needed=True)
+                    # A prefetch that was under way may have found no room.
+                    if rest := lease(batch):
+                        await self._bring(rest, levels, needed=True)
+                        lease(rest)
         lease([key for key, i in wanted.items() if offsets[i] == MISSING])
         return offsets.tobytes()
 
@@ -217,25 +225,28 @@ class Pool:
             for batch in self._batches(levels):
                 if (room := room - sum(map(size_of, batch))) < 0:
                     break
-                await self._bring(batch, levels)
+                await self._bring(batch, levels, needed=False)
         finally:
             self._prefetches -= 1
 
     def _batches(self, levels: dict[Key, int]) -> list[list[Key]]:
         return list(self._tiers[max(levels.values())].batches(list(levels))) if levels else []
 
-    async def _bring(self, keys: list[Key], levels: dict[Key, int]) -> None:
-        """Returns when each key is in memory or could not be had. One that is on its way is awaited."""
+    async def _bring(self, keys: list[Key], levels: dict[Key, int], needed: bool) -> None:
+        """Returns when each key is in memory or could not be had. One that is on its way is awaited.
+
+        What is `needed` now may evict its own prompt, so a prompt larger than memory streams through it.
+        """
         if new := [key for key in self._staying(keys) if key not in self._fetching]:
-            task = self._spawn(self._fetch(new, min(levels[key] for key in new)))
+            task = self._spawn(self._fetch(new, min(levels[key] for key in new), needed))
             self._fetching.update(dict.fromkeys(new, task))
         if tasks := {self._fetching[key] for key in keys if key in self._fetching}:
             await asyncio.wait(tasks)
 
-    async def _fetch(self, keys: list[Key], nearest: int) -> None:
+    async def _fetch(self, keys: list[Key], nearest: int, needed: bool) -> None:
         """Is never cancelled: a tier's thread writes into the reservation until it returns."""
         wanted = self._staying(keys)
-        offsets, ticket = self.index.reserve(b"".join(wanted))
+        offsets, ticket = self.index.reserve(b"".join(wanted), has_copies=needed)
         self._note_evictions()
         places = zip(wanted, np.frombuffer(offsets, np.int64).tolist(), strict=True)
         missing = {key: offset for key, offset in places if offset >= 0}
@@ -278,10 +289,10 @@ class Pool:
         return keys
 
     async def _finish(self, task: "asyncio.Task[Any]", wait: float) -> bytes:
-        await asyncio.wait([task], timeout=wait)
-        if not task.done():
-            raise StoreError("a tier did not answer in time")
-        task.result()
+        try:
+            await asyncio.wait_for(asyncio.shield(task), wait)
+        except TimeoutError:
+            raise StoreError("a tier did not answer in time") from None
         return b""
 
     def _note_evictions(self) -> None:

@@ -24,6 +24,7 @@ CURSOR = struct.Struct("<Q")
 MAX_KEYS = 2**18
 MAX_BODY_BYTES = MAX_KEYS * KEY_BYTES
 MAX_HELLO_BYTES = 4096
+MAX_CONNECTIONS = 2**14
 
 
 class Op(IntEnum):

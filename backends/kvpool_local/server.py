@@ -40,12 +40,12 @@ def run(
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
     async def main() -> NoReturn:
-        await Server(settings, autostarted).serve(ready)
+        asked = await Server(settings, autostarted).serve(ready)
         # Exit without closing any connection or waiting for a thread that is stuck in a tier. The lock goes
         # first, so that whoever sees a connection close can start the next server.
         logging.shutdown()
         os.close(lock)
-        os._exit(0)
+        os._exit(0 if asked else 1)
 
     asyncio.run(main())
 
@@ -68,7 +68,8 @@ class Server:
         self.listening = self.warm = False
         self.bad_requests = 0
 
-    async def serve(self, ready: Callable[[], None]) -> None:
+    async def serve(self, ready: Callable[[], None]) -> bool:
+        """Returns False if it stopped because its socket had gone."""
         loop = asyncio.get_running_loop()
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, self.stopping.set)
@@ -86,17 +87,20 @@ class Server:
             "".join(f", then {name}" for name in self._local.tiers),
             self._local.socket,
         )
+        bound = endpoint.identity(self._local.socket)
         self.listening = True
         ready()
-        await self._keep_house()
+        await self._keep_house(bound)
 
         log.info("The node server is stopping.")
+        if reachable := endpoint.identity(self._local.socket) == bound:
+            with suppress(OSError):
+                self._local.socket.unlink()
         listener.close()
-        with suppress(OSError):
-            self._local.socket.unlink()
         for connection in self.connections:
             connection.tell(Op.STOPPING)
         await self.pool.close(self._local.flush_timeout)
+        return reachable
 
     def welcome(self) -> Welcome:
         capacity, tiers = self.pool.capacity, list(self._local.tiers)
@@ -129,7 +133,7 @@ class Server:
         """The role of each client. One that registered twice counts once."""
         return {c.hello.client: c.hello.role for c in self.connections if c.hello and c.hello.attach}
 
-    async def _keep_house(self) -> None:
+    async def _keep_house(self, bound: tuple[int, int] | None) -> None:
         last_client = time.monotonic()
         idle_timeout = self._local.idle_timeout if self._autostarted else 0
         while not self.stopping.is_set():
@@ -139,6 +143,10 @@ class Server:
                 connection.disown_if_older(now - 2 * self._settings.job_timeout)
             for client in self._uses.keys() - self._clients().keys():
                 del self._uses[client]
+            if endpoint.identity(self._local.socket) != bound:
+                # Staying would keep a pool in memory that no new client can reach.
+                log.error("The socket %s was removed or replaced.", self._local.socket)
+                self.stopping.set()
             if self.connections:
                 last_client = now
             elif idle_timeout and now - last_client > idle_timeout:

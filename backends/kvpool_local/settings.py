@@ -34,7 +34,7 @@ class NamespaceRule(Section):
 
     quota: Annotated[Size, Field(gt=0)] | None = Field(None, description="The most memory that it may use.")
     expiry: Seconds | None = Field(None, description="Overrides `local.expiry`.")
-    pinned: bool = Field(False, description="Other namespaces never evict it.")
+    pinned: bool = Field(False, description="Other namespaces never evict it, and `local.expiry` skips it.")
 
 
 class LocalSettings(Section):

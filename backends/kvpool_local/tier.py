@@ -6,6 +6,7 @@ threads, so that none queues behind another kind.
 """
 
 import asyncio
+import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -26,9 +27,10 @@ log = Log(__name__)
 T = TypeVar("T")
 
 MAX_BACKLOG_OBJECTS = 2**20
+_MAX_OWED_OBJECTS = 2**18
 _MAX_BATCH_OBJECTS = 4096
 _MAX_QUESTIONS = 64
-_REOPEN_SECONDS = 5.0
+_RETRY_SECONDS = 2.0
 
 
 class Tier:
@@ -46,10 +48,18 @@ class Tier:
         self._backlog: deque[Key] = deque()
         self._backlog_bytes = self._writing = self._queued = 0
         self._pins: deque[tuple[int, int, bytes]] = deque()  # end in the queue, bytes, ticket
-        self._pin_room = len(memory) // (4 * len(client.settings.section("local").tiers))
-        backlog = client.settings.section("local").backlog
-        self._max_backlog_bytes = len(memory) if backlog is None else backlog
+        local = client.settings.section("local")
+        self._pinned_bytes, self._max_pinned_bytes = 0, len(memory) // (4 * len(local.tiers))
+        self._max_backlog_bytes = len(memory) if local.backlog is None else local.backlog
+        self._owed: deque[Key] = deque(maxlen=_MAX_OWED_OBJECTS)
+        """Dropped writes, made up for when idle: engines see a hit in memory, and never save it again."""
+        self._retry_at = 0.0
         self._flusher: asyncio.Task[None] | None = None
+
+    @property
+    def keeps_up(self) -> bool:
+        """It has, or is about to have, whatever memory can evict."""
+        return not self._owed and self._backlog_bytes <= self._pinned_bytes
 
     async def open(self) -> None:
         """Raises for bad settings, and otherwise tries until the store opens."""
@@ -61,14 +71,17 @@ class Tier:
                 raise
             except Exception as error:
                 log.fault("The tier %s did not open: %s", self.name, error)
-                await asyncio.sleep(_REOPEN_SECONDS)
+                await asyncio.sleep(_RETRY_SECONDS)
 
     async def close(self, flush_timeout: float) -> None:
+        self._retry_at = 0
+        self.flush_soon()
         if self._flusher:
             await asyncio.wait([self._flusher], timeout=flush_timeout)
-        if left := len(self._backlog) + self._writing:
+        if left := len(self._backlog) + len(self._owed) + self._writing:
             log.warning("%d objects were not written to the tier %s in time.", left, self.name)
             self._backlog.clear()
+            self._owed.clear()
         with suppress(StoreError, TimeoutError):
             closing = self._run(self._writer, lambda store: store.close())
             await asyncio.wait_for(closing, 2 * self._client.settings.timeout)
@@ -123,17 +136,21 @@ class Tier:
                 or len(self._backlog) >= MAX_BACKLOG_OBJECTS
             ):
                 self.counts["dropped"] += len(keys) - accepted
+                self._owed.extend(keys[accepted:])
                 log.fault("The tier %s is behind, so writes to it are dropped.", self.name)
                 break
             self._backlog.append(key)
             self._backlog_bytes += size
             accepted += 1
         self._queued += accepted
-        if 0 < (size := self._backlog_bytes - before) <= self._pin_room:
-            self._pin_room -= size
+        if 0 < (size := self._backlog_bytes - before) <= self._max_pinned_bytes - self._pinned_bytes:
+            self._pinned_bytes += size
             ticket = self._index.acquire(b"".join(keys[:accepted]), is_use=False)[1]
             self._pins.append((self._queued, size, ticket))
-        if self._backlog and self._flusher is None:
+        self.flush_soon()
+
+    def flush_soon(self) -> None:
+        if self._flusher is None and self._due():
             self._flusher = asyncio.create_task(self._flush())
 
     async def status(self, timeout: float) -> dict[str, Any]:
@@ -148,28 +165,35 @@ class Tier:
             "backlog_objects": len(self._backlog) + self._writing,
         }
 
+    def _due(self) -> deque[Key]:
+        return self._backlog if self._backlog or time.monotonic() < self._retry_at else self._owed
+
     async def _flush(self) -> None:
-        while self._backlog:
-            keys = self._take_batch(self._backlog)
-            self._backlog_bytes -= sum(map(size_of, keys))
+        while due := self._due():
+            keys = self._take_batch(due)
+            if due is self._backlog:
+                self._backlog_bytes -= sum(map(size_of, keys))
             keys = list(dict.fromkeys(keys))
-            offsets, ticket = self._index.acquire(b"".join(keys), is_use=False)
-            places = dict(zip(keys, np.frombuffer(offsets, np.int64).tolist(), strict=True))
-            self._writing, written = len(keys), 0
-            with suppress(StoreError):
-                written = await self._write({key: at for key, at in places.items() if at != MISSING})
-            self._index.release(ticket)
+            self._writing = len(keys)
+            written = await self._write(keys)
+            self._writing = 0
             while self._pins and self._pins[0][0] <= self._queued - len(self._backlog):
                 _, size, ticket = self._pins.popleft()
                 self._index.release(ticket)
-                self._pin_room += size
-            self._writing = 0
+                self._pinned_bytes -= size
             self.counts["written"] += written
-            self.counts["dropped"] += len(keys) - written
+            if due is self._backlog:
+                self.counts["dropped"] += len(keys) - written
+            await asyncio.sleep(0)  # A run of evicted keys would otherwise hold the loop.
         self._flusher = None
 
-    async def _write(self, places: dict[Key, int]) -> int:
-        def write(store: Store) -> int:
+    async def _write(self, keys: list[Key]) -> int:
+        """Writes those that memory still has, and returns how many the tier took."""
+        offsets, ticket = self._index.acquire(b"".join(keys), is_use=False)
+        starts = np.frombuffer(offsets, np.int64).tolist()
+        places = {key: start for key, start in zip(keys, starts, strict=True) if start != MISSING}
+
+        def write(store: Store) -> list[Key]:
             loan = store.reserve(list(places))
             try:
                 for i in np.flatnonzero(loan.offsets >= 0):
@@ -179,9 +203,17 @@ class Tier:
                 store.release(loan)
                 raise
             store.commit(loan)
-            return int((loan.offsets != MISSING).sum())
+            return [loan.keys[i] for i in np.flatnonzero(loan.offsets == MISSING)]
 
-        return await self._run(self._writer, write) if places else 0
+        try:
+            refused = await self._run(self._writer, write) if places else []
+        except StoreError:
+            refused = list(places)
+        self._index.release(ticket)
+        if refused:
+            self._owed.extend(refused)
+            self._retry_at = time.monotonic() + _RETRY_SECONDS
+        return len(places) - len(refused)
 
     def _take_batch(self, keys: deque[Key]) -> list[Key]:
         """At least one key. A batch pins memory while the tier works, so it is a small part of the arena."""

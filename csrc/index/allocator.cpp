@@ -6,7 +6,7 @@ namespace {
 constexpr int kHolesTried = 16;
 }
 
-Allocator::Allocator(uint8_t* memory, uint64_t size) : memory_(memory), size_(size) {
+Allocator::Allocator(uint8_t* memory, uint64_t size) : memory_(memory), size_(size), free_bytes_(size) {
   Id all = blocks_.add();
   blocks_[all].size = size;
   order_.append(blocks_, all);
@@ -61,6 +61,7 @@ void Allocator::carve(Id from, Id block) {
   order_.insert(blocks_, rest.by_address.prev, block);
   rest.offset += blocks_[block].size;
   rest.size -= blocks_[block].size;
+  free_bytes_ -= blocks_[block].size;
   if (rest.size) {
     holes_.insert(hole(from));
   } else {
@@ -75,6 +76,7 @@ void Allocator::vacate(Id block) {
   Block& gap = blocks_[id];
   gap.offset = blocks_[block].offset;
   gap.size = blocks_[block].size;
+  free_bytes_ += gap.size;
   order_.insert(blocks_, block, id);
   order_.erase(blocks_, block);
   for (Id other : {gap.by_address.prev, gap.by_address.next}) {
@@ -93,7 +95,7 @@ size_t Allocator::bytes() const {
   return blocks_.bytes() + holes_.size() * kTreeNode;
 }
 
-uint64_t Allocator::check() const {
+void Allocator::check() const {
   uint64_t end = 0, free = 0, holes = 0;
   for (Id id = order_.first; id; id = blocks_[id].by_address.next) {
     const Block& block = blocks_[id];
@@ -106,7 +108,7 @@ uint64_t Allocator::check() const {
     ++holes;
   }
   require(end == size_ && holes == holes_.size(), "blocks do not cover the arena");
-  return free;
+  require(free == free_bytes_, "holes are miscounted");
 }
 
 }  // namespace kvpool

@@ -19,6 +19,7 @@ class Allocator {
   // A block of `size` bytes, a multiple of kAlignment, or kNone if no hole is large enough.
   Id allocate(uint64_t size, Id owner);
   void free(Id block);
+  uint64_t free_bytes() const { return free_bytes_; }
   uint64_t offset(Id block) const { return blocks_[block].offset; }
 
   // Widens a large hole by moving one block beside it, bytes and all, into a smaller hole. The block keeps
@@ -26,8 +27,8 @@ class Allocator {
   bool widen(const std::function<bool(Id owner)>& may_move);
 
   size_t bytes() const;
-  // Throws unless blocks and holes tile the arena. Returns the bytes in holes.
-  uint64_t check() const;
+  // Throws unless blocks and holes tile the arena.
+  void check() const;
 
  private:
   struct Block {
@@ -42,7 +43,7 @@ class Allocator {
   void vacate(Id block);
 
   uint8_t* memory_;
-  uint64_t size_;
+  uint64_t size_, free_bytes_;
   Slab<Block> blocks_;
   List<Block, &Block::by_address> order_;
   std::set<Hole> holes_;

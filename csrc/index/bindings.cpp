@@ -69,7 +69,10 @@ NB_MODULE(_index, module) {
       .def("set_expiry", &Index::set_expiry)
       .def("peek", [](Index& self, Bytes keys) { return pack(self.peek(view(keys))); })
       .def("lookup", [](Index& self, Bytes keys) { return pack(self.lookup(view(keys))); })
-      .def("reserve", [](Index& self, Bytes keys) { return pack_loan(self.reserve(view(keys))); })
+      .def(
+          "reserve",
+          [](Index& self, Bytes keys, bool copies) { return pack_loan(self.reserve(view(keys), copies)); },
+          "keys"_a, "has_copies"_a = false)
       .def(
           "acquire", [](Index& self, Bytes keys, bool use) { return pack_loan(self.acquire(view(keys), use)); },
           "keys"_a, "is_use"_a = true)

@@ -109,7 +109,7 @@ Loan Index::acquire(Keys keys, bool is_use) {
   return loan;
 }
 
-Loan Index::reserve(Keys keys) {
+Loan Index::reserve(Keys keys, bool has_copies) {
   Loan loan{std::vector<int64_t>(count(keys), kMissing), {}};
   std::vector<Id> chunks(loan.offsets.size());
   policy_.begin();
@@ -120,13 +120,14 @@ Loan Index::reserve(Keys keys) {
   policy_.refresh();
   for (size_t i = 0; i < chunks.size(); ++i) {
     const uint8_t* key = key_at(keys, i);
+    if (!policy_[chunks[i]].resident) continue;  // evicted for a descendant that came before it
     if (std::memcmp(policy_[chunks[i]].stem, key, kStemBytes)) {
       if (contents_[chunks[i]].bytes) continue;
       policy_.relink(chunks[i], key);
     }
     if (find(chunks[i], key + kStemBytes)) {
       loan.offsets[i] = kPresent;
-    } else if (Id id = create(chunks[i], key + kStemBytes)) {
+    } else if (Id id = create(chunks[i], key + kStemBytes, has_copies)) {
       loan.offsets[i] = offset(id);
       loan.ticket.push_back(id);
     }
@@ -188,7 +189,7 @@ void Index::end_loan(Id id) {
 
 // Making room
 
-Id Index::create(Id chunk, const uint8_t* part) {
+Id Index::create(Id chunk, const uint8_t* part, bool has_copies) {
   uint64_t size = cost(part);
   uint16_t group = policy_[chunk].group;
   std::string_view space = space_of(policy_[chunk].stem);
@@ -204,7 +205,7 @@ Id Index::create(Id chunk, const uint8_t* part) {
 
   policy_.grow(chunk, contents_[chunk].bytes + size);
   Id id = objects_.add();
-  if (!make_room(id, size, group)) {
+  if (!make_room(id, size, chunk, has_copies)) {
     objects_.drop(id);
     return kNone;
   }
@@ -222,16 +223,18 @@ Id Index::create(Id chunk, const uint8_t* part) {
   return id;
 }
 
-bool Index::make_room(Id id, uint64_t size, uint16_t group) {
+bool Index::make_room(Id id, uint64_t size, Id chunk, bool has_copies) {
+  uint16_t group = policy_[chunk].group;
   const Rule& rule = rules_[group];
-  auto evict_any = [&] { return evict_one(Policy::kAnyGroup) || (rule.pinned && evict_one(group)); };
+  auto evict_own = [&] { return evict_one(group) || (has_copies && evict_ancestor(chunk)); };
+  auto evict_any = [&] { return evict_one(Policy::kAnyGroup) || evict_own(); };
   auto widen = [&] {
     bool moved = allocator_->widen([&](Id owner) { return !objects_[owner].loans; });
     usage_.moved += moved;
     return moved;
   };
   while (rule.quota && bytes_of(rule.space) + size > rule.quota) {
-    if (!evict_one(group)) return false;
+    if (!evict_own()) return false;
   }
   while (free() < size || objects_.size() > kMaxObjects) {
     if (!evict_any()) return false;
@@ -250,6 +253,19 @@ bool Index::evict_one(int group) {
       return true;
     }
     policy_.spare(chunk);
+  }
+  return false;
+}
+
+// Takes the nearest, so that the prompt's head stays.
+bool Index::evict_ancestor(Id chunk) {
+  Id id = policy_.parent_of(chunk);
+  // Made-up keys can link in a circle.
+  for (Id steps = policy_.end(); id && id != chunk && steps; id = policy_.parent_of(id), --steps) {
+    if (contents_[id].bytes && !is_busy(id)) {
+      usage_.evicted += drop_chunk(id);
+      return true;
+    }
   }
   return false;
 }
@@ -277,7 +293,7 @@ uint64_t Index::clear(std::string_view space) {
   for (Id chunk = 1; chunk < policy_.end(); ++chunk) {
     if (!policy_[chunk].known || space_of(policy_[chunk].stem) != space) continue;
     dropped += drop_chunk(chunk);
-    if (policy_[chunk].known) policy_.forget(chunk);
+    policy_.forget(chunk);
   }
   return dropped;
 }
@@ -395,7 +411,8 @@ void Index::check() const {
   require(sum.leased == usage_.leased && sum.leases == usage_.leases, "leases are miscounted");
   require(sum.objects == usage_.objects, "objects are miscounted");
   require(sum.used + sum.reserved <= capacity_, "the capacity is exceeded");
-  require(!allocator_ || allocator_->check() == free(), "free, used and reserved do not add up");
+  require(free() + sum.used + sum.reserved == capacity_, "free, used and reserved do not add up");
+  if (allocator_) allocator_->check();
   for (const auto& space : spaces_) listed -= space.second.bytes;
   require(!listed, "namespaces are miscounted");
   for (Id chunk = 1; chunk < policy_.end(); ++chunk) {

@@ -54,7 +54,8 @@ class Index {
   // Per key, 1 if it can be acquired. The policy sees a lookup, but not a peek.
   std::string peek(Keys keys);
   std::string lookup(Keys keys);
-  Loan reserve(Keys keys);
+  // A prompt evicts its own earlier chunks only as a last resort, and only if another tier `has_copies`.
+  Loan reserve(Keys keys, bool has_copies);
   // `is_use` is false for a read that the policy should not see.
   Loan acquire(Keys keys, bool is_use);
   // Publishes a reservation, and returns the keys that were not removed meanwhile.
@@ -72,7 +73,9 @@ class Index {
   std::string take_evicted(bool one_per_chunk);
 
   uint64_t capacity() const { return capacity_; }
-  uint64_t free() const { return capacity_ - usage_.used - usage_.reserved; }
+  uint64_t free() const {
+    return allocator_ ? allocator_->free_bytes() : capacity_ - usage_.used - usage_.reserved;
+  }
   const Usage& usage() const { return usage_; }
   const Spaces& spaces() const { return spaces_; }
   size_t history() const { return policy_.history(); }
@@ -112,9 +115,10 @@ class Index {
   uint64_t bytes_of(std::string_view space) const;
   void check_ticket(const Ticket& ticket) const;
 
-  Id create(Id chunk, const uint8_t* part);
-  bool make_room(Id object, uint64_t size, uint16_t group);
+  Id create(Id chunk, const uint8_t* part, bool has_copies);
+  bool make_room(Id object, uint64_t size, Id chunk, bool has_copies);
   bool evict_one(int group);
+  bool evict_ancestor(Id chunk);
   bool is_busy(Id chunk) const;
   uint64_t drop_chunk(Id chunk);
   void unlist(Id object);

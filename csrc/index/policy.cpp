@@ -108,7 +108,8 @@ Id Policy::to_write(const uint8_t* stem, uint16_t group) {
     chunk.missed = 0;
   } else if (!chunks_[id].resident) {
     leave(id);
-    count_reuse(chunks_[id]);
+    if (!chunks_[id].fresh) count_reuse(chunks_[id]);
+    chunks_[id].missed = 0;
     chunks_[id].resident = true;
     enter(id);
   }
@@ -242,7 +243,6 @@ void Policy::trim_rivals() {
 
 void Policy::emptied(Id id) {
   Chunk& chunk = chunks_[id];
-  if (chunk.fresh) return forget(id);
   state_list(chunk).erase(chunks_, id);
   chunk.resident = false;
   evicted_.append(chunks_, id);

@@ -52,6 +52,7 @@ class Policy {
   Id end() const { return chunks_.end(); }
 
   Id find(const uint8_t* stem) const;
+  Id parent_of(Id id);
   // Starts to load what `find` will read: step 0 well ahead, and step 1 shortly before.
   void prefetch(const uint8_t* stem, int step) const;
 
@@ -70,7 +71,7 @@ class Policy {
   void grow(Id id, uint64_t bytes);
   void stored(Id id) { chunks_[id].fresh = false; }
   void relink(Id id, const uint8_t* stem) { std::memcpy(chunks_[id].stem, stem, kStemBytes); }
-  // The chunk has no objects left.
+  // The chunk has no objects left, or got none. It stays in the history, linking its descendants to its head.
   void emptied(Id id);
   void forget(Id id);
   // Bounds the history, given how many objects are resident.
@@ -101,7 +102,6 @@ class Policy {
   };
 
   Id find_link(const uint8_t* space, const uint8_t* link) const;
-  Id parent_of(Id id);
   void add_path(Id id);
   void count_reuse(Chunk& chunk);
   void count_traffic(uint64_t bytes);

@@ -7,13 +7,15 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from kvpool.config import Settings
 from kvpool.errors import StoreError
 from kvpool.store import Client, Role, open_store
+from kvpool.testing import eventually
 from kvpool_local.channel import Channel
+from kvpool_local.memory import NAME as ARENA_NAME
 from kvpool_local.protocol import Hello
 
 KVPOOL = [sys.executable, "-P", "-c", "from kvpool.cli import main; main()"]
@@ -76,9 +78,12 @@ class NodeServer:
         with closing(open_store(Client(Settings.of(self.settings | {"timeout": 30}), Role.LOOKUP))) as store:
             return store.status()
 
+    def close_clients(self):
+        while self._stores:
+            self._stores.pop().close()
+
     def close(self):
-        for store in self._stores:
-            store.close()
+        self.close_clients()
         if self.process:
             self.kill()
 
@@ -93,3 +98,29 @@ def node_server(memory="64MiB", *, env=None, **settings):
         server.env = env or {}
         server.start()
         yield server
+
+
+def settled(store, **expected):
+    """The server's status, once no loan is out and it has the expected fields. Its books must balance."""
+
+    def quiet():
+        status = store.status()
+        assert status["free"] + status["used"] + status["reserved"] == status["capacity"]
+        return (dict(reserved=0, leased=0, leases=0) | expected).items() <= status.items() and status
+
+    return eventually(quiet)
+
+
+def arenas(pid):
+    """The inodes of the arenas that a process has mapped or open."""
+    maps = Path(f"/proc/{pid}/maps").read_text().splitlines()
+    found = {int(line.split()[4]) for line in maps if ARENA_NAME in line}
+    for fd in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(OSError):
+            if ARENA_NAME in os.readlink(fd):
+                found.add(fd.stat().st_ino)
+    return found
+
+
+def kvpool(*arguments):
+    return subprocess.run([*KVPOOL, *map(str, arguments)], capture_output=True, text=True, timeout=120)

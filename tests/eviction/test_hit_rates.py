@@ -1,0 +1,20 @@
+"""The policy against LRU, on workloads of many shapes."""
+
+import pytest
+
+from kvpool_eviction.replay import ceiling, replay, replay_lru
+from tests.eviction.workloads import BLOCK, WORKLOADS, generate
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_it_never_trails_lru_by_a_hundredth(name):
+    trace = generate(name, 6000)
+    for blocks in 0, 1, 7, 30, 100, 170, 480, 1500:
+        assert replay(trace, blocks * BLOCK) >= replay_lru(trace, blocks * BLOCK) - 0.01, blocks
+    assert replay(trace, 2**50) == ceiling(trace)
+
+
+@pytest.mark.parametrize("name", ["popular_documents", "hot_set_and_scans", "system_prompts"])
+def test_it_beats_lru_where_reuse_predicts_reuse(name):
+    trace = generate(name, 20_000)
+    assert replay(trace, 200 * BLOCK) > replay_lru(trace, 200 * BLOCK) + 0.05

@@ -1,0 +1,163 @@
+"""Memory over real lower tiers: a disk, and a Valkey server that is frozen, paused and killed."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import valkey
+
+from kvpool.config import load_settings
+from kvpool.errors import StoreError
+from kvpool.store import Role
+from kvpool.testing import eventually, load, make_keys, save
+from tests.local.server import node_server, settled
+from tests.stores.servers import Valkey
+
+pytestmark = pytest.mark.slow
+
+MEMORY, DISK, VALKEY = b"\1", b"\2", b"\3"
+PATIENT = {"timeout": 30, "lookup_timeout": 30}
+
+
+def tier(store, name):
+    return store.status()["tiers"][name]
+
+
+def flushed(store):
+    eventually(lambda: not any(row.get("backlog_objects") for row in store.status()["tiers"].values()))
+
+
+def save_through(store, keys):
+    for start in range(0, len(keys), 8):
+        assert save(store, keys[start : start + 8]) == len(keys[start : start + 8])
+        flushed(store)
+    return keys
+
+
+def push_out_of_memory(store):
+    flushed(store)
+    save_through(store, make_keys(1, store.info().capacity))
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Valkey() as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def tiered(cluster, tmp_path_factory):
+    below = {"disk": {"path": tmp_path_factory.mktemp("disk")}, "valkey": {"url": cluster.url}}
+    with node_server(
+        "256KiB", local={"tiers": ["disk", "valkey"], "tier_wait": 30}, **below, **PATIENT
+    ) as server:
+        yield server
+
+
+def test_a_lookup_that_hits_below_starts_the_fetch(tiered):
+    store = tiered.open()
+    keys = save_through(store, make_keys(8))
+    push_out_of_memory(store)
+    assert store.tiers == ("memory", "disk", "valkey")
+    assert store.exists(keys + make_keys(1)) == DISK * 8 + b"\0"
+    eventually(lambda: store.status()["objects"] == 8)
+    assert store.exists(keys) == MEMORY * 8 and all(load(store, keys))
+    assert store.status()["namespaces"][keys[0][:12].hex()]["hits"] == {"memory": 8, "disk": 8, "valkey": 0}
+
+
+def test_concurrent_requests_fetch_an_object_once(tiered, cluster):
+    store, keys = tiered.open(), make_keys(16)
+    save(tiered.open(backend="valkey"), keys)  # As another machine would.
+    before = tier(store, "valkey")["fetched"]
+    clients = [tiered.open() for _ in range(8)]
+    cluster.freeze()
+    with ThreadPoolExecutor(16) as threads:
+        lookups = [threads.submit(client.exists, keys) for client in clients]
+        loads = [threads.submit(load, client, keys) for client in clients]
+        time.sleep(0.1)
+        cluster.resume()
+    assert all(all(answer.result()) for answer in lookups + loads)
+    assert tier(store, "valkey")["fetched"] == before + 16
+    push_out_of_memory(store)
+    assert store.exists(keys) == DISK * 16, "what comes from afar is kept in the nearer tier"
+
+
+def test_a_prompt_larger_than_memory_streams_through_it(tiered):
+    store = tiered.open()
+    keys = save_through(store, make_keys(160))
+    assert all(store.exists(keys))
+    for start in range(0, 160, 8):
+        assert all(load(store, keys[start : start + 8]))
+    settled(store)
+
+
+def test_clear_and_remove_reach_every_tier(tiered):
+    store, direct = tiered.open(), [tiered.open(backend=name) for name in ("disk", "valkey")]
+    cleared, kept = save_through(store, make_keys(8)), save_through(store, make_keys(8))
+    waiting = make_keys(8, namespace=cleared[0][:12])
+    store.take_removed()
+    save(store, waiting)
+    assert store.clear(cleared[0][:12]) == 16
+    store.remove(kept[6:])
+    flushed(store)
+    for each in store, *direct:
+        assert load(each, cleared + waiting + kept) == [False] * 16 + [True] * 6 + [False] * 2
+    assert set(store.take_removed()) == {*cleared, *waiting, *kept[6:]}
+
+
+def test_a_damaged_object_comes_from_the_next_tier(tiered):
+    store, files = tiered.open(), Path(tiered.settings["disk"]["path"])
+    keys = save_through(store, make_keys(1, 12_345))
+    push_out_of_memory(store)
+    (path,) = [path for path in files.rglob("*") if keys[0][12:32].hex() in path.name]
+    path.write_bytes(path.read_bytes()[:-8] + b"damaged!")
+    assert load(store, keys) == [True]
+    settled(store, checksum_rejections=1)
+
+
+def test_a_stop_flushes_and_the_disk_hits_after_any_restart(tmp_path):
+    with node_server("4MiB", local={"tiers": "disk"}, disk={"path": tmp_path}, **PATIENT) as server:
+        store, keys = server.open(), make_keys(400)
+        save(store, keys)
+        for end in server.stop, server.kill:
+            end()
+            server.start()
+            assert eventually(lambda: store.exists(keys)) == DISK * 400
+            assert all(load(store, keys))
+
+
+def test_a_stalled_or_dead_tier_delays_no_memory_hit_and_catches_up():
+    local = {"tiers": ["valkey"], "backlog": "64KiB", "tier_wait": 0.05}
+    with (
+        Valkey() as cluster,
+        node_server("1MiB", local=local, valkey={"url": cluster.url}, timeout=600) as server,
+    ):
+        # The tier would hold a call for ten minutes, and this client would give up in half of one.
+        store, keys = server.open(Role.WORKER, timeout=30, lookup_timeout=30), make_keys(64)
+        cluster.freeze()
+        for start in range(0, 64, 8):
+            assert save(store, keys[start : start + 8]) == 8
+        for _ in range(100):
+            assert store.exists(keys + make_keys(1)) == MEMORY * 64 + b"\0"
+        assert all(load(store, keys))
+        stalled = tier(store, "valkey")
+        assert not stalled["healthy"] and stalled["late"] == 100
+        assert stalled["backlog"] <= 64 * 1024 and stalled["dropped"] >= 64 - 16 - 8
+
+        cluster.kill()
+        eventually(lambda: tier(store, "valkey")["dropped"] == 64)
+        assert all(load(store, keys)) and load(store, make_keys(1)) == [False]
+        with pytest.raises(StoreError, match="its tier valkey failed"):
+            store.clear(bytes(12))
+
+        cluster.start()
+        with valkey.Valkey(port=cluster.port) as admin:
+            eventually(lambda: admin.dbsize() == 64)
+        assert all(load(server.open(backend="valkey"), keys))
+        settled(store)
+
+
+def test_the_tiered_config_loads():
+    settings = load_settings(Path(__file__).parents[2] / "configs/tiered.yaml")
+    assert settings.section("local").tiers == ("disk", "mooncake")
