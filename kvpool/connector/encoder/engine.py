@@ -1,0 +1,58 @@
+"""What the encoder cache needs to know of an engine and its requests."""
+
+from copy import copy
+
+from vllm.config import VllmConfig
+
+from kvpool.config import Settings
+from kvpool.connector.identity import model_namespace
+from kvpool.connector.startup import settings_of
+from kvpool.errors import UnsupportedError
+from kvpool.namespace import Namespace
+from kvpool.store import Role
+
+
+def encoder_ranks(config: VllmConfig) -> int:
+    """The encoder runs on the first pipeline stage, whose ranks come first. vLLM calls us on no other."""
+    parallel = config.parallel_config
+    return int(parallel.tensor_parallel_size * parallel.prefill_context_parallel_size)
+
+
+def check_supported(config: VllmConfig) -> None:
+    if config.model_config.is_encoder_decoder:
+        raise UnsupportedError(
+            "vLLM keeps no encoder cache for an encoder-decoder model. Leave out --ec-transfer-config."
+        )
+    if (
+        config.parallel_config.distributed_executor_backend == "external_launcher"
+        and encoder_ranks(config) > 1
+    ):
+        raise UnsupportedError(
+            "Under external_launcher each rank has its own scheduler, and they would disagree on when an "
+            "encoding has arrived. Use the mp or ray executor."
+        )
+
+
+def encoder_namespace(config: VllmConfig, settings: Settings) -> Namespace:
+    """The model's namespace, less where media is decoded: vLLM picks that by the instance's role."""
+    config = copy(config)
+    config.model_config = copy(config.model_config)
+    if media := copy(config.model_config.multimodal_config):
+        config.model_config.multimodal_config = media
+        media.mm_processor_kwargs = {
+            k: v for k, v in (media.mm_processor_kwargs or {}).items() if k != "device"
+        }
+        video = media.media_io_kwargs.get("video", {})
+        if "device" in video:
+            video = {k: v for k, v in video.items() if k not in ("device", "backend")}
+        media.media_io_kwargs = {**media.media_io_kwargs, "video": video}
+    base = model_namespace(config, settings)
+    return Namespace({**base.facts, "content": "encodings"}, base.model)
+
+
+def worker_role(config: VllmConfig, settings: Settings) -> Role:
+    """A rank lends memory to a cluster once: through the KV connector, if that uses the same store."""
+    kv = config.kv_transfer_config
+    ours = kv and kv.kv_connector == "KVPoolConnector"
+    lends = ours and settings_of(kv.kv_connector_extra_config).backend == settings.backend
+    return Role.TOOL if lends else Role.WORKER

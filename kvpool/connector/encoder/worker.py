@@ -1,0 +1,166 @@
+"""A rank's side of the encoder cache.
+
+The model's thread starts jobs and takes reports, and owns the tables. One thread copies new encodings off the
+device, so that a slow store never keeps device memory. The two lanes' threads talk to the store, and hand
+reports back through a deque. A hold's tensor is a receiving thread's until the report, and read-only after.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from vllm.config import VllmConfig
+from vllm.platforms import current_platform
+from vllm.utils.gpu_sync_debug import gpu_sync_allowed
+
+from kvpool.config import Settings
+from kvpool.connector.encoder import entries
+from kvpool.connector.encoder.engine import worker_role
+from kvpool.connector.encoder.lifecycle import HoldEntry
+from kvpool.connector.encoder.messages import EncoderJobs, EncoderReports, SaveEntry
+from kvpool.connector.fingerprint import fingerprint
+from kvpool.connector.messages import Handshake
+from kvpool.errors import KVPoolError, StoreError
+from kvpool.stats import Stats
+from kvpool.store import Client, open_store
+from kvpool.transfer import Report
+from kvpool.transfer.lane import Lane
+from kvpool.transfer.run import Run
+from kvpool.transfer.transfers import CLOSE_SECONDS
+
+EncoderCache = dict[str, torch.Tensor]
+
+
+@dataclass(eq=False)
+class _Held:
+    run: Run
+    tensor: torch.Tensor | None = None
+
+
+class Worker:
+    """A hold copies its entry out of the store's loans. It can then stay resident without pinning any of the
+    pool, and be larger than the staging memory."""
+
+    def __init__(self, config: VllmConfig, settings: Settings, stats: Stats, rank: int) -> None:
+        self._settings, self._stats, self.rank = settings, stats, rank
+        parallel, kind = config.parallel_config, current_platform.device_type
+        index = None if kind == "cpu" else getattr(torch, kind).current_device()
+        self._device = torch.device(kind, index)
+        client = Client(
+            settings,
+            worker_role(config, settings),
+            stats,
+            device=str(self._device),
+            local_rank=rank % parallel.local_world_size if index is None else index,
+            ranks=parallel.world_size,
+        )
+        self.store = open_store(client)
+        self._copying = Lane("encoder-copy", 1)
+        self._receiving = Lane("encoder-receive", settings.threads)
+        self._sending = Lane("encoder-send", settings.threads)
+        self.held: dict[int, _Held] = {}
+        self._unsaved_bytes: dict[int, int] = {}
+        self._reports: deque[Report] = deque()
+        self._handshakes = [Handshake(rank, [], self.store.info().place)]
+        self._model: torch.nn.Module | None = None
+        self._weights: str | None = None
+        self._weights_in_doubt = False
+
+    def watch(self, model: torch.nn.Module) -> None:
+        self._model, self._weights = model, fingerprint(model)
+
+    def doubt_weights(self) -> None:
+        """Holds stay, since the scheduler may have promised them."""
+        self._weights_in_doubt = True
+
+    def begin_step(self, jobs: EncoderJobs) -> None:
+        if jobs.weights_check is not None:
+            with gpu_sync_allowed():
+                now = fingerprint(self._model) if self._model else None
+            self._reports.append(Report(jobs.weights_check, now is not None and now == self._weights))
+            self._weights_in_doubt = False
+
+    def load(self, jobs: EncoderJobs, cache: EncoderCache) -> None:
+        for identifier, hold in jobs.loads.items():
+            if hold not in self.held or (tensor := self.held[hold].tensor) is None:
+                raise KVPoolError("A load names an encoding that is not held.")
+            with gpu_sync_allowed():
+                cache[identifier] = tensor.to(self._device, copy=True)
+        for job in jobs.holds:
+            self.held[job.id] = _Held(self._start(job.id))
+        starting = [(job, self.held[job.id]) for job in jobs.holds]
+        for hold in jobs.releases:
+            self.held.pop(hold).run.cancel()
+        for job, held in starting:
+            self._receiving.submit(partial(held.run.step, partial(self._read, job, held)))
+
+    def save(self, jobs: EncoderJobs, cache: EncoderCache) -> None:
+        """Every rank has the same encodings, so the first one saves them."""
+        for job in jobs.saves:
+            run = self._start(job.id)
+            if self.rank == 0:
+                run.attempt(partial(self._begin_save, job, cache.get(job.identifier), run))
+            run.end_step()
+
+    def take_reports(self) -> EncoderReports | None:
+        reports = [(self.rank, self._reports.popleft()) for _ in range(len(self._reports))]
+        for _, report in reports:
+            self._unsaved_bytes.pop(report.job, None)
+        handshakes, self._handshakes = self._handshakes, []
+        news = reports or handshakes or self._weights_in_doubt
+        return EncoderReports(reports, handshakes, self._weights_in_doubt) if news else None
+
+    def close(self) -> None:
+        """Gives the saves under way a short while to end."""
+        while self.held:
+            self.held.popitem()[1].run.cancel()
+        for lane in (self._copying, self._sending, self._receiving):
+            lane.wait_idle(CLOSE_SECONDS if lane is self._sending else 1.0)
+            lane.close()
+        self.store.close()
+
+    def _start(self, job: int) -> Run:
+        return Run(job, self._settings.job_timeout, self._reports.append)
+
+    def _begin_save(self, job: SaveEntry, tensor: torch.Tensor | None, run: Run) -> None:
+        if tensor is None or len(tensor) != job.rows or self._weights_in_doubt:
+            run.cancel()
+            return
+        backlog = sum(self._unsaved_bytes.values())
+        if backlog and backlog + tensor.nbytes > self._settings.encoder.resident_memory:
+            raise StoreError("the encodings that wait to be saved exceed encoder.resident_memory")
+        self._unsaved_bytes[job.id] = tensor.nbytes
+        run.spread(self._copying, [partial(self._copy_out, job, tensor, self._fence(), run)], job.id)
+
+    def _fence(self) -> Callable[[], object]:
+        """A call that blocks until the work that this thread has queued so far has ended."""
+        if self._device.type == "cpu":
+            return lambda: None
+        stream = getattr(torch, self._device.type).current_stream(self._device)
+        wait: Callable[[], object] = stream.record_event().synchronize
+        return wait
+
+    def _copy_out(self, job: SaveEntry, tensor: torch.Tensor, fence: Callable[[], object], run: Run) -> None:
+        if self._device.type != "cpu":
+            getattr(torch, self._device.type).set_device(self._device)
+        fence()
+        with torch.inference_mode():
+            host = tensor.detach().cpu().contiguous()
+        batches = entries.write(self.store, job.stem, host)
+        run.spread(self._sending, [partial(self._move, run, batches, "save")], job.id)
+
+    def _read(self, job: HoldEntry, held: _Held) -> None:
+        tensor = entries.empty(job.manifest)
+        self._move(held.run, entries.read(self.store, job.stem, job.manifest, tensor), "load")
+        if held.run.ok:
+            held.tensor = tensor
+
+    def _move(self, run: Run, batches: Iterator[int], direction: str) -> None:
+        """Stops between two batches once the job is cancelled or out of time."""
+        for size in batches:
+            self._stats.count("bytes", size, direction)
+            run.attempt(lambda: None)
+            if not run.ok:
+                return
