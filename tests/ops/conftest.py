@@ -1,0 +1,3 @@
+from tests.stores.conftest import isolated, opened
+
+__all__ = ["isolated", "opened"]

@@ -1,0 +1,122 @@
+"""`kvpool doctor`, against real stores that work and that do not."""
+
+import json
+import subprocess
+
+import pytest
+
+from kvpool.cli import _checks
+from kvpool.remote.store import RemoteStore
+from tests.conftest import servers_in
+from tests.local.server import node_server
+from tests.ops.commands import WITHOUT_TORCH, config_file, kvpool
+from tests.stores.servers import Master, StorageNode, Valkey, free_port
+
+pytestmark = pytest.mark.usefixtures("isolated")
+
+
+def doctor(file, *arguments, code=0):
+    report = kvpool("doctor", "-c", file, "--json", *arguments, code=code).json
+    assert report["ok"] == (code == 0)
+    return report["checks"]
+
+
+def having(status, checks):
+    return {check["name"]: check for check in checks if check["status"] == status}
+
+
+@pytest.mark.slow
+def test_it_goes_through_every_tier_and_leaves_nothing(tmp_path):
+    with Master() as master, StorageNode(master, "64MB"), Valkey() as valkey:
+        tiers = {"disk": {"path": str(tmp_path)}, "valkey": {"url": valkey.url}, "mooncake": master.section}
+        with node_server(local={"tiers": list(tiers)}, timeout=30, **tiers) as server:
+            passed = having("ok", doctor(server.config))
+            assert list(passed) == ["versions", "settings", "device", "local", *tiers]
+            for name in ("local", *tiers):
+                speeds = passed[name]["bytes_per_second"]
+                assert speeds["save"] > 0 < speeds["load"]
+            assert server.status()["objects"] == server.open(backend="disk").status()["used"] == 0
+
+
+def test_with_no_server_it_starts_one_and_says_so(runtime_dir, tmp_path):
+    file = config_file(tmp_path, local={"memory": "8MiB"})
+    first, second = (kvpool("doctor", "-c", file).out for _ in range(2))
+    assert "ok      local: the node server at" in first
+    assert ("`kvpool stop`" in first, "`kvpool stop`" in second) == (True, False)
+    assert len(servers_in(runtime_dir)) == 1
+
+
+@pytest.mark.parametrize(
+    ("backend", "cause", "remedy"),
+    [
+        ("local", "No node server is running", "kvpool serve"),
+        ("disk", "a-file", "disk.path"),
+        ("valkey", "refused", "valkey.url"),
+        ("mooncake", "no master answers", "mooncake.master_server_address"),
+    ],
+)
+def test_a_store_that_is_down_fails_with_its_cause_and_a_remedy(tmp_path, backend, cause, remedy):
+    (tmp_path / "a-file").touch()
+    sections = {
+        "local": {"socket": tmp_path / "none.sock"},
+        "disk": {"path": tmp_path / "a-file" / "pool"},
+        "valkey": {"url": f"valkey://127.0.0.1:{free_port()}"},
+        "mooncake": {"master_server_address": f"127.0.0.1:{free_port()}"},
+    }
+    file = config_file(tmp_path, backend=backend, **{backend: sections[backend]})
+    failed = having("failed", doctor(file, code=1))
+    assert list(failed) == [backend]
+    assert cause in failed[backend]["detail"]
+    assert remedy in failed[backend]["remedy"]
+
+
+@pytest.mark.slow
+def test_a_master_with_no_memory_fails(tmp_path):
+    with Master() as master:
+        checks = doctor(config_file(tmp_path, backend="mooncake", mooncake=master.section), code=1)
+    assert "lends it memory" in having("failed", checks)["mooncake"]["remedy"]
+
+
+def test_a_dead_tier_fails_though_memory_works(tmp_path):
+    valkey = {"url": f"valkey://127.0.0.1:{free_port()}"}
+    with node_server(local={"tiers": ["valkey"]}, valkey=valkey, timeout=30) as server:
+        checks = doctor(server.config, code=1)
+        assert (list(having("failed", checks)), "local" in having("ok", checks)) == (["valkey"], True)
+        # An engine's settings may name only the socket.
+        checks = doctor(config_file(tmp_path, local={"socket": server.socket}))
+        assert "valkey.url" in having("warning", checks)["valkey"]["remedy"]
+
+
+@pytest.mark.parametrize("device", ["cpu", "none"])
+def test_a_flipped_bit_fails(tmp_path, monkeypatch, device):
+    acquire = RemoteStore.acquire
+
+    def flipping(store, keys):
+        loan = acquire(store, keys)
+        loan.view(0)[-1] ^= 1
+        return loan
+
+    monkeypatch.setattr(RemoteStore, "acquire", flipping)
+    file = config_file(tmp_path, backend="disk", disk={"path": tmp_path / "pool", "capacity": "32MiB"})
+    failed = having("failed", doctor(file, "--device", device, code=1))
+    assert "not those that were saved" in failed["disk"]["detail"]
+    assert ("device" in failed) == (device == "none")
+
+
+def test_bad_settings_end_it_with_status_2(tmp_path):
+    failed = having("failed", doctor(config_file(tmp_path, chunk_token=64), code=2))
+    assert "did you mean chunk_tokens" in failed["settings"]["detail"]
+
+
+@pytest.mark.parametrize(("vllm", "status"), [("0.35.1", "ok"), ("0.34.0", "failed"), ("0.36.0", "warning")])
+def test_the_version_of_vllm_is_judged(monkeypatch, vllm, status):
+    monkeypatch.setattr(_checks, "version", lambda name: vllm)
+    assert next(_checks.run_checks(None, None)).status == status
+
+
+def test_it_checks_the_stores_where_there_is_no_torch(tmp_path):
+    with node_server(local={"tiers": ["disk"]}, disk={"path": str(tmp_path)}, timeout=30) as server:
+        report = subprocess.check_output([*WITHOUT_TORCH, "doctor", "--json", "-c", server.config])
+    checks = json.loads(report)["checks"]
+    assert {"local", "disk"} <= having("ok", checks).keys()
+    assert "device" in having("warning", checks)

@@ -1,0 +1,84 @@
+"""Real engines that differ in one thing: each misses and says why once, and `kvpool explain` names it."""
+
+import re
+
+import pytest
+
+from tests.engine.harness import Engine, check, checkpoint, connector, prompt, saved, wait_until
+from tests.local.server import node_server
+from tests.ops.commands import kvpool
+
+pytestmark = pytest.mark.engine
+
+TOKENS = prompt(200)
+TWIN = "kvpool cannot share KV with namespace"
+CAUSES = {
+    "weights": ({"seed": 1}, "Load the same checkpoint"),
+    "dtype": ({"dtype": "bfloat16"}, "--dtype"),
+    "block_size": ({"block_size": 32}, "--block-size"),
+    "chunk_tokens": ({"settings": {"chunk_tokens": 128}}, "chunk_tokens"),
+    "hash_algorithm": ({"prefix_caching_hash_algo": "sha256_cbor"}, "--prefix-caching-hash-algo"),
+    "PYTHONHASHSEED": ({"env": {"PYTHONHASHSEED": "7"}}, "Export the same PYTHONHASHSEED"),
+    "byte_format": ({"settings": {"byte_format": "canonical"}}, "attention backend"),
+}
+
+
+@pytest.fixture(scope="module")
+def node():
+    with node_server(timeout=30) as node:
+        yield node
+
+
+def start(node, seed=0, settings=(), **arguments):
+    config = connector(**node.settings | dict(settings))
+    return Engine(checkpoint("llama", seed), served_model_name="ours", kv_transfer_config=config, **arguments)
+
+
+def recorded(node, engine):
+    """The id of the engine's namespace, once it is on record."""
+    namespace = re.search(r"kvpool namespace (\w+):", engine.log)[1]
+    wait_until(lambda: namespace in kvpool("explain", "-c", node.config).out, "the engine's record")
+    return namespace
+
+
+@pytest.fixture(scope="module")
+def first(node):
+    with start(node) as engine:
+        saved(engine, TOKENS)
+        check(engine.generate(TOKENS), 192, TOKENS)
+        namespace = recorded(node, engine)
+    assert TWIN not in engine.log
+    return namespace
+
+
+@pytest.mark.parametrize("fact", CAUSES)
+def test_the_one_cause_is_named_with_its_remedy(node, first, fact):
+    change, remedy = CAUSES[fact]
+    with start(node, **change) as engine:
+        saved(engine, TOKENS)
+        assert engine.generate(TOKENS).pooled > 0
+        second = recorded(node, engine)
+        wait_until(lambda: TWIN in engine.log, "the warning")
+    (warning,) = [line for line in engine.log.splitlines() if TWIN in line]
+    assert f"{TWIN} {first}" in warning and remedy in warning
+    assert re.findall(r"\. (\w+) is .*? here and ", warning) == [fact]
+
+    (pair,) = kvpool("explain", first, second[:8], "-c", node.config, "--json").json["pairs"]
+    (cause,) = pair["differences"]
+    assert (pair["ours"], pair["theirs"], cause["fact"]) == (first, second, fact)
+    assert cause["ours"] != cause["theirs"] and remedy in cause["remedy"]
+    assert f"  {fact}: " in kvpool("explain", "-c", node.config).out
+
+
+def test_a_tag_is_meant_and_clearing_it_leaves_the_other_namespace(node, first):
+    with start(node, settings={"namespace": "canary"}) as engine:
+        saved(engine, TOKENS)
+        recorded(node, engine)
+        report = kvpool("explain", first, "canary", "-c", node.config, "--json").json
+        assert [cause["fact"] for cause in report["pairs"][0]["differences"]] == ["tag"]
+        before = node.status()["namespaces"][first]["objects"]
+        assert kvpool("clear", "canary", "-c", node.config, "--yes", "--json").json["removed"] == before > 0
+        saved(engine, TOKENS)
+        check(engine.generate(TOKENS), 192, TOKENS)
+    assert TWIN not in engine.log
+    assert node.status()["namespaces"][first]["objects"] == before
