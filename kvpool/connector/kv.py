@@ -20,6 +20,8 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
+from kvpool import plugins
+from kvpool.backend import Backend
 from kvpool.config import Settings
 from kvpool.connector.caches import Caches
 from kvpool.connector.messages import Handshake, Reports, StepJobs
@@ -30,6 +32,7 @@ from kvpool.connector.startup import callers, one_message, settings_of
 from kvpool.connector.worker import Worker
 from kvpool.log import Log
 from kvpool.stats import Stats
+from kvpool.store import Client, Role
 
 log = Log(__name__)
 
@@ -39,7 +42,10 @@ _SOURCES = {"memory": CacheHitSource.HOST, "disk": CacheHitSource.DISK}
 def _settings(extra_config: Mapping[str, Any]) -> Settings:
     """For the class's own hooks, which vLLM calls in its front end before any engine process starts."""
     with one_message():
-        return settings_of(extra_config)
+        settings = settings_of(extra_config)
+        if issubclass(store := plugins.load("stores", settings.backend), Backend):
+            store(Client(settings, Role.LOOKUP))  # It checks its settings, and opens nothing yet.
+        return settings
 
 
 class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
