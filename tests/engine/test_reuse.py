@@ -1,9 +1,11 @@
 """The main job: a prefix that one engine computed comes back, and the output is the same."""
 
+import contextlib
+
 import pytest
 
 from tests.conftest import kill, servers_in
-from tests.engine.harness import Engine, check, connector, prompt, reference, saved, wait_until
+from tests.engine.harness import Engine, check, connector, prompt, reference, saved, wait_for_hit
 
 pytestmark = pytest.mark.engine
 
@@ -29,15 +31,11 @@ def test_a_restarted_engine_hits():
 
 
 def test_engines_that_start_at_once_share_one_server_and_each_others_work(runtime_dir):
-    ours, theirs = prompt(200, seed=1), prompt(200, seed=2)
-    with (
-        Engine(kv_transfer_config=connector(), wait=False) as one,
-        Engine(kv_transfer_config=connector(), wait=False) as other,
-    ):
-        saved(one.ready(), ours)
-        saved(other.ready(), theirs)
-        check(one.generate(theirs), 192, theirs)
-        check(other.generate(ours), 192, ours)
+    with contextlib.ExitStack() as stack:
+        engines = [stack.enter_context(Engine(kv_transfer_config=connector(), wait=False)) for _ in range(4)]
+        prompts = [saved(engine.ready(), prompt(70, seed)) for seed, engine in enumerate(engines, 100)]
+        for engine, tokens in zip(engines, prompts[1:] + prompts[:1], strict=True):
+            check(engine.generate(tokens), 64, tokens)
         assert len(servers_in(runtime_dir)) == 1
 
 
@@ -143,12 +141,5 @@ def test_an_engine_outlives_its_node_server_and_hits_on_a_new_one(runtime_dir):
         (server,) = servers_in(runtime_dir)
         kill(server)
         check(engine.generate(tokens), 0, tokens)
-
-        def hit():
-            engine.forget()
-            output = engine.generate(tokens)
-            assert output.tokens == reference("llama", tokens)
-            return output.pooled == 192
-
-        wait_until(hit, "a hit on the new server")
+        wait_for_hit(engine, tokens, 192)
         assert len(servers_in(runtime_dir) - {server}) == 1
