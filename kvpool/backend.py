@@ -5,13 +5,14 @@ in each object, deadlines, a circuit breaker and reconnection. So a backend may 
 hand back whatever bytes it finds.
 """
 
+import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from enum import Enum
 from typing import Annotated, Any, ClassVar
 
-from pydantic import PlainSerializer
+from pydantic import BeforeValidator, PlainSerializer
 
 from kvpool.config import Section
 from kvpool.errors import UnsupportedError
@@ -120,3 +121,6 @@ def hide_secrets(url: str) -> str:
 
 Url = Annotated[str, PlainSerializer(hide_secrets, when_used="json")]
 """A setting that is shown without its password."""
+
+PathText = Annotated[str, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)]
+"""A setting that is a path, given as text or as a `pathlib.Path`."""

@@ -16,7 +16,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
-from kvpool.backend import Backend, Read
+from kvpool.backend import Backend, PathText, Read
 from kvpool.config import Section, Size, format_size
 from kvpool.errors import ConfigError, StoreError
 from kvpool.keys import FORMAT_VERSION, NAMESPACE, NAMESPACE_BYTES, Key
@@ -33,7 +33,9 @@ log = Log(__name__)
 
 
 class DiskSettings(Section):
-    path: str = Field("", description="A directory, local or shared. It is created if need be. Required.")
+    path: PathText = Field(
+        "", description="A directory, local or shared. It is created if need be. Required."
+    )
     capacity: Annotated[Size, Field(ge=2**20)] = Field(
         100 * 2**30, description="The limit for the whole directory, however many processes use it."
     )

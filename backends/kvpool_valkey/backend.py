@@ -30,7 +30,7 @@ class ValkeyBackend(Backend):
             raise ConfigError("The valkey store needs valkey.url, such as valkey://10.0.0.1:6379.")
         if not find_spec("valkey"):
             raise ConfigError("The valkey store needs valkey-py: pip install 'kvpool[valkey]'.")
-        from valkey import ConnectionPool
+        from valkey import ConnectionPool, SSLConnection
 
         password = self.settings.password
         try:
@@ -41,6 +41,9 @@ class ValkeyBackend(Backend):
             # The adapter's deadline comes first. This one ends a call to `connect`, and one it gave up on.
             self._arguments = {"socket_timeout": client.settings.timeout + 1, **pool.connection_kwargs}
             self._arguments["protocol"] = 2
+            if pool.connection_class is SSLConnection and self._arguments.get("ssl_cert_reqs") != "none":
+                # Or valkey-py would take any trusted certificate, whoever it was issued to.
+                self._arguments.setdefault("ssl_check_hostname", True)
             self._connection_class(**self._arguments)
         except (TypeError, ValueError) as error:
             raise ConfigError(

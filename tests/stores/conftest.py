@@ -4,6 +4,7 @@ import pytest
 
 from kvpool.config import Settings
 from kvpool.store import Client, Role, open_store
+from kvpool.testing import load, make_keys, save
 from tests.stores.servers import private_network
 
 
@@ -28,3 +29,15 @@ def opened():
             return store
 
         yield opened
+
+
+def counted(stats, name):
+    """The sum of a counter since the last look."""
+    return sum(stats.take().get("counters", {}).get(name, {}).values())
+
+
+def works(store, size=4096):
+    """Whether a new prompt makes the round trip."""
+    keys = make_keys(4, size)
+    save(store, keys)
+    return all(load(store, keys))

@@ -207,3 +207,24 @@ class Valkey(Server):
         quiet = ["--save", "", "--protected-mode", "no"]
         super().__init__([program, "--bind", host.address, *listen, *quiet, *flags], host, port, start=start)
         self.url = f"{'valkeys' if tls else 'valkey'}://{self.address}"
+
+
+@contextlib.contextmanager
+def valkey_cluster():
+    """Two primaries, and a client of each."""
+    import valkey
+
+    from kvpool.testing import eventually
+
+    with contextlib.ExitStack() as stack:
+        buses = [free_port(), free_port()]
+        servers = [
+            stack.enter_context(Valkey("--cluster-enabled", "yes", "--cluster-port", bus)) for bus in buses
+        ]
+        admins = [stack.enter_context(valkey.Valkey(port=server.port)) for server in servers]
+        for number, admin in enumerate(admins):
+            admin.execute_command("CLUSTER", "SET-CONFIG-EPOCH", number + 1)
+            admin.execute_command("CLUSTER", "ADDSLOTSRANGE", 8192 * number, 8192 * number + 8191)
+        admins[0].execute_command("CLUSTER", "MEET", "127.0.0.1", servers[1].port, buses[1])
+        eventually(lambda: all(b"state:ok" in admin.execute_command("CLUSTER", "INFO") for admin in admins))
+        yield servers, admins

@@ -1,14 +1,12 @@
 """Every store of ours passes the suite that a stranger's would run, against real servers."""
 
-import contextlib
 import subprocess
 import sys
 
 import pytest
-import valkey
 
-from kvpool.testing import StoreConformance, eventually
-from tests.stores.servers import Master, StorageNode, Valkey, free_port
+from kvpool.testing import StoreConformance
+from tests.stores.servers import Master, StorageNode, Valkey, valkey_cluster
 
 
 class TestLocal(StoreConformance):
@@ -27,22 +25,6 @@ class TestValkey(StoreConformance):
     def settings():
         with Valkey() as server:
             yield {"backend": "valkey", "valkey": {"url": server.url}}
-
-
-@contextlib.contextmanager
-def valkey_cluster():
-    with contextlib.ExitStack() as stack:
-        buses = [free_port(), free_port()]
-        servers = [
-            stack.enter_context(Valkey("--cluster-enabled", "yes", "--cluster-port", bus)) for bus in buses
-        ]
-        admins = [stack.enter_context(valkey.Valkey(port=server.port)) for server in servers]
-        for number, admin in enumerate(admins):
-            admin.execute_command("CLUSTER", "SET-CONFIG-EPOCH", number + 1)
-            admin.execute_command("CLUSTER", "ADDSLOTSRANGE", 8192 * number, 8192 * number + 8191)
-        admins[0].execute_command("CLUSTER", "MEET", "127.0.0.1", servers[1].port, buses[1])
-        eventually(lambda: all(b"state:ok" in admin.execute_command("CLUSTER", "INFO") for admin in admins))
-        yield servers, admins
 
 
 @pytest.mark.slow
