@@ -1,0 +1,220 @@
+"""The lifecycle under any order of events, beside a model of what two ranks hold."""
+
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+from kvpool.config import Settings
+from kvpool.connector.encoder import lifecycle
+from kvpool.connector.encoder.entries import Manifest
+from kvpool.connector.encoder.lifecycle import ENDS, RECORD_SECONDS, Lifecycle, State
+from kvpool.connector.ledger import Ledger
+from kvpool.stats import Stats
+from kvpool.transfer import Report
+
+RANKS, BUDGET = 2, 10
+SIZES = {b"a": 3, b"b": 4, b"c": 5, b"d": 3, b"huge": 11}
+WAIT, LOOKUP, HOLD, JOB = 4, 1, 2, 8
+SETTINGS = Settings.of(
+    {
+        "lookup_timeout": LOOKUP,
+        "hold_timeout": HOLD,
+        "job_timeout": JOB,
+        "encoder": {"resident_memory": BUDGET, "wait_timeout": WAIT},
+    }
+)
+picks = st.integers(0, 7)
+mostly = st.sampled_from([True, True, True, False])
+
+
+def manifest(stem):
+    return Manifest("torch.uint8", (SIZES[stem],), bytes(16))
+
+
+class Machine(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.ledger = Ledger(RANKS)
+        self.life = Lifecycle(SETTINGS, self.ledger, Stats())
+        self.now = 0.0
+        self.claims, self.ends = [], {}
+        self.lookups, self.answered = [], []
+        self.holds, self.reports, self.unreported = {}, {}, []
+        self.idle = []
+        """The resident transfers, longest unused first."""
+
+    def states(self, but=None):
+        return [claim.state for claim in self.claims if claim is not but]
+
+    def snapshot(self):
+        transfers = {stem: transfer.state for stem, transfer in self.life.transfers.items()}
+        return self.states(), transfers, self.life.used
+
+    # Requests.
+
+    @rule(stem=st.sampled_from(list(SIZES)), waits=st.booleans(), can_encode=st.booleans())
+    def claim(self, stem, waits=False, can_encode=True):
+        claim = self.life.claim(stem, SIZES[stem], self.now, waits=waits, can_encode=can_encode)
+        assert {c.transfer for c in self.claims if not c.end and c.transfer.stem == stem} <= {claim.transfer}
+        self.claims.append(claim)
+
+    @precondition(lambda self: self.claims)
+    @rule(pick=picks, urgent=mostly)
+    def advance(self, pick, urgent=True):
+        claim, before = self.claims[~pick % len(self.claims)], list(self.idle)
+        self.life.advance(claim, self.now, urgent=urgent)
+        if evicted := [transfer for transfer in before if transfer.state in ENDS]:
+            assert evicted == before[: len(evicted)]
+            assert self.life.used + evicted[-1].size > BUDGET, "It evicted more than it had to"
+
+    @precondition(lambda self: self.claims)
+    @rule(pick=picks)
+    def cancel(self, pick):
+        claim = self.claims[~pick % len(self.claims)]
+        others = self.states(but=claim)
+        self.life.drop(claim)
+        assert claim.state in ENDS and self.states(but=claim) == others
+
+    @rule(stem=st.sampled_from(list(SIZES)), done=mostly)
+    def hit(self, stem, done):
+        """The usual order of events, which chance alone seldom completes."""
+        self.claim(stem)
+        self.step(0.2)
+        transfer = self.claims[-1].transfer
+        if transfer in self.lookups:
+            self.answer(self.lookups.index(transfer), "found")
+        self.advance(0)
+        self.step(0)
+        for report in [report for report in self.unreported if report[0] == transfer.hold]:
+            self.report(self.unreported.index(report), ok=True)
+        self.resident_items_are_listed()
+        if done:
+            self.cancel(0)
+
+    @precondition(lambda self: len(self.claims) % 8 == 7)
+    @rule()
+    def reset(self):
+        self.life.clear()
+        assert not self.life.transfers
+
+    # Time, the store and the ranks.
+
+    @rule(seconds=st.sampled_from([0, 0.2, 0.2, LOOKUP, WAIT, RECORD_SECONDS]))
+    def step(self, seconds):
+        self.now += seconds
+        due = self.life.take_lookups(self.now)
+        assert not set(due) & set(self.lookups)
+        self.lookups += due
+        releases, holds = self.life.take_jobs()
+        for hold in holds:
+            self.holds[hold.id] = hold.stem
+            self.unreported += [(hold.id, rank) for rank in range(RANKS)]
+        for job in releases:
+            del self.holds[job]  # So a hold is released once at most.
+        assert sum(SIZES[stem] for stem in self.holds.values()) == self.life.used
+        assert all(ended > self.now - RECORD_SECONDS for _, ended in self.life.records.values())
+
+    @precondition(lambda self: self.lookups)
+    @rule(pick=picks, result=st.sampled_from(["found", "found", "absent", "error"]))
+    def answer(self, pick, result):
+        transfer = self.lookups.pop(pick % len(self.lookups))
+        patient = [claim for claim in transfer.claims if self.now < (claim.producer_deadline or 0)]
+        found = manifest(transfer.stem) if result == "found" else None
+        self.life.looked_up(transfer, found, self.now, result == "error")
+        assert not any(claim.end for claim in patient if result != "error" or not claim.can_encode)
+        self.answered.append(transfer)
+
+    @precondition(lambda self: self.unreported)
+    @rule(pick=picks, ok=mostly)
+    def report(self, pick, ok):
+        job, rank = self.unreported.pop(pick % len(self.unreported))
+        self.reports[job, rank] = ok
+        before = self.snapshot()
+        self.ledger.record(rank, Report(job, ok))
+        assert job in self.holds or self.snapshot() == before
+
+    @precondition(lambda self: self.answered)
+    @rule(flag=st.booleans())
+    def repeat_every_event(self, flag):
+        before = self.snapshot()
+        for transfer in set(self.answered) - set(self.lookups):
+            self.life.looked_up(transfer, manifest(transfer.stem) if flag else None, self.now, not flag)
+        for (job, rank), ok in self.reports.items():
+            self.ledger.record(rank, Report(job, not ok))
+        assert self.snapshot() == before
+
+    # What always holds.
+
+    @invariant()
+    def ready_means_that_every_rank_holds_it(self):
+        for transfer in self.life.transfers.values():
+            if transfer.state in (State.READY, State.RESIDENT):
+                assert self.holds[transfer.hold] == transfer.stem
+                assert all(self.reports.get((transfer.hold, rank)) for rank in range(RANKS))
+
+    @invariant()
+    def claims_and_transfers_agree(self):
+        live = [claim for claim in self.claims if not claim.end]
+        assert all(self.life.transfers[claim.transfer.stem] is claim.transfer for claim in live)
+        for transfer in self.life.transfers.values():
+            assert transfer.claims == {claim for claim in live if claim.transfer is transfer}
+            assert transfer.state not in ENDS and (transfer.state is State.RESIDENT) != bool(transfer.claims)
+
+    @invariant()
+    def an_end_is_final(self):
+        assert all(
+            self.ends.setdefault(claim, claim.end) is claim.state for claim in self.claims if claim.end
+        )
+
+    @invariant()
+    def the_budget_is_kept(self):
+        counted = [t.size for t in self.life.transfers.values() if t.hold is not None]
+        assert sum(counted) == self.life.used <= BUDGET
+
+    @invariant()
+    def resident_items_are_listed(self):
+        resident = [t for t in self.life.transfers.values() if t.state is State.RESIDENT]
+        self.idle = [t for t in dict.fromkeys([*self.idle, *resident]) if t in resident]
+
+    def teardown(self):
+        """Even if the store and the ranks fall silent, every wait ends and nothing stays reserved."""
+        for _ in range(2 * len(SIZES)):
+            self.step(JOB)
+            for claim in self.claims:
+                self.life.advance(claim, self.now)
+        assert set(self.states()) <= {State.READY, *ENDS}
+        for claim in self.claims:
+            self.life.drop(claim)
+        assert {transfer.state for transfer in self.life.transfers.values()} <= {State.RESIDENT}
+        self.life.clear()
+        self.step(RECORD_SECONDS)
+        assert (self.holds, self.life.used, self.life.transfers, self.life.records) == ({}, 0, {}, {})
+
+
+TestLifecycle = Machine.TestCase
+TestLifecycle.settings = settings(
+    max_examples=100, stateful_step_count=50, deadline=None, suppress_health_check=list(HealthCheck)
+)
+
+
+def test_records_are_bounded_in_number():
+    life = Lifecycle(SETTINGS, Ledger(RANKS), Stats())
+    stems = [number.to_bytes(4) for number in range(lifecycle.MAX_RECORDS + 1)]
+    for stem in stems:
+        life.drop(life.claim(stem, 1, 0, waits=True, can_encode=True))
+    assert [life.state_of(stem) for stem in stems] == [None] + [State.CANCELLED] * lifecycle.MAX_RECORDS
+
+
+def test_a_long_wait_for_room_leaves_the_load_its_own_time():
+    machine = Machine()
+    for stem in (b"b", b"c", b"a"):
+        machine.hit(stem, done=False)
+    late = machine.claims[-1]
+    assert late.state is State.AVAILABLE
+    machine.cancel(1)
+    machine.step(HOLD)
+    machine.advance(0)
+    assert late.state is State.LOADING
+    machine.step(HOLD)
+    machine.advance(0)
+    assert late.state is State.EXPIRED
