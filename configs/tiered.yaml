@@ -5,7 +5,7 @@ local:
   socket: /run/kvpool/node.sock   # with a socket named, engines do not start a server themselves
   memory: 64GiB
   tiers: [disk, mooncake]         # nearest first
-  metrics_port: 9464              # /metrics and /health, on loopback
+  metrics_port: 9470              # /metrics and /health, on loopback
 disk:
   path: /var/cache/kvpool
   capacity: 1TiB

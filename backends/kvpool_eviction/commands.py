@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from decimal import Decimal
 from importlib.util import find_spec
 from pathlib import Path
@@ -53,6 +54,8 @@ def simulate(
     sizes += [_tokens_in(item, bytes_per_token) for text in capacity or () for item in _split(text)]
 
     requests = read_trace(trace, block_tokens)
+    for warning in requests.warnings:
+        print(f"Warning: {warning}", file=sys.stderr)
     everything = max(requests.distinct_tokens, block_tokens)
     sizes = sizes or [max(everything >> shift, block_tokens) for shift in range(_SWEEP_POINTS)]
     progress = Console(stderr=True)
@@ -79,6 +82,7 @@ def simulate(
         "unlimited_hit_rate": ceiling(requests),
         **(points[0] if len(points) == 1 else {}),
         "points": points,
+        "warnings": requests.warnings,
     }
     if as_json:
         print(json.dumps(report, indent=2))

@@ -14,7 +14,7 @@ def replay(trace: Trace, capacity_tokens: int) -> float:
     for keys in trace.requests:
         hit = (policy.lookup(keys) + b"\0").index(0)
         policy.touch(keys[:hit])
-        policy.insert(keys[hit:])
+        policy.insert(keys)
         hits += hit
     return hits * trace.block_tokens / trace.input_tokens
 

@@ -1,8 +1,12 @@
 """Reads a trace in Mooncake's format: one JSON object a line, with `input_length` and `hash_ids`."""
 
-import codecs
+import gzip
+import io
+import json
 import struct
-from dataclasses import dataclass, field
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
@@ -11,68 +15,104 @@ import msgspec
 from kvpool.errors import ConfigError
 from kvpool.keys import NAMESPACE_BYTES, Key, make_part, make_stem
 
-MAX_LINE_BYTES = 2**24
+MAX_LINE_CHARACTERS = 2**24
 MAX_BLOCKS = 50_000_000
 """Over all requests."""
 
+_GZIP = b"\x1f\x8b"
+_ID = struct.Struct("<Q")
+_HEAD, _SEVERAL = 0, -1
 
-class _Line(msgspec.Struct):
+
+class Request(msgspec.Struct):
     input_length: Annotated[int, msgspec.Meta(ge=0, le=2**40)]
-    hash_ids: list[int | str]
+    hash_ids: Sequence[int | str]
 
 
-@dataclass
 class Trace:
     """Each request is the keys of its complete blocks. An object's size is its number of tokens."""
 
-    block_tokens: int
-    requests: list[list[Key]] = field(default_factory=list)
-    input_tokens: int = 0
-    _keys: dict[int | str, Key] = field(default_factory=dict)
+    def __init__(self, requests: Iterable[Request], block_tokens: int) -> None:
+        self.block_tokens = block_tokens
+        self.input_tokens = 0
+        short = 0
+        numbers: dict[str, int] = {}
+        parents: dict[int, int] = {}
+        paths = []
+        for request in requests:
+            complete = request.input_length // block_tokens
+            path = [numbers.setdefault(str(name), len(numbers) + 1) for name in request.hash_ids[:complete]]
+            for parent, number in zip([_HEAD, *path], path, strict=False):
+                if parents.setdefault(number, parent) != parent:
+                    parents[number] = _SEVERAL
+            paths.append(path)
+            short += len(path) < complete
+            self.input_tokens += request.input_length
 
-    @property
-    def distinct_tokens(self) -> int:
-        return len(self._keys) * self.block_tokens
-
-    def add(self, input_length: int, hash_ids: list[int | str]) -> None:
-        keys = []
-        parent = bytes(8)
-        for name in hash_ids[: input_length // self.block_tokens]:
-            if name not in self._keys:
-                stem = make_stem(bytes(NAMESPACE_BYTES), struct.pack("<Q", len(self._keys) + 1), parent)
-                self._keys[name] = stem + make_part(self.block_tokens)
-            keys.append(self._keys[name])
-            parent = keys[-1][NAMESPACE_BYTES:]
-        self.requests.append(keys)
-        self.input_tokens += input_length
+        space, part = bytes(NAMESPACE_BYTES), make_part(block_tokens)
+        keys = {
+            number: make_stem(space, _ID.pack(number), _ID.pack(max(parent, _HEAD))) + part
+            for number, parent in parents.items()
+        }
+        self.requests: list[list[Key]] = [[keys[number] for number in path] for path in paths]
+        self.distinct_tokens = len(keys) * block_tokens
+        self.warnings = []
+        if short:
+            self.warnings.append(
+                f"{short:,} requests have too few hash_ids for their input_length, and the rest counts as "
+                f"a miss. If an id does not stand for {block_tokens} tokens, give --block-tokens."
+            )
+        if several := list(parents.values()).count(_SEVERAL):
+            self.warnings.append(
+                f"{several:,} hash_ids follow different ids in different requests. An id must stand for "
+                "the whole prefix, so an engine would hit less than this."
+            )
 
 
 def read_trace(path: Path, block_tokens: int) -> Trace:
-    trace, blocks, number = Trace(block_tokens), 0, 0
-    decoder = msgspec.json.Decoder(_Line)
     try:
-        with path.open("rb") as file:
-            while text := file.readline(MAX_LINE_BYTES + 1):
-                number += 1
-                if len(text) > MAX_LINE_BYTES:
-                    raise ValueError("it is longer than the limit of 16 MiB")
-                if not (text := text.removeprefix(codecs.BOM_UTF8).strip()):
-                    continue
-                line = decoder.decode(text)
-                if len(line.hash_ids) > line.input_length // block_tokens + 1:
-                    raise ValueError(
-                        f"{len(line.hash_ids)} blocks of {block_tokens} tokens are too many for an input of "
-                        f"{line.input_length}; give the trace's block size with --block-tokens"
-                    )
-                if (blocks := blocks + len(line.hash_ids) + 1) > MAX_BLOCKS:
-                    raise ValueError(f"the trace is over the limit of {MAX_BLOCKS:,} blocks")
-                trace.add(line.input_length, line.hash_ids)
-    except OSError as error:
-        raise ConfigError(f"Cannot read the trace {path}: {error.strerror}.") from None
-    except (msgspec.DecodeError, ValueError, RecursionError) as error:
-        raise ConfigError(
-            f"{path}, line {number}: {error}. Each line must be UTF-8 JSON with input_length and hash_ids."
-        ) from None
+        trace = Trace(_requests(path, block_tokens), block_tokens)
+    except (OSError, EOFError, zlib.error) as error:
+        problem = error.strerror if isinstance(error, OSError) and error.strerror else error
+        raise ConfigError(f"Cannot read the trace {path}: {problem}.") from None
     if not trace.input_tokens:
         raise ConfigError(f"The trace {path} has no requests with any input.")
     return trace
+
+
+def _requests(path: Path, block_tokens: int) -> Iterator[Request]:
+    decoder, blocks = msgspec.json.Decoder(Request | list[Request], strict=False), 0
+    for number, line in enumerate(_lines(path), 1):
+        try:
+            if len(line) > MAX_LINE_CHARACTERS:
+                raise ValueError(f"it is longer than the limit of {MAX_LINE_CHARACTERS:,} characters")
+            # Files that were joined have a byte-order mark at each seam.
+            line = line.strip("\ufeff\x1a \t\n")
+            found = decoder.decode(line) if line else []
+            for request in found if isinstance(found, list) else [found]:
+                if len(request.hash_ids) > request.input_length // block_tokens + 1:
+                    raise ValueError(
+                        f"{len(request.hash_ids)} blocks of {block_tokens} tokens are too many for an input "
+                        f"of {request.input_length}; give the trace's block size with --block-tokens"
+                    )
+                if (blocks := blocks + len(request.hash_ids) + 1) > MAX_BLOCKS:
+                    raise ValueError(f"the trace is over the limit of {MAX_BLOCKS:,} blocks")
+                yield request
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise ConfigError(
+                f"{path}, line {number}: {error}. Each line must be JSON with input_length and hash_ids."
+            ) from None
+        except ValueError as error:
+            raise ConfigError(f"{path}, line {number}: {error}.") from None
+
+
+def _lines(path: Path) -> Iterator[str]:
+    """In UTF-8, 16 or 32, with any line ends, gzipped or not. Other fields may hold any bytes."""
+    with ExitStack() as stack:
+        file = stack.enter_context(path.open("rb"))
+        if file.peek(2).startswith(_GZIP):
+            file = stack.enter_context(io.BufferedReader(gzip.GzipFile(fileobj=file)))
+        encoding = json.detect_encoding(file.peek(4)[:4])
+        text = stack.enter_context(io.TextIOWrapper(file, encoding, "replace"))
+        while line := text.readline(MAX_LINE_CHARACTERS + 1):
+            yield line

@@ -2,9 +2,10 @@
 // tables cost a few bytes per item and no allocation.
 #pragma once
 
+#include <sys/mman.h>
+
 #include <cstdint>
 #include <cstring>
-#include <memory>
 #include <stdexcept>
 #include <vector>
 
@@ -28,6 +29,25 @@ inline uint64_t mix(uint64_t state, uint64_t word) {
   return uint64_t(product) ^ uint64_t(product >> 64);
 }
 
+// Memory straight from the kernel, in huge pages where it has them: a large index is bound by misses of the TLB.
+template <class T>
+struct Mapped {
+  using value_type = T;
+
+  T* allocate(size_t count) {
+    void* memory = mmap(nullptr, count * sizeof(T), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED) throw std::bad_alloc();
+    madvise(memory, count * sizeof(T), MADV_HUGEPAGE);
+    return static_cast<T*>(memory);
+  }
+  void deallocate(T* memory, size_t count) { munmap(memory, count * sizeof(T)); }
+  bool operator==(const Mapped&) const { return true; }
+  bool operator!=(const Mapped&) const { return false; }
+};
+
+template <class T>
+using Array = std::vector<T, Mapped<T>>;
+
 // Items never move, and a dropped one reads as T{}. So does the item kNone.
 template <class T>
 class Slab {
@@ -37,7 +57,7 @@ class Slab {
   T& operator[](Id id) const { return pages_[id / kPage][id % kPage]; }
   Id end() const { return end_; }
   size_t size() const { return end_ - 1 - unused_.size(); }
-  size_t bytes() const { return pages_.size() * kPage * sizeof(T) + unused_.capacity() * sizeof(Id); }
+  size_t bytes() const { return end_ * sizeof(T) + unused_.capacity() * sizeof(Id); }
 
   Id add() {
     if (!unused_.empty()) {
@@ -45,7 +65,8 @@ class Slab {
       unused_.pop_back();
       return id;
     }
-    if (end_ % kPage == 0) pages_.push_back(std::make_unique<T[]>(kPage));
+    if (end_ % kPage == 0) pages_.emplace_back().reserve(kPage);
+    pages_.back().emplace_back();
     return end_++;
   }
 
@@ -55,8 +76,8 @@ class Slab {
   }
 
  private:
-  static constexpr Id kPage = 1024;
-  std::vector<std::unique_ptr<T[]>> pages_;
+  static constexpr Id kPage = 1 << 17;  // a whole number of huge pages
+  mutable std::vector<Array<T>> pages_;
   std::vector<Id> unused_;
   Id end_ = 0;
 };
@@ -127,7 +148,7 @@ class Table {
   }
 
   void grow(Slab<T>& items) {
-    std::vector<Id> old(buckets_.size() * 2);
+    Array<Id> old(buckets_.size() * 2);
     old.swap(buckets_);
     for (Id id : old) {
       while (id) {
@@ -138,7 +159,7 @@ class Table {
     }
   }
 
-  std::vector<Id> buckets_ = std::vector<Id>(64);
+  Array<Id> buckets_ = Array<Id>(64);
   size_t size_ = 0;
 };
 

@@ -52,6 +52,13 @@ Id Index::find(Id chunk, const uint8_t* part) const {
   return table_.find(objects_, mix(mix(0, chunk), load64(part)), matches);
 }
 
+void Index::prefetch(Keys keys, size_t index) const {
+  for (int step : {0, 1}) {
+    size_t ahead = index + (2 - step) * kPrefetchKeys;
+    if (ahead < count(keys)) policy_.prefetch(key_at(keys, ahead), step);
+  }
+}
+
 // Calls visit(index, object) for each key that has an object.
 template <class Visit>
 void Index::for_each(Keys keys, Visit visit) {
@@ -59,14 +66,11 @@ void Index::for_each(Keys keys, Visit visit) {
   Id chunk = kNone, object = kNone;
   for (size_t i = 0; i < total; ++i) {
     const uint8_t *key = key_at(keys, i), *part = key + kStemBytes;
-    for (int step : {0, 1}) {
-      size_t ahead = i + (2 - step) * kPrefetchKeys;
-      if (ahead < total && std::memcmp(key_at(keys, ahead), key_at(keys, ahead - 1), kNameBytes)) {
-        policy_.prefetch(key_at(keys, ahead), step);
-      }
-    }
     bool same_chunk = i && !std::memcmp(key, key - kKeyBytes, kNameBytes);
-    if (!same_chunk) chunk = policy_.find(key);
+    if (!same_chunk && !(chunk = policy_.find_after(chunk, key))) {
+      prefetch(keys, i);
+      chunk = policy_.find(key);
+    }
     // The parts of a chunk are mostly read in the order in which they were written.
     Id next = same_chunk ? objects_[object].siblings.next : kNone;
     object = next && load64(objects_[next].part) == load64(part) ? next : find(chunk, part);
@@ -114,9 +118,10 @@ Loan Index::reserve(Keys keys, bool has_copies) {
   std::vector<Id> chunks(loan.offsets.size());
   policy_.begin();
   for (size_t i = 0; i < chunks.size(); ++i) {
+    prefetch(keys, i);
     chunks[i] = policy_.to_write(key_at(keys, i), group_of(space_of(key_at(keys, i))));
   }
-  contents_.resize(policy_.end());
+  while (contents_.end() < policy_.end()) contents_.add();
   policy_.refresh();
   for (size_t i = 0; i < chunks.size(); ++i) {
     const uint8_t* key = key_at(keys, i);
@@ -389,7 +394,7 @@ uint64_t Index::bytes_of(std::string_view space) const {
 }
 
 size_t Index::bytes() const {
-  return policy_.bytes() + objects_.bytes() + table_.bytes() + contents_.capacity() * sizeof(Contents) +
+  return policy_.bytes() + objects_.bytes() + table_.bytes() + contents_.bytes() +
          (allocator_ ? allocator_->bytes() : 0);
 }
 

@@ -105,6 +105,7 @@ class Index {
     bool pinned = false;
   };
 
+  void prefetch(Keys keys, size_t index) const;
   template <class Visit>
   void for_each(Keys keys, Visit visit);
   Id find(Id chunk, const uint8_t* part) const;
@@ -130,8 +131,8 @@ class Index {
   std::optional<Allocator> allocator_;
   Slab<Object> objects_;
   Table<Object, &Object::chain, &Object::hash> table_;
-  std::vector<Contents> contents_ = std::vector<Contents>(1);  // by chunk
-  std::vector<Rule> rules_ = std::vector<Rule>(1);             // by the policy's group
+  Slab<Contents> contents_;                         // by chunk
+  std::vector<Rule> rules_ = std::vector<Rule>(1);  // by the policy's group
   Spaces spaces_;
   Usage usage_;
   std::string gone_;

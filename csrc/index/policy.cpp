@@ -12,7 +12,7 @@ constexpr double kTolerance = 0.0095;
 constexpr double kOpeningChunks = 32;
 // How far back the history and the rivals' scores reach, in capacities.
 constexpr uint64_t kMemory = 16;
-// The history may hold this many chunks, or three for every two resident objects if that is more.
+// The history may hold this many chunks, or one for each resident object if that is more.
 constexpr size_t kSmallHistory = 1 << 16;
 
 // The rivals' weights by level: LRU; then 1 plus the level; then that times 32 or 4 from each level on.
@@ -53,6 +53,11 @@ uint16_t Policy::add_group(bool pinned) {
 Id Policy::find(const uint8_t* stem) const {
   return by_name_.find(chunks_, hash_name(stem),
                        [&](const Chunk& chunk) { return !std::memcmp(chunk.stem, stem, kNameBytes); });
+}
+
+Id Policy::find_after(Id parent, const uint8_t* stem) const {
+  Id id = chunks_[parent].by_level.prev;
+  return std::memcmp(chunks_[id].stem, stem, kNameBytes) ? kNone : id;
 }
 
 void Policy::prefetch(const uint8_t* stem, int step) const {
@@ -259,7 +264,7 @@ void Policy::forget(Id id) {
 }
 
 void Policy::trim_history(size_t objects) {
-  size_t most = std::max(kSmallHistory, objects + objects / 2);
+  size_t most = std::max(kSmallHistory, objects);
   while (evicted_count_ > most || evicted_bytes_ / kMemory > capacity_) forget(evicted_.first);
 }
 

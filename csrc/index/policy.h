@@ -52,6 +52,8 @@ class Policy {
   Id end() const { return chunks_.end(); }
 
   Id find(const uint8_t* stem) const;
+  // A shortcut that may fail: a prompt's chunks lie side by side in the history, as it was last used.
+  Id find_after(Id parent, const uint8_t* stem) const;
   Id parent_of(Id id);
   // Starts to load what `find` will read: step 0 well ahead, and step 1 shortly before.
   void prefetch(const uint8_t* stem, int step) const;

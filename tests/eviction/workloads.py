@@ -3,7 +3,7 @@
 import itertools
 import random
 
-from kvpool_eviction.trace import Trace
+from kvpool_eviction.trace import Request, Trace
 
 BLOCK = 512
 WORKLOADS = {}
@@ -16,11 +16,11 @@ def workload(function):
 
 def generate(name, blocks, seed=0):
     """A trace of about this many blocks in all."""
-    trace, ids = Trace(BLOCK), itertools.count()
-    for request in WORKLOADS[name](random.Random(seed), lambda count: list(itertools.islice(ids, count))):
-        trace.add(len(request) * BLOCK, request)
-        if trace.input_tokens >= blocks * BLOCK:
-            return trace
+    requests, ids = [], itertools.count()
+    for path in WORKLOADS[name](random.Random(seed), lambda count: list(itertools.islice(ids, count))):
+        requests.append(Request(len(path) * BLOCK, path))
+        if (blocks := blocks - len(path)) <= 0:
+            return Trace(requests, BLOCK)
 
 
 def zipf(rng, items, skew=1.0):
@@ -142,12 +142,21 @@ def branching_agents(rng, new):
 
 @workload
 def short_and_huge(rng, new):
-    for document in zipf(rng, [new(rng.choice([1, 1, 2, 3, 150])) for _ in range(100)], 0.7):
-        yield document
+    yield from zipf(rng, [new(rng.choice([1, 1, 2, 3, 150])) for _ in range(100)], 0.7)
+
+
+@workload
+def overlapping_windows(rng, new):
+    """Its ids do not stand for prefixes, as in a trace that was made up carelessly."""
+    blocks = new(400)
+    for start in itertools.cycle(range(0, 390, 3)):
+        yield blocks[start : start + 8]
 
 
 @workload
 def everything_in_turn(rng, new):
-    sources = [make(rng, new) for make in WORKLOADS.values() if make is not everything_in_turn]
+    sources = [
+        make(rng, new) for make in WORKLOADS.values() if make not in (everything_in_turn, overlapping_windows)
+    ]
     while True:
         yield from itertools.islice(rng.choice(sources), rng.randint(30, 400))

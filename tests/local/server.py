@@ -106,7 +106,7 @@ def settled(store, **expected):
     def quiet():
         status = store.status()
         assert status["free"] + status["used"] + status["reserved"] == status["capacity"]
-        return (dict(reserved=0, leased=0, leases=0) | expected).items() <= status.items() and status
+        return ({"reserved": 0, "leased": 0, "leases": 0} | expected).items() <= status.items() and status
 
     return eventually(quiet)
 

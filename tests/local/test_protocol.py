@@ -42,9 +42,14 @@ def test_the_bytes_of_version_1_are_still_served(server):
     with connect(server) as raw:
         op, welcome = exchange(raw, b"KV\x01\x01\x12\0\0\0\x82\xa6client\xa2v1\xa5later\xc3")
         assert op == 128
-        assert msgspec.msgpack.decode(welcome).keys() >= set(
-            "server pid capacity tiers settings cursor".split()
-        )
+        assert msgspec.msgpack.decode(welcome).keys() >= {
+            "server",
+            "pid",
+            "capacity",
+            "tiers",
+            "settings",
+            "cursor",
+        }
         for request, answer in [
             (b"\x02\x30\0\0\0" + key, b"\0"),  # exists
             (b"\x04\x30\0\0\0" + key, struct.pack("q", -1)),  # acquire
@@ -112,19 +117,21 @@ def test_random_messages_leave_the_server_serving(server):
             message[rng.randrange(len(message))] = rng.choice([0, 1, 255, rng.randrange(256)])
         return b"" if message[3] == Op.STOP else message
 
-    answers = set()
+    answers = []
     for _ in range(1500):
         with connect(server) as raw, suppress(OSError, struct.error):
             message = mutated(HELLO)
             while (
                 len(message) >= HEADER.size and HEADER.unpack_from(message)[3] <= len(message) - HEADER.size
             ):
-                answers.add(exchange(raw, message)[0])
+                answers.append(exchange(raw, message)[0])
+                if answers[-1] == Op.ERROR:
+                    break
                 body = rng.choice([b"", rng.randbytes(rng.choice([8, 12, 48, 50])), *[None] * 3])
                 op = rng.choice(ops[1:6] if rng.random() < 0.8 else ops)
                 message = mutated(frame(op, b"".join(rng.choices(keys, k=5)) if body is None else body))
             raw.sendall(message)
-    assert answers == {Op.OK, Op.ERROR}
+    assert answers.count(Op.OK) > 1000 < answers.count(Op.ERROR)
     assert all(load(store, kept))
     store.release(loan)
     assert settled(store)["objects"] > 4

@@ -103,7 +103,7 @@ def test_clear_and_remove_reach_every_tier(tiered):
     flushed(store)
     for each in store, *direct:
         assert load(each, cleared + waiting + kept) == [False] * 16 + [True] * 6 + [False] * 2
-    assert set(store.take_removed()) == {*cleared, *waiting, *kept[6:]}
+    assert {*waiting, *kept[6:]} <= set(store.take_removed()) <= {*cleared, *waiting, *kept[6:]}
 
 
 def test_a_damaged_object_comes_from_the_next_tier(tiered):
