@@ -10,51 +10,86 @@
 namespace kvpool {
 namespace {
 
+// One core is limited by how many cache misses it can have outstanding. The hardware prefetcher adds to that
+// number for each page that is being read, so the runs are walked in several strands at once. A scout reads
+// ahead of each strand, from one run into the next, where the hardware cannot guess.
 constexpr size_t kLine = 64;
-constexpr size_t kLookAhead = 8192;
+constexpr size_t kStrands = 4;
+constexpr size_t kTurnBytes = 512;
+constexpr size_t kBytesAhead = 1024;
 
-// Reads ahead of the copy, from one run into the next, where the processor's own prefetcher cannot guess.
-class Scout {
+// A place in a list of runs.
+class Cursor {
 public:
-    explicit Scout(const std::vector<Run>& runs) : next_(runs.data()), last_(next_ + runs.size()) {
-        for (size_t done = 0; done < kLookAhead; done += kLine) step();
+    Cursor() = default;
+    Cursor(const Run* run, size_t skipped) {
+        for (; skipped >= run->size; ++run) skipped -= run->size;
+        run_ = run, rest_ = *run;
+        take(skipped);
     }
 
-    void step() {
-        if (left_ <= 0) {
-            if (next_ == last_) return;
-            at_ = reinterpret_cast<uintptr_t>(next_->from);
-            left_ = static_cast<ptrdiff_t>(next_++->size);
-        }
-        __builtin_prefetch(reinterpret_cast<const void*>(at_), 0, 2);
-        at_ += kLine;
-        left_ -= kLine;
+    // How many bytes follow in one piece. The list must not have ended.
+    size_t contiguous() {
+        if (!rest_.size) rest_ = *++run_;
+        return rest_.size;
+    }
+
+    Run take(size_t size) {
+        const Run taken{rest_.from, rest_.to, size};
+        rest_ = {rest_.from + size, rest_.to + size, rest_.size - size};
+        return taken;
     }
 
 private:
-    const Run *next_, *last_;
-    uintptr_t at_ = 0;
-    ptrdiff_t left_ = 0;
+    const Run* run_;
+    Run rest_;
 };
+
+// Copies the ends of runs that fill no whole line of the target, drops them from the list, and sums the rest.
+size_t trim_to_lines(std::vector<Run>& runs) {
+    size_t bytes = 0, kept = 0;
+    for (auto [from, to, size] : runs) {
+        const size_t head = std::min(size, -reinterpret_cast<uintptr_t>(to) % kLine);
+        const size_t tail = (size - head) % kLine, body = size - head - tail;
+        if (head) std::memcpy(to, from, head);
+        if (tail) std::memcpy(to + head + body, from + head + body, tail);
+        if (body) runs[kept++] = {from + head, to + head, body};
+        bytes += body;
+    }
+    runs.resize(kept);
+    return bytes;
+}
 
 // `Line::copy` writes one whole, aligned cache line.
 template <class Line>
-[[gnu::always_inline]] inline void move_lines(const std::vector<Run>& runs) {
-    Scout scout(runs);
-    for (auto [from, to, size] : runs) {
-        if (size_t head = std::min(size, -reinterpret_cast<uintptr_t>(to) % kLine)) {
-            std::memcpy(to, from, head);
-            from += head, to += head, size -= head;
+[[gnu::always_inline]] inline void advance(Cursor& strand, Cursor& scout, size_t bytes) {
+    while (bytes) {
+        const size_t size = std::min({bytes, strand.contiguous(), scout.contiguous()});
+        const Run piece = strand.take(size), ahead = scout.take(size);
+        for (size_t at = 0; at < size; at += kLine) {
+            __builtin_prefetch(ahead.from + at);
+            Line::copy(piece.from + at, piece.to + at);
         }
-        for (; size >= kLine; from += kLine, to += kLine, size -= kLine) {
-            scout.step();
-            Line::copy(from, to);
-        }
-        if (size) {
-            scout.step();
-            std::memcpy(to, from, size);
-        }
+        bytes -= size;
     }
+}
+
+template <class Line>
+[[gnu::always_inline]] inline void move_lines(std::vector<Run>& runs) {
+    const size_t bytes = trim_to_lines(runs);
+    if (!bytes) return;
+    // The last bytes are left out of the strands, so that no scout leaves the list.
+    const size_t turns = bytes > kBytesAhead ? (bytes - kBytesAhead) / (kStrands * kTurnBytes) : 0;
+    const size_t per_strand = turns * kTurnBytes;
+    Cursor strands[kStrands], scouts[kStrands];
+    for (size_t i = 0; turns && i < kStrands; ++i) {
+        strands[i] = Cursor(runs.data(), i * per_strand);
+        scouts[i] = Cursor(runs.data(), i * per_strand + kBytesAhead);
+    }
+    for (size_t turn = 0; turn < turns; ++turn)
+        for (size_t i = 0; i < kStrands; ++i) advance<Line>(strands[i], scouts[i], kTurnBytes);
+    Cursor rest(runs.data(), kStrands * per_strand), beside = rest;
+    advance<Line>(rest, beside, bytes - kStrands * per_strand);
 }
 
 struct Portable {
@@ -78,7 +113,7 @@ struct Avx2 {
     }
 };
 
-[[gnu::target("avx2"), gnu::flatten]] void move_avx2(const std::vector<Run>& runs) { move_lines<Avx2>(runs); }
+[[gnu::target("avx2"), gnu::flatten]] void move_avx2(std::vector<Run>& runs) { move_lines<Avx2>(runs); }
 #endif
 
 }  // namespace
@@ -95,7 +130,7 @@ const std::vector<Stores>& available_stores() {
     return available;
 }
 
-void move(const std::vector<Run>& runs, [[maybe_unused]] Stores stores) {
+void move(std::vector<Run>& runs, [[maybe_unused]] Stores stores) {
 #if defined(__x86_64__)
     if (stores != Stores::portable) {
         stores == Stores::avx2 ? move_avx2(runs) : move_lines<Sse2>(runs);

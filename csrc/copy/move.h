@@ -22,7 +22,7 @@ enum class Stores {
 // The kinds that this processor has, slowest first.
 const std::vector<Stores>& available_stores();
 
-// No two runs may overlap. When this returns, the bytes are ordered like ordinary stores of this thread.
-void move(const std::vector<Run>& runs, Stores stores);
+// Uses the list up. No two runs may overlap. On return, the bytes are ordered like this thread's other stores.
+void move(std::vector<Run>& runs, Stores stores);
 
 }  // namespace kvpool

@@ -116,7 +116,7 @@ void Plan::list_runs(const Transfer& transfer, int64_t chunk, const Layer& layer
         const int64_t block = transfer.blocks[chunk * blocks_per_object_ + column];
         if (block == kSkip) continue;
         for (const Walk& walk : layer.walks) {
-            const auto [a, b, c] = walk.axes;
+            const Axis a = walk.axes[0], b = walk.axes[1], c = walk.axes[2];
             const size_t width = walk.width;
             uint8_t* const page = walk.base + block * walk.block_stride;
             const int64_t start = layer.offset + column * layer.block_bytes + walk.offset;
@@ -124,7 +124,7 @@ void Plan::list_runs(const Transfer& transfer, int64_t chunk, const Layer& layer
                 for (int64_t j = 0; j < b.extent; ++j)
                     for (int64_t k = 0; k < c.extent; ++k) {
                         auto along = [&](int64_t Axis::*stride) {
-                            return i * walk.axes[0].*stride + j * walk.axes[1].*stride + k * walk.axes[2].*stride;
+                            return i * a.*stride + j * b.*stride + k * c.*stride;
                         };
                         const int64_t object = objects[along(&Axis::shard_stride)];
                         if (object < 0) continue;
