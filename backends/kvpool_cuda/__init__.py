@@ -1,5 +1,6 @@
 """Copies for NVIDIA GPUs, and for AMD GPUs, which torch also calls `cuda`."""
 
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,10 +17,13 @@ from kvpool_cuda.kernel import TritonRepacker
 
 class CudaDevice(AcceleratorDevice):
     repacker = TritonRepacker
+    direct_bytes = 512 << 10  # The kernel costs so little that only long runs are better off without it.
+    stream_priority = -1  # The kernel is brief, and the link idles while it waits behind the model's.
 
     def __init__(self, sections: Sequence[Section], module: Any = None) -> None:
         self._driver = None if torch.version.hip else Driver()
         self.batched = self._driver is not None and self._driver.has_batches
+        self._model_thread = threading.current_thread()
         super().__init__(sections, module)
 
     def pin(self, memory: NDArray[np.uint8]) -> None:
@@ -38,3 +42,5 @@ class CudaDevice(AcceleratorDevice):
         super().enter_thread()
         # The driver's calls need the device's context bound to this thread, which takes a runtime call.
         self.module.mem_get_info(self.device)
+        if self._driver and threading.current_thread() is not self._model_thread:
+            self._driver.ignore_captures()

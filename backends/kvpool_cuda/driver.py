@@ -1,4 +1,4 @@
-"""The one call of NVIDIA's driver that torch does not offer: many copies at once."""
+"""The calls of NVIDIA's driver that torch does not offer."""
 
 import ctypes
 from ctypes import POINTER, byref, c_int, c_size_t, c_uint, c_void_p
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from kvpool.errors import KVPoolError
 
 _IN_STREAM_ORDER = 1  # CU_MEMCPY_SRC_ACCESS_ORDER_STREAM
+_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 class _Attributes(ctypes.Structure):
@@ -19,8 +20,9 @@ class _Attributes(ctypes.Structure):
 
 class Driver:
     def __init__(self, library: str = "libcuda.so.1") -> None:
+        self._library = ctypes.CDLL(library)
         # Drivers have this symbol from CUDA 12.8 on. CUDA 13 adds a _v2 and keeps this one as it was.
-        self._copy = getattr(ctypes.CDLL(library), "cuMemcpyBatchAsync", None)
+        self._copy = getattr(self._library, "cuMemcpyBatchAsync", None)
         if self._copy is not None:
             arrays, sizes = [c_void_p] * 3, POINTER(c_size_t)
             self._copy.argtypes = [*arrays, c_size_t, POINTER(_Attributes), sizes, c_size_t, sizes, c_void_p]
@@ -28,6 +30,11 @@ class Driver:
     @property
     def has_batches(self) -> bool:
         return self._copy is not None
+
+    def ignore_captures(self) -> None:
+        """Otherwise this thread's waits and pinning would break a graph that another thread is capturing."""
+        status = self._library.cuThreadExchangeStreamCaptureMode(byref(c_int(_RELAXED)))
+        _check("cuThreadExchangeStreamCaptureMode", status)
 
     def copy_batch(
         self, targets: NDArray[np.int64], sources: NDArray[np.int64], sizes: NDArray[np.int64], stream: int
@@ -43,5 +50,9 @@ class Driver:
             byref(c_size_t()),  # receives the index of a copy that fails
             stream,
         )
-        if status:
-            raise KVPoolError(f"cuMemcpyBatchAsync failed with CUDA error {status}.")
+        _check("cuMemcpyBatchAsync", status)
+
+
+def _check(call: str, status: int) -> None:
+    if status:
+        raise KVPoolError(f"{call} failed with CUDA error {status}.")

@@ -1,5 +1,7 @@
 """Moves a wave between the cache and a staging buffer in one Triton launch, for any layers and strides."""
 
+from collections.abc import Callable
+from functools import partial
 from itertools import accumulate
 from math import gcd
 
@@ -49,6 +51,8 @@ def repack(  # type: ignore[no-untyped-def]
 
 
 class TritonRepacker(Repacker):
+    stretch = 1 << 40  # whole objects, for the fewest and longest copies
+
     def __init__(self, section: Section) -> None:
         self.section = section
         regions = [region for layer in section.layers for region in layer.regions]
@@ -68,18 +72,23 @@ class TritonRepacker(Repacker):
         self._first = [0, *accumulate(len(layer.regions) for layer in section.layers)]
 
     def warm_up(self, slot: Slot) -> None:
-        self._launch(slot, self._table[:1], np.array([[SKIP, 0, 0, 0]]), [False, True])
+        launch = self._upload(slot, self._table[:1], np.array([[SKIP, 0, 0, 0]]))
+        launch(False)
+        launch(True)
 
-    def run(self, slot: Slot, wave: Wave, to_cache: bool) -> None:
+    def prepare(self, slot: Slot, wave: Wave, to_cache: bool) -> Callable[[], None]:
         regions = self._table[self._first[wave.layers.start] : self._first[wave.layers.stop]]
         origin = slot.staging.data_ptr() - self.section.layer_offsets[wave.layers.start]
         items = np.stack([wave.block, wave.shard, origin + wave.staged, wave.column], axis=1)
-        self._launch(slot, regions, items, [to_cache])
+        return partial(self._upload(slot, regions, items), to_cache)
 
-    def _launch(self, slot: Slot, regions: Ints, items: Ints, directions: list[bool]) -> None:
+    def _upload(self, slot: Slot, regions: Ints, items: Ints) -> Callable[[bool], None]:
         tables = slot.upload(np.concatenate([regions.ravel(), items.ravel()]))
         tiles = -(-int(regions[:, 10].max()) // TILE)
-        for to_cache in directions:
+
+        def launch(to_cache: bool) -> None:
             repack[len(items) * tiles, len(regions)](
                 tables, tables[regions.size :], tiles, to_cache, self.unit, WORDS[self.unit], TILE
             )
+
+        return launch

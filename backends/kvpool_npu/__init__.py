@@ -13,6 +13,7 @@ from kvpool.accelerator import AcceleratorDevice, Slot
 from kvpool.accelerator.waves import Ints
 from kvpool.errors import UnsupportedError
 from kvpool.layout import Section
+from kvpool.store import Arena
 
 MAX_BATCH = 2047
 """The most copies in one call that vllm-ascend itself trusts the driver with."""
@@ -27,6 +28,14 @@ class NpuDevice(AcceleratorDevice):
             import_module("vllm_ascend.vllm_ascend_C")  # registers the operators
         self.batched = hasattr(torch.ops._C_ascend, "swap_blocks_batch")
         super().__init__(sections, module)
+
+    def attach(self, arena: Arena) -> None:
+        super().attach(arena)
+        with suppress(ImportError):
+            from vllm_ascend.cpu_binding import register_pinned_host_memory
+
+            # Or each rank in turn would migrate the whole pool, which it has mapped, to its own NUMA node.
+            register_pinned_host_memory()
 
     def pin(self, memory: NDArray[np.uint8]) -> None:
         if not hasattr(torch.ops._C_ascend, "supports_eccpu_offload"):

@@ -25,7 +25,10 @@ from kvpool.accelerator.waves import MAX_ITEMS, Ints, PageRuns, Runs, Wave, wave
 from kvpool.device import Copy, Device
 from kvpool.errors import KVPoolError
 from kvpool.layout import Section
+from kvpool.log import Log
 from kvpool.store import Arena
+
+log = Log(__name__)
 
 
 @dataclass(eq=False)
@@ -36,15 +39,17 @@ class _Flight:
 
 
 class AcceleratorDevice(Device):
-    slot_bytes = 16 << 20
+    slot_bytes = 32 << 20
+    """One slot keeps the link busy while Python refills the other, so it must take longer than that."""
     slots_per_direction = 2
+    stream_priority = 0
     piece_bytes = 32 << 20
     """How much is pinned at a time. It bounds how long the model can wait for the driver's lock."""
     direct_bytes = 64 << 10
     """Where a section's runs are this long on average, batched DMA takes them straight from the cache."""
     repacker: type[Repacker] = Repacker
     batched = False
-    """Whether `copy_batch` works."""
+    """Whether the plug-in has a `copy_batch`. It is tried once at start-up, and not used if that fails."""
 
     def __init__(self, sections: Sequence[Section], module: Any = None) -> None:
         """`module` has the device's streams and events, as `torch.cuda` does."""
@@ -55,23 +60,19 @@ class AcceleratorDevice(Device):
         self._lock = threading.Lock()  # guards the three below
         self._pins: dict[Arena, Pins] = {}
         self._serving = self._closed = False
-        self._direct = {s: PageRuns.of(s, self.direct_bytes) if self.batched else None for s in sections}
-        self._repackers = {s: self.repacker(s) for s in sections if self._direct[s] is None}
         layers = [(section, layer) for section in sections for layer in section.layers]
         self._room = max(self.slot_bytes, *(s.blocks_per_object * layer.block_bytes for s, layer in layers))
         items = max(MAX_ITEMS, *(section.blocks_per_object for section in sections))
         words = 4 * items + 16 * sum(len(layer.regions) for _, layer in layers)
-        pin = self.device.type != "cpu"
         slots = [
-            Slot(self.module, self.device, self._room, words, pin)
+            Slot(self.module, self.device, self._room, words, self.stream_priority)
             for _ in range(2 * self.slots_per_direction)
         ]
         # The allocator may have handed us memory that work queued on the model's stream still uses.
         self.wait(self._record())
-        for repacker in self._repackers.values():
-            with self.module.stream(slots[0].stream):
-                repacker.warm_up(slots[0])
-            slots[0].drain()
+        self.batched = self.batched and self._batches_work(slots[0])
+        self._direct = {s: PageRuns.of(s, self.direct_bytes) if self.batched else None for s in sections}
+        self._repackers = {s: self._warm_repacker(s, slots[0]) for s in sections if self._direct[s] is None}
         self._free: dict[bool, SimpleQueue[Slot | None]] = {False: SimpleQueue(), True: SimpleQueue()}
         for index, slot in enumerate(slots):
             self._free[index % 2 == 0].put(slot)
@@ -131,6 +132,43 @@ class AcceleratorDevice(Device):
         for arena_pins in pins:
             arena_pins.stop()
 
+    def _batches_work(self, slot: Slot) -> bool:
+        """A driver can export the call and still refuse it, as in some virtual machines."""
+        size, bounce = np.array([64]), slot.bounce.numpy()
+        bounce[:128] = np.arange(128)
+        host, device = np.array([slot.bounce.data_ptr()]), np.array([slot.staging.data_ptr()])
+        try:
+            for targets, sources, to_device in (device, host, True), (host + size, device, False):
+                with self.module.stream(slot.stream):
+                    self.copy_batch(slot, targets, sources, size, to_device)
+                slot.drain()
+            if not np.array_equal(bounce[:64], bounce[64:128]):
+                raise KVPoolError("the bytes did not arrive")
+        except Exception as error:
+            log.warning(
+                "Batched copies do not work here (%s). kvpool uses single ones, which are slower.", error
+            )
+            return False
+        return True
+
+    def _warm_repacker(self, section: Section, slot: Slot) -> Repacker:
+        def warm(kind: type[Repacker]) -> Repacker:
+            repacker = kind(section)
+            try:
+                with self.module.stream(slot.stream):
+                    repacker.warm_up(slot)
+            finally:
+                slot.drain()
+            return repacker
+
+        try:
+            return warm(self.repacker)
+        except Exception as error:
+            if self.repacker is Repacker:
+                raise
+            log.warning("kvpool could not build its copy kernel (%s). Plain torch copies are slower.", error)
+            return warm(Repacker)
+
     def _record(self) -> object:
         event = self.module.Event(blocking=True)
         event.record(self.module.current_stream(self.device))
@@ -171,8 +209,9 @@ class AcceleratorDevice(Device):
         # On the host, not in a stream: a copy that waits for a forward pass must not keep a slot from others.
         self.wait(after)
         flights: deque[_Flight] = deque()
+        repacker = self._repackers.get(copy.section)
         try:
-            for wave in waves(copy, self._room):
+            for wave in waves(copy, self._room, repacker.stretch if repacker else self._room):
                 pins = self._pins_of(copy.arena)
                 flights.append(_Flight(self._borrow(flights, copy.arena, to_device)))
                 self._launch(flights[-1], wave, copy.arena, pins, to_device)
@@ -203,11 +242,13 @@ class AcceleratorDevice(Device):
         if bounced and to_device:
             _bounce(bounced, slot, arena, to_device)
         with self.module.stream(slot.stream):
-            if not direct and not to_device:
-                self._repackers[wave.section].run(slot, wave, to_cache=False)
+            # The table goes first. Behind the wave, it could wait for the other slot's wave as well.
+            repack = None if direct else self._repackers[wave.section].prepare(slot, wave, to_device)
+            if repack and not to_device:
+                repack()
             self._cross(runs, pinned, slot, arena, to_device)
-            if not direct and to_device:
-                self._repackers[wave.section].run(slot, wave, to_cache=True)
+            if repack and to_device:
+                repack()
         if not to_device:
             flight.unbounce = bounced
 

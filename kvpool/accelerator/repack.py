@@ -1,6 +1,7 @@
 """Moves a wave between the cache and a staging buffer, on the device, with plain torch operations."""
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from math import gcd
 
 import numpy as np
@@ -26,6 +27,9 @@ class Repacker:
     view. That is slow, and writing such a copy back would undo what the model wrote meanwhile.
     """
 
+    stretch = 512 << 10
+    """How much of each object a wave should take. Every layer costs calls here, so it takes few layers."""
+
     def __init__(self, section: Section) -> None:
         self.section = section
         self._layers = [
@@ -33,11 +37,15 @@ class Repacker:
         ]
 
     def warm_up(self, slot: Slot) -> None:
-        """Compiles whatever `run` needs, without touching the cache."""
+        """Compiles or loads the kernels, without writing to the cache."""
+        self._run(slot, range(1), slot.upload(np.zeros(4, np.int64)), to_cache=False)
 
-    def run(self, slot: Slot, wave: Wave, to_cache: bool) -> None:
-        """Queues the work on the current stream, which is the slot's."""
+    def prepare(self, slot: Slot, wave: Wave, to_cache: bool) -> Callable[[], None]:
+        """Uploads the wave's table, and returns the call that repacks. Both queue on the slot's stream."""
         items = slot.upload(np.concatenate([wave.block, wave.shard, wave.staged, wave.column]))
+        return partial(self._run, slot, wave.layers, items, to_cache)
+
+    def _run(self, slot: Slot, layers: range, items: torch.Tensor, to_cache: bool) -> None:
         block, shard, staged, column = items.view(4, -1, 1, 1, 1)
 
         # Cells are counted from the region's own start, so regions of one shape share their indices.
@@ -50,8 +58,8 @@ class Repacker:
             in_staging = staged // cell + column * per_column + ((pages * shape[1] + rows) * pitch + cells)
             return [in_cache.view(-1), in_staging.view(-1)]
 
-        start = self.section.layer_offsets[wave.layers.start]
-        for layer in self._layers[wave.layers.start : wave.layers.stop]:
+        start = self.section.layer_offsets[layers.start]
+        for layer in self._layers[layers.start : layers.stop]:
             for cells in layer:
                 in_cache, in_staging = indices(cells.size, cells.shape, cells.steps)
                 staging = cells.table(slot.staging[cells.offset - start :])

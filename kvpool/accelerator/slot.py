@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 
 
 class Slot:
-    def __init__(self, module: Any, device: torch.device, size: int, table_words: int, pin: bool) -> None:
-        self.stream = module.Stream(device)
+    def __init__(self, module: Any, device: torch.device, size: int, table_words: int, priority: int) -> None:
+        pin = device.type != "cpu"
+        self.stream = module.Stream(device, priority=priority)
         self._done = module.Event(blocking=True)
         self.staging = torch.empty(size, dtype=torch.uint8, device=device)
         self.bounce = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pin)

@@ -126,13 +126,17 @@ class PageRuns(NamedTuple):
         return cls(np.array(table, np.int64), first)
 
 
-def waves(copy: Copy, room: int) -> Iterator[Wave]:
-    """`room` is the size of a staging buffer, and holds at least any one layer of an object."""
+def waves(copy: Copy, room: int, stretch: int) -> Iterator[Wave]:
+    """`room` is the size of a staging buffer, and holds at least any one layer of an object.
+
+    A wave takes up to `stretch` bytes of each object, and more if that leaves room.
+    """
     section, edges = copy.section, copy.section.layer_offsets
     chunks, shards = np.nonzero((copy.offsets >= 0) & (copy.blocks != SKIP).any(axis=1, keepdims=True))
+    stretch = min(room, max(stretch, room // max(1, len(chunks))))
     start = copy.layers.start
     while start < copy.layers.stop:
-        stop = min(copy.layers.stop, bisect_right(edges, edges[start] + room) - 1)
+        stop = min(copy.layers.stop, max(start + 1, bisect_right(edges, edges[start] + stretch) - 1))
         span = edges[stop] - edges[start]
         count = max(1, min(room // span, MAX_ITEMS // section.blocks_per_object))
         for first in range(0, len(chunks), count):

@@ -35,7 +35,7 @@ class Simulator:
         self.dma_bytes = 0
         """How much went straight to or from an arena."""
 
-    def Stream(self, device=None):
+    def Stream(self, device=None, priority=0):
         self.streams.append(Stream(self))
         return self.streams[-1]
 

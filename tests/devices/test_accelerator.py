@@ -5,12 +5,14 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 
 from kvpool.accelerator import AcceleratorDevice, Slot
+from kvpool.accelerator.waves import waves
 from kvpool.errors import KVPoolError
 from kvpool.torch_device import TorchDevice
 from kvpool_cpu import CpuDevice
@@ -26,6 +28,7 @@ def section():
 @pytest.fixture(params=MODES)
 def device(request, section):
     with closing(SimulatedDevice([section], **MODES[request.param])) as device:
+        assert device.batched == (request.param != "plain")
         yield device
     assert not device.module.pinned and not device.module.violations
 
@@ -227,6 +230,19 @@ def test_closing_waits_for_the_copy_in_flight_and_refuses_the_next(device, secti
         copying.result(60), closed.result(60)
     with pytest.raises(KVPoolError, match="closed"):
         device.gather(copy)
+
+
+@pytest.mark.parametrize("fault", [RuntimeError("not supported"), None], ids=["refused", "ignored"])
+def test_a_driver_whose_batches_do_not_work_gets_single_copies(section, fault):
+    with closing(SimulatedDevice([section], **MODES["direct"], copy_batch=Mock(side_effect=fault))) as device:
+        assert not device.batched
+        check(device, copy_of(section, range(16)), to_cache=True)
+
+
+def test_plain_repacking_takes_few_layers_of_many_objects_at_a_time():
+    section = section_of([Shape(1, 1, (64,))] * 8, num_blocks=8, shards=1)
+    cut = [(wave.layers, len(wave.block)) for wave in waves(copy_of(section, range(8)), 2048, stretch=64)]
+    assert cut == [(range(4), 8), (range(4, 8), 8)]
 
 
 def test_an_object_larger_than_the_staging_buffer_goes_in_ranges_of_layers():

@@ -1,7 +1,9 @@
 """The Ascend plug-in on a simulated device, with caches shaped as vllm-ascend builds them."""
 
+import sys
 from contextlib import closing, contextmanager
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ from kvpool.layout import Section, opaque_layer
 from kvpool_cpu import CpuDevice
 from kvpool_npu import NpuDevice
 from tests.devices import ascend_caches as ascend
-from tests.devices.reference import Shape, check, copy_of, section_of
+from tests.devices.reference import Shape, arena_of, check, copy_of, section_of
 from tests.devices.round_trips import ASCEND, GQA, check_across_engines, check_opaque
 from tests.devices.simulated import Simulator
 
@@ -44,6 +46,7 @@ def open_npu(section, operators=True):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.ops, "_C_ascend", npu if operators else SimpleNamespace())
         with closing(NpuDevice([section], npu)) as device:
+            npu.batches.clear()
             yield device
     assert npu.idle and not npu.pinned and not npu.violations
 
@@ -77,6 +80,13 @@ def test_whole_pages_go_straight_to_pinned_memory_in_one_batch():
         check(device, copy, to_cache=True)
     assert [direction for direction, _ in device.module.batches] == [1, 0]
     assert all(131072 in sizes and 16384 in sizes for _, sizes in device.module.batches)
+
+
+def test_vllm_ascend_is_told_not_to_migrate_the_pool(monkeypatch):
+    monkeypatch.setitem(sys.modules, "vllm_ascend.cpu_binding", binding := Mock())
+    with open_npu(section_of([Shape(1, 1, (32,))], num_blocks=1, shards=1)) as device:
+        device.attach(arena_of(4096))
+    binding.register_pinned_host_memory.assert_called_once_with()
 
 
 def test_a_batch_is_never_longer_than_the_driver_takes():

@@ -49,6 +49,8 @@ def test_the_accelerator_path_matches_numpy(mode, copy, to_cache, pinned, seed):
     simulator = Simulator(eagerness=seed / 4, seed=seed)
     simulator.pin_limit = pinned
     with closing(SimulatedDevice([copy.section], simulator, **MODES[mode])) as device:
+        for repacker in device._repackers.values():
+            repacker.stretch = 1 << 4 * seed
         device.settle(copy.arena)
         check(device, copy, to_cache)
     assert simulator.idle and not simulator.pinned and not simulator.violations

@@ -1,11 +1,15 @@
 """The CUDA plug-in without a GPU: its kernel interpreted and compiled, and its driver call against cuda.h."""
 
+import logging
 import re
 import subprocess
+import threading
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -15,6 +19,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from triton.backends.compiler import GPUTarget
 from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime.jit import create_function_from_signature
 
 import kvpool_cuda
 from kvpool.errors import KVPoolError
@@ -35,7 +40,7 @@ class Gpu(Simulator):
 
     def __init__(self, patch):
         super().__init__()
-        self.launches = []
+        self.launches, self.relaxed = [], set()
         patch.setattr(kernel, "repack", self)
         patch.setattr(kvpool_cuda, "Driver", lambda: self)
 
@@ -49,14 +54,16 @@ class Gpu(Simulator):
     def copy_batch(self, targets, sources, sizes, stream):
         self.queue_batch(self.streams[stream], targets, sources, sizes)
 
+    def ignore_captures(self):
+        self.relaxed.add(threading.current_thread().name)
+
     def cudart(self):
         return SimpleNamespace(
             cudaHostRegister=lambda address, size, flags: self.pin(address, size) or 0,
             cudaHostUnregister=lambda address: self.unpin(address) or 0,
         )
 
-    def check_error(self, status):
-        assert status == 0
+    check_error = staticmethod(torch.cuda.check_error)
 
     def mem_get_info(self, device):
         pass
@@ -93,6 +100,38 @@ def test_one_launch_packs_all_layers_as_the_host_engine_does(monkeypatch):
         == warmed
         == [(to_cache, 16, kernel.WORDS[16], kernel.TILE) for to_cache in (False, True)]
     )
+
+
+def test_without_a_kernel_plain_torch_copies_take_over(monkeypatch, caplog):
+    gpu, section = Gpu(monkeypatch), section_of([Shape(1, 4, (64,))], num_blocks=4, shards=2)
+    monkeypatch.setattr(Gpu, "__getitem__", Mock(side_effect=RuntimeError("Failed to find C compiler")))
+    monkeypatch.setattr("kvpool.accelerator.device.log.logger", logging.getLogger("seen"))
+    with closing(kvpool_cuda.CudaDevice([section], gpu)) as device:
+        check(device, copy_of(section, [3, 1]), to_cache=True)
+    assert "C compiler" in caplog.text
+
+
+def test_our_threads_cannot_break_a_capture_and_the_models_is_left_alone(monkeypatch):
+    gpu, section = Gpu(monkeypatch), section_of([Shape(1, 4, (64,))], num_blocks=4, shards=2)
+    with closing(kvpool_cuda.CudaDevice([section], gpu)) as device:
+        copying = threading.Thread(target=device.gather, args=[copy := copy_of(section, [3])], name="sender")
+        device.settle(copy.arena)
+        copying.start()
+        copying.join()
+    assert gpu.relaxed == {"kvpool-pin", "sender"}
+
+
+def test_tritons_own_launcher_needs_no_kernel_beyond_those_of_start_up(monkeypatch):
+    backend = triton.compiler.make_backend(GPUTarget("cuda", 90, 32))
+    bind = create_function_from_signature(REPACK.signature, REPACK.params, backend)
+    gpu, variants = Gpu(monkeypatch), []
+    monkeypatch.setattr(Gpu, "__getitem__", lambda *_: lambda *args: variants.append(str(bind(*args)[1])))
+    section = section_of([Shape(1, 64, (512,)), Shape(1, 1, (16,)), Shape(4, 128, (512,))], 4, shards=1)
+    with closing(kvpool_cuda.CudaDevice([section], gpu)) as device:
+        for layers in range(1), range(1, 2), range(1, 3), range(3):
+            device.gather(copy := replace(copy_of(section, [3, 1, 0]), layers=layers))
+            device.scatter(copy)
+    assert len(variants) == 10 and set(variants) == set(variants[:2])
 
 
 @pytest.mark.parametrize("far", range(4), ids=["block", "page", "shard", "row"])
@@ -148,10 +187,13 @@ CUresult cuMemcpyBatchAsync(CUdeviceptr *to, CUdeviceptr *from, size_t *sizes, s
     for (size_t i = 0; i < count; *failed = i++) memcpy((void *)to[i], (void *)from[i], sizes[i]);
     return CUDA_SUCCESS;
 }
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
+    return *mode == CU_STREAM_CAPTURE_MODE_RELAXED ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
 """
 
 
-def test_the_batched_copy_is_called_as_nvidias_header_declares_it(tmp_path):
+def test_the_driver_is_called_as_nvidias_header_declares_it(tmp_path):
     # Compiled with CUDA's own headers in the mode in which they declare every version of each symbol.
     include = Path(triton.__file__).parent / "backends/nvidia/include"
     source, library = tmp_path / "stub.c", tmp_path / "libcuda.so"
@@ -164,6 +206,7 @@ def test_the_batched_copy_is_called_as_nvidias_header_declares_it(tmp_path):
         memory.ctypes.data + np.array([7, 4]),
         np.array([1, 2]),
     )
+    driver.ignore_captures()
     driver.copy_batch(targets, sources, sizes, 0x123456789A)
     assert memory.tolist() == [7, 1, 4, 5, 4, 5, 6, 7]
     with pytest.raises(KVPoolError, match="CUDA error 400"):
