@@ -22,8 +22,9 @@ def default_of(field):
         return ""
     if isinstance(field.default, int) and field.default >= 2**20:
         return f"`{format_size(field.default).replace(' ', '')}`"
-    value = field.default
-    return f"`{json.dumps(value) if isinstance(value, bool) else f'{value:g}' if isinstance(value, float) else value}`"
+    if isinstance(field.default, float):
+        return f"`{field.default:g}`"
+    return f"`{json.dumps(field.default) if isinstance(field.default, bool) else field.default}`"
 
 
 def table(title, model):
