@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import urllib.request
 from pathlib import Path
 from urllib.error import HTTPError
@@ -153,6 +154,12 @@ def listening_addresses(pid):
         for row in Path(f"/proc/{pid}/net/{name}").read_text().splitlines()
     ]
     return [row[1] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets]
+
+
+def test_the_manual_names_every_metric():
+    page = (Path(__file__).parents[2] / "docs/node-server.md").read_text()
+    named = re.findall(r"`(\w+)", " ".join(re.findall(r"^\| `[^|]*", page.partition("## Metrics")[2], re.M)))
+    assert set(named) == {*metrics.SERVER, *metrics.BY_TIER, *metrics.BY_NAMESPACE}
 
 
 def test_no_port_is_open_unless_asked_for(server):
