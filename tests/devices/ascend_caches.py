@@ -1,4 +1,4 @@
-"""One layer's cache as vllm-ascend 0.35 hands it to `register_kv_caches`, but in host memory and full of noise.
+"""One layer's cache as vllm-ascend 0.35 hands it to `register_kv_caches`, but full of noise.
 
 Each is a tuple of strided views over one int8 allocation. test_ascend_wheels.py holds these builders to the
 ones in the published wheel. `pages` is the number of kernel blocks to a scheduler block, `tokens` the length

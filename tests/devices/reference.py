@@ -1,4 +1,4 @@
-"""Where each byte of a copy must go, worked out with NumPy, and random caches and copies to check against it."""
+"""Where each byte of a copy must go, worked out with NumPy, and random copies to check against it."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Round trips on caches shaped like the engines', for any device: simulated ones in CI, real ones on hardware."""
+"""Round trips on caches shaped like the engines', for any device, simulated or real."""
 
 from dataclasses import replace
 from functools import partial

@@ -114,7 +114,8 @@ def test_every_name_that_we_use_exists():
 
 
 def test_a_wrong_name_is_noticed():
-    source = "from vllm_ascend.utils import enable_custom_op, absent\ntorch.npu.Stream.absent\n'vllm_ascend.gone.A'"
+    source = "from vllm_ascend.utils import enable_custom_op, absent\n"
+    source += "torch.npu.Stream.absent\n'vllm_ascend.gone.A'"
     assert {name for name in names_in(source) if not exists(name)} == {
         "vllm_ascend.utils.absent",
         "torch_npu.npu.Stream.absent",
@@ -136,7 +137,8 @@ def test_torch_npu_has_the_streams_and_events_of_the_shared_path():
 
 def test_the_compiled_operators_have_the_signatures_that_we_call():
     signatures = {
-        "swap_blocks_batch": "(Tensor x, Tensor y, Tensor z, int direction, bool prefer_small_async=False) -> ()",
+        "swap_blocks_batch": "(Tensor x, Tensor y, Tensor z, int direction, "
+        "bool prefer_small_async=False) -> ()",
         "supports_eccpu_offload": "() -> bool",
         "register_pinned_host_mmap": "(Tensor x) -> ()",
         "unregister_pinned_host_mmap": "(Tensor x) -> ()",

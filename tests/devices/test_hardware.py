@@ -1,5 +1,6 @@
 """The device suite for a real GPU or NPU. It needs torch, and not vLLM. scripts/device-check runs it."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
@@ -17,7 +18,9 @@ from kvpool_cpu import CpuDevice
 from tests.devices.reference import Shape, arena_of, bytes_of, check, copies, copy_of, expected, section_of
 from tests.devices.round_trips import ASCEND, GQA, check_across_engines, check_opaque
 
-DEVICE = torch.accelerator.current_accelerator(check_available=True)
+NAMED = os.environ.get("KVPOOL_TEST_DEVICE")
+DEVICE = torch.device(NAMED) if NAMED else torch.accelerator.current_accelerator(check_available=True)
+REHEARSAL = NAMED == "cpu"
 pytestmark = [pytest.mark.hardware, pytest.mark.skipif(DEVICE is None, reason="no accelerator")]
 
 
@@ -37,7 +40,9 @@ def large_section():
 
 
 @either
-@settings(max_examples=100, deadline=None, derandomize=True, suppress_health_check=["too_slow"])
+@settings(
+    max_examples=10 if REHEARSAL else 100, deadline=None, derandomize=True, suppress_health_check=["too_slow"]
+)
 @given(copy=copies(DEVICE), to_cache=st.booleans())
 def test_any_layout_matches_numpy(opened, copy, to_cache):
     with opened(copy.section) as device:
@@ -65,7 +70,11 @@ def test_a_copy_comes_after_slow_work_on_the_models_stream(opened, to_cache):
     section = large_section()
     copy, view = copy_of(section, [3]), section.layers[0].regions[0].view
     loaded, _ = expected(copy, to_cache=True)
-    module, matrix = torch.get_device_module(DEVICE), torch.ones(4096, 4096, device=DEVICE)
+    module, matrix = (
+        torch.get_device_module(DEVICE),
+        torch.ones([8 if REHEARSAL else 4096] * 2, device=DEVICE),
+    )
+    module.set_device(DEVICE)
     with opened(section) as device, ThreadPoolExecutor(1) as pool, torch.inference_mode():
         module.synchronize()
         with module.stream(module.Stream()):
@@ -79,6 +88,29 @@ def test_a_copy_comes_after_slow_work_on_the_models_stream(opened, to_cache):
         assert np.array_equal(bytes_of(view), loaded)
     else:
         assert not copy.arena.memory[copy.offsets[0, 0] :][: section.layer_offsets[1]].any()
+
+
+def test_the_tuned_path_needed_no_fallback():
+    with open_tuned(large_section()) as device:
+        if isinstance(device, AcceleratorDevice):
+            assert all(type(each) is device.repacker for each in device._repackers.values())
+            assert device.batched or DEVICE.type != "npu", "vllm-ascend's operators are missing or refused"
+        else:
+            assert REHEARSAL, "no plug-in was found for this device"
+
+
+@either
+def test_a_load_leaves_alone_what_the_model_writes_meanwhile(opened):
+    section = large_section()
+    copy, view = copy_of(section, range(8)), section.layers[0].regions[0].view
+    with opened(section) as device, ThreadPoolExecutor(1) as pool, torch.inference_mode():
+        counter, writes = view[63, 0, 0, 0].view(torch.int32).zero_(), 0
+        loads = [pool.submit(device.scatter, copy, device.fence()) for _ in range(8)]
+        while not loads[-1].done():
+            counter.add_(1)
+            writes += 1
+        assert [load.exception() for load in loads] == [None] * 8
+    assert (counter.cpu() == writes).all()
 
 
 def test_threads_copy_across_the_borders_of_pinned_pieces():

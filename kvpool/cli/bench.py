@@ -1,0 +1,77 @@
+import json
+from importlib.util import find_spec
+from typing import Annotated, Any
+
+import typer
+
+from kvpool.cli._options import AsJson, ConfigFile
+from kvpool.config import format_size, load_settings, parse_size
+from kvpool.errors import ConfigError, UnsupportedError
+
+
+def bench(
+    file: ConfigFile = None,
+    as_json: AsJson = False,
+    shape: Annotated[
+        str, typer.Option(help="llama-8b, llama-8b-tp8, deepseek-v3, window-hybrid, or all.")
+    ] = "llama-8b",
+    block_tokens: Annotated[
+        list[int] | None, typer.Option(min=1, help="Tokens per block. Repeat it for several. Default: 64.")
+    ] = None,
+    size: Annotated[
+        str, typer.Option(help="KV in the prompt. The run needs six times as much memory.")
+    ] = "512MiB",
+    rounds: Annotated[int, typer.Option(min=1, help="Timed rounds.")] = 9,
+    device: Annotated[str, typer.Option(help="Where the cache is, such as cuda or npu:1.")] = "cpu",
+    configured: Annotated[
+        bool, typer.Option("--configured", help="Measure the configured store. This can evict its data.")
+    ] = False,
+) -> None:
+    """Measure saves and loads through a private local pool, beside a flat copy of the same bytes."""
+    settings = load_settings(file)
+    try:
+        prompt_bytes = parse_size(size)
+    except ValueError as error:
+        raise ConfigError(f"--size: {error}") from None
+    if find_spec("torch") is None:
+        raise UnsupportedError("kvpool bench needs torch. Run it where the engine is installed.")
+    from kvpool.bench.pool import Case, measure
+    from kvpool.bench.shapes import SHAPES
+    from kvpool.bench.stores import configured_store, private_pool
+
+    if shape not in (*SHAPES, "all"):
+        raise ConfigError(f"--shape must be {', '.join(SHAPES)} or all, not {shape!r}.")
+    cases = [
+        Case(SHAPES[name], tokens, prompt_bytes, rounds, device)
+        for name in (SHAPES if shape == "all" else [shape])
+        for tokens in block_tokens or [64]
+    ]
+    for case in cases:
+        case.check(settings)
+    with configured_store(settings) if configured else private_pool(settings, 2 * prompt_bytes) as target:
+        results = [measure(case, target) for case in cases]
+        store = target.store.info().description if configured else "a private node server"
+    if as_json:
+        print(json.dumps({**results[0], "store": store, "cases": results}, indent=2))
+    else:
+        print(f"Store: {store}. Cache: {results[0]['device']}.")
+        _print(results)
+
+
+def _print(results: list[dict[str, Any]]) -> None:
+    baseline, threads = results[0]["baseline"], results[0]["threads"]
+    print(f"{threads['per_direction']} threads per direction, {threads['cores']} cores.", end=" ")
+    print(f"Medians of {results[0]['rounds']} rounds, with the range of the ratio.")
+    for result in results:
+        size = format_size(result["bytes"])
+        print(
+            f"\n{result['shape']}, {result['block_tokens']}-token blocks, {result['tokens']:,} tokens, {size}"
+        )
+        for way, ratio in result[f"ratio_to_{baseline}"].items():
+            low, high = result["spread"][way]
+            server = result["server_cpu_seconds"]
+            print(
+                f"  {way}  {ratio:.2f} of {baseline.replace('_', ' ')} ({low:.2f} to {high:.2f})"
+                f"  {result['gb_per_second'][way]:5.1f} GB/s  CPU {result['cpu_seconds'][way] * 1e3:.0f} ms"
+                + (f", server {server[way] * 1e3:.1f} ms" if server else "")
+            )

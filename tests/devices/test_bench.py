@@ -1,0 +1,102 @@
+"""`kvpool bench`. No speed is asserted: only that it measures what it says, and leaves nothing behind."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from kvpool.bench.pool import Case, measure
+from kvpool.bench.shapes import SHAPES
+from kvpool.bench.stores import configured_store, private_pool
+from kvpool.cli.bench import bench
+from kvpool.config import Settings
+from kvpool.errors import ConfigError, KVPoolError, StoreError
+from kvpool_cpu import CpuDevice
+
+SMALL = Case(SHAPES["llama-8b-tp8"], block_tokens=16, size=2 << 20, rounds=1)
+WITHOUT_VLLM = "import sys; sys.modules['vllm'] = None; "
+
+
+def running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+@pytest.mark.slow
+def test_the_json_has_every_shape_with_its_ratios_threads_and_cpu_time(runtime_dir):
+    command = [sys.executable, "-c", WITHOUT_VLLM + "from kvpool.cli import main; main()", "bench", "--json"]
+    options = ["--shape=all", "--size=16MiB", "--rounds=3"]
+    result = json.loads(subprocess.run([*command, *options], stdout=subprocess.PIPE, check=True).stdout)
+    assert (result["shape"], result["tokens"], result["bytes"]) == ("Llama-3.1-8B at TP 1", 128, 16 << 20)
+    assert result["threads"]["cores"] == len(os.sched_getaffinity(0))
+    assert len(result["cases"]) == len(SHAPES)
+    for case in result, *result["cases"]:
+        for way in "save", "load":
+            low, high = case["spread"][way]
+            assert 0 < low <= case["ratio_to_memcpy"][way] <= high
+            assert case["cpu_seconds"][way] > 0
+    assert not list(runtime_dir.iterdir()), "it touched the user's own node server"
+
+
+def test_the_text_has_both_directions(capsys):
+    bench(shape="llama-8b-tp8", size="2MiB", rounds=1)
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.split()[0] for line in lines if "of memcpy" in line and "CPU" in line] == ["save", "load"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"shape": "llama"}, "--shape must be llama-8b, "),
+        ({"size": "much"}, "--size"),
+        ({"size": "1MiB"}, "--size must hold a chunk"),
+        ({"size": "1000TiB"}, "--size .* memory"),
+        ({"device": "abacus"}, "--device: torch cannot use 'abacus'"),
+    ],
+)
+def test_a_bad_option_is_named(options, message):
+    with pytest.raises(ConfigError, match=message):
+        bench(**options)
+
+
+def test_a_load_that_moves_nothing_voids_the_run_and_the_server_still_ends(monkeypatch):
+    monkeypatch.setattr(CpuDevice, "scatter", lambda *_: None)
+    with pytest.raises(KVPoolError, match="differ"), private_pool(Settings.of({}), 2 * SMALL.size) as target:
+        measure(SMALL, target)
+    deadline = time.monotonic() + 60
+    while running(target.server):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def test_a_store_too_small_for_the_prompt_is_an_error_and_no_figure(runtime_dir):
+    settings = Settings.of({"local": {"memory": "1MiB"}})
+    with pytest.raises(StoreError, match="smaller --size"), configured_store(settings) as target:
+        measure(SMALL, target)
+
+
+def test_the_configured_store_is_left_empty(tmp_path):
+    def stored():
+        return sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file())
+
+    settings = Settings.of({"backend": "disk", "disk": {"path": str(tmp_path), "capacity": "1GiB"}})
+    with configured_store(settings) as target:
+        measure(SMALL, target)
+        assert stored() > SMALL.size
+    assert stored() < SMALL.size / 8
+
+
+@pytest.mark.slow
+def test_the_hardware_suite_passes_its_rehearsal_without_vllm():
+    code = WITHOUT_VLLM + "import pytest; sys.exit(pytest.main())"
+    command = [sys.executable, "-c", code, "-q", Path(__file__).with_name("test_hardware.py")]
+    result = subprocess.run(
+        command, env=os.environ | {"KVPOOL_TEST_DEVICE": "cpu"}, capture_output=True, text=True
+    )
+    assert result.returncode == 0 and "skipped" not in result.stdout, result.stdout
