@@ -81,15 +81,17 @@ def read_trace(path: Path, block_tokens: int) -> Trace:
 
 
 def _requests(path: Path, block_tokens: int) -> Iterator[Request]:
-    decoder, blocks = msgspec.json.Decoder(Request | list[Request], strict=False), 0
+    blocks = 0
     for number, line in enumerate(_lines(path), 1):
         try:
             if len(line) > MAX_LINE_CHARACTERS:
                 raise ValueError(f"it is longer than the limit of {MAX_LINE_CHARACTERS:,} characters")
             # Files that were joined have a byte-order mark at each seam.
             line = line.strip("\ufeff\x1a \t\n")
-            found = decoder.decode(line) if line else []
-            for request in found if isinstance(found, list) else [found]:
+            # Unlike msgspec's parser, the standard one takes the NaN that Python writes into other fields.
+            found = json.loads(line or "[]")
+            for fields in found if isinstance(found, list) else [found]:
+                request = msgspec.convert(fields, Request, strict=False)
                 if len(request.hash_ids) > request.input_length // block_tokens + 1:
                     raise ValueError(
                         f"{len(request.hash_ids)} blocks of {block_tokens} tokens are too many for an input "
@@ -98,9 +100,10 @@ def _requests(path: Path, block_tokens: int) -> Iterator[Request]:
                 if (blocks := blocks + len(request.hash_ids) + 1) > MAX_BLOCKS:
                     raise ValueError(f"the trace is over the limit of {MAX_BLOCKS:,} blocks")
                 yield request
-        except (msgspec.DecodeError, RecursionError) as error:
+        except (json.JSONDecodeError, msgspec.ValidationError, RecursionError) as error:
+            problem = error.msg if isinstance(error, json.JSONDecodeError) else error
             raise ConfigError(
-                f"{path}, line {number}: {error}. Each line must be JSON with input_length and hash_ids."
+                f"{path}, line {number}: {problem}. Each line must be JSON with input_length and hash_ids."
             ) from None
         except ValueError as error:
             raise ConfigError(f"{path}, line {number}: {error}.") from None
@@ -115,4 +118,5 @@ def _lines(path: Path) -> Iterator[str]:
         encoding = json.detect_encoding(file.peek(4)[:4])
         text = stack.enter_context(io.TextIOWrapper(file, encoding, "replace"))
         while line := text.readline(MAX_LINE_CHARACTERS + 1):
-            yield line
+            # A JSON array may be spread over the rest of the file.
+            yield line + text.read(MAX_LINE_CHARACTERS) if line.lstrip().startswith("[") else line

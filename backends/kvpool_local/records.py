@@ -48,7 +48,7 @@ class Hits:
         for start, end in zip(starts, [*starts[1:], len(found)], strict=True):
             namespace = keys[start * KEY_BYTES : start * KEY_BYTES + NAMESPACE_BYTES]
             # The namespace that was looked up longest ago gives way.
-            counts = self.by_namespace[namespace] = self.by_namespace.pop(namespace, None) or Counter()
+            counts = self.by_namespace[namespace] = self.by_namespace.pop(namespace, Counter())
             if len(self.by_namespace) > MAX_NAMESPACES:
                 del self.by_namespace[next(iter(self.by_namespace))]
             for outcome in self._outcomes:

@@ -74,10 +74,11 @@ def test_it_draws_a_plot(run, tmp_path):
         TEXT.replace("\n", "\n\ufeff"),
         TEXT.replace("1600", '"1600"').replace("1100", "1100.0").replace("[0, 1, 4]", '["0", 1, 4]'),
         TEXT.replace('"timestamp"', '"café"').encode("latin-1"),
-        json.dumps(LINES),
+        json.dumps(LINES, indent=2),
+        TEXT.replace(": 9", ": NaN"),
         gzip.compress(TEXT.encode()),
     ],
-    ids=["bom", "utf-16", "crlf", "cr", "joined", "numbers", "latin-1", "array", "gzip"],
+    ids=["bom", "utf-16", "crlf", "cr", "joined", "numbers", "latin-1", "array", "nan", "gzip"],
 )
 def test_a_trace_reads_the_same_however_it_was_saved(run, saved):
     assert run("--json", trace=saved) == run("--json")
@@ -87,7 +88,7 @@ def test_a_trace_reads_the_same_however_it_was_saved(run, saved):
     ("trace", "options", "message"),
     [
         ("", [], "no requests"),
-        (TEXT + '{"input_length": 5', [], "line 5: .*truncated"),
+        (TEXT + '{"input_length": 5', [], "line 5: Expecting"),
         ('{"input_length": 5}', [], "line 1: .*hash_ids"),
         ('{"input_length": -1, "hash_ids": []}', [], ">= 0"),
         (gzip.compress(TEXT.encode())[:-20], [], "Cannot read"),
