@@ -102,6 +102,10 @@ class Backend(ABC):
         """What the store can tell of its use, as JSON data."""
         return {}
 
+    def take_removed(self) -> list[Key]:
+        """A key of each chunk that was seen to leave since the last call. Must not wait for the store."""
+        return []
+
 
 def prefix_of(namespace: bytes) -> str:
     """How the names of a namespace's objects start. No character in it is special in a pattern."""

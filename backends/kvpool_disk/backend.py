@@ -70,9 +70,11 @@ class DiskBackend(Backend):
         self._root.parent.mkdir(0o700, parents=True, exist_ok=True)  # The cache gives away the prompts.
         for directory in (self._objects, self._drafts):
             os.makedirs(directory, exist_ok=True)
-        self._place = self._identity()
+        first, self._place = self._place is None, self._identity()
         with suppress(StoreError):
             self._ledger.stored([])  # The long first reading, before the lock.
+        if first:
+            self._ledger.take_removed()  # Those went before this client's time.
         files = set(self._scan())
         with suppress(BusyError), self._ledger.changing(self._patience):
             known = self._ledger.objects()
@@ -138,6 +140,9 @@ class DiskBackend(Backend):
     def status(self) -> dict[str, Any]:
         objects = sum(self._ledger.objects().values())
         return {"used": self._ledger.used, "capacity": self.settings.capacity, "objects": objects}
+
+    def take_removed(self) -> list[Key]:
+        return self._ledger.take_removed()
 
     def _path(self, key: Key) -> str:
         return f"{self._objects}/{key[NAMESPACE].hex()}/{key[NAMESPACE_BYTES:].hex()}"

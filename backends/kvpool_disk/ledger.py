@@ -8,7 +8,7 @@ import fcntl
 import os
 import threading
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -37,6 +37,7 @@ class Ledger:
         self._journal = Journal(directory / "journal")
         self._capacity = capacity - FIXED_OVERHEAD
         self._lock = threading.Lock()
+        self._removed: deque[Key] = deque(maxlen=2**16)
         self._restart()
 
     def _restart(self) -> None:
@@ -59,6 +60,11 @@ class Ledger:
 
     def __contains__(self, key: Key) -> bool:
         return key in self._objects
+
+    def take_removed(self) -> list[Key]:
+        """As of the last reading of the journal. It takes no lock, since a reading may hang on the disk."""
+        keys = [self._removed.popleft() for _ in range(len(self._removed))]
+        return list({key[STEM]: key for key in keys if key not in self}.values())
 
     def doubt(self, keys: Sequence[Key]) -> None:
         """Stops this process from reporting these objects, where the others cannot be told."""
@@ -146,6 +152,7 @@ class Ledger:
     def _dropped(self, keys: Sequence[Key]) -> None:
         gone = [key for key in keys if self._objects.pop(key, None) is not None]
         self.used -= sum(map(_cost, gone))
+        self._removed += gone
         self._policy.remove([key for key in gone if self._victims.pop(key, False) is not None])
 
     def _insert(self, keys: Sequence[Key]) -> None:

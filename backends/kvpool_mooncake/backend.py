@@ -20,9 +20,10 @@ from kvpool.keys import Key
 from kvpool.store import Client, Role, Store, StoreInfo
 from kvpool_mooncake import options
 from kvpool_mooncake.address import own_address
+from kvpool_mooncake.ascend import uses_fabric_memory
 from kvpool_mooncake.process import ClientProcess
 from kvpool_mooncake.resident import ResidentClient
-from kvpool_mooncake.session import BAD_ARGUMENT, NOT_FOUND, NOT_READY
+from kvpool_mooncake.session import BAD_ARGUMENT, NOT_FOUND, NOT_READY, TRANSFER_FAILED
 from kvpool_mooncake.settings import MooncakeSettings
 
 PATIENCE = 1.0
@@ -53,12 +54,16 @@ class MooncakeBackend(Backend):
         self._setup = options.setup_arguments(settings, client)
         self._lent = settings.global_segment_size if client.role is Role.WORKER else 0
         self._lending: dict[str, Any] = {"global_segment_size": self._lent}
+        self._on_ascend = settings.protocol == "ascend" and client.device != "cpu"
+        if self._on_ascend and uses_fabric_memory() and self._lent % 2**30:
+            raise ConfigError(
+                "With ASCEND_ENABLE_USE_FABRIC_MEM, mooncake.global_segment_size is in whole GiB."
+            )
         self._claims: list[int] = []
         if self._lent and settings.enable_ssd_offload:
             path, claim = options.claim_ssd_directory(settings.ssd_offload_path)
             self._lending |= {"enable_ssd_offload": True, "ssd_offload_path": path}
             self._claims.append(claim)
-        self._on_ascend = settings.protocol == "ascend" and client.device != "cpu"
         self.resident: ResidentClient | None = None
         if client.role is not Role.LOOKUP and (self._on_ascend or settings.transfer == "direct"):
             self.resident = ResidentClient(client, self._on_ascend)
@@ -136,6 +141,10 @@ class MooncakeBackend(Backend):
         if rest := [index for index in range(len(keys)) if index not in codes]:
             fetched = self._move(self._client(), "get", [keys[i] for i in rest], [buffers[i] for i in rest])
             codes.update(zip(rest, fetched, strict=True))
+        if self.settings.replica_num > 1 and TRANSFER_FAILED in codes.values():
+            # The master turns to another copy once it has given up on that node. Removal would take them all.
+            self.client.stats.count("store_errors", label="get")
+            codes = {index: NOT_READY if code == TRANSFER_FAILED else code for index, code in codes.items()}
         return [_outcome(codes[index], len(buffer)) for index, buffer in enumerate(buffers)]
 
     def remove(self, keys: Sequence[Key]) -> None:
@@ -184,7 +193,7 @@ class MooncakeBackend(Backend):
         timeout = START_SECONDS + START_SECONDS_PER_GIB * setup["global_segment_size"] / 2**30
         try:
             process.name = process.call("start", setup, placement, PATIENCE, timeout=timeout)
-            if setup["protocol"] != "rpc_only" and not self.resident:
+            if setup["protocol"] != "rpc_only":
                 address, size = self._staging
                 process.shift = process.call("attach", *self._staging_file, size, timeout=timeout) - address
         except StoreError as error:

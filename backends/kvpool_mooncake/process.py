@@ -38,7 +38,7 @@ class ClientProcess:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                start_new_session=True,  # An interrupt at the terminal is the engine's to handle.
+                process_group=0,  # An interrupt at the terminal is the engine's to handle.
             )
         finally:
             for pair in pairs:
@@ -64,12 +64,14 @@ class ClientProcess:
             if timeout is not None and not channel.poll(timeout):
                 self.kill()
                 raise StoreError(f"Mooncake's client did not {method} within {timeout:g} s")
-            result, problem = channel.recv()
+            result, problem, tainted = channel.recv()
         except (EOFError, OSError):
             self.kill()
             raise StoreError(f"Mooncake's client ended with status {self._process.returncode}") from None
         finally:
             self._channels.put(channel)
+        if tainted:
+            self.kill()
         if problem:
             raise StoreError(problem)
         return result

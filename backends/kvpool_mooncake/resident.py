@@ -32,6 +32,8 @@ class ResidentClient:
         self._wanted: list[Span] = []
         self._registered: list[Span] = []
         self._staging: Span | None = None
+        self._refusal = ""
+        """Why no client can work here. Each further attempt would stop the engine for nothing."""
 
     @property
     def started(self) -> bool:
@@ -42,6 +44,8 @@ class ResidentClient:
         return self._staging is not None
 
     def start(self, setup: dict[str, Any], placement: dict[str, Any], patience: float, staging: Span) -> None:
+        if self._refusal:
+            raise StoreError(self._refusal)
         for name, value in options.tuning(self._client.settings.timeout).items():
             os.environ.setdefault(name, value)
         self._enter_device()
@@ -100,7 +104,8 @@ class ResidentClient:
             self._staging = staging
         except MemoryError as error:
             if self._client.settings.section("mooncake").transfer == "staged":
-                raise StoreError(f"{error} of host memory; set mooncake.transfer to direct") from None
+                self._refusal = f"{error} of host memory; set mooncake.transfer to direct"
+                raise StoreError(self._refusal) from None
             log.warning("%s of host memory, so only KV pages will be stored.", error)
 
     def _register_cache(self, session: Session) -> None:

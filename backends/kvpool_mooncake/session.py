@@ -27,8 +27,8 @@ MASTER_FAILED = (-900, -901)
 
 MAX_PIECES = 512
 """Per call. Mooncake 0.3.13 queues 2,048 pieces for a peer, and stays broken once it has had more."""
-EVICTION_PAUSES = (0.02, 0.05)
-"""A full cluster refuses a put at once, and only then evicts."""
+EVICTION_PAUSE, EVICTION_ROUNDS = 0.04, 8
+"""A full cluster refuses a put at once, and only then evicts a little. It is asked again while that helps."""
 
 
 class Session:
@@ -72,13 +72,16 @@ class Session:
     def put(self, names: Sequence[str], addresses: Sequence[Any], sizes: Sequence[Any]) -> list[int]:
         """An object is a list of pieces. Returns 0 or Mooncake's code for each."""
         codes = self._move("batch_put_from_multi_buffers", names, addresses, sizes, self._placement)
-        for pause in EVICTION_PAUSES:
-            if again := [index for index, code in enumerate(codes) if code == NO_SPACE]:
-                time.sleep(pause)
-                columns = ([column[index] for index in again] for column in (names, addresses, sizes))
-                second = self._move("batch_put_from_multi_buffers", *columns, self._placement)
-                for index, code in zip(again, second, strict=True):
-                    codes[index] = code
+        for _ in range(EVICTION_ROUNDS):
+            if not (again := [index for index, code in enumerate(codes) if code == NO_SPACE]):
+                break
+            time.sleep(EVICTION_PAUSE)
+            columns = ([column[index] for index in again] for column in (names, addresses, sizes))
+            second = self._move("batch_put_from_multi_buffers", *columns, self._placement)
+            for index, code in zip(again, second, strict=True):
+                codes[index] = code
+            if 0 not in second:
+                break
         return codes
 
     def get(self, names: Sequence[str], addresses: Sequence[Any], sizes: Sequence[Any]) -> list[int]:
@@ -198,7 +201,7 @@ class Server:
                     reply = getattr(self if hasattr(self, method) else self.session, method)(*arguments), None
                 except Exception as error:
                     reply = None, str(error) or repr(error)
-                channel.send(reply)
+                channel.send((*reply, bool(self.session and self.session.tainted)))
         self.ended.set()
 
 
@@ -211,9 +214,8 @@ def main() -> None:
     while not server.ended.wait(1) and os.getppid() == parent:
         pass
     if server.session and server.must_sign_off and server.session.at_rest:
-        signal.alarm(
-            2
-        )  # Closing holds the GIL and waits for the master, so only the kernel can cut it short.
+        # Closing holds the GIL and waits for the master, so only the kernel can cut it short.
+        signal.alarm(2)
         server.session.close()
     os._exit(0)
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from functools import cache
 from importlib.util import find_spec
@@ -10,7 +11,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from kvpool.backend import Url
+from kvpool.backend import PathText, Url
 from kvpool.config import Count, Name, Seconds, Section, Size
 from kvpool.config.values import spell, suggest
 from kvpool.log import Log
@@ -36,7 +37,7 @@ class MooncakeSettings(Section):
     )
     metadata_server: Url = Field("P2PHANDSHAKE", description="The cluster's metadata service.")
     protocol: Annotated[str, Name] = Field(
-        "tcp", pattern=r"^\w+$", description="`tcp`, `rdma`, `efa`, `ascend`, or another that Mooncake knows."
+        "tcp", description="`tcp`, `rdma`, `efa`, `ascend`, or another that Mooncake knows."
     )
     device_name: str = Field("", description="RDMA devices, with commas between. Empty: Mooncake chooses.")
     device_name_per_gpu: tuple[str, ...] = Field((), description="A `device_name` for each physical GPU.")
@@ -63,7 +64,7 @@ class MooncakeSettings(Section):
     )
     tenant_id: str = Field("default", description="The tenant, on a master with `--enable_multi_tenants`.")
     enable_ssd_offload: bool = Field(False, description="Let the lent memory spill to `ssd_offload_path`.")
-    ssd_offload_path: str = Field("", description="An absolute path. Each rank uses a directory in it.")
+    ssd_offload_path: PathText = Field("", description="An absolute path. Each rank uses a directory in it.")
 
     local_buffer_size: Size = Field(0, description="No effect: `staging_memory` takes its place.")
     enable_offload: bool = Field(
@@ -127,6 +128,13 @@ class MooncakeSettings(Section):
             return address
         host, port = endpoints(address)[0]
         return address if "://" in address else f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+    @field_validator("protocol")
+    @classmethod
+    def _one_word(cls, name: str) -> str:
+        if not re.fullmatch(r"\w+", name, re.ASCII):
+            raise ValueError(f"{name!r} is not a protocol; write tcp, rdma, efa, ascend or the like")
+        return name
 
     @field_validator("metadata_server")
     @classmethod

@@ -148,6 +148,9 @@ class RemoteStore(Store):
     def status(self) -> dict[str, Any]:
         return self.link.call("status", self.backend.status)
 
+    def take_removed(self) -> list[Key]:
+        return self.backend.take_removed()
+
     def arena(self) -> Arena:
         return self.staging.arena
 

@@ -94,6 +94,16 @@ def test_eviction_takes_tails_first_and_spares_a_prompt_that_is_reused(disk):
     assert found[0] and not found[-1] and found == bytes(sorted(found, reverse=True))
 
 
+def test_a_client_hears_once_of_each_chunk_that_another_removed(disk):
+    worker, keys = disk(), make_keys(3, shards=2)
+    save(worker, keys)
+    worker.remove(keys[4:])
+    scheduler = disk(role=Role.LOOKUP)
+    worker.remove(keys[2:4])
+    assert scheduler.exists(keys) == b"\1\1\0\0\0\0"
+    assert (scheduler.take_removed(), scheduler.take_removed()) == ([keys[3]], [])
+
+
 @pytest.mark.slow
 def test_processes_that_share_a_directory_and_are_killed_damage_nothing(disk, tmp_path):
     command = [sys.executable, "-c", WRITER, tmp_path]

@@ -1,0 +1,8 @@
+# A Mooncake cluster over RDMA, in which the engines lend the memory. See docs/clusters.md.
+backend: mooncake
+mooncake:
+  master_server_address: mooncake-master:50051
+  metadata_server: P2PHANDSHAKE
+  protocol: rdma
+  device_name: ""              # Mooncake chooses; or name them, as in mlx5_0,mlx5_1
+  global_segment_size: 16GiB   # per rank, so TP 8 lends 128 GiB

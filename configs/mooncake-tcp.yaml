@@ -1,0 +1,7 @@
+# A Mooncake cluster over TCP, whose storage nodes hold the memory. See docs/clusters.md.
+backend: mooncake
+mooncake:
+  master_server_address: mooncake-master:50051
+  metadata_server: P2PHANDSHAKE
+  protocol: tcp
+  global_segment_size: 0   # what each rank lends to the cluster

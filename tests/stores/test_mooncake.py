@@ -1,0 +1,309 @@
+"""The staged Mooncake store against a real cluster, hazard by hazard. docs/stores.md lists the answers."""
+
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from kvpool.backend import name_of
+from kvpool.errors import StoreError
+from kvpool.store import Role
+from kvpool.testing import eventually, load, make_keys, payload_of, save
+from tests.stores.conftest import counted, works
+from tests.stores.servers import Master, Network, StorageNode, free_port, is_alive
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("isolated")]
+
+MIB = 2**20
+
+
+@pytest.fixture
+def connect(opened):
+    def connect(master, role=Role.WORKER, timeout=30, client=None, **section):
+        return opened(role, client, backend="mooncake", mooncake=master.section | section, timeout=timeout)
+
+    return connect
+
+
+@pytest.fixture(scope="module")
+def cluster(isolated):
+    with Master() as master, StorageNode(master, "64MB"):
+        yield master
+
+
+def stranger(master, code):
+    """Runs `code` with `client`, a plain Mooncake client, and returns what it prints."""
+    setup = f"client.setup('127.0.0.1', 'P2PHANDSHAKE', 0, 2**24, 'tcp', '', {master.address!r})"
+    script = (
+        f"import os, mooncake.store as m\nclient = m.MooncakeDistributedStore()\n{setup}\n{code}\nos._exit(0)"
+    )
+    return subprocess.check_output([sys.executable, "-uc", script], text=True, stderr=subprocess.DEVNULL)
+
+
+def replicas(master, keys):
+    """Per key, the endpoints of its copies."""
+    where = "r.get_memory_descriptor().buffer_descriptor.transport_endpoint"
+    code = f"for name in {list(map(name_of, keys))}: print(*[{where} for r in client.get_replica_desc(name)])"
+    return [line.split() for line in stranger(master, code).splitlines()]
+
+
+def ports_of(pid):
+    return {each.laddr.port for each in psutil.Process(pid).net_connections() if each.status == "LISTEN"}
+
+
+def test_an_absent_or_silent_master_never_holds_the_gil_and_is_found_later(connect):
+    gaps, done = [0.0], threading.Event()
+
+    def watch():
+        while (start := time.monotonic()) and not done.wait(0.01):
+            gaps.append(time.monotonic() - start)
+
+    with Master(start=False) as master, ThreadPoolExecutor(1) as thread:
+        thread.submit(watch)
+        try:
+            store = connect(master, timeout=1, global_segment_size="32MB")
+            assert "no master answers" in store.info().warnings[0]
+            master.start()
+            eventually(lambda: works(store))
+            master.freeze()
+            with pytest.raises(StoreError):
+                store.exists(make_keys(1))
+            eventually(lambda: "setup failed" in store.link.problem)
+        finally:
+            done.set()
+        master.resume()
+        eventually(lambda: works(store))
+    assert max(gaps) < 3 < sum(gaps)
+
+
+def test_a_frozen_master_costs_misses_and_no_object(connect):
+    with Master() as master:
+        store, keys = connect(master, timeout=1, global_segment_size="32MB"), make_keys(4)
+        eventually(lambda: save(store, keys) == 0)
+        master.freeze()
+        with pytest.raises(StoreError):
+            load(store, keys)
+        master.resume()
+        eventually(lambda: all(load(store, keys)))
+
+
+def test_a_master_that_is_killed_and_restarted_has_lost_its_keys_and_takes_new_ones(connect):
+    with Master() as master:
+        store, keys = connect(master, timeout=2, global_segment_size="32MB"), make_keys(4)
+        eventually(lambda: save(store, keys) == 0)
+        master.kill()
+        with pytest.raises(StoreError):
+            store.exists(keys)
+        master.start()
+        eventually(lambda: works(store))
+        assert load(store, keys) == [False] * 4
+
+
+def test_the_objects_of_a_dead_node_stop_being_promised_after_one_load(connect):
+    with Master("--client_ttl=120") as master, StorageNode(master, "32MB") as node:
+        store, keys = connect(master), make_keys(4)
+        save(store, keys)
+        node.kill()
+        assert all(store.exists(keys))
+        assert eventually(lambda: load(store, keys) == [False] * 4)
+        assert counted(store.stats, "store_errors") and not any(store.exists(keys))
+
+
+def test_a_second_replica_outlives_the_death_of_a_node(connect):
+    with Master("--client_ttl=4") as master, StorageNode(master, "32MB") as node, StorageNode(master, "32MB"):
+        store, keys = connect(master, replica_num=2), make_keys(32)
+        save(store, keys)
+        assert {len(set(copies)) for copies in replicas(master, keys)} == {2}
+        node.kill()
+        eventually(lambda: all(load(store, keys)))
+
+
+@pytest.mark.parametrize("call", ["get", "put"])
+def test_a_transfer_to_a_frozen_node_is_ended_and_writes_nothing_later(connect, call):
+    with Master("--client_ttl=120") as master, StorageNode(master, "64MB") as node:
+        store, keys = connect(master, timeout=1), make_keys(6, MIB)
+        eventually(lambda: save(store, keys) == 0)
+        mover = store.backend._mover
+        node.freeze()
+        with pytest.raises(StoreError, match="no answer within 1 s"):
+            load(store, keys) if call == "get" else save(store, make_keys(6, MIB))
+        eventually(lambda: store.staging.free_bytes == store.staging.size)
+        assert not mover.alive
+        store.staging.arena.memory.fill(7)
+        node.resume()
+        other, fresh = connect(master), make_keys(6, MIB)
+        save(other, fresh)
+        assert all(load(other, fresh)) and all(load(other, keys))
+        assert (store.staging.arena.memory == 7).all()
+        eventually(lambda: works(store))
+
+
+def test_bytes_that_a_stranger_left_under_our_name_are_replaced_despite_their_lease(connect, cluster):
+    store, keys = connect(cluster), make_keys(5)
+    save(store, keys[4:])
+    overwritten, short, long, unwritten, good = map(name_of, keys)
+    stranger(
+        cluster,
+        f"client.put({overwritten!r}, client.get({good!r}))\n"
+        f"client.put({short!r}, bytes(100)), client.put({long!r}, bytes(9000))\n"
+        f"client.batch_put_session_start([{unwritten!r}], [4096 + 64])\n"
+        f"client.batch_put_session_end([{unwritten!r}])",
+    )
+    assert all(store.exists(keys))
+    assert load(store, keys) == [False] * 4 + [True]
+    assert counted(store.stats, "checksum_rejections") == 4
+    assert save(store, keys) == 4 and all(load(store, keys))
+
+
+def test_an_object_that_a_dead_writer_never_finished_is_a_miss_until_the_master_drops_it(connect):
+    with Master("--put_start_discard_timeout_sec=2") as master:
+        store, keys = connect(master, global_segment_size="32MB"), make_keys(1)
+        stranger(master, f"assert client.batch_put_session_start([{name_of(keys[0])!r}], [4160]) == [0]")
+        assert store.exists(keys) == b"\0" and load(store, keys) == [False]
+        eventually(lambda: save(store, keys) == 0)
+        assert load(store, keys) == [True] and not counted(store.stats, "checksum_rejections")
+
+
+def test_a_key_that_is_named_twice_is_never_delivered_unfilled(connect, cluster):
+    store, [key] = connect(cluster), make_keys(1)
+    save(store, [key])
+    store.staging.arena.memory.fill(0)
+    assert any(load(store, [key, key]))
+
+
+def test_more_objects_than_mooncake_queues_for_a_peer_move_in_one_loan(connect, cluster, monkeypatch):
+    monkeypatch.setenv("MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER", "1024")
+    store, keys = connect(cluster), make_keys(5000, 500)
+    assert save(store, keys) == 5000 and all(load(store, keys))
+
+
+def test_a_full_cluster_refuses_what_cannot_fit_and_evicts_for_the_rest(connect):
+    with Master("--default_kv_lease_ttl=1000") as master, StorageNode(master, "16MB"):
+        store, first = connect(master), make_keys(6, MIB)
+        save(store, first)
+        with pytest.raises(StoreError, match="may be full"):
+            for _ in range(20):
+                assert save(store, keys := make_keys(6, MIB)) and store.exists(first + keys)
+        assert store.link.up
+        for _ in range(3):
+            eventually(lambda: works(store, MIB // 4))
+
+
+def test_lent_memory_is_the_workers_alone_and_outlives_the_client_that_moves_bytes(connect):
+    with Master() as master:
+        scheduler = connect(master, Role.LOOKUP, global_segment_size="32MB")
+        assert "lends no memory" in scheduler.info().description
+        with pytest.raises(StoreError, match="refused"):
+            save(scheduler, make_keys(1))
+        worker, keys = connect(master, client={"ranks": 4}, global_segment_size="32MB"), make_keys(4)
+        assert "lends 32 MiB per rank, 128 MiB in all" in worker.info().description
+        save(worker, keys)
+        worker.backend._mover.kill()
+        assert eventually(lambda: all(load(worker, keys)) and all(worker.exists(keys)))
+        assert all(load(scheduler, keys))
+        clients = worker.backend._mover, worker.backend._lender
+        worker.close()
+        eventually(lambda: not any(client.alive for client in clients) and not any(scheduler.exists(keys)))
+
+
+def test_a_lender_that_dies_is_started_again(connect):
+    with Master("--client_ttl=3") as master:
+        store = connect(master, global_segment_size="32MB")
+        store.backend._lender.kill()
+        eventually(lambda: works(store))
+
+
+def test_the_clients_of_an_engine_that_is_killed_end_with_it(cluster):
+    given = {
+        "backend": "mooncake",
+        "mooncake": cluster.section | {"global_segment_size": "16MB"},
+        "timeout": 30,
+    }
+    script = "from kvpool.store import *\n"
+    script += f"open_store(Client(Settings.of({given}), Role.WORKER)), print(flush=True), input()"
+    with subprocess.Popen([sys.executable, "-c", script], stdin=-1, stdout=-1) as engine:
+        engine.stdout.readline()
+        clients = psutil.Process(engine.pid).children()
+        engine.kill()
+    assert len(clients) == 2
+    eventually(lambda: not any(map(is_alive, clients)))
+
+
+def test_a_preferred_segment_takes_the_writes(connect):
+    with Master() as master, StorageNode(master, "64MB"):
+        own = connect(master, global_segment_size="32MB", preferred_segment=True)
+        named, keys = connect(master, preferred_segment=own.backend._lender.name), make_keys(16)
+        save(own, keys[:8]), save(named, keys[8:])
+        ports = {int(place.rpartition(":")[2]) for [place] in replicas(master, keys)}
+        assert ports <= ports_of(own.backend._lender._process.pid)
+
+
+def test_tenants_are_kept_apart_by_a_master_that_knows_them(connect, tmp_path):
+    policy = tmp_path / "tenants.yaml"
+    policy.write_text("version: 1\ntenants:\n  - {name: a, quota: 16MB}\n  - {name: b, quota: 16MB}\n")
+    flags = "--enable_multi_tenants=true", "--tenant_quota_connector_type=file"
+    with Master(*flags, f"--tenant_quota_connector_uri={policy}") as master:
+        ours, keys = connect(master, tenant_id="a", global_segment_size="32MB"), make_keys(2)
+        eventually(lambda: save(ours, keys) == 0)
+        assert all(load(ours, keys)) and not any(connect(master, tenant_id="b").exists(keys))
+
+
+def test_lent_memory_spills_to_the_ssd_directory(connect, tmp_path, monkeypatch):
+    monkeypatch.setenv("MOONCAKE_OFFLOAD_LOCAL_BUFFER_SIZE_BYTES", str(32 * MIB))
+    monkeypatch.setenv("MOONCAKE_OFFLOAD_BUCKET_KEYS_LIMIT", "4")
+    monkeypatch.setenv("MOONCAKE_OFFLOAD_HEARTBEAT_INTERVAL_SECONDS", "1")
+    with Master("--enable_offload=true", "--default_kv_lease_ttl=1000") as master:
+        section = {"global_segment_size": "16MB", "enable_ssd_offload": True, "ssd_offload_path": tmp_path}
+        store, keys = connect(master, **section), make_keys(4, MIB)
+        save(store, keys)
+        eventually(
+            lambda: any(payload_of(keys[0]) in path.read_bytes() for path in tmp_path.glob("rank_0/*"))
+        )
+        in_memory = (
+            f"print(any(r.is_memory_replica() for r in client.get_replica_desc({name_of(keys[0])!r})))"
+        )
+
+        def pushed_out():
+            for _ in range(4):
+                eventually(lambda: save(store, make_keys(4, MIB)))
+            return stranger(master, in_memory) == "False\n"
+
+        eventually(pushed_out)
+        assert all(load(store, keys)) and all(load(connect(master), keys))
+        connect(master, **section)
+        assert (tmp_path / "rank_1").is_dir()
+
+
+def test_the_port_range_that_the_manual_gives_holds_every_port_of_a_client(connect, cluster):
+    ports = ports_of(connect(cluster).backend._mover._process.pid)
+    assert ports and all(15000 <= port <= 17000 for port in ports)
+
+
+@pytest.mark.parametrize(
+    ("metadata", "hostname"), [("p2p", "localhost"), ("p2p", "10.213.0.1"), ("http", "")]
+)
+def test_a_lender_is_reached_from_another_host_whatever_name_a_copied_file_gives_it(
+    connect, metadata, hostname
+):
+    with Network() as network:
+        far, port = network.add_host(), free_port()
+        flags = [f"--http_metadata_server_host={far.address}", f"--http_metadata_server_port={port}"]
+        url = f"http://{far.address}:{port}/metadata" if metadata == "http" else "P2PHANDSHAKE"
+        with Master("--enable_http_metadata_server=true", *flags, host=far) as master:
+            name = hostname if network.real else ""
+            lender = connect(master, global_segment_size="32MB", local_hostname=name, metadata_server=url)
+            given = {
+                "backend": "mooncake",
+                "mooncake": master.section | {"metadata_server": url},
+                "timeout": 30,
+            }
+            eventually(lambda: works(lender))
+            save(lender, keys := make_keys(2))
+            script = "from kvpool.store import *\n"
+            script += f"assert open_store(Client(Settings.of({given}))).acquire({keys}).complete"
+            subprocess.run(far.command(sys.executable, "-c", script), check=True)
+            lender.close()
