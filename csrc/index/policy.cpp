@@ -8,8 +8,8 @@ namespace {
 
 // The share of its traffic by which the policy may trail LRU.
 constexpr double kTolerance = 0.0095;
-// Until that share amounts to this many chunks, they are the tolerance.
-constexpr double kOpeningChunks = 32;
+// A new pool gets the tolerance of its first thousand chunks in advance, or it could favour nothing at first.
+constexpr double kOpeningChunks = 1000;
 // How far back the history and the rivals' scores reach, in capacities.
 constexpr uint64_t kMemory = 16;
 // The history may hold this many chunks, or one for each resident object if that is more.
@@ -294,7 +294,7 @@ Id Policy::victim(int group) const {
   }
   Id choice = stalest(*leader, group);
   const Chunk& chunk = chunks_[choice];
-  double opening = std::max(0.0, kOpeningChunks * chunk.weight - kTolerance * traffic_);
+  double opening = std::max(0.0, kOpeningChunks * chunk.weight - traffic_) * kTolerance;
   bool covered = (chunk.missed & 1) || double(at_risk_ + chunk.weight) <= credit_ + opening;
   return covered ? choice : stalest(rivals_[0], group);
 }

@@ -6,10 +6,11 @@ from kvpool_eviction.replay import ceiling, replay, replay_lru
 from tests.eviction.workloads import BLOCK, WORKLOADS, generate
 
 
+@pytest.mark.parametrize("length", [1000, 5000])
 @pytest.mark.parametrize("name", WORKLOADS)
-def test_it_never_trails_lru_by_a_hundredth(name):
-    trace = generate(name, 6000)
-    for blocks in 0, 1, 7, 30, 100, 170, 480, 1500:
+def test_it_never_trails_lru_by_a_hundredth(name, length):
+    trace = generate(name, length)
+    for blocks in 0, 1, 7, 30, 80, 170, 480, 1500:
         assert replay(trace, blocks * BLOCK) >= replay_lru(trace, blocks * BLOCK) - 0.01, blocks
     assert replay(trace, 2**50) == ceiling(trace)
 
