@@ -96,8 +96,12 @@ class Engine:
         self.close()
 
     @property
+    def in_flight(self):
+        return bool(self._batches)
+
+    @property
     def busy(self):
-        return bool(self._batches) or self.scheduler.has_requests()
+        return self.in_flight or self.scheduler.has_requests()
 
     def add(self, tokens, max_tokens=1, *, params=None, flavour="", sampling=None, **fields):
         """`params` are `kv_transfer_params` and `fields` go to `Request`. Each `flavour` has other KV."""
@@ -176,7 +180,9 @@ class Engine:
         if (transfers := result.kv_connector_output) and transfers.finished_recving:
             # The order of a set of strings differs between processes, and it decides which block is reused.
             transfers.finished_recving = dict.fromkeys(sorted(transfers.finished_recving)).keys()
+        drafted = []
         for outputs in self.scheduler.update_from_output(output, result).values():
+            drafted += [each.request_id for each in outputs.outputs if each.new_token_ids]
             for each in outputs.outputs:
                 self._record(self.results[each.request_id], each)
             stats = outputs.scheduler_stats and outputs.scheduler_stats.kv_connector_stats
@@ -184,7 +190,6 @@ class Engine:
                 for label, value in values.items():
                     self.counters.update({name: value, (name, label): value})
         if self.setup.drafts and not self.setup.async_scheduling:
-            drafted = [request for request, tokens in zip(result.req_ids, sampled, strict=True) if tokens]
             drafts = [[0] * self.setup.drafts for _ in drafted]
             self.scheduler.update_draft_token_ids(DraftTokenIds(drafted, drafts))
 

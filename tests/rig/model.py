@@ -143,13 +143,14 @@ class Pages:
         if key not in shared:
             plan = self._states if self.layer.is_state else self._tokens
             shared[key] = plan(rows, lookahead if self.layer.config.is_draft else 0)
-        if weights not in self._signatures:
-            name = self.layer.shares or self.layer.name
-            self._signatures[weights] = np.stack(
-                [signature(weights, name, h, self.words) for h in self._heads]
-            )
-        reads, writes = shared[key]
-        return functools.partial(self._run, reads, writes, self._signatures[weights])
+        return functools.partial(self._run, *shared[key], self._signature(weights))
+
+    def expected(self, text, start, end, weights, lookahead):
+        """This rank's words, by token and head, for these tokens; or those of the state after them."""
+        per, ranks = self._spec.tokens_per_state, self._ranks
+        tokens = (np.arange(start // per + self._index, end // per, ranks) + 1) * per - 1
+        tokens = [end - 1] if self.layer.is_state else tokens + lookahead * self.layer.config.is_draft
+        return text.marks(end + lookahead)[tokens][:, None, None] + self._signature(weights)
 
     def zero(self, blocks, count):
         for view in () if self.layer.is_state else self._views:
@@ -160,6 +161,12 @@ class Pages:
         for view in self._views:
             pages = view.reshape(count, -1, *view.shape[1:])
             pages[targets] = pages[sources]
+
+    def _signature(self, weights):
+        if weights not in self._signatures:
+            name = self.layer.shares or self.layer.name
+            self._signatures[weights] = np.stack([signature(weights, name, h, self.words) for h in self._heads])
+        return self._signatures[weights]
 
     def _run(self, reads, writes, signatures):
         # Attention reads the tokens of its own step too, which another request of the step may have written.

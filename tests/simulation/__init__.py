@@ -1,0 +1,1 @@
+"""A deterministic simulation of engines that share a pool. See docs/correctness.md."""

@@ -1,0 +1,122 @@
+"""What must hold all the time, and what must hold once an engine is idle.
+
+The stand-in model checks each page that it attends to. These are the other invariants.
+"""
+
+from collections import Counter
+
+import numpy as np
+
+from kvpool.keys import CHUNK, CHUNK_BYTES, NAMESPACE
+from kvpool.layout import SKIP
+
+
+def pools_in(connector):
+    """The kvpool connectors, where a `MultiConnector` may wrap them."""
+    return [each for each in getattr(connector, "_connectors", [connector]) if hasattr(each, "plan")]
+
+
+class Audit:
+    def __init__(self, world):
+        self._world = world
+        self.violations = []
+        """Kept for later, because a transfer turns any exception into a failed job."""
+        self.seen = Counter()
+        self._engine_of, self._owner_of = {}, {}
+        self._prefixes, self._weights = {}, {}
+
+    def expect(self, holds, violation):
+        if not holds:
+            self.violations.append(AssertionError(violation))
+
+    def raise_first(self):
+        if self.violations:
+            raise self.violations[0]
+
+    def adopt(self, engine):
+        for rank in engine.ranks:
+            self._engine_of[rank.stream] = engine
+            for connector in pools_in(rank.connector):
+                self._owner_of[connector.worker.store] = engine, rank, connector
+
+    def watch(self, store):
+        commit = store.commit
+
+        def checked(loan):
+            for index in np.flatnonzero(loan.offsets >= 0) if store in self._owner_of else ():
+                self._check_object(*self._owner_of[store], loan.keys[index], loan.view(index))
+            commit(loan)
+
+        store.commit = checked
+        return store
+
+    def copying(self, stream, copy, writes):
+        engine = self._engine_of[stream]
+        # vLLM hashes the blocks of a synchronous load as it allocates them.
+        parked = not any(each.plan.loads_layerwise for each in pools_in(engine.connector))
+        self.seen["layer-wise loads" if writes else "layer-wise saves"] += len(copy.layers) < len(
+            copy.section.layers
+        )
+        for number in set(copy.blocks.ravel().tolist()) - {SKIP}:
+            block = engine.blocks.blocks[number]
+            self.expect(block.ref_cnt > 0 and not block.is_null, f"A copy used block {number}, which is free.")
+            if writes and parked:
+                self.expect(block.block_hash is None, f"A load wrote block {number} of the engine's own cache.")
+
+    def stepped(self, engine):
+        for connector in pools_in(engine.connector):
+            used, budget = connector.scheduler.loads.holds.used, connector.plan.settings.hold_memory
+            self.expect(0 <= used <= budget, f"Holds take {used} bytes of a budget of {budget}.")
+        self.raise_first()
+
+    def assert_clean(self, engine):
+        """Every request has ended as it should, and nothing of it is left."""
+        self._world.advance(0)
+        assert not engine.busy
+        for name, result in engine.results.items():
+            request = result.request
+            assert result.finish in ("length", "abort"), f"{name} ended with {result.finish}."
+            assert result.finish == "abort" or len(result.tokens) == request.max_tokens, f"{name} lost tokens."
+            due = result.text.tokens[request.num_prompt_tokens :][: len(result.tokens)]
+            assert result.tokens == due, f"{name} has tokens that the model did not sample."
+        used = [block.block_id for block in engine.blocks.blocks if block.ref_cnt and not block.is_null]
+        assert not used, f"Blocks {used} were never freed."
+        assert engine.blocks.get_num_free_blocks() == engine.setup.blocks - 1
+        for side in (connector.scheduler for connector in pools_in(engine.connector)):
+            assert not (side.requests or len(side.context.ledger)), "A request or a job is left."
+            assert side.saves.held == side.loads.holds.used == 0, "Blocks or bytes still count as held."
+        for worker in (each.worker for rank in engine.ranks for each in pools_in(rank.connector)):
+            assert worker.transfers.idle, "A rank has a job or a hold left."
+            assert worker.store.staging.free_bytes == worker.store.staging.size, "A loan was never returned."
+
+    def _check_object(self, engine, rank, connector, key, payload):
+        """An object has the words of its key's tokens. Their order shows when a load is attended to."""
+        if not rank.pages:
+            return
+        geometry = connector.plan.geometry
+        prefix = self._prefix(engine, key[CHUNK])
+        if prefix is None:
+            return self.expect(any(r.request.lora_request for r in engine.results.values()), "A key is unknown.")
+        text, end = prefix
+        [(share, shard)] = [(s, s.parts.index(key[40:])) for s in connector.worker._shares if key[40:] in s.parts]
+        group = geometry.groups[share.group]
+        # A namespace stands for one set of weights, for good.
+        weights = self._weights.setdefault(key[NAMESPACE], rank.weights)
+        start, lookahead = end - group.blocks_per_object * group.block_tokens, geometry.lookahead_tokens
+        words = [
+            rank.pages[layer.name].expected(text, start, end, weights, lookahead) for layer in share.section.layers
+        ]
+        due = np.concatenate([(each[:, shard] if len(share.parts) > 1 else each).ravel() for each in words])
+        self.seen["objects checked"] += 1
+        self.expect(
+            np.sort(payload.view(np.uint32)).tobytes() == np.sort(due).tobytes(),
+            f"Rank {rank.number} stored wrong bytes for tokens {start} to {end} of cache group {share.group}.",
+        )
+
+    def _prefix(self, engine, chunk):
+        if (engine, chunk) not in self._prefixes:
+            for result in engine.results.values():
+                for count, digest in enumerate(result.request.block_hashes, 1):
+                    tokens = count * engine.scheduler.hash_block_size
+                    self._prefixes[engine, digest[:CHUNK_BYTES]] = result.text, tokens
+        return self._prefixes.get((engine, chunk))

@@ -1,0 +1,125 @@
+"""A store in a dict, with the faults of one across a network. The adapter above it is the real one."""
+
+from collections import Counter
+
+from kvpool.backend import Backend, Read
+from kvpool.errors import StoreError
+from kvpool.records import TABLE
+
+FAULTS = ("error", "late", "refused", "unreadable", "short", "flipped")
+"""A late call is given up on, and then takes effect at some later time."""
+
+
+class Pool:
+    """What all clients of the store see."""
+
+    def __init__(self, world):
+        self._world = world
+        self.objects = {}
+        self.rates = {}
+        """The chance of each fault, in each call that it can strike."""
+        self.struck = Counter()
+        self.down_until = 0.0
+        self.calls = []
+        """The name and the keys of each call for KV, in order."""
+
+    @property
+    def keys(self):
+        """Those of the KV, without the engines' records."""
+        return [key for key in self.objects if not key.startswith(TABLE)]
+
+    def strikes(self, fault):
+        if struck := fault in self.rates and self._world.random.random() < self.rates[fault]:
+            self.struck[fault] += 1
+        return struck
+
+    def evict(self, keys):
+        for key in keys:
+            self.objects.pop(key, None)
+
+    def damage(self, key):
+        self.objects[key] = self.flipped(self.objects[key])
+
+    def flipped(self, value):
+        value, bit = bytearray(value), self._world.random.randrange(8 * len(value))
+        value[bit // 8] ^= 1 << bit % 8
+        return bytes(value)
+
+    def restart(self, seconds):
+        self.objects.clear()
+        self.down_until = self._world.now + seconds
+
+
+class SimulatedBackend(Backend):
+    name = "simulated"
+    world = None
+
+    @classmethod
+    def open(cls, client):
+        return cls.world.audit.watch(super().open(client))
+
+    def __init__(self, client):
+        super().__init__(client)
+        self._pool, self.batch_bytes = self.world.pool, self.world.batch_bytes
+
+    def exists(self, keys):
+        self._note("exists", keys)
+        return [key in self._pool.objects for key in keys]
+
+    def put(self, keys, buffers):
+        self._note("put", keys)
+        room = self.world.random.randrange(len(keys)) if self._pool.strikes("refused") else len(keys)
+        for key, buffer in zip(keys[:room], buffers, strict=False):
+            self._pool.objects.setdefault(key, bytes(buffer))
+        return [index < room for index in range(len(keys))]
+
+    def get(self, keys, buffers):
+        self._note("get", keys)
+        pool, outcomes = self._pool, []
+        victim = self.world.random.choice(keys)
+        for key, buffer in zip(keys, buffers, strict=True):
+            value = pool.objects.get(key)
+            if value is None or (key is victim and pool.strikes("unreadable")):
+                outcomes.append(Read.ABSENT if value is None else Read.FAILED)
+                continue
+            if key is victim and pool.strikes("short"):
+                value = value[: self.world.random.randrange(len(value))]
+            elif key is victim and pool.strikes("flipped"):
+                value = pool.flipped(value)
+            buffer[: len(value)] = value
+            outcomes.append(Read.FILLED)
+        return outcomes
+
+    def remove(self, keys):
+        self._pool.evict(keys)
+
+    def _note(self, name, keys):
+        if not keys[0].startswith(TABLE):
+            self._pool.calls.append((name, list(keys)))
+
+
+class SimulatedLink:
+    """In place of `kvpool.remote.link.Link`: the seed, not a clock, decides which calls miss the deadline."""
+
+    problem = "it is restarting"
+
+    def __init__(self, backend):
+        self._world = backend.world
+
+    @property
+    def up(self):
+        return self._world.now >= self._world.pool.down_until
+
+    def call(self, name, work, lane=None, on_failure=lambda: None, timeout=None):
+        world = self._world
+        world.audit.expect(world.in_task, f"An engine's own thread waited for the store's {name}.")
+        if not self.up or world.pool.strikes("error"):
+            on_failure()
+        elif world.pool.strikes("late"):
+            world.submit("store", None, lambda: (work(), on_failure()), world.random.expovariate(20))
+        else:
+            return work()
+        raise StoreError(f"The simulated store failed in {name}.")
+
+    def close(self):
+        pass
