@@ -88,9 +88,9 @@ Plan::Walk Plan::walk_of(const Region& region) {
             axis->extent = 1;
         }
     }
-    Walk walk{region.base, region.strides[0], region.offset, width, {page, shard, row}};
+    Walk walk{region.base, region.strides[0], region.offset, width, {page, shard, row}, {shard, page, row}};
     auto rank = [](const Axis& axis) { return axis.extent == 1 ? INT64_MAX : axis.cache_stride; };
-    std::sort(walk.axes.begin(), walk.axes.end(), [&](auto& a, auto& b) { return rank(a) > rank(b); });
+    std::sort(walk.from_cache.begin(), walk.from_cache.end(), [&](auto& a, auto& b) { return rank(a) > rank(b); });
     return walk;
 }
 
@@ -116,7 +116,8 @@ void Plan::list_runs(const Transfer& transfer, int64_t chunk, const Layer& layer
         const int64_t block = transfer.blocks[chunk * blocks_per_object_ + column];
         if (block == kSkip) continue;
         for (const Walk& walk : layer.walks) {
-            const Axis a = walk.axes[0], b = walk.axes[1], c = walk.axes[2];
+            const auto& axes = transfer.to_cache ? walk.from_objects : walk.from_cache;
+            const Axis a = axes[0], b = axes[1], c = axes[2];
             const size_t width = walk.width;
             uint8_t* const page = walk.base + block * walk.block_stride;
             const int64_t start = layer.offset + column * layer.block_bytes + walk.offset;

@@ -46,11 +46,12 @@ private:
     struct Axis {
         int64_t extent, cache_stride, object_stride, shard_stride;
     };
-    // One block of a region as runs of `width` bytes. The axes are in the cache's memory order, outermost first.
+    // One block of a region as runs of `width` bytes. The axes come outermost first, in the memory order of
+    // the side that is read: scattered reads stall, where scattered writes of whole lines do not.
     struct Walk {
         uint8_t* base;
         int64_t block_stride, offset, width;
-        std::array<Axis, 3> axes;
+        std::array<Axis, 3> from_cache, from_objects;
     };
     struct Layer {
         int64_t offset, block_bytes;
