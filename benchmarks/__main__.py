@@ -41,7 +41,8 @@ NEED_MODEL = {"engine", "conversations"}
 def machine() -> str:
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     cores, memory = len(os.sched_getaffinity(0)), psutil.virtual_memory().total / 2**30
-    return f"{cores} cores of {cpu[1] if cpu else platform.machine()} with {memory:.0f} GiB, vLLM {version('vllm')}"
+    name = cpu[1] if cpu else platform.machine()
+    return f"{cores} cores of {name} with {memory:.0f} GiB, under vLLM {version('vllm')}"
 
 
 def run(name: str) -> dict[str, Any] | None:

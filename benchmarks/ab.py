@@ -2,8 +2,8 @@
 
     python -m benchmarks.ab MODEL [OPTIONS] [-- FLAGS FOR VLLM SERVE]
 
-One server runs at a time, and each round starts them all anew, in a rotating order and with new prompts. A pool
-helps only if the conversations together outgrow the engine's own cache. kvpool reads KVPOOL_CONFIG and
+One server runs at a time, and each round starts them all anew, in a rotating order and with new prompts. A
+pool helps only if the conversations together outgrow the engine's own cache. kvpool reads KVPOOL_CONFIG and
 MOONCAKE_CONFIG_PATH as usual; `mooncake` needs the latter.
 """
 

@@ -1,4 +1,4 @@
-"""The comparison of `benchmarks.ab` on the CPU platform, with stores of its own and servers that start fast."""
+"""The comparison of `benchmarks.ab` on the CPU platform, with its own stores and servers that start fast."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -66,7 +66,7 @@ def duration(seconds: float) -> str:
 
 
 def in_turns(contenders: Sequence[T], rounds: int, warm_up: int = 1) -> Iterator[tuple[bool, int, T]]:
-    """Each contender once a round, in an order that rotates: whether the round counts, its number, and who."""
+    """Each contender once a round, in rotating order: whether the round counts, its number, and who."""
     for number in range(warm_up + rounds):
         first = number % len(contenders)
         for contender in (*contenders[first:], *contenders[:first]):

@@ -1,8 +1,8 @@
 """The inside of a hollow engine: vLLM's engine core, scheduler, cache and connector, without the model.
 
 The worker makes the connector calls that vLLM's model runner makes, and sleeps in place of the forward pass.
-So no step writes KV. Instead every 8 bytes of the cache hold their own position plus a salt, and a loaded page
-shows exactly which page it came from.
+So no step writes KV. Instead every 8 bytes of the cache hold their own position plus a salt, and a loaded
+page shows exactly which page it came from.
 """
 
 import ctypes
@@ -27,6 +27,8 @@ from benchmarks.figures import require
 
 VOCABULARY = 256
 PATIENCE = 300
+NEWS = {"get_num_new_matched_tokens", "update_connector_output"}
+"""A step that computes nothing and calls neither of these is an idle engine polling."""
 
 
 class Worker(CpuWorker):
@@ -91,6 +93,7 @@ class Stopwatch:
 
     def __init__(self, connector: Any) -> None:
         self.seconds = 0.0
+        self.called: set[str] = set()
         for name in dir(type(connector)):
             if not name.startswith("_") and callable(getattr(type(connector), name)):
                 setattr(connector, name, self._timed(getattr(connector, name)))
@@ -100,6 +103,7 @@ class Stopwatch:
         def timed(*args: Any, **kwargs: Any) -> Any:
             if self._inside:
                 return method(*args, **kwargs)
+            self.called.add(method.__name__)
             self._inside, started = True, time.perf_counter()
             try:
                 return method(*args, **kwargs)
@@ -154,7 +158,7 @@ class Bench:
             ctypes.CDLL(None).madvise(ctypes.c_void_p(address + skip), ctypes.c_size_t(size), advice)
 
     def drop_pages(self) -> None:
-        """Gives the cache's memory back until the next `fill`, so that engines that take turns fit together."""
+        """Gives the cache's memory back until the next `fill`, so that more engines fit."""
         self._advise(mmap.MADV_DONTNEED)
 
     def fill(self, salt: int) -> None:
@@ -163,7 +167,7 @@ class Bench:
             torch.arange(first, first + len(words), out=torch.from_numpy(words))
 
     def verify(self, saved: Served, loaded: Served, salt: int) -> None:
-        """Every page that the hit needed holds what its source held, when the cache was filled with `salt`."""
+        """Every page that the hit needed holds what its source held when the salt was `salt`."""
         for layers, sources, targets in zip(self._pages, saved.tables, loaded.tables, strict=True):
             pairs = [
                 (s, t)
@@ -203,9 +207,15 @@ class Bench:
     def run(self, until: Callable[[], object] | None = None) -> None:
         """The loop of vLLM's engine process, with its pause after a step that had nothing to compute."""
         deadline = time.monotonic() + PATIENCE
+        before = self.stopwatch.seconds
         while not (until() if until else not self.scheduler.has_requests()):
-            if not self.core.step()[1] and self.scheduler.has_requests():
+            self.stopwatch.called.clear()
+            computed = self.core.step()[1]
+            if not computed and self.scheduler.has_requests():
                 time.sleep(0.001)
+            if not (computed or self.stopwatch.called & NEWS):
+                self.stopwatch.seconds = before  # These steps only measure how long a transfer takes.
+            before = self.stopwatch.seconds
             require(time.monotonic() < deadline, "the engine does not finish")
 
     def outcome(self, request: Request) -> Served:

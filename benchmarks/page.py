@@ -1,4 +1,4 @@
-"""Writes the results into the docs: each block between `<!-- figures: NAME -->` and `<!-- end -->`, and the chart."""
+"""Writes the results into the docs: the chart, and each block from `<!-- figures: NAME -->` to its end."""
 
 import json
 import re
@@ -52,11 +52,12 @@ def _grid(figures: list[Figure]) -> str:
     return _table(["Case", "peer's hit", *works], rows)
 
 
-def _goals(results: Results) -> dict[tuple[str, float], list[Figure]]:
+def _goals(results: Results) -> dict[tuple[str, str, float], list[Figure]]:
     goals = defaultdict(list)
-    for figure in figures_of(results, *results):
-        if figure.goal is not None and figure.ratio is not None:
-            goals[figure.work, figure.goal].append(figure)
+    for name in results:
+        for figure in figures_of(results, name):
+            if figure.goal is not None and figure.ratio is not None:
+                goals[name, figure.work, figure.goal].append(figure)
     return goals
 
 
@@ -69,11 +70,12 @@ def _span(figures: list[Figure]) -> str:
 
 def _summary(results: Results) -> str:
     rows = []
-    for (work, goal), figures in _goals(results).items():
+    for (name, work, goal), figures in _goals(results).items():
         met = sum(not figure.missed for figure in figures)
         count = f"{met} of {len(figures)}"
-        rows.append([work, f"{goal:.2g}", _span(figures), count if met == len(figures) else f"**{count}**"])
-    return _table(["Work", "Goal", "Ratios", "Cases that meet it"], rows)
+        count = count if met == len(figures) else f"**{count}**"
+        rows.append([f"`{name}`", work, f"{goal:.2g}", _span(figures), count])
+    return _table(["Benchmark", "Work", "Goal", "Ratios", "Cases that meet it"], rows)
 
 
 def _headline(results: Results) -> str:

@@ -8,7 +8,7 @@ from queue import SimpleQueue
 
 
 class Relay(ExitStack):
-    """Delays replies by `delay` seconds, and lets `rate` bytes of them through a second, over all connections."""
+    """Delays replies by `delay` seconds, and passes `rate` bytes of them a second, over all connections."""
 
     def __init__(self, port: int, delay: float = 0.0) -> None:
         super().__init__()

@@ -12,7 +12,7 @@ PROBE_SECONDS = 5.0
 
 
 class _History:
-    """The latest values for each power of two of size, so that many small jobs do not push out a large one."""
+    """The latest values for each power of two of size, so that small jobs do not push out a large one."""
 
     def __init__(self, keep: int) -> None:
         self._keep, self._sequence = keep, itertools.count()
@@ -22,7 +22,7 @@ class _History:
         self._entries[size.bit_length()].append((next(self._sequence), size, value))
 
     def latest(self, size: int) -> list[float]:
-        """Of jobs at least half as large. A smaller load is mostly latency, and a shorter prefill attends to less."""
+        """Of jobs at least half as large: a small load is mostly latency, a short prefill attends to less."""
         entries = sorted(entry for same in self._entries.values() for entry in same if 2 * entry[1] >= size)
         return [value for _, _, value in entries[-self._keep :]]
 

@@ -52,8 +52,8 @@ class Found:
 
     def absent(self, group: int, chunks: range) -> list[int]:
         """Those of these chunks that the lookup did not see."""
-        seen = self.tiers[group].tobytes()
-        return [c for c in chunks if not (0 <= c - self.first < len(seen) and seen[c - self.first])]
+        seen, first, end = self.tiers[group].data, self.first, self.first + len(self.tiers[group])
+        return [chunk for chunk in chunks if not (first <= chunk < end and seen[chunk - first])]
 
 
 def look_up(

@@ -37,11 +37,6 @@ class Group:
         """The reach in chunks."""
         return None if self.reach is None else -(-self.reach // (self.block_tokens * self.blocks_per_chunk))
 
-    def positions(self, chunk: int) -> slice:
-        """Where the blocks of a chunk's object stand in a block table."""
-        end = (chunk + 1) * self.blocks_per_chunk
-        return slice(end - self.blocks_per_object, end)
-
 
 @dataclass(frozen=True)
 class Geometry:

@@ -5,11 +5,13 @@ abort, or a window that slides on.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from operator import attrgetter
 
 import numpy as np
+from numpy.typing import NDArray
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.request import Request
@@ -22,6 +24,12 @@ from kvpool.transfer import Chunks, Report, Save
 
 Saved = Callable[[Request, Mapping[int, Stem]], None]
 """Hears of a request's chunks, by number, once every rank has committed them."""
+
+_is_null = attrgetter("is_null")
+
+
+def _block_ids(rows: Iterable[Sequence[KVCacheBlock]]) -> NDArray[np.int64]:
+    return np.array([block.block_id for row in rows for block in row], np.int64)
 
 
 @dataclass
@@ -107,9 +115,7 @@ class Saves:
         draft, self._draft = self._draft, _Draft()
         self._context.stats.set("held_blocks", self.held)
         chunks = {
-            group: Chunks(
-                list(rows), np.array([[block.block_id for block in row] for row in rows.values()], np.int64)
-            )
+            group: Chunks(list(rows), _block_ids(rows.values()).reshape(len(rows), -1))
             for group, rows in draft.chunks.items()
             if rows
         }
@@ -145,10 +151,10 @@ class Saves:
         stems: list[Stem] = []
         added: dict[int, Stem] = {}
         for number, group in self._geometry.groups.items():
-            rows = {}
+            rows, table, step, size = {}, tables[number], group.blocks_per_chunk, group.blocks_per_object
             for chunk in () if group.is_state else self._absent(tracked, lookup, number, chunks):
-                blocks = tables[number][group.positions(chunk)]
-                if len(blocks) == group.blocks_per_object and not any(block.is_null for block in blocks):
+                blocks = table[(chunk + 1) * step - size : (chunk + 1) * step]
+                if len(blocks) == size and True not in map(_is_null, blocks):
                     stems = stems or keying.stems(request.block_hashes, chunks)
                     added[chunk] = stem = stems[chunk - chunks.start]
                     rows[stem] = blocks

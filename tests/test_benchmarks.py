@@ -1,0 +1,72 @@
+"""The benchmarks run, on little data, and their figures reach the docs. No timing is asserted."""
+
+import importlib
+import json
+import shutil
+from dataclasses import asdict
+
+import pytest
+
+from benchmarks import __main__ as command
+from benchmarks import ab, page
+from benchmarks.figures import RESULTS_VARIABLE, Figure, in_turns, report
+from tests.stores.servers import private_network
+
+RESULTS = page.read(command.ROOT / "benchmarks/results.json")
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize("name", command.BENCHMARKS)
+def test_a_benchmark_runs_and_publishes(name, tmp_path, monkeypatch):
+    monkeypatch.setenv(RESULTS_VARIABLE, str(tmp_path / "figures"))
+    with private_network():
+        importlib.import_module(f"benchmarks.{name}").main(small=True)
+    figures = [Figure(**json.loads(line)) for line in (tmp_path / "figures").read_text().splitlines()]
+    assert figures and all(figure.detail if figure.ratio is None else figure.ratio > 0 for figure in figures)
+
+
+def test_a_ratio_pairs_the_rounds():
+    figure = report("work", "case", [1, 2, 4], [3, 2, 8], goal=2.5)
+    assert (figure.ratio, figure.low, figure.high, figure.missed) == (2, 1, 3, True)
+
+
+def test_turns_rotate_and_the_warm_up_does_not_count():
+    assert [(counts, who) for counts, _, who in in_turns("ab", 1)] == [
+        (False, "a"),
+        (False, "b"),
+        (True, "b"),
+        (True, "a"),
+    ]
+
+
+@pytest.mark.parametrize("path", ["README.md", "docs/benchmarks.md"])
+def test_the_docs_show_the_recorded_results(path):
+    text = (command.ROOT / path).read_text()
+    assert page.render(text, RESULTS) == text, "Figures are written by `python -m benchmarks`, not by hand."
+
+
+def test_a_new_result_replaces_its_table_and_a_miss_is_marked(tmp_path):
+    for directory in ("benchmarks", "docs"):
+        (tmp_path / directory).mkdir()
+    for path in ("README.md", "docs/benchmarks.md"):
+        shutil.copy(command.ROOT / path, tmp_path / path)
+    figures = [asdict(Figure("a | b", "case", 0.5, 0.25, 0.75, goal=1))]
+    command.write({"threads": {"machine": "m", "seconds": 1, "memory": 1, "figures": figures}}, tmp_path)
+    assert (
+        "| a \\| b | case | 0.50 (0.25-0.75) | 1, **missed** |"
+        in (tmp_path / "docs/benchmarks.md").read_text()
+    )
+    assert "<svg" in (tmp_path / "docs/benchmarks.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("main", "arguments", "message"),
+    [
+        (command.main, ["nope"], "no benchmark 'nope'"),
+        (ab.main, ["model", "--turns=1"], "--turns at least 2"),
+    ],
+)
+def test_bad_arguments_are_named(main, arguments, message, capsys):
+    with pytest.raises(SystemExit):
+        main(arguments)
+    assert message in capsys.readouterr().err
