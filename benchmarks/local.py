@@ -10,7 +10,7 @@ GOALS = {"llama-8b": 1.4}
 
 
 def main(small: bool = False) -> None:
-    size, rounds = (8 << 20, 1) if small else (512 << 20, 5)
+    size, rounds = (8 << 20, 1) if small else (512 << 20, 7)
     with private_pool(Settings.of({}), 2 * size) as target:
         for name, shape in SHAPES.items():
             for block_tokens in [64] if small else [16, 64]:

@@ -22,8 +22,7 @@ from kvpool.errors import ConfigError, KVPoolError, StoreError
 from kvpool.keys import CHUNK_BYTES, make_stems
 from kvpool.transfer import Chunks, Load, Save, Transfers
 
-WARM_UP_ROUNDS = 3
-"""Enough to fill the private pool, so that every timed save has to evict."""
+WARM_UP_ROUNDS = 2
 MEMORY_PER_BYTE = 6
 """The cache, the pool and the flat copy each take twice the prompt."""
 DIRECTIONS = ("save", "load")
@@ -85,6 +84,7 @@ def measure(case: Case, target: Target) -> dict[str, Any]:
         arena = store.arena()
         pinned = device.settle(arena) if arena and isinstance(device, AcceleratorDevice) else None
         for job in range(WARM_UP_ROUNDS + case.rounds):
+            target.clear()  # Or the store would be free to keep the last prompt in place of this one.
             stems = make_stems(target.namespace, [secrets.token_bytes(CHUNK_BYTES) for _ in range(chunks)])
             if job == WARM_UP_ROUNDS + case.rounds - 1:
                 for layer in cache:

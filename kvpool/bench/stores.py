@@ -27,16 +27,19 @@ class Target:
     server: int | None = None
     """The node server's process, if it is private."""
 
+    def clear(self) -> None:
+        with suppress(StoreError):
+            self.store.clear(self.namespace)
+
 
 @contextmanager
 def configured_store(settings: Settings) -> Iterator[Target]:
-    namespace = secrets.token_bytes(NAMESPACE_BYTES)
     with closing(open_store(Client(settings))) as store:
+        target = Target(store, settings, secrets.token_bytes(NAMESPACE_BYTES))
         try:
-            yield Target(store, settings, namespace)
+            yield target
         finally:
-            with suppress(StoreError):
-                store.clear(namespace)
+            target.clear()
 
 
 @contextmanager
