@@ -1,13 +1,14 @@
 """Real engines under load on a real Mooncake cluster, while its processes are killed and frozen.
 
-Prints its figures as JSON. Exits with 1 if an output was wrong, a request failed, hits did not come back
-after a fault, or a process grew.
+Prints its figures as JSON. Exits with 1 if an output was wrong, a request failed or hung, hits did not come
+back after a fault, a process grew, or a block or a lease was left held.
 """
 
 import argparse
 import itertools
 import json
 import random
+import re
 import signal
 import sys
 import time
@@ -66,6 +67,10 @@ def soak(cluster, options):
         "longest wait for hits, s": {name: round(max(times), 1) for name, times in recoveries.items()},
     }
     if not problems:
+        deadline = time.monotonic() + RECOVERY_SECONDS
+        while (held := cluster.outstanding()) and time.monotonic() < deadline:
+            time.sleep(1)
+        problems += [f"{amount:g} {what} are still held." for what, amount in held.items()]
         report["tokens"] = {name: _tokens(cluster.engines[name]) for name in ("direct", "tiered")}
         report["early and late"] = {process: trend(series) for process, series in samples.items()}
         problems += [leak for process, series in samples.items() for leak in leaks(process, series)]
@@ -76,8 +81,12 @@ def soak(cluster, options):
 
 
 def _tokens(engine):
+    """kvpool's counts of tokens. The reasons of the misses show that the faults were felt."""
+    counts = re.findall(r"^vllm:kvpool_(\w+)_tokens_total{(.*)} (.+)$", engine.get("/metrics"), re.M)
     return {
-        kind: int(engine.metric(f"vllm:kvpool_{kind}_tokens_total")) for kind in ("lookup", "hit", "saved")
+        " ".join([kind, *re.findall(r'(?:reason|tier)="(\w+)"', labels)]): int(float(count))
+        for kind, labels, count in counts
+        if float(count)
     }
 
 

@@ -5,6 +5,7 @@
     engine "mortal" --- node server "lasting" -------+
 
 Whatever is not mortal is only ever frozen, so it runs from start to end and a leak in it adds up.
+The direct engine schedules asynchronously, and the tiered one moves its KV layer by layer.
 """
 
 import json
@@ -23,7 +24,7 @@ TIMEOUT = 2
 """The deadline of a call to a store. Each fault lasts longer."""
 
 
-def serve(settings, wait=True):
+def serve(settings, *more, wait=True):
     """An engine whose own cache holds 3,000 tokens, so that most of its hits are the pool's."""
     flags = [
         "--enable-prompt-tokens-details",
@@ -31,7 +32,9 @@ def serve(settings, wait=True):
         192,
         "--disable-uvicorn-access-log",
     ]
-    return Server("llama", *flags, "--kv-transfer-config", json.dumps(connector(**settings)), wait=wait)
+    flags += [*more, "--kv-transfer-config", json.dumps(connector(**settings))]
+    env = {"TORCHCPU_ASYNC_SCHED": 1} if "--async-scheduling" in more else {}
+    return Server("llama", *flags, env=env, wait=wait)
 
 
 @contextmanager
@@ -63,13 +66,14 @@ class Cluster(ExitStack):
         engine = {"lookup_timeout": 1, "byte_format": "canonical"}
         self._settings = {
             "direct": {"backend": "mooncake"} | common | engine,
-            "tiered": self.nodes["mortal"].settings | engine,
+            "tiered": self.nodes["mortal"].settings | engine | {"layerwise": True, "hold_timeout": TIMEOUT},
             "mortal": self.nodes["lasting"].settings | engine,
         }
-        self.engines = {}
+        self.engines, self._last_words = {}, ""
         self.callback(lambda: [engine.kill() for engine in self.engines.values()])
         for name, settings in self._settings.items():
-            self.engines[name] = serve(settings, wait=False)
+            more = ["--async-scheduling"] if name == "direct" else []
+            self.engines[name] = serve(settings, *more, wait=False)
         for engine in self.engines.values():
             engine.ready()
 
@@ -95,6 +99,7 @@ class Cluster(ExitStack):
 
         def restart_engine():
             with load.without("mortal", drain=False):
+                self._last_words += self.engines["mortal"].log
                 self.engines["mortal"].kill()
                 self.engines["mortal"] = serve(self._settings["mortal"])
 
@@ -109,6 +114,15 @@ class Cluster(ExitStack):
             "freeze an engine": lambda: freeze(*(engine.pid for engine in self.engines.values())),
         }
 
+    def outstanding(self):
+        """What is held, by whom. Once the load has ended, that must come to nothing."""
+        held = {f"blocks of engine {n}": e.metric("vllm:kvpool_held_blocks") for n, e in self.engines.items()}
+        for name, node in self.nodes.items():
+            status = node.status()
+            held |= {f"{what} bytes of node server {name}": status[what] for what in ("leased", "reserved")}
+        return {what: amount for what, amount in held.items() if amount}
+
     def logs(self):
         logs = {f"engine {name}": engine.log for name, engine in self.engines.items()}
+        logs["killed engines"] = self._last_words
         return logs | {f"node server {name}": node.log.read_text() for name, node in self.nodes.items()}

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from tests.engine.harness import prompt, reference
 
 LENGTHS = (130, 200, 330)
+HANG_SECONDS = 60
 GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True, "return_token_ids": True}
 
 
@@ -80,7 +81,9 @@ class Load:
             return 0
         with self._lock:
             self.answered[name] += 1
-            self.slowest = max(self.slowest, time.monotonic() - started)
+            self.slowest = max(self.slowest, seconds := time.monotonic() - started)
+            if seconds > HANG_SECONDS:
+                self.problems.append(f"A request to the engine {name} took {seconds:.0f} s.")
             if tokens != self._expected[number]:
                 self.problems.append(f"The engine {name} gave {tokens}, not {self._expected[number]}.")
         return (reply["usage"].get("prompt_tokens_details") or {}).get("cached_tokens") or 0
