@@ -1,11 +1,16 @@
 """vLLM's CPU worker, with Mamba kernels in plain torch."""
 
-from vllm.v1.worker.cpu_worker import CPUWorker
+from vllm.v1.worker import cpu_worker
+from vllm.v1.worker.mm_encoder_model_runner import MMEncoderModelRunner
 
 from torchcpu import mamba
 
 
-class Worker(CPUWorker):
+class EncoderOnlyRunner(MMEncoderModelRunner, cpu_worker.CPUModelRunner):
+    """For `ec_producer`. A GPU's worker picks its like, and vLLM's CPU worker does not."""
+
+
+class Worker(cpu_worker.CPUWorker):
     def __init__(self, vllm_config, *args, **kwargs):
         # Data-parallel ranks would each demand a NUMA node of their own.
         vllm_config.parallel_config.assigned_physical_gpu_ids = None
@@ -14,4 +19,6 @@ class Worker(CPUWorker):
     def init_device(self):
         if self.model_config.is_hybrid:
             mamba.install()
+        if self.vllm_config.is_mm_encoder_only:
+            cpu_worker.CPUModelRunner = EncoderOnlyRunner
         super().init_device()
