@@ -5,10 +5,11 @@ needs a tier returns a coroutine, so a memory hit never waits for anything.
 """
 
 import asyncio
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -16,12 +17,12 @@ from numpy.typing import NDArray
 
 from kvpool.config import Settings
 from kvpool.errors import StoreError
-from kvpool.keys import NAMESPACE, Key, size_of
+from kvpool.keys import NAMESPACE, PARENT, Key, Stem, size_of
 from kvpool.store import MISSING, Client, Role, Store
 from kvpool_eviction._index import Index
 from kvpool_eviction.policy import split_keys
 from kvpool_local.protocol import CURSOR
-from kvpool_local.records import Hits, Removed
+from kvpool_local.records import MAX_REMOVED_KEYS, Hits, Removed
 from kvpool_local.settings import LocalSettings
 from kvpool_local.tier import Tier
 
@@ -31,6 +32,7 @@ Answer: TypeAlias = bytes | Coroutine[Any, Any, bytes]
 _OPEN_SECONDS = 20.0
 _STATUS_SECONDS = 0.5
 _MAX_PREFETCHES = 64
+_STEM = slice(PARENT.stop)
 
 
 @dataclass
@@ -61,6 +63,7 @@ class Pool:
         self._prefetches = 0
         self._leaving: list[frozenset[bytes]] = []
         """The keys and namespaces that are being removed from the tiers, and must not come back up."""
+        self._only_in_memory: OrderedDict[Stem, bool] = OrderedDict()
         self._polling: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
@@ -297,14 +300,20 @@ class Pool:
 
     def _note_evictions(self) -> None:
         gone = self.index.take_evicted(one_per_chunk=True)
-        if gone and not self._tiers:
+        if not self._tiers:
             self.removed.add(gone)
+        elif self._only_in_memory:
+            last = (key for key in split_keys(gone) if self._only_in_memory.pop(key[_STEM], False))
+            self.removed.add(b"".join(last))
 
     async def _note_last_tier(self) -> None:
-        """With tiers, a chunk has left the store when the farthest lets go of it and memory lacks it."""
+        """With tiers, a chunk has left the store once both the farthest and memory have let go of it."""
         if keys := await self._tiers[-1].ask(lambda store: store.take_removed()):
             held = self.index.peek(b"".join(keys))
             self.removed.add(b"".join(key for key, hit in zip(keys, held, strict=True) if not hit))
+            self._only_in_memory.update((key[_STEM], True) for key in compress(keys, held))
+            while len(self._only_in_memory) > MAX_REMOVED_KEYS:
+                self._only_in_memory.popitem(last=False)
 
     def _spawn(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
         task = asyncio.create_task(work)

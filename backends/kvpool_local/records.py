@@ -3,9 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-import numpy as np
-
-from kvpool.keys import KEY_BYTES, NAMESPACE_BYTES
+from kvpool.keys import KEY_BYTES, NAMESPACE
 from kvpool_local.protocol import CURSOR
 
 MAX_REMOVED_KEYS = 2**16
@@ -38,20 +36,15 @@ class Hits:
         self.by_namespace: dict[bytes, Counter[int]] = {}
 
     def add(self, keys: bytes, found: bytes) -> None:
+        """A lookup is of one prompt, so it counts for the namespace of its first key."""
         if not found:
             return
-        # Nearly always, one lookup is of one namespace.
-        spaces = np.ndarray(len(found), f"S{NAMESPACE_BYTES}", keys, strides=KEY_BYTES)
-        starts = [0]
-        if spaces.tobytes() != keys[:NAMESPACE_BYTES] * len(found):
-            starts += (np.flatnonzero(spaces[1:] != spaces[:-1]) + 1).tolist()
-        for start, end in zip(starts, [*starts[1:], len(found)], strict=True):
-            namespace = keys[start * KEY_BYTES : start * KEY_BYTES + NAMESPACE_BYTES]
-            # The namespace that was looked up longest ago gives way.
-            counts = self.by_namespace[namespace] = self.by_namespace.pop(namespace, Counter())
-            if len(self.by_namespace) > MAX_NAMESPACES:
-                del self.by_namespace[next(iter(self.by_namespace))]
-            for outcome in self._outcomes:
-                count = found.count(outcome, start, end)
-                counts[outcome] += count
-                self.total[outcome] += count
+        namespace = keys[NAMESPACE]
+        # The namespace that was looked up longest ago gives way.
+        counts = self.by_namespace[namespace] = self.by_namespace.pop(namespace, Counter())
+        if len(self.by_namespace) > MAX_NAMESPACES:
+            del self.by_namespace[next(iter(self.by_namespace))]
+        for outcome in self._outcomes:
+            count = found.count(outcome)
+            counts[outcome] += count
+            self.total[outcome] += count

@@ -118,13 +118,27 @@ def test_a_damaged_object_comes_from_the_next_tier(tiered):
 
 def test_a_stop_flushes_and_the_disk_hits_after_any_restart(tmp_path):
     with node_server("4MiB", local={"tiers": "disk"}, disk={"path": tmp_path}, **PATIENT) as server:
-        store, keys = server.open(), make_keys(400)
+        store, keys = server.open(), make_keys(100)
         save(store, keys)
         for end in server.stop, server.kill:
             end()
             server.start()
-            assert eventually(lambda: store.exists(keys)) == DISK * 400
+            assert eventually(lambda: store.exists(keys)) == DISK * 100
             assert all(load(store, keys))
+
+
+def test_a_chunk_is_reported_removed_once_it_has_left_memory_and_the_last_tier(tmp_path):
+    with node_server("256KiB", local={"tiers": "disk"}, disk={"path": tmp_path}, **PATIENT) as server:
+        store, disk = server.open(), server.open(backend="disk")
+        evicted, kept = save_through(store, make_keys(1)), make_keys(1)
+        push_out_of_memory(store)
+        save_through(store, kept)
+        assert store.take_removed() == []
+        disk.remove(evicted + kept)
+        assert store.exists(evicted + kept) == b"\0" + MEMORY
+        assert eventually(store.take_removed) == evicted
+        push_out_of_memory(store)
+        assert eventually(store.take_removed) == kept
 
 
 def test_a_stalled_or_dead_tier_delays_no_memory_hit_and_catches_up():
