@@ -18,11 +18,13 @@ def main(small: bool = False) -> None:
                 for way in DIRECTIONS:
                     speed, flat = result["gb_per_second"][way], result["baseline_gb_per_second"][way]
                     cores = result["cpu_seconds"][way] * speed * 1e9 / result["bytes"]
+                    low, high = result["spread"][way]
                     Figure(
                         f"{way}, against memcpy",
                         f"{shape.description}, {block_tokens}-token blocks",
                         result["ratio_to_memcpy"][way],
-                        *result["spread"][way],
+                        low,
+                        high,
                         goal=GOALS.get(name, 1.0),
                         detail=f"{speed:.1f} GB/s on {cores:.1f} cores against {flat:.1f}",
                     ).publish()
