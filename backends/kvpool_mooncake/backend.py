@@ -156,8 +156,9 @@ class MooncakeBackend(Backend):
     def info(self) -> StoreInfo:
         settings, ranks = self.settings, self.client.ranks
         lends = "lends no memory"
-        if self._lent:
-            lends = f"lends {format_size(self._lent)} per rank, {format_size(self._lent * ranks)} in all"
+        # A scheduler lends none itself, and speaks for its workers.
+        if (lent := settings.global_segment_size) and self.client.role is not Role.TOOL:
+            lends = f"lends {format_size(lent)} per rank, {format_size(lent * ranks)} in all"
         master = hide_secrets(settings.master_server_address)
         return StoreInfo(f"Mooncake at {master} over {settings.protocol}, {settings.transfer}; {lends}")
 

@@ -13,8 +13,9 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -29,6 +30,8 @@ MAX_PIECES = 512
 """Per call. Mooncake 0.3.13 queues 2,048 pieces for a peer, and stays broken once it has had more."""
 EVICTION_PAUSE, EVICTION_ROUNDS = 0.04, 8
 """A full cluster refuses a put at once, and only then evicts a little. It is asked again while that helps."""
+POLLING_NICENESS = 10
+"""Mooncake's caller spins until a transfer ends, and would take the CPU from the threads that do the work."""
 
 
 class Session:
@@ -179,6 +182,7 @@ class Server:
         self.ended = threading.Event()
         self.session: Session | None = None
         self.must_sign_off = False
+        self._pollers = ThreadPoolExecutor(8, initializer=os.nice, initargs=(POLLING_NICENESS,))
 
     def start(self, setup: dict[str, Any], placement: dict[str, Any], patience: float) -> str:
         self.session = Session(setup, placement, patience)
@@ -198,7 +202,10 @@ class Server:
             while True:
                 method, arguments = channel.recv()
                 try:
-                    reply = getattr(self if hasattr(self, method) else self.session, method)(*arguments), None
+                    call = partial(
+                        getattr(self if hasattr(self, method) else self.session, method), *arguments
+                    )
+                    reply = self._pollers.submit(call).result() if method in ("put", "get") else call(), None
                 except Exception as error:
                     reply = None, str(error) or repr(error)
                 channel.send((*reply, bool(self.session and self.session.tainted)))

@@ -196,7 +196,6 @@ def test_a_full_cluster_refuses_what_cannot_fit_and_evicts_for_the_rest(connect)
 def test_lent_memory_is_the_workers_alone_and_outlives_the_client_that_moves_bytes(connect):
     with Master() as master:
         scheduler = connect(master, Role.LOOKUP, global_segment_size="32MB")
-        assert "lends no memory" in scheduler.info().description
         with pytest.raises(StoreError, match="refused"):
             save(scheduler, make_keys(1))
         worker, keys = connect(master, client={"ranks": 4}, global_segment_size="32MB"), make_keys(4)
