@@ -58,6 +58,7 @@ class Attempt:
     hold: Holdback | None = None
     wants_hold_since: float | None = None
     gave_up_holding: bool = False
+    idle_refusals: int = 0
 
 
 @dataclass(eq=False, slots=True)

@@ -35,6 +35,9 @@ from kvpool.transfer import Report
 
 log = Log(__name__)
 
+MAX_IDLE_REFUSALS = 50
+"""A hit is withdrawn once vLLM has found no room for it in so many steps in a row that did nothing else."""
+
 
 class Scheduler:
     saves: Saves
@@ -61,6 +64,7 @@ class Scheduler:
         self._woke = False
         self._weights_check: int | None = None
         self._quiet_steps = 0
+        self._idle = False
         self._prefills: dict[Tracked, tuple[float, int, int]] = {}
 
     def bind(self, manager: KVCacheManager) -> None:
@@ -124,6 +128,12 @@ class Scheduler:
             tracked.attempt, tracked.computing = Attempt(), False
             self._prefills.pop(tracked, None)
         self._check_weights()
+        if tracked.attempt.offer and not tracked.attempt.offer.layerwise:
+            # vLLM admits a load only beside the blocks that it has reserved for others, and never gives up
+            # on it. Those may be waiting behind this request, which computing can get past.
+            tracked.attempt.idle_refusals = tracked.attempt.idle_refusals + 1 if self._idle else 0
+            if tracked.attempt.idle_refusals >= MAX_IDLE_REFUSALS:
+                tracked.no_load = "unused"
         if self._weights_check is not None or not self.loads.settle(tracked, tracked.attempt, local_tokens):
             return None, False
         if offer := tracked.attempt.offer:
@@ -164,6 +174,7 @@ class Scheduler:
                     saves.add_state(requests[request_id], *state)
         jobs, self.context.jobs = self.context.jobs, StepJobs()
         jobs.save = saves.take_job()
+        self._idle = not (output.total_num_scheduled_tokens or len(self.context.ledger))
         return jobs
 
     def heard(self, output: KVConnectorOutput) -> None:
@@ -184,6 +195,8 @@ class Scheduler:
             self.loads.drop(tracked.attempt)
         if not tracked.computing or request.status == RequestStatus.FINISHED_ERROR:
             return None
+        if self._plan.wrapped and request.status == RequestStatus.FINISHED_ABORTED:
+            return None  # The step in flight may yet report that another connector's load failed.
         settled = min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens)
         self.saves.advance(tracked, settled, last_chance=True)
         params = request.kv_transfer_params
@@ -223,7 +236,8 @@ class Scheduler:
         if report.job != self._weights_check or self._shared is None:
             return
         self._weights_check = None
-        if report.ok != (self.context.namespace is self._shared):
+        # An engine that had left the shared namespace may have changed its weights once more.
+        if not (report.ok and self.context.namespace is self._shared):
             self._move_to(self._shared if report.ok else self._shared.private("weights changed"))
         if report.ok:
             log.info("The engine woke with the weights it started with, so it uses the shared pool.")
