@@ -84,6 +84,8 @@ class Engine:
         self.results = {}
         self.counters = Counter()
         """kvpool's counters, by name and by `(name, label)`."""
+        self.loads_ended, self.loads_failed = Counter(), Counter()
+        """How often vLLM has heard so, by request id."""
         self.steps = 0
         self._ids = itertools.count()
         self._sampler = Sampler()
@@ -180,6 +182,8 @@ class Engine:
         if (transfers := result.kv_connector_output) and transfers.finished_recving:
             # The order of a set of strings differs between processes, and it decides which block is reused.
             transfers.finished_recving = dict.fromkeys(sorted(transfers.finished_recving)).keys()
+            self.loads_ended.update(transfers.finished_recving)
+            self.loads_failed.update(transfers.failed_recving)
         drafted = []
         for outputs in self.scheduler.update_from_output(output, result).values():
             drafted += [each.request_id for each in outputs.outputs if each.new_token_ids]

@@ -165,7 +165,9 @@ class Pages:
     def _signature(self, weights):
         if weights not in self._signatures:
             name = self.layer.shares or self.layer.name
-            self._signatures[weights] = np.stack([signature(weights, name, h, self.words) for h in self._heads])
+            self._signatures[weights] = np.stack(
+                [signature(weights, name, h, self.words) for h in self._heads]
+            )
         return self._signatures[weights]
 
     def _run(self, reads, writes, signatures):

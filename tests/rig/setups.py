@@ -53,6 +53,7 @@ class Setup:
     batch_requests: int = 16
     async_scheduling: bool = False
     inflight_loads: int | None = None
+    policy: str = "fcfs"
     speculation: str | None = None
     """`ngram`, `eagle`, or `mtp` with one module per draft token."""
 
@@ -140,6 +141,7 @@ def _configure(setup):
             max_num_seqs=setup.batch_requests,
             max_num_inflight_kv_loads=setup.inflight_loads,
             async_scheduling=setup.async_scheduling,
+            policy=setup.policy,
             enable_chunked_prefill=True,
             disable_hybrid_kv_cache_manager=False,
         ),
@@ -160,13 +162,17 @@ def _base(weights, heads, dtype, speculation, drafts):
             target_parallel_config=parallel,
         )
     with mock.patch("vllm.triton_utils.HAS_TRITON", True):  # The CPU platform insists, and no kernel runs.
-        return VllmConfig(
+        config = VllmConfig(
             model_config=model,
             parallel_config=parallel,
             cache_config=CacheConfig(enable_prefix_caching=True),
             device_config=DeviceConfig("cpu"),
             speculative_config=speculative,
         )
+    if speculation == "mtp":  # vLLM would build it only for an architecture that has such modules.
+        speculative.method, speculative.draft_model_config.hf_config.n_predict = "mtp", drafts
+        config.num_hash_lookahead_tokens = config._resolve_num_hash_lookahead_tokens()
+    return config
 
 
 @functools.cache

@@ -59,14 +59,20 @@ class Audit:
         )
         for number in set(copy.blocks.ravel().tolist()) - {SKIP}:
             block = engine.blocks.blocks[number]
-            self.expect(block.ref_cnt > 0 and not block.is_null, f"A copy used block {number}, which is free.")
+            self.expect(
+                block.ref_cnt > 0 and not block.is_null, f"A copy used block {number}, which is free."
+            )
             if writes and parked:
-                self.expect(block.block_hash is None, f"A load wrote block {number} of the engine's own cache.")
+                self.expect(
+                    block.block_hash is None, f"A load wrote block {number} of the engine's own cache."
+                )
 
     def stepped(self, engine):
         for connector in pools_in(engine.connector):
             used, budget = connector.scheduler.loads.holds.used, connector.plan.settings.hold_memory
             self.expect(0 <= used <= budget, f"Holds take {used} bytes of a budget of {budget}.")
+        failures = max(engine.loads_failed.values(), default=0)
+        self.expect(failures <= len(pools_in(engine.connector)), "A hit that had failed was offered again.")
         self.raise_first()
 
     def assert_clean(self, engine):
@@ -76,7 +82,9 @@ class Audit:
         for name, result in engine.results.items():
             request = result.request
             assert result.finish in ("length", "abort"), f"{name} ended with {result.finish}."
-            assert result.finish == "abort" or len(result.tokens) == request.max_tokens, f"{name} lost tokens."
+            assert result.finish == "abort" or len(result.tokens) == request.max_tokens, (
+                f"{name} lost tokens."
+            )
             due = result.text.tokens[request.num_prompt_tokens :][: len(result.tokens)]
             assert result.tokens == due, f"{name} has tokens that the model did not sample."
         used = [block.block_id for block in engine.blocks.blocks if block.ref_cnt and not block.is_null]
@@ -96,15 +104,20 @@ class Audit:
         geometry = connector.plan.geometry
         prefix = self._prefix(engine, key[CHUNK])
         if prefix is None:
-            return self.expect(any(r.request.lora_request for r in engine.results.values()), "A key is unknown.")
+            return self.expect(
+                any(r.request.lora_request for r in engine.results.values()), "A key is unknown."
+            )
         text, end = prefix
-        [(share, shard)] = [(s, s.parts.index(key[40:])) for s in connector.worker._shares if key[40:] in s.parts]
+        [(share, shard)] = [
+            (s, s.parts.index(key[40:])) for s in connector.worker._shares if key[40:] in s.parts
+        ]
         group = geometry.groups[share.group]
         # A namespace stands for one set of weights, for good.
         weights = self._weights.setdefault(key[NAMESPACE], rank.weights)
         start, lookahead = end - group.blocks_per_object * group.block_tokens, geometry.lookahead_tokens
         words = [
-            rank.pages[layer.name].expected(text, start, end, weights, lookahead) for layer in share.section.layers
+            rank.pages[layer.name].expected(text, start, end, weights, lookahead)
+            for layer in share.section.layers
         ]
         due = np.concatenate([(each[:, shard] if len(share.parts) > 1 else each).ravel() for each in words])
         self.seen["objects checked"] += 1

@@ -12,8 +12,17 @@ from tests.simulation.audit import pools_in
 from tests.simulation.store import FAULTS
 from tests.simulation.world import TICK, World, silence, simulated
 
-FAMILIES = [*["dense", "mla", "window", "mamba"] * 2, "sparse", "compressed", "chunked", "mixed", "window_only"]
+FAMILIES = [
+    *["dense", "mla", "window", "mamba"] * 2,
+    "sparse",
+    "compressed",
+    "chunked",
+    "mixed",
+    "window_only",
+]
 LAYOUTS = ["LBNHC", "LBHNC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"]
+QUICK = range(200)
+"""The seeds that the tests run."""
 LONGEST = 150
 """Tokens in a prompt. Any one request fits in the smallest cache."""
 PATIENCE = 1500
@@ -42,6 +51,16 @@ def simulate(seed, say=lambda line: None):
         return scenario.counts(), scenario.trace.hexdigest()
 
 
+def first_violation(seeds):
+    """The first of these seeds that fails, and its error; None if all pass."""
+    for seed in seeds:
+        try:
+            simulate(seed)
+        except Exception as error:
+            return seed, error
+    return None
+
+
 class Scenario:
     def __init__(self, world, say):
         self.world, self.random, self._say = world, world.random, say
@@ -63,7 +82,9 @@ class Scenario:
             world.engines[-1].warm(prompt(self.random.choice([70, 130, LONGEST])))
         rate = self.random.choice([0, 0.02, 0.1])
         # Every call can fail or be late, and only some of them read.
-        world.pool.rates = {f: rate * (1 if f in ("error", "late") else 3) for f in FAULTS if self._chance(0.4)}
+        world.pool.rates = {
+            f: rate * (1 if f in ("error", "late") else 3) for f in FAULTS if self._chance(0.4)
+        }
         rate, upsets = self.random.choice([0.1, 0.3, 1]), self.random.choice([0, 0.05, 0.2])
         while left or world.tasks or any(engine.busy for engine in world.engines):
             if left and self._chance(rate):
@@ -76,7 +97,9 @@ class Scenario:
             for number, engine in enumerate(world.engines):
                 if engine.busy:
                     tokens += (scheduled := engine.step())
-                    self._note(f"engine {number} computes {scheduled}; {engine.blocks.get_num_free_blocks()} free")
+                    self._note(
+                        f"engine {number} computes {scheduled}; {engine.blocks.get_num_free_blocks()} free"
+                    )
             world.advance(TICK if tokens else self.random.choice([TICK, TICK, 40 * TICK]))
             steps += not left
             assert steps < PATIENCE, "The engines have stopped making progress."
@@ -108,12 +131,18 @@ class Scenario:
                 and (theirs.plan.settings.hold_memory > 2**20 or not theirs.plan.must_hold)
             ):
                 assert hit == due, f"{hit} tokens were loaded where {due} were due."
-                self._counts["hits that were due" if reader is writer else "hits on another's work"] += due > 0
+                self._counts["hits that were due" if reader is writer else "hits on another's work"] += (
+                    due > 0
+                )
             world.audit.assert_clean(reader)
 
     def counts(self):
         world = self.world
-        counts = self._counts + world.audit.seen + Counter({f"fault: {k}": n for k, n in world.pool.struck.items()})
+        counts = (
+            self._counts
+            + world.audit.seen
+            + Counter({f"fault: {k}": n for k, n in world.pool.struck.items()})
+        )
         for engine in world.engines:
             counts["steps"] += engine.steps
             counts["requests"] += len(engine.results)
@@ -148,7 +177,9 @@ class Scenario:
         setup = replace(
             model,
             tp=tp,
-            dcp=2 if model.family == "mla" and tp > 1 and self._chance(0.3) else 1,
+            dcp=2 if flat and tp > (1 if model.family == "mla" else model.heads) and self._chance(0.3) else 1,
+            pcp=2 if flat and tp == 1 and self._chance(0.15) else 1,
+            policy=pick(["fcfs", "fcfs", "priority"]),
             layout=pick(LAYOUTS if flat else ["BLHNC", "BLNHC"]),
             prefix_caching=model.family == "mamba" or self._chance(0.5),
             batch_tokens=pick([48, 256]),
@@ -178,7 +209,10 @@ class Scenario:
         return simulated(role, **settings, switch_failure_policy=self._chance(0.8))
 
     def _arrive(self, engine):
-        pick, ended = self.random.choice, [r for e in self.world.engines for r in e.results.values() if r.finish]
+        pick, ended = (
+            self.random.choice,
+            [r for e in self.world.engines for r in e.results.values() if r.finish],
+        )
         length = pick([self.random.randint(1, LONGEST), pick([32, 64, 128]) + pick([-1, 0, 1, 2]), LONGEST])
         tokens, params = prompt(length, pick([0, 0, 1])), None
         if ended and self._chance(0.3):
@@ -191,7 +225,10 @@ class Scenario:
         if self._chance(0.1):
             params = pick([{"skip_save": True}, {"skip_load": True}, {"max_offload_tokens": 40}])
         salt, new = "tenant" if self._chance(0.1) else None, pick([1, 1, 2, 5, 18])
-        result = engine.add(tokens, new, params=params, cache_salt=salt)
+        sampling = {"skip_reading_prefix_cache": self._chance(0.05)}
+        result = engine.add(
+            tokens, new, params=params, cache_salt=salt, sampling=sampling, priority=pick([0, 1])
+        )
         self._prompts.append(tokens)
         self._note(f"{result.request.request_id} arrives: {len(tokens)}+{new} tokens, {params}, salt {salt}")
 

@@ -101,7 +101,9 @@ class World(ExitStack):
         due = [
             task
             for task in self.tasks
-            if task.due <= self.now and (task.lane, None) not in paused and (task.lane, task.rank) not in paused
+            if task.due <= self.now
+            and (task.lane, None) not in paused
+            and (task.lane, task.rank) not in paused
         ]
         if due:
             self.tasks.remove(task := self.random.choice(due))

@@ -1,0 +1,273 @@
+"""Failed and late transfers, aborts and preemptions. The fixture checks that each engine ends clean."""
+
+import threading
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+from vllm.v1.request import RequestStatus
+
+from kvpool import plugins
+from kvpool.backend import Backend, Read
+from kvpool.connector import KVPoolConnector
+from kvpool.errors import KVPoolError
+from kvpool.keys import CHUNK
+from tests.rig import Engine, Setup, pool, prompt
+from tests.simulation.world import Device, Injected, simulated
+
+TOKENS = prompt(100)
+BY_BLOCK = simulated(chunk_tokens=16)
+
+
+def loading(result):
+    return result.request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
+
+
+def one_key(world, result, chunk):
+    """An object of this chunk, of the last rank and cache group."""
+    return max(key for key in world.pool.keys if key[CHUNK] == result.request.block_hashes[chunk][:20])
+
+
+def preempt_all(engine):
+    while engine.scheduler.running:
+        engine.scheduler._preempt_request(engine.scheduler.running.pop(), 0.0)
+
+
+@pytest.mark.parametrize("harm", ["evict", "damage"])
+@pytest.mark.parametrize("policy", ["recompute", "fail", "layerwise"])
+@pytest.mark.parametrize("family", ["dense", "window", "mamba"])
+def test_an_object_lost_after_its_lookup_on_one_rank_costs_that_request_one_recompute(
+    world, family, policy, harm
+):
+    settings = {"switch_failure_policy": policy != "fail", "layerwise": policy == "layerwise"}
+    engine = world.engine(Setup(family, tp=2), simulated(chunk_tokens=16, **settings))
+    prompts = [prompt(100, seed) for seed in range(4)]
+    key = [one_key(world, engine.warm(tokens), 5) for tokens in prompts][2]
+    results = [engine.add(tokens, 3) for tokens in prompts]
+    world.advance()
+    world.pool.evict([key]) if harm == "evict" else world.pool.damage(key)
+    engine.run()
+    assert [result.external for result in results] == [96, 96, 0, 96]
+    assert engine.counters["failures", "load"] == 1
+    engine.forget()
+    assert engine.generate(prompts[2]).external == 96
+
+
+def test_an_object_that_can_never_be_read_is_offered_once(world):
+    engine = world.engine(Setup(), BY_BLOCK)
+    engine.warm(TOKENS)
+    with mock.patch("tests.simulation.store.SimulatedBackend.get", return_value=[Read.ABSENT] * 12):
+        engine.generate(TOKENS)
+    assert engine.loads_ended == engine.loads_failed == {"r1": 1}
+
+
+@pytest.mark.parametrize("fault", ["short", "flipped", "unreadable", "error", "late"])
+def test_a_bad_read_is_reported_as_a_failure_together_with_its_completion(world, fault):
+    engine = world.engine(Setup(), BY_BLOCK)
+    engine.warm(TOKENS)
+    result = engine.add(TOKENS, 30)
+    world.advance()
+    world.pool.rates = {fault: 1}
+    engine.run(lambda: engine.loads_ended)
+    assert engine.loads_failed == {"r1": 1}
+    world.pool.rates = {}
+    engine.run()
+    world.advance(60)  # A late read lands by now, and in nothing that is in use.
+    assert (result.finish, result.external) == ("length", 0)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_request_resumes_once_and_only_after_its_slowest_rank(world, fails):
+    engine = world.engine(Setup(tp=2), BY_BLOCK)
+    key = one_key(world, engine.warm(TOKENS), 2)
+    with world.paused("receive", rank=1):
+        result = engine.add(TOKENS)
+        engine.run_for(10)
+        assert loading(result)
+        world.pool.evict([key] * fails)
+    engine.run()
+    assert engine.loads_ended == {"r1": 1}
+    assert result.external == (0 if fails else 96)
+
+
+@pytest.mark.parametrize("copy", ["gather", "scatter"])
+def test_a_rank_whose_copy_raises_still_reports(world, copy):
+    engine = world.engine(Setup(tp=2), BY_BLOCK)
+    engine.warm(TOKENS[:50])
+    with mock.patch.object(Device, copy, side_effect=Injected):
+        engine.warm(TOKENS)
+    assert engine.counters["failures", "save" if copy == "gather" else "load"] == 1
+    assert engine.generate(TOKENS).external == (48 if copy == "gather" else 96)
+
+
+def test_blocks_of_a_preempted_request_are_not_reused_until_its_save_has_read_them(world):
+    engine = world.engine(Setup(blocks=14, prefix_caching=False), BY_BLOCK)
+    with world.paused("send"):
+        first = engine.add(TOKENS, 5)
+        engine.run(lambda: first.tokens)
+        preempt_all(engine)
+        engine.abort(first)
+        others = [engine.add(prompt(100, seed), params={"skip_save": True}) for seed in (1, 2, 3)]
+        engine.run(lambda: others[-1].finish)
+    engine.run()
+    assert engine.generate(TOKENS).external == 96
+
+
+def test_a_request_preempted_three_times_resumes_from_the_pool_beside_its_old_saves(world):
+    engine = world.engine(Setup(prefix_caching=False), BY_BLOCK)
+    engine.warm(TOKENS)
+    with world.paused("send"):
+        result = engine.add(TOKENS, 70)
+        for length in 20, 40, 60:
+            engine.run(lambda: len(result.tokens) == length)  # noqa: B023
+            assert engine.connector.has_pending_block_frees()
+            preempt_all(engine)
+        engine.run(lambda: len(result.tokens) == 65)
+    engine.run()
+    assert engine.loads_ended == {"r1": 4}
+    assert engine.generate(list(result.request.all_token_ids)).external == 160
+
+
+@pytest.mark.parametrize("store", ["has every key", "fails", "works"])
+def test_blocks_come_back_with_no_further_traffic_however_the_save_ends(world, store):
+    engine, neighbour = world.engine(Setup(tp=2), BY_BLOCK), world.engine(Setup(), BY_BLOCK)
+    with world.paused("send", rank=1):
+        result = engine.add(TOKENS)
+        engine.run(lambda: result.finish)
+        if store == "has every key":
+            neighbour.generate(TOKENS)
+        engine.run_for(5)
+        assert engine.busy and engine.blocks.get_num_free_blocks() == 127 - 6
+        world.pool.rates = {"error": store == "fails"}
+    engine.run(steps=3)
+    assert engine.blocks.get_num_free_blocks() == 127
+
+
+@pytest.mark.parametrize("stage", ["queued", "lookup", "receive"])
+def test_a_request_aborted_before_it_has_blocks_saves_nothing_and_keeps_nothing(world, stage):
+    engine = world.engine(Setup(blocks=9), simulated(chunk_tokens=16, switch_failure_policy=False))
+    waiting = prompt(100, seed=1)
+    engine.warm(waiting[:50])
+    running = engine.add(TOKENS, 20)
+    engine.run(lambda: running.tokens)
+    with world.paused(stage):
+        result = engine.add(waiting)
+        engine.run_for(5)
+        engine.abort(result)
+        engine.run_for(2)
+    engine.run()
+    assert (running.finish, result.finish) == ("length", "abort")
+    assert engine.counters["saved_tokens"] == 48 + 112
+
+
+@pytest.mark.parametrize("async_scheduling", [False, True])
+def test_requests_aborted_during_their_loads_keep_their_blocks_until_the_writes_end(world, async_scheduling):
+    setup = Setup(tp=2, blocks=1024, batch_requests=128, async_scheduling=async_scheduling)
+    engine = world.engine(setup, BY_BLOCK)
+    engine.warm(TOKENS)
+    with world.paused("receive", rank=0):
+        results = [engine.add(TOKENS) for _ in range(100)]
+        engine.run(lambda: all(map(loading, results)))
+        for result in results:
+            engine.abort(result)
+        engine.run_for(5)
+        assert engine.blocks.get_num_free_blocks() == 1023 - 600
+    engine.run()
+    assert list(engine.loads_ended.values()) == [1] * 100
+
+
+@pytest.mark.parametrize("speculation", [None, "eagle"])
+@pytest.mark.parametrize("layerwise", [False, True])
+def test_a_save_waits_for_the_device_to_finish_the_forward_pass_and_the_drafter(
+    world, layerwise, speculation
+):
+    """The device is two steps behind the host, and does nothing until someone waits for it."""
+    setup = Setup(batch_tokens=32, async_scheduling=True, speculation=speculation)
+    engine = world.engine(setup, simulated(chunk_tokens=16, layerwise=layerwise))
+    prompts = [prompt(100, seed) for seed in range(5)]
+    assert [engine.warm(tokens).external for tokens in prompts * 2] == [0] * 5 + [96] * 5
+
+
+def test_a_layer_wise_load_is_not_reported_as_a_transfer_and_reaches_layers_without_hooks(world):
+    engine = world.engine(Setup("sparse", layout="BLHNC"), simulated(chunk_tokens=16, layerwise=True))
+    engine.warm(TOKENS)
+    result = engine.add(TOKENS)
+    engine.run(lambda: engine.connector.scheduler.loads.holds.used)
+    world.advance()
+    with world.paused("receive"):
+        engine.run(lambda: result.finish)
+    assert result.external == 96
+    assert not engine.loads_ended
+
+
+def test_layer_wise_transfer_rules_out_full_graphs_and_stops_a_pass_that_skips_its_hooks(tmp_path):
+    connector = pool(backend="disk", disk={"path": str(tmp_path)}, layerwise=True, hold_memory="1MiB")
+    connector["kv_connector_extra_config"] |= {
+        "staging_memory": "4MiB",
+        "lookup_timeout": 60,
+        "hold_timeout": 60,
+    }
+    assert KVPoolConnector.requires_piecewise_for_cudagraph(connector["kv_connector_extra_config"])
+    with Engine(Setup(), connector, model=False) as engine:
+        engine.generate(TOKENS)
+        engine.forget()
+        engine.ranks[0].connector.wait_for_layer_load = lambda layer: None
+        with pytest.raises(KVPoolError, match="ran without waiting for its KV"):
+            engine.generate(TOKENS)
+
+
+def test_a_lookup_that_gets_no_thread_becomes_a_miss_at_its_deadline(world):
+    engine = world.engine(Setup(), simulated(lookup_timeout=0.1))
+    engine.warm(TOKENS)
+    with world.paused("lookup"):
+        result = engine.add(TOKENS)
+        engine.run_for(45)
+        assert not result.finish
+        engine.run(lambda: result.finish, steps=10)
+    assert engine.counters["missed_tokens", "timeout"] == 64
+
+
+class Moody(Backend):
+    """A store that raises, or does not answer until it is told to. The threads around it are real."""
+
+    name = "moody"
+    objects, mood, wake = None, None, None
+
+    def exists(self, keys):
+        if self.mood == "raises":
+            raise RuntimeError("a fault in the client library")
+        if self.mood == "silent":
+            self.wake.wait()
+        return [key in self.objects for key in keys]
+
+    def put(self, keys, buffers):
+        self.objects.update(zip(keys, map(bytes, buffers), strict=True))
+        return [True] * len(keys)
+
+    def get(self, keys, buffers):
+        for key, buffer in zip(keys, buffers, strict=True):
+            buffer[:] = self.objects.get(key, buffer)
+        return [Read.FILLED if key in self.objects else Read.ABSENT for key in keys]
+
+    def remove(self, keys):
+        for key in keys:
+            self.objects.pop(key, None)
+
+
+@pytest.mark.parametrize("mood", ["raises", "silent"])
+def test_a_store_that_raises_or_never_answers_is_a_miss_and_hits_resume_after_it(monkeypatch, mood):
+    monkeypatch.setitem(plugins.installed("stores"), "moody", SimpleNamespace(load=lambda: Moody))
+    monkeypatch.setattr(Moody, "objects", {})
+    monkeypatch.setattr(Moody, "wake", threading.Event())
+    connector = pool(backend="moody", timeout=60, lookup_timeout=0.3, staging_memory="4MiB")
+    with Engine(Setup(prefix_caching=False), connector) as engine:
+        engine.generate(TOKENS)
+        monkeypatch.setattr(Moody, "mood", mood)
+        result = engine.add(TOKENS, 3, params={"skip_save": True})
+        try:
+            engine.run(lambda: result.finish)
+        finally:
+            Moody.mood = None
+            Moody.wake.set()
+        assert (result.finish, result.external) == ("length", 0)
+        engine.run(lambda: engine.generate(TOKENS).external == 64)

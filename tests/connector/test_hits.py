@@ -1,0 +1,159 @@
+"""What hits, how far, and what a lookup or a save may cost the engine."""
+
+import itertools
+
+import pytest
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.sampling_params import SamplingParams
+from vllm.v1.request import Request
+
+from kvpool.connector.lookups import Keying
+from kvpool.keys import CHUNK
+from tests.rig import Setup, prompt
+from tests.simulation.world import simulated
+
+TOKENS = prompt(100)
+BY_BLOCK = simulated(chunk_tokens=16)
+
+
+def load_weights(engine, weights):
+    for rank in engine.ranks:
+        rank.load_weights(weights)
+
+
+@pytest.mark.parametrize("salt", ["tenant-a", "user@example/../x", "s" * 1000], ids=len)
+def test_only_the_same_salt_hits_and_no_key_shows_it(world, salt):
+    engine = world.engine(Setup(), BY_BLOCK)
+    engine.warm(TOKENS, cache_salt=salt)
+    assert [engine.warm(TOKENS, cache_salt=each).external for each in (salt + "b", None, salt)] == [0, 0, 96]
+    assert not any(salt[:8].encode() in key + value for key, value in world.pool.objects.items())
+
+
+def test_images_whose_ids_end_alike_share_only_the_chunks_before_them(world):
+    hasher = world.engine(Setup())._hasher
+
+    def stems(image):
+        feature = MultiModalFeatureSpec(None, "image", image, PlaceholderRange(offset=40, length=20))
+        request = Request("r", TOKENS, SamplingParams(), None, mm_features=[feature], block_hasher=hasher)
+        return Keying(bytes(12), 1).stems(request.block_hashes, range(6))
+
+    first, second = stems("1111beef"), stems("2222beef")
+    assert [a == b for a, b in zip(first, second, strict=True)] == [True] * 2 + [False] * 4
+    assert stems("1111beef") == first
+
+
+def test_a_save_in_flight_during_a_reset_is_never_served_and_neighbours_lose_nothing(world):
+    engine, twin, other = (world.engine(Setup(weights=weights), BY_BLOCK) for weights in (0, 0, 1))
+    engine.warm(TOKENS[:50])
+    other.warm(TOKENS)
+    with world.paused("send"):
+        result = engine.add(TOKENS)
+        engine.run(lambda: result.finish)
+        assert engine.scheduler.reset_connector_cache()
+    engine.run()
+    engine.forget()
+    load_weights(engine, 2)
+    assert [each.generate(TOKENS).external for each in (engine, twin, other)] == [0, 96, 96]
+
+
+def test_each_wake_with_other_weights_misses_and_one_with_the_first_weights_hits(world):
+    engine, hits = world.engine(Setup(), BY_BLOCK), []
+    for weights in 0, 1, 2, 0:
+        load_weights(engine, weights)
+        engine.handshake()
+        hits.append(engine.warm(TOKENS).external)
+    assert hits == [0, 0, 0, 96]
+
+
+@pytest.mark.parametrize("layerwise", [False, True])
+@pytest.mark.parametrize("layout", [{}, {"pcp": 2}, {"tp": 2, "dcp": 2}, {"pcp": 2, "dcp": 2}], ids=str)
+def test_a_hit_fills_whole_blocks_past_the_local_one_and_leaves_a_token_to_compute(world, layout, layerwise):
+    setup = Setup("mla", **layout)
+    engine, block = world.engine(setup, simulated(chunk_tokens=16, layerwise=layerwise)), 16 * setup.dcp
+    engine.warm(TOKENS)
+    for length, known in itertools.product([1, 15, 16, 17, 32, 33, 64, 65], [0, 17, 33]):
+        if known:
+            engine.generate(TOKENS[:known])
+        result, reusable = engine.warm(TOKENS[:length]), (length - 1) // block * block
+        assert result.local == min(known // block * block, reusable)
+        assert result.external == reusable - result.local
+
+
+def test_a_load_leaves_alone_the_part_of_its_first_chunk_that_the_engine_has(world):
+    engine = world.engine(Setup())
+    engine.warm(TOKENS)
+    engine.generate(TOKENS[:40])
+    result = engine.generate(TOKENS)
+    assert (result.local, result.external) == (32, 32)
+
+
+def test_a_prefix_whose_head_was_evicted_is_mended_by_writing_only_the_head(world):
+    engine, tokens = world.engine(Setup(heads=1), BY_BLOCK), prompt(129)
+    head = [digest[:20] for digest in engine.warm(tokens).request.block_hashes[:2]]
+    world.pool.evict([key for key in world.pool.keys if key[CHUNK] in head])
+    world.pool.calls.clear()
+    assert engine.warm(tokens).external == 0
+    assert [key[CHUNK] for name, keys in world.pool.calls if name == "put" for key in keys] == head
+    assert engine.warm(tokens).external == 128
+
+
+@pytest.mark.parametrize("speculation", [None, "mtp"])
+@pytest.mark.parametrize("lookup_steps", [0, 20])
+def test_warm_prompts_that_overfill_the_cache_finish_in_any_order(world, speculation, lookup_steps):
+    setup = Setup(heads=1, blocks=270, batch_tokens=4096, speculation=speculation)
+    engine = world.engine(setup, simulated(max_held_fraction=1), model=False)
+    prompts = [prompt(16 * blocks, seed=blocks) for blocks in (250, 100, 10)]
+    for tokens in prompts:
+        engine.warm(tokens)
+    for order in itertools.permutations(prompts):
+        with world.paused("lookup"):
+            results = [engine.add(tokens, 4) for tokens in order]
+            engine.run_for(lookup_steps)
+        engine.run(steps=50)
+        assert [result.external for result in results] == [(len(tokens) - 2) // 64 * 64 for tokens in order]
+        engine.forget()
+
+
+def test_a_stuck_store_delays_no_step_and_takes_a_bounded_share_of_the_blocks(world):
+    engine = world.engine(Setup(heads=1, blocks=64), model=False)
+    with world.paused("send"):
+        for seed in range(200):
+            result = engine.add(prompt(70, seed))
+            engine.run_for(1)
+            assert result.finish == "length"
+        assert engine.blocks.get_num_free_blocks() == 63 - 32
+    engine.run()
+    assert engine.counters["saved_tokens"] == 8 * 64
+    assert engine.counters["dropped_tokens", "blocks_held"] == 192 * 64
+
+
+def test_a_long_prompt_is_looked_up_once_for_what_the_engine_lacks_while_others_decode(world):
+    setup = Setup(heads=1, blocks=8300, batch_tokens=2**17, batch_requests=2)
+    engine, tokens = world.engine(setup, simulated(max_held_fraction=1), model=False), prompt(2**17)
+    engine.warm(tokens)
+    engine.generate(tokens[: 1840 * 64 + 1])
+    decode = engine.add(prompt(5, seed=1), 200, params={"skip_save": True})
+    engine.run(lambda: decode.tokens)
+    world.pool.calls.clear()
+    with world.paused("lookup"):
+        result = engine.add(tokens)
+        engine.run_for(100)
+    assert len(decode.tokens) == 101
+    engine.run()
+    # The first and the last chunk that the engine has are probed too.
+    assert [len(keys) for name, keys in world.pool.calls if name == "exists"] == [2048 - 1840 + 2]
+    assert (result.local, result.external) == (1840 * 64, 207 * 64)
+
+
+def test_a_decode_instance_waits_for_the_saves_of_its_prefill(world):
+    prefill = world.engine(Setup(tp=2), simulated("kv_producer", chunk_tokens=16))
+    decode = world.engine(Setup(), simulated("kv_consumer", chunk_tokens=16))
+    with world.paused("send"):
+        first = prefill.add(TOKENS)
+        prefill.run(lambda: first.finish)
+        second = decode.add(TOKENS, 40, params=first.params)
+        decode.run_for(50)
+        assert not second.tokens
+    decode.run()
+    assert second.external == 96
+    assert decode.counters["saved_tokens"] == 0

@@ -1,0 +1,108 @@
+"""Faults put into kvpool on purpose. If the simulation passes with one of them, it is blind to that kind."""
+
+from types import SimpleNamespace
+from unittest import mock
+
+from kvpool.connector import loads
+from kvpool.connector.holds import Holds
+from kvpool.connector.ledger import Ledger
+from kvpool.connector.saves import Saves
+from kvpool.connector.scheduler import Scheduler
+from kvpool.connector.sharding import Sharding, Slice
+from kvpool.connector.worker import Worker
+from kvpool.remote import store
+from kvpool.transfer import transfers
+from kvpool.transfer.saving import Saving
+
+BREAKS = {}
+"""By name, a function that returns the patch."""
+
+
+def breaks(owner, name):
+    """The decorated function replaces `owner.name`, and gets the original as its first argument."""
+
+    def register(broken):
+        def patch():
+            original = getattr(owner, name)
+            return mock.patch.object(owner, name, lambda *args, **more: broken(original, *args, **more))
+
+        BREAKS[broken.__name__.replace("_", " ")] = patch
+        return broken
+
+    return register
+
+
+@breaks(Saves, "__init__")
+def a_save_holds_no_blocks(original, saves, *args):
+    original(saves, *args)
+    saves._pool = SimpleNamespace(blocks=saves._pool.blocks, touch=len, free_blocks=list)
+
+
+@breaks(Saving, "_finish")
+def a_save_skips_its_fence(original, saving, fence):
+    original(saving, None)
+
+
+@breaks(Saves, "advance")
+def a_save_takes_tokens_not_yet_computed(original, saves, tracked, computed, **options):
+    original(saves, tracked, computed + 16, **options)
+
+
+@breaks(transfers, "acquire_all")
+def a_failed_get_is_ignored(original, store, keys):
+    return store.acquire(keys)
+
+
+@breaks(store, "is_intact")
+def checksums_are_not_checked(original, key, stored):
+    return True
+
+
+@breaks(Worker, "take_results")
+def a_rank_reports_a_load_twice(original, worker):
+    results, again = original(worker), getattr(worker, "again", set())
+    worker.again = set(results.finished_recving)
+    results.finished_recving |= again
+    return results
+
+
+@breaks(Ledger, "__init__")
+def a_job_ends_with_its_first_rank(original, ledger, ranks):
+    original(ledger, 1)
+
+
+@breaks(Worker, "_wait_for")
+def a_layer_does_not_wait_for_its_load(original, worker, layer):
+    pass
+
+
+@breaks(loads, "_targets")
+def a_load_writes_the_engines_own_cache(original, group, table, chunks, local_tokens, last_token):
+    return original(group, table, chunks, local_tokens - local_tokens % (group.block_tokens * 2), last_token)
+
+
+@breaks(loads.Loads, "_failed")
+def a_failed_hit_is_offered_again(original, self, tracked):
+    pass
+
+
+@breaks(Holds, "release")
+def an_unused_hold_is_kept(original, holds, attempt):
+    if attempt.hold:
+        holds.used, attempt.hold = holds.used - attempt.hold.size, None
+
+
+@breaks(Scheduler, "reset")
+def a_reset_keeps_the_namespace(original, scheduler):
+    pass
+
+
+@breaks(Sharding, "slice_of")
+def ranks_with_other_heads_count_as_replicas(original, sharding, spec):
+    own = original(sharding, spec)
+    return Slice(0, 1, own.index * own.replicas + own.replica, own.count * own.replicas)
+
+
+@breaks(loads.Loads, "_limit")
+def a_hit_stops_one_chunk_short(original, self, tracked):
+    return max(original(self, tracked) - 1, 0)
