@@ -130,7 +130,7 @@ class Engine:
             result.finish = "abort"
 
     def step(self):
-        """Schedules a batch and takes the oldest output if the queue is full. Returns the tokens scheduled."""
+        """Schedules a batch, and takes the oldest output of a full queue. Returns the tokens scheduled."""
         tokens, scheduled = 0, self.scheduler.should_schedule()
         if scheduled:
             output = self.scheduler.schedule()

@@ -123,7 +123,7 @@ class Audit:
         self.seen["objects checked"] += 1
         self.expect(
             np.sort(payload.view(np.uint32)).tobytes() == np.sort(due).tobytes(),
-            f"Rank {rank.number} stored wrong bytes for tokens {start} to {end} of cache group {share.group}.",
+            f"Rank {rank.number} stored wrong bytes for tokens {start} to {end} of group {share.group}.",
         )
 
     def _prefix(self, engine, chunk):

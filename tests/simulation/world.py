@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from unittest import mock
 
-import kvpool.connector.kv  # noqa: F401  (every module that reads the clock must be loaded to be patched)
-import kvpool.remote  # noqa: F401
+import kvpool.connector.kv  # Each module that reads the clock must be loaded before it can be patched.
+import kvpool.remote
 from kvpool import plugins
 from kvpool.log import Log
 from kvpool_cpu import CpuDevice
