@@ -267,7 +267,11 @@ class Server(Process):
 
     def post(self, path, body=None, headers=None):
         headers = {"Content-Type": "application/json"} | (headers or {})
-        return json.loads(self._request(path, json.dumps(body or {}).encode(), headers) or "null")
+        reply = self._request(path, json.dumps(body or {}).encode(), headers)
+        try:
+            return json.loads(reply or "null")
+        except ValueError:  # Some endpoints answer in plain text.
+            return reply
 
     def _request(self, path, data, headers):
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))

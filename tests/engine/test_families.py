@@ -2,11 +2,11 @@
 
 import pytest
 
-from tests.engine.harness import Engine, check, connector, prompt, reference, saved
+from tests.engine.harness import Engine, EngineError, check, checkpoint, connector, prompt, reference, saved
 
 pytestmark = pytest.mark.engine
 
-# Mamba's state sets a block of 48 tokens, so its chunks have 96. The others have 64.
+# Mamba's state sets a block of 48 tokens, and each is a chunk. The others have chunks of 64.
 HITS = {"llama": 256, "mla": 256, "window": 256, "mamba": 288}
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
 
@@ -30,9 +30,10 @@ def test_a_family_hits_in_another_engine(runtime_dir, family, layerwise):
 
 @pytest.mark.parametrize("family", ["mla", "window", "mamba"])
 def test_a_conversation_grows_through_the_pool(runtime_dir, family):
-    chunk = 96 if family == "mamba" else 64
+    chunk = 48 if family == "mamba" else 64
     turn = prompt(2 * chunk - 6, seed=1)
-    with Engine(family, kv_transfer_config=connector()) as engine:
+    settings = {"save_decode": True} if family == "mamba" else {}  # Its states are saved only on request.
+    with Engine(family, kv_transfer_config=connector(**settings)) as engine:
         for hit in (0, 2 * chunk, 3 * chunk):  # Each answer crosses the end of a chunk.
             output = engine.generate(turn)
             check(output, hit, turn, family)
@@ -63,3 +64,36 @@ def test_speculation_stores_no_rejected_token(runtime_dir, async_scheduling):
         engine.forget()
         turn = question + answer
         check(engine.generate(turn), 1088, turn)
+
+
+def test_a_drafters_layers_come_back(runtime_dir):
+    # The model drafts for itself, so a draft is rejected only if the drafter's pages are wrong.
+    drafter = {"method": "draft_model", "model": str(checkpoint("llama")), "num_speculative_tokens": 3}
+    with Engine(kv_transfer_config=connector(), speculative_config=drafter) as engine:
+        tokens = saved(engine, prompt(200))
+        check(engine.generate(tokens, max_tokens=9), 192, tokens, max_tokens=9)
+        drafted = engine.metric("vllm:spec_decode_num_draft_tokens")
+        assert engine.metric("vllm:spec_decode_num_accepted_tokens") == drafted > 0
+
+
+@pytest.mark.parametrize(("family", "blocks"), [("window", 70), ("mamba", 26)])
+def test_a_crowded_engine_preempts_and_hits_layer_by_layer(runtime_dir, family, blocks):
+    batch = [prompt(130 + 20 * i, seed=i % 2) + prompt(9, seed=50 + i) for i in range(6)]
+    with Engine(family, enable_prefix_caching=False) as plain:
+        expected = [output.tokens for output in plain.generate_all(batch, max_tokens=20)]
+    small = {"num_gpu_blocks_override": blocks, "max_model_len": 320, "max_num_batched_tokens": 150}
+    with Engine(
+        family, kv_transfer_config=connector(layerwise=True), async_scheduling=True, **small
+    ) as engine:
+        for _ in range(2):
+            outputs = engine.generate_all(batch, max_tokens=20)
+            assert [output.tokens for output in outputs] == expected
+            engine.forget()
+            assert engine.free_blocks() == blocks - 1
+        assert all(output.pooled + output.cached >= 96 for output in outputs) and outputs[0].pooled
+        assert engine.metric("vllm:num_preemptions") > 0
+
+
+def test_mamba_without_prefix_caching_is_refused_with_the_remedy(runtime_dir):
+    with pytest.raises(EngineError, match="Add --enable-prefix-caching"):
+        Engine("mamba", kv_transfer_config=connector(), enable_prefix_caching=False)

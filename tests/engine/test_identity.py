@@ -1,10 +1,11 @@
 """Which engines share KV, and when an engine stops sharing."""
 
+import json
 import shutil
 
 import pytest
 
-from tests.engine.harness import Engine, check, checkpoint, connector, prompt, reference, saved
+from tests.engine.harness import Engine, Server, check, checkpoint, connector, prompt, reference, saved
 
 pytestmark = pytest.mark.engine
 
@@ -72,11 +73,13 @@ def test_an_engine_that_wakes_hits_again_unless_its_weights_have_changed(neighbo
         assert output.tokens != reference("llama", TOKENS)
 
 
-def test_an_adapter_hits_across_engines_and_misses_once_reloaded_with_other_weights(neighbour, tmp_path):
-    def expected(seed):
-        lora = {"lora_name": f"{seed}", "lora_int_id": seed + 1, "lora_path": str(checkpoint("lora", seed))}
-        return reference("llama", TOKENS, engine=LORA, lora=lora)
+def expected(seed):
+    """The output with one of the adapters."""
+    lora = {"lora_name": f"{seed}", "lora_int_id": seed + 1, "lora_path": str(checkpoint("lora", seed))}
+    return reference("llama", TOKENS, engine=LORA, lora=lora)
 
+
+def test_an_adapter_hits_across_engines_and_misses_once_reloaded_with_other_weights(neighbour, tmp_path):
     assert len({str(tokens) for tokens in (expected(0), expected(1), reference("llama", TOKENS))}) == 3
     lora = {"lora_name": "ours", "lora_int_id": 1, "lora_path": str(install(checkpoint("lora"), tmp_path))}
     with Engine(kv_transfer_config=connector(), **LORA) as first:
@@ -96,6 +99,19 @@ def test_an_adapter_hits_across_engines_and_misses_once_reloaded_with_other_weig
         saved(third, TOKENS, lora=lora)
         output = third.generate(TOKENS, lora=lora)
         assert (output.pooled, output.tokens) == (192, expected(1))
+
+
+def test_an_adapter_replaced_over_http_misses(runtime_dir, tmp_path):
+    flags = ["--enable-lora", "--max-lora-rank", 8, "--kv-transfer-config", json.dumps(connector())]
+    with Server("llama", *flags, env={"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}) as server:
+        for seed, hits in ((0, (0, 192)), (1, (0,))):
+            path = install(checkpoint("lora", seed), tmp_path)
+            adapter = {"lora_name": "ours", "lora_path": str(path), "load_inplace": bool(seed)}
+            server.post("/v1/load_lora_adapter", adapter)
+            for hit in hits:
+                output = server.generate(TOKENS, model="ours")
+                assert (output.pooled, output.tokens) == (hit, expected(seed))
+                server.forget()
 
 
 def test_an_image_is_part_of_a_prompts_identity():

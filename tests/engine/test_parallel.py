@@ -66,9 +66,12 @@ def test_pages_of_an_unknown_attention_backend_are_shared_only_with_their_exact_
             check(engine.generate(tokens), hit, tokens)
 
 
-@pytest.mark.parametrize("family", ["llama", "window", "mamba"])
-def test_two_pipeline_stages_hit(runtime_dir, family):
-    with Engine(family, kv_transfer_config=connector(), pipeline_parallel_size=2) as engine:
+@pytest.mark.parametrize(("family", "layerwise"), [("llama", False), ("window", True), ("mamba", False)])
+def test_two_pipeline_stages_hit(runtime_dir, family, layerwise):
+    pool = connector(layerwise=layerwise)
+    with Engine(
+        family, kv_transfer_config=pool, pipeline_parallel_size=2, async_scheduling=layerwise
+    ) as engine:
         tokens = saved(engine, prompt(200))
         check(engine.generate(tokens), 192, tokens, family)
 

@@ -88,3 +88,11 @@ def test_an_engine_starts_and_serves_without_its_store_and_hits_once_it_is_there
             check(engine.generate(tokens), 0, tokens)
             server.start()
             wait_for_hit(engine, tokens, 192)
+
+
+def test_mooncake_moves_pages_directly(runtime_dir):
+    with mooncake(runtime_dir) as (settings, _):
+        settings["mooncake"]["transfer"] = "direct"
+        with Engine("window", kv_transfer_config=connector(**settings)) as engine:
+            tokens = saved(engine, prompt(200))
+            check(engine.generate(tokens), 192, tokens, "window")
