@@ -47,7 +47,7 @@ class Worker:
         self._settings, self._stats, self.rank = settings, stats, rank
         parallel, kind = config.parallel_config, current_platform.device_type
         index = None if kind == "cpu" else getattr(torch, kind).current_device()
-        self._device = torch.device(kind, index)
+        self._device = torch.device(kind) if index is None else torch.device(kind, index)
         client = Client(
             settings,
             worker_role(config, settings),
