@@ -27,13 +27,17 @@ log = Log(__name__)
 
 NAME = "kvpool-arena"
 _STEP_BYTES = 2**24
-_MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 22, 23
+_HUGE_PAGE_BYTES = 2**21
+_MADV_POPULATE_READ, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 22, 23, 25
+_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 _MPOL_INTERLEAVE = 3
 _MBIND = {"x86_64": 237, "aarch64": 235}
 
 # Calls through ctypes release the GIL, which `mmap.madvise` does not.
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+_libc.mmap.restype = ctypes.c_void_p
 
 
 def create(settings: LocalSettings) -> tuple[int, NDArray[np.uint8], bool]:
@@ -78,12 +82,18 @@ def _create(settings: LocalSettings, huge: bool) -> tuple[int, NDArray[np.uint8]
 
 
 def map_file(fd: int, transparent_huge_pages: bool) -> NDArray[np.uint8]:
-    """The mapping lasts as long as any view of it."""
-    mapping = mmap.mmap(fd, os.fstat(fd).st_size)
+    """The mapping lasts as long as any view of it, and starts on a huge page's boundary."""
+    file = os.fstat(fd)
+    alignment = max(file.st_blksize, _HUGE_PAGE_BYTES)
+    # Python cannot choose an address, so the file is laid over part of a larger mapping, which owns it.
+    room = np.frombuffer(mmap.mmap(-1, file.st_size + alignment, mmap.MAP_PRIVATE | _MAP_NORESERVE), np.uint8)
+    memory = room[-room.ctypes.data % alignment :][: file.st_size]
+    start, access = memory.ctypes.data, mmap.PROT_READ | mmap.PROT_WRITE
+    if _libc.mmap(start, len(memory), access, mmap.MAP_SHARED | _MAP_FIXED, fd, 0) != start:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     for advice in (mmap.MADV_DONTDUMP, *([mmap.MADV_HUGEPAGE] if transparent_huge_pages else [])):
-        with suppress(OSError):
-            mapping.madvise(advice)
-    return np.frombuffer(mapping, np.uint8)
+        _libc.madvise(start, len(memory), advice)
+    return memory
 
 
 def populate(memory: NDArray[np.uint8], allocate: bool) -> Iterator[None]:
@@ -94,6 +104,16 @@ def populate(memory: NDArray[np.uint8], allocate: bool) -> Iterator[None]:
         if _libc.madvise(step.ctypes.data, len(step), advice) and ctypes.get_errno() == errno.EINVAL:
             step[:: mmap.PAGESIZE].sum()  # Linux before 5.14
         yield
+
+
+def collapse(memory: NDArray[np.uint8]) -> bool:
+    """Backs the arena with transparent huge pages, and changes no byte. False if the kernel ran out."""
+    for page in range(len(memory) // _HUGE_PAGE_BYTES):
+        start = memory.ctypes.data + page * _HUGE_PAGE_BYTES
+        _libc.madvise(start, mmap.PAGESIZE, _MADV_POPULATE_WRITE)  # The kernel needs one page to start from.
+        if _libc.madvise(start, _HUGE_PAGE_BYTES, _MADV_COLLAPSE) and ctypes.get_errno() != errno.EAGAIN:
+            return False
+    return len(memory) >= _HUGE_PAGE_BYTES
 
 
 def _place(memory: NDArray[np.uint8], settings: LocalSettings) -> None:

@@ -156,6 +156,9 @@ class Server:
                 await asyncio.wait_for(self.stopping.wait(), _TICK_SECONDS)
 
     def _populate(self, loop: asyncio.AbstractEventLoop) -> None:
+        # A collapsed page lies where its first small page did, which would undo a NUMA placement.
+        if self._local.huge_pages == "auto" and not self._huge_pages and not self._local.numa:
+            self._huge_pages = memory.collapse(self._memory)
         for _ in memory.populate(self._memory, allocate=True):
             pass
         with suppress(RuntimeError):  # The start failed, and the loop is closed.

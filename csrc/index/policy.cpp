@@ -82,7 +82,11 @@ Id Policy::parent_of(Id id) {
 
 // Requests
 
-void Policy::begin() { began_ = tick_; }
+void Policy::begin() {
+  began_ = tick_;
+  written_ = kNone;
+  walked_ = {};
+}
 
 void Policy::looked_up(Id id) {
   chunks_[id].awaited = true;
@@ -119,7 +123,7 @@ Id Policy::to_write(const uint8_t* stem, uint16_t group) {
     enter(id);
   }
   add_path(id);
-  return id;
+  return written_ = id;
 }
 
 // Adds a chunk to the path after those of its ancestors that are not on it yet.
@@ -287,7 +291,18 @@ Id Policy::stalest(const Rival& rival, int only) const {
   return best;
 }
 
-Id Policy::victim(int group) const {
+// Whether a chunk comes later in the prompt that is being written: another thread or rank got there first.
+bool Policy::continues_write(Id id) {
+  Id at = id;
+  for (uint64_t tick = 0; at != walked_.first && !is_current(at) && chunks_[at].tick > tick; at = parent_of(at)) {
+    tick = chunks_[at].tick;
+  }
+  bool continues = at && (at == walked_.first ? walked_.second : at == written_);
+  walked_ = {continues ? id : parent_of(id), continues};
+  return continues;
+}
+
+Id Policy::victim(int group) {
   const Rival* leader = &rivals_[0];
   for (const Rival& rival : rivals_) {
     if (rival.hits >= leader->hits) leader = &rival;
@@ -296,7 +311,7 @@ Id Policy::victim(int group) const {
   const Chunk& chunk = chunks_[choice];
   double opening = std::max(0.0, kOpeningChunks * chunk.weight - traffic_) * kTolerance;
   bool covered = (chunk.missed & 1) || double(at_risk_ + chunk.weight) <= credit_ + opening;
-  return covered ? choice : stalest(rivals_[0], group);
+  return covered && !continues_write(choice) ? choice : stalest(rivals_[0], group);
 }
 
 Id Policy::oldest(uint16_t group) const { return stalest(rivals_[0], group); }

@@ -80,7 +80,7 @@ class Policy {
   void trim_history(size_t objects);
 
   // The next chunk to evict from a group, or from any that is not pinned. Never a current one.
-  Id victim(int group) const;
+  Id victim(int group);
   Id oldest(uint16_t group) const;
   void set_time(float seconds) { seconds_ = seconds; }
 
@@ -114,6 +114,7 @@ class Policy {
   double staleness(const Rival& rival, Id id) const;
   Id stalest(const Rival& rival, int group) const;
   void trim_rivals();
+  bool continues_write(Id id);
 
   uint64_t capacity_;
   Slab<Chunk> chunks_;
@@ -126,6 +127,8 @@ class Policy {
   uint64_t evicted_bytes_ = 0;
   std::array<Rival, kRivals> rivals_;
   std::vector<Id> path_;  // the chunks of the request under way, parents first
+  Id written_ = kNone;    // the last chunk that it writes
+  std::pair<Id, bool> walked_;  // where `continues_write` can stop, and its answer from there
   uint64_t tick_ = 0, began_ = 0;
   float seconds_ = 0;
   uint64_t traffic_ = 0, since_decay_ = 0;

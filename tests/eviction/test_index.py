@@ -60,6 +60,16 @@ def test_pressure_takes_tails_first_and_whole_chunks(batch):
         assert sorted(policy.insert(make_keys(1, 4 * SIZE))) == sorted(prompt[4 * left : 4 * left + 4])
 
 
+@pytest.mark.parametrize("order", ["backwards", "rank by rank"])
+def test_a_prompt_saved_out_of_order_evicts_older_ones_before_its_own_tail(order):
+    policy = Policy(64 * SIZE)
+    for _ in range(12):
+        keys = make_keys(16, SIZE, shards=2)
+        for key in keys[::-1] if order == "backwards" else keys[::2] + keys[1::2]:
+            policy.insert([key])
+        reuse(policy, keys)
+
+
 def test_a_held_chunk_always_has_its_whole_prefix():
     rng, policy, prompts = random.Random(1), Policy(60 * SIZE), [[]]
     for number in range(2000):

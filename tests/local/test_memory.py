@@ -139,6 +139,16 @@ def test_the_arena_is_placed_as_asked_and_cannot_be_resized():
     assert f"{arena.ctypes.data:x} interleave:0 " in Path("/proc/self/numa_maps").read_text()
 
 
+def test_a_move_to_huge_pages_changes_no_byte():
+    fd, arena, _ = memory.create(Settings.of({"local": {"memory": "7MiB"}}).section("local"))
+    with open(fd, "rb"):
+        theirs = memory.map_file(fd, transparent_huge_pages=True)
+    theirs[::100_000] = 7
+    memory.collapse(arena)
+    assert arena.ctypes.data % 2**21 == theirs.ctypes.data % 2**21 == 0
+    assert arena.sum() == theirs.sum() == 7 * 74
+
+
 def test_a_warm_client_has_every_page_mapped(server):
     store = server.open()
     assert store.wait_warm(60)
