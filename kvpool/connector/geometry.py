@@ -1,6 +1,6 @@
 """The engine's cache groups, translated once into plain numbers that both sides agree on."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from vllm.config import VllmConfig
@@ -67,12 +67,25 @@ def geometry_of(config: VllmConfig, cache: KVCacheConfig, chunk_tokens: int) -> 
             "vLLM keeps Mamba state for reuse only with prefix caching. Add --enable-prefix-caching."
         )
     # vLLM picks the block boundaries at which it keeps state, so each of them has to end a chunk.
-    chunk_tokens = block if states else -(-chunk_tokens // block) * block
+    chunk_tokens = block if states else _round_up(chunk_tokens, block, stored.values())
     groups = {}
     for number, group in stored.items():
         tokens = resolve_dcp_kv_block_size(group, config.parallel_config.decode_context_parallel_size)
         groups[number] = Group(tokens, chunk_tokens // tokens, _reach(group), number in states)
     return Geometry(chunk_tokens, hash_tokens, config.num_hash_lookahead_tokens, groups)
+
+
+def _round_up(tokens: int, block: int, groups: Iterable[KVCacheGroup]) -> int:
+    """Chunked attention frees each span as it ends, so a chunk that straddled two could never be saved."""
+    spans = [
+        _reach(group) or 1
+        for group in groups
+        if issubclass(group.manager_cls, managers.ChunkedLocalAttentionManager)
+    ]
+    tokens = -(-tokens // block) * block
+    while any(span % tokens and tokens % span for span in spans):
+        tokens += block
+    return tokens
 
 
 def _reach(group: KVCacheGroup) -> int | None:

@@ -195,6 +195,14 @@ def test_a_layer_that_shares_anothers_cache_is_not_stored_again(world):
     assert hit(world, Setup("aliased", layers=4)) == 192
 
 
+@pytest.mark.parametrize(("wanted", "chunk"), [(16, 16), (32, 48), (64, 96)])
+def test_no_chunk_straddles_two_spans_of_chunked_attention(world, wanted, chunk):
+    engine = world.engine(Setup("chunked", window=48, batch_tokens=48), simulated(chunk_tokens=wanted))
+    assert engine.connector.plan.geometry.chunk_tokens == chunk
+    engine.warm(TOKENS)
+    assert [engine.warm(TOKENS[:length]).external for length in (97, 200)] == [96, 192]
+
+
 def test_a_window_loads_only_the_chunks_before_its_boundary(world):
     engine = world.engine(Setup("window_only", heads=1), simulated(chunk_tokens=16))
     engine.warm(TOKENS)

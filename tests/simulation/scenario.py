@@ -162,12 +162,14 @@ class Scenario:
     def _model(self):
         pick = self.random.choice
         family = pick(FAMILIES)
+        # With Mamba and several MTP modules, vLLM itself can strand a prompt one token before a block's end.
+        drafters = ["ngram", "eagle", "eagle" if family == "mamba" else "mtp"]
         return Setup(
             family,
             heads=pick([1, 2]),
             window=pick([20, 40]) if family not in ("dense", "mla", "sparse", "mamba") else 40,
             pp=2 if self._chance(0.15) else 1,
-            speculation=pick([None] * 5 + ["ngram", "eagle", "mtp"]),
+            speculation=pick([None] * 5 + drafters),
             match_unit=8 if family == "mamba" and self._chance(0.3) else None,
         )
 
@@ -201,6 +203,7 @@ class Scenario:
             "hold_timeout": pick([0.05, 1]),
             "job_timeout": pick([0.1, 30]),
             "handover_timeout": 0.2,
+            "save_decode": pick([None, None, True, False]),
         }
         if self._chance(0.15):
             second = simulated(**settings | {"namespace": "second", "layerwise": self._chance(0.4)})
