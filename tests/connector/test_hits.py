@@ -157,3 +157,11 @@ def test_a_decode_instance_waits_for_the_saves_of_its_prefill(world):
     decode.run()
     assert second.external == 96
     assert decode.counters["saved_tokens"] == 0
+
+
+@pytest.mark.parametrize("name", ["skip_save", "skip_load", "max_offload_tokens", "kvpool_tokens"])
+def test_nonsense_in_a_requests_transfer_parameters_harms_no_request(world, name):
+    engine = world.engine(Setup(), simulated(chunk_tokens=16, handover_timeout=0.05))
+    for value in "many", -1, 1.5, float("nan"), 2**63, [1], {"a": 1}, None:
+        assert engine.warm(TOKENS, params={name: value}).finish == "length"
+    assert engine.generate(TOKENS).external == 96
