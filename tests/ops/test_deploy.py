@@ -16,7 +16,7 @@ import yaml
 from kvpool.config import load_settings
 from kvpool.testing import eventually
 from tests.ops.commands import WITHOUT_TORCH, kvpool
-from tests.stores.servers import LOOPBACK, Server, private_network
+from tests.stores.servers import LOOPBACK, Server, free_port, private_network
 
 DEPLOY = Path(__file__).parents[2] / "configs" / "deploy"
 MANIFESTS = {
@@ -114,9 +114,11 @@ def probes_pass(container):
 
 @pytest.mark.slow
 def test_the_commands_of_the_pods_make_a_pool_that_passes_its_probes_and_the_doctor(tmp_path):
-    """On one small machine with no RDMA and no cluster DNS, in a network where their ports are free."""
+    """On one small machine with no RDMA and no cluster DNS, and on free ports."""
     changes = {"mooncake-master:": "127.0.0.1:", "$(POD_IP)": "127.0.0.1", "rdma": "tcp", "128GB": "64MB"}
     changes |= {"64GiB": "64MiB", "/run/kvpool": str(tmp_path), "/etc/kvpool": str(tmp_path)}
+    changes |= {port: str(free_port()) for port in ("50051", "50052", "9003", "9470")}
+    changes |= {"0.0.0.0": "127.0.0.1"}
 
     def here(text):
         return re.sub("|".join(map(re.escape, changes)), lambda match: changes[match[0]], text)
@@ -127,10 +129,10 @@ def test_the_commands_of_the_pods_make_a_pool_that_passes_its_probes_and_the_doc
         ("DaemonSet", "mooncake-storage"),
         ("DaemonSet", "kvpool-node"),
     ]
-    with private_network() as private, contextlib.ExitStack() as stack:
-        assert private, "This test needs the right to make a network namespace."
-        for _, container in (pod(*name) for name in pods):
-            program, *arguments = map(here, container["command"])
+    with private_network(), contextlib.ExitStack() as stack:
+        for name in pods:
+            container = json.loads(here(json.dumps(pod(*name)[1])))
+            program, *arguments = container["command"]
             command = WITHOUT_TORCH if program == "kvpool" else [Path(sysconfig.get_path("scripts"), program)]
             port = container["ports"][0]["containerPort"]
             server = stack.enter_context(Server([*command, *arguments], LOOPBACK, port))

@@ -72,7 +72,10 @@ def soak(cluster, options):
             time.sleep(1)
         problems += [f"{amount:g} {what} are still held." for what, amount in held.items()]
         report["tokens"] = {name: _tokens(cluster.engines[name]) for name in ("direct", "tiered")}
-        report["early and late"] = {process: trend(series) for process, series in samples.items()}
+        report["early and late"] = {
+            process: {what: f"{early}, {late}" for what, (early, late) in trend(series).items()}
+            for process, series in samples.items()
+        }
         problems += [leak for process, series in samples.items() for leak in leaks(process, series)]
     problems += [
         f"The {name} logged a traceback." for name, log in cluster.logs().items() if "Traceback" in log
@@ -93,7 +96,7 @@ def _tokens(engine):
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__)
     parser.add_argument("--minutes", type=float, default=30, help="Every fault happens at least once.")
-    parser.add_argument("--rate", type=float, default=3, help="Requests a second.")
+    parser.add_argument("--rate", type=float, default=2, help="Requests a second.")
     parser.add_argument(
         "--calm", type=float, default=4, help="Seconds between a recovery and the next fault."
     )

@@ -6,7 +6,7 @@ import pytest
 
 from tests.soak import __main__ as soak
 from tests.soak import load as loads
-from tests.soak.usage import leaks
+from tests.soak.usage import ALLOWANCE, leaks
 
 RIGHT = [1, 2, 3]
 
@@ -46,12 +46,12 @@ def test_an_engine_that_never_hits_is_a_problem(monkeypatch):
     assert soak.hits_come_back(load) == ["The engine b did not hit what a saved"]
 
 
-@pytest.mark.parametrize("what", ["memory MiB", "threads", "descriptors", "processes"])
+@pytest.mark.parametrize("what", ALLOWANCE)
 def test_steady_growth_is_a_leak_and_a_warm_up_or_a_spike_is_not(what):
     def samples(values):
-        flat = dict.fromkeys(["memory MiB", "threads", "descriptors", "processes"], 10)
+        flat = dict.fromkeys(ALLOWANCE, 10)
         return [flat | {what: value} for value in values]
 
-    (leak,) = leaks("engine", samples(range(120)))
+    (leak,) = leaks("engine", samples(range(0, 240, 2)))
     assert what in leak
     assert leaks("engine", samples([0] * 25 + [500] * 90 + [900] + [500] * 4)) == []

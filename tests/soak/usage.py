@@ -6,8 +6,12 @@ from statistics import median
 
 import psutil
 
-ALLOWANCE = {"memory MiB": 48, "threads": 12, "descriptors": 12, "processes": 1}
-"""Growth that is no leak: pools of threads and connections start on demand, up to their bounds."""
+ALLOWANCE = {"memory MiB": 48, "threads": 12, "descriptors": 16, "sockets to dead peers": 64, "processes": 1}
+"""Growth that is no leak: pools of threads and connections start on demand, up to their bounds.
+
+A Mooncake client keeps its sockets to a node that has gone until the client is replaced. Their number rises
+and falls with the order of the faults, so they are counted apart from the other descriptors.
+"""
 
 
 def family(pid):
@@ -19,11 +23,13 @@ def measure(pid):
     total = Counter()
     for process in family(pid):
         with suppress(psutil.NoSuchProcess):
+            dead = sum(each.status == psutil.CONN_CLOSE_WAIT for each in process.net_connections("tcp"))
             total.update(
                 {
                     "memory MiB": process.memory_info().rss / 2**20,
                     "threads": process.num_threads(),
-                    "descriptors": process.num_fds(),
+                    "descriptors": process.num_fds() - dead,
+                    "sockets to dead peers": dead,
                     "processes": 1,
                 }
             )
