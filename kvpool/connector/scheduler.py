@@ -75,6 +75,8 @@ class Scheduler:
         """The workers tell what they hold: at start-up, and again each time the engine wakes."""
         if self._shared:
             self._woke = True
+            for tracked in self.requests.values():
+                self.saves.stop(tracked)
             return
         check_one_pool(self._plan.settings, self.store.info(), workers)
         context, sections = self.context, [section for worker in workers for section in worker.sections]
@@ -147,7 +149,9 @@ class Scheduler:
             tracked.tier = attempt.offer.tier if attempt.offer else ""
             tracked.vouched_tokens = attempt.local_tokens + tokens
             self.loads.admit(tracked, attempt, blocks.blocks, tokens)
-            self.saves.begin(tracked, attempt.lookup)
+            # vLLM does not wait for our answer where it would ignore it, as for prompt logprobs.
+            weights_known = not self._woke and self._weights_check is None
+            self.saves.begin(tracked, attempt.lookup if weights_known else None)
 
     def step(self, output: SchedulerOutput) -> StepJobs:
         now, requests, saves = time.monotonic(), self.requests, self.saves

@@ -65,6 +65,14 @@ def test_each_wake_with_other_weights_misses_and_one_with_the_first_weights_hits
     assert hits == [0, 0, 0, 96]
 
 
+def test_a_request_that_reads_no_cache_saves_nothing_until_the_weights_of_a_wake_are_known(world):
+    engine = world.engine(Setup(), BY_BLOCK)
+    load_weights(engine, 1)
+    engine.handshake()
+    engine.generate(TOKENS, sampling={"prompt_logprobs": 1})
+    assert world.pool.keys == []
+
+
 @pytest.mark.parametrize("layerwise", [False, True])
 @pytest.mark.parametrize("layout", [{}, {"pcp": 2}, {"tp": 2, "dcp": 2}, {"pcp": 2, "dcp": 2}], ids=str)
 def test_a_hit_fills_whole_blocks_past_the_local_one_and_leaves_a_token_to_compute(world, layout, layerwise):
