@@ -37,7 +37,7 @@ def long_request(tokens: int, rounds: int) -> None:
 
 
 def _decode(bench: Any, seed: int, requests: int, context: int) -> list[float]:
-    """Each thread's seconds per step. The requests share `context` tokens, and end chunks at different steps."""
+    """Each thread's seconds per step. The requests share `context`, and end chunks at different steps."""
     bench.fill(0)
     running = [
         bench.add(bench.request(seed, context, 4 * DECODE_STEPS, (seed * requests + n, 1 + n % DECODE_STEPS)))

@@ -1,6 +1,8 @@
 import pytest
 
 from kvpool.pace import PROBE_SECONDS, Pace
+from kvpool.transfer import Report
+from tests.rig import Engine, Setup, pool, prompt
 
 SIZE, TOKENS = 2**30, 8000
 
@@ -61,3 +63,41 @@ def test_a_long_prefill_corrects_what_short_ones_suggested():
     assert not pace.worth_loading("disk", SIZE, TOKENS, now=1)
     pace.prefilled(TOKENS, 4.0)
     assert pace.worth_loading("disk", SIZE, TOKENS, now=1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("role", "declines", "load_ends_well", "third_hit"),
+    [
+        ("kv_both", True, True, 0),
+        ("kv_both", True, False, 0),
+        ("kv_both", False, True, 192),
+        ("kv_consumer", True, True, 192),
+    ],
+    ids=["slow", "timing out", "turned off", "consumer"],
+)
+def test_an_engine_declines_after_two_slow_loads_and_a_probe_brings_it_back(
+    role, declines, load_ends_well, third_hit, tmp_path, monkeypatch
+):
+    def hit(engine, tokens):
+        external = engine.generate(tokens).external
+        engine.forget()
+        return external
+
+    store = {"backend": "disk", "disk": {"path": tmp_path}, "timeout": 60, "lookup_timeout": 60}
+    tokens = prompt(200)
+    with Engine(Setup(), pool(**store)) as writer:
+        hit(writer, tokens)
+    monkeypatch.setattr("kvpool.pace.PROBE_SECONDS", 3600)
+    with Engine(Setup(), pool(role, decline_slow_hits=declines, **store)) as engine:
+        assert hit(engine, prompt(200, seed=1)) == 0
+        with monkeypatch.context() as slow:
+            slow.setattr("kvpool.transfer.run.Report", lambda job, *_: Report(job, load_ends_well, 1000))
+            hits = [hit(engine, tokens) for _ in range(3)]
+        assert hits == [192 * load_ends_well] * 2 + [third_hit]
+        assert engine.counters["missed_tokens", "declined"] == 192 - third_hit
+        monkeypatch.setattr("kvpool.transfer.run.Report", lambda job, ok, _: Report(job, ok, 0))
+        with monkeypatch.context() as later:
+            later.setattr("kvpool.pace.PROBE_SECONDS", 0)
+            assert hit(engine, tokens) == 192
+        assert hit(engine, tokens) == 192
