@@ -32,6 +32,23 @@ EVICTION_PAUSE, EVICTION_ROUNDS = 0.04, 8
 """A full cluster refuses a put at once, and only then evicts a little. It is asked again while that helps."""
 POLLING_NICENESS = 10
 """Mooncake's caller spins until a transfer ends, and would take the CPU from the threads that do the work."""
+MAX_DEAD_SOCKETS = 64
+"""Mooncake never closes its sockets to a node that has gone. With so many, a client is replaced."""
+TCP_CLOSE_WAIT, TCP_LISTEN = 8, 10
+
+
+def _ports(state: int) -> list[int]:
+    """The local ports of this process's TCP sockets that are in `state`."""
+    ports = []
+    for descriptor in os.listdir("/proc/self/fd"):
+        with suppress(OSError):
+            borrowed = socket.socket(fileno=int(descriptor))
+            try:
+                if borrowed.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1)[0] == state:
+                    ports.append(borrowed.getsockname()[1])
+            finally:
+                borrowed.detach()
+    return ports
 
 
 class Session:
@@ -125,13 +142,7 @@ class Session:
     @cached_property
     def _endpoints(self) -> set[str]:
         """What a replica in our segment may give as its place. Mooncake does not tell which port it chose."""
-        host, ports = self.name().rpartition(":")[0], []
-        for descriptor in os.listdir("/proc/self/fd"):
-            with suppress(OSError):
-                if os.readlink(f"/proc/self/fd/{descriptor}").startswith("socket:"):
-                    with socket.socket(fileno=os.dup(int(descriptor))) as own:
-                        if own.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
-                            ports.append(own.getsockname()[1])
+        host, ports = self.name().rpartition(":")[0], _ports(TCP_LISTEN)
         return {self.name(), *(f"{host}:{port}" for port in ports)}
 
     def _holds_all(self, replicas: Any) -> bool:
@@ -181,12 +192,13 @@ class Server:
     def __init__(self) -> None:
         self.ended = threading.Event()
         self.session: Session | None = None
-        self.must_sign_off = False
+        self.lends = self.must_sign_off = False
         self._pollers = ThreadPoolExecutor(8, initializer=os.nice, initargs=(POLLING_NICENESS,))
 
     def start(self, setup: dict[str, Any], placement: dict[str, Any], patience: float) -> str:
         self.session = Session(setup, placement, patience)
-        self.must_sign_off = setup["global_segment_size"] or setup["metadata_server"] != "P2PHANDSHAKE"
+        self.lends = bool(setup["global_segment_size"])
+        self.must_sign_off = self.lends or setup["metadata_server"] != "P2PHANDSHAKE"
         return self.session.name()
 
     def attach(self, descriptor: int, offset: int, size: int) -> int:
@@ -198,6 +210,7 @@ class Server:
         return address
 
     def answer(self, channel: Connection) -> None:
+        reply: tuple[Any, str | None]
         with suppress(EOFError, OSError):
             while True:
                 method, arguments = channel.recv()
@@ -219,7 +232,8 @@ def main() -> None:
         threading.Thread(target=server.answer, args=(Connection(descriptor),), daemon=True).start()
     # A fork of the parent can keep the sockets open after the parent has died.
     while not server.ended.wait(1) and os.getppid() == parent:
-        pass
+        if not server.lends and len(_ports(TCP_CLOSE_WAIT)) >= MAX_DEAD_SOCKETS:
+            break
     if server.session and server.must_sign_off and server.session.at_rest:
         # Closing holds the GIL and waits for the master, so only the kernel can cut it short.
         signal.alarm(2)

@@ -34,7 +34,7 @@ class ValkeyBackend(Backend):
 
         password = self.settings.password
         try:
-            pool = ConnectionPool.from_url(
+            pool = ConnectionPool.from_url(  # type: ignore[no-untyped-call]
                 self.settings.url, password=password and password.get_secret_value()
             )
             self._connection_class = pool.connection_class
@@ -76,7 +76,7 @@ class ValkeyBackend(Backend):
         return [reply == 1 for reply in self._run([(b"EXISTS", _name(key)) for key in keys])]
 
     def put(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[bool]:
-        commands = [
+        commands: list[Command] = [
             (b"SET", _name(key), value, *self._expiry) for key, value in zip(keys, buffers, strict=True)
         ]
         return [reply == b"OK" for reply in self._run(commands)]

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from io import BufferedReader
 from typing import Any
 
@@ -94,7 +95,7 @@ class Node:
     """The connections to one server."""
 
     def __init__(self, connection_class: Any, arguments: dict[str, Any]) -> None:
-        self._open = lambda: Wire(connection_class(**arguments))
+        self._connection = partial(connection_class, **arguments)
         self._lock = threading.Lock()
         self._idle: list[Wire] = []
         self._busy: set[Wire] = set()
@@ -104,7 +105,7 @@ class Node:
     def wire(self) -> Iterator[Wire]:
         with self._lock:
             wire = self._idle.pop() if self._idle else None
-        wire = wire or self._open()
+        wire = wire or Wire(self._connection())
         reusable = False
         try:
             with self._lock:

@@ -133,6 +133,7 @@ class Link:
             return self._transfers + ahead < self._backend.concurrency
 
         def run() -> None:
+            settle: Callable[[Any], None]
             try:
                 if disconnected.done():
                     raise StoreError("the connection was shut")

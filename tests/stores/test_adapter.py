@@ -203,6 +203,7 @@ def test_rooms_never_overlap_and_writes_leave_the_reads_their_half(steps):
         assert staging.free_bytes + sum(room.size for room, _ in rooms) == staging.size
     for room, _ in rooms:
         staging.give_back(room)
-    assert (whole := staging.take([staging.size], False, 0))
+    whole = staging.take([staging.size], False, 0)
+    assert whole
     staging.give_back(whole)
     staging.close()

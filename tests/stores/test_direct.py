@@ -1,6 +1,6 @@
 """The Mooncake client in the engine's own process: `transfer: direct`, and the rules of Ascend's link.
 
-There is no NPU here. The Ascend tests use a real Mooncake over TCP in its place, and record what is asked of it.
+There is no NPU here. The Ascend tests record what is asked of a real Mooncake, which runs over TCP.
 """
 
 import sys

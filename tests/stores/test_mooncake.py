@@ -1,5 +1,6 @@
 """The staged Mooncake store against a real cluster, hazard by hazard. docs/stores.md lists the answers."""
 
+import contextlib
 import subprocess
 import sys
 import threading
@@ -207,6 +208,21 @@ def test_lent_memory_is_the_workers_alone_and_outlives_the_client_that_moves_byt
         clients = worker.backend._mover, worker.backend._lender
         worker.close()
         eventually(lambda: not any(client.alive for client in clients) and not any(scheduler.exists(keys)))
+
+
+def test_a_client_that_has_gathered_sockets_to_dead_nodes_is_replaced(connect, monkeypatch):
+    monkeypatch.setenv("MC_TCP_LANES_PER_PEER", "16")
+    with Master() as master, contextlib.ExitStack() as stack:
+        nodes = [stack.enter_context(StorageNode(master, "16MB")) for _ in range(5)]
+        store = connect(master)
+        mover = store.backend._mover
+        process = psutil.Process(mover._process.pid)
+        eventually(lambda: save(store, make_keys(500, 100)) and len(process.net_connections()) > 5 * 16)
+        assert mover.alive
+        for node in nodes:
+            node.kill()
+        eventually(lambda: not mover.alive)
+        eventually(lambda: store.exists(make_keys(1)))
 
 
 def test_a_lender_that_dies_is_started_again(connect):
