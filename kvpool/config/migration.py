@@ -69,7 +69,7 @@ _NO_EFFECT = {
 NO_EFFECT = {key: reason for reason, keys in _NO_EFFECT.items() for key in keys}
 
 REFUSED = {
-    "layerwise_num_shared_buffers": "layers that share device buffers need AscendStoreConnector's own schedule"
+    "layerwise_num_shared_buffers": "layers that share device buffers need vllm-ascend's own schedule"
 }
 REFUSED_BACKENDS = ("memcache", "yuanrong", "mooncake_memfabric")
 

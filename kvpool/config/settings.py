@@ -40,7 +40,7 @@ class Settings(Section):
     )
     load: bool = Field(True, description="Look prompts up and load the hits.")
     save_decode: bool | None = Field(
-        None, description="Save generated tokens too. Unset: yes for `kv_both`, no for the other roles."
+        None, description="Save generated tokens too. Unset: for `kv_both` only, and without Mamba state."
     )
     decline_slow_hits: bool = Field(True, description="Recompute a hit when that is measured to be faster.")
     switch_failure_policy: bool = Field(
