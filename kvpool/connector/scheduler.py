@@ -232,9 +232,10 @@ class Scheduler:
         """After a wake, at the first request: weights are often replaced between the two."""
         if self._woke:
             self._woke = False
-            self._weights_check = self.context.jobs.weights_check = self.context.ledger.open(
-                self._weights_checked
-            )
+            jobs = self.context.jobs
+            if jobs.weights_check is None:  # One that has not left yet will see the present weights too.
+                jobs.weights_check = self.context.ledger.open(self._weights_checked)
+            self._weights_check = jobs.weights_check
 
     def _weights_checked(self, report: Report) -> None:
         if report.job != self._weights_check or self._shared is None:

@@ -65,6 +65,16 @@ def test_each_wake_with_other_weights_misses_and_one_with_the_first_weights_hits
     assert hits == [0, 0, 0, 96]
 
 
+def test_two_wakes_with_no_step_between_them_leave_no_job_open(world):
+    engine = world.engine(Setup(), BY_BLOCK)
+    engine.warm(TOKENS)
+    for _ in range(2):
+        engine.handshake()
+        result = engine.add(TOKENS)
+    engine.run()
+    assert result.local + result.external == 96
+
+
 def test_a_request_that_reads_no_cache_saves_nothing_until_the_weights_of_a_wake_are_known(world):
     engine = world.engine(Setup(), BY_BLOCK)
     load_weights(engine, 1)

@@ -157,10 +157,11 @@ class Pages:
             view.reshape(count, -1, *view.shape[1:])[blocks] = 0
 
     def copy(self, pairs, count):
-        sources, targets = (list(side) for side in zip(*pairs, strict=True))
+        """In order: vLLM's scheduler can chain two copies in one step, though its own runner cannot."""
         for view in self._views:
             pages = view.reshape(count, -1, *view.shape[1:])
-            pages[targets] = pages[sources]
+            for source, target in pairs:
+                pages[target] = pages[source]
 
     def _signature(self, weights):
         if weights not in self._signatures:
