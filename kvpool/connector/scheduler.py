@@ -127,8 +127,13 @@ class Scheduler:
     def matched(self, request: Request, local_tokens: int) -> tuple[int | None, bool]:
         tracked = self.requests.get(request.request_id) or self.arrived(request)
         if tracked.attempt is None:
+            load_failed = not tracked.computing
             tracked.attempt, tracked.computing = Attempt(), False
             self._prefills.pop(tracked, None)
+            if load_failed:
+                # It still heads vLLM's queue of requests with blocks, and may now need those of the ones
+                # behind it, as a window model does. Being deferred once moves it out of their way.
+                return None, False
         self._check_weights()
         if tracked.attempt.offer and not tracked.attempt.offer.layerwise:
             # vLLM admits a load only beside the blocks that it has reserved for others, and never gives up

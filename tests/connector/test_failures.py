@@ -100,6 +100,21 @@ def test_a_rank_whose_copy_raises_still_reports(world, copy):
     assert engine.generate(TOKENS).external == (48 if copy == "gather" else 96)
 
 
+@pytest.mark.parametrize("second_fails", [False, True])
+def test_a_failed_load_that_needs_more_blocks_to_recompute_lets_the_one_behind_it_go_first(
+    world, second_fails
+):
+    engine = world.engine(Setup("window", blocks=32), simulated(max_held_fraction=1))
+    prompts = [prompt(200), prompt(130, seed=1)]
+    lost = [engine.warm(tokens).request.block_hashes[7][:20] for tokens in prompts][: 1 + second_fails]
+    with world.paused("receive"):
+        results = [engine.add(tokens) for tokens in prompts]
+        engine.run(lambda: all(map(loading, results)))
+        world.pool.evict([key for key in world.pool.keys if key[CHUNK] in lost])
+    engine.run(steps=20)
+    assert [result.external for result in results] == [0, 0 if second_fails else 128]
+
+
 def test_blocks_of_a_preempted_request_are_not_reused_until_its_save_has_read_them(world):
     engine = world.engine(Setup(blocks=14, prefix_caching=False), BY_BLOCK)
     with world.paused("send"):
