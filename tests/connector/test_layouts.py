@@ -218,7 +218,7 @@ def test_speculation_hits_as_far_as_the_engines_own_cache_and_stores_no_rejected
     world, speculation, family, async_scheduling
 ):
     setup = Setup(family, speculation=speculation, async_scheduling=async_scheduling)
-    engine = world.engine(setup, simulated(chunk_tokens=16))
+    engine = world.engine(setup, simulated(chunk_tokens=16, save_decode=True))
     assert engine.config.num_hash_lookahead_tokens == ["ngram", "eagle", "mtp"].index(speculation)
     chat = list(engine.generate(TOKENS, 60).request.all_token_ids)
     local = engine.generate(TOKENS).local

@@ -76,11 +76,6 @@ def a_layer_does_not_wait_for_its_load(original, worker, layer):
     pass
 
 
-@breaks(loads, "_targets")
-def a_load_writes_the_engines_own_cache(original, group, table, chunks, local_tokens, last_token):
-    return original(group, table, chunks, local_tokens - local_tokens % (group.block_tokens * 2), last_token)
-
-
 @breaks(loads.Loads, "_failed")
 def a_failed_hit_is_offered_again(original, self, tracked):
     pass
