@@ -28,6 +28,8 @@ from kvpool_disk.ledger import STEM, BusyError, Ledger
 FULL = (errno.ENOSPC, errno.EDQUOT)
 DRAFT_SECONDS = 60.0
 """An older draft was left by a writer that died."""
+NOTE_SECONDS = 0.05
+"""Reads that follow each other faster reach the journal together, with a later read or write."""
 
 log = Log(__name__)
 
@@ -62,9 +64,9 @@ class DiskBackend(Backend):
         self._ledger = Ledger(self._root, self.settings.capacity)
         self._patience = client.settings.timeout / 4
         self._place: str | None = None
-        self._swept = 0.0
+        self._swept = self._noted = 0.0
         self._reads: deque[Sequence[Key]] = deque(maxlen=256)
-        """Those that the journal has not been told of, because its lock was taken."""
+        """Those that the journal has not been told of yet."""
 
     def connect(self) -> None:
         self._root.parent.mkdir(0o700, parents=True, exist_ok=True)  # The cache gives away the prompts.
@@ -117,7 +119,8 @@ class DiskBackend(Backend):
         chunks = {key[STEM]: key for key, outcome in reversed(pairs) if outcome is Read.FILLED}
         self._reads.append(list(reversed(chunks.values())))
         absent = [key for key, outcome in pairs if outcome is Read.ABSENT and key in self._ledger]
-        self._note(absent, self._patience if absent else 0)
+        if absent or time.monotonic() - self._noted > NOTE_SECONDS:
+            self._note(absent, self._patience if absent else 0)
         return outcomes
 
     def remove(self, keys: Sequence[Key]) -> None:
@@ -149,6 +152,7 @@ class DiskBackend(Backend):
 
     def _write(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[bool]:
         with self._ledger.changing(self._patience):
+            self._record_reads()
             self._ledger.record(Event.RESERVED, keys)
             self._drop(self._ledger.excess())
         drafts: dict[Key, str] = {}
@@ -187,10 +191,14 @@ class DiskBackend(Backend):
         try:
             with self._ledger.changing(patience):
                 self._forget(gone)
-                while self._reads:
-                    self._ledger.record(Event.READ, self._reads.popleft())
+                self._record_reads()
         except (BusyError, OSError):
             self._ledger.doubt(gone)
+
+    def _record_reads(self) -> None:
+        self._noted = time.monotonic()
+        while self._reads:
+            self._ledger.record(Event.READ, self._reads.popleft())
 
     def _remove_empty_directories(self, keys: Sequence[Key]) -> None:
         for namespace in {key[NAMESPACE] for key in keys}:
