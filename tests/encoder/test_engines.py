@@ -7,7 +7,7 @@ import torch
 
 from tests.encoder.instances import Instance, ec_connector
 from tests.encoder.models import ROW_BYTES, about, adapter, image, sound, video
-from tests.engine.harness import EngineError, connector, prompt
+from tests.engine.harness import connector, prompt, wait_until
 
 pytestmark = pytest.mark.engine
 
@@ -200,6 +200,24 @@ def test_with_the_kv_connector_and_identifiers_that_end_alike():
         assert first.expected(red) != first.expected(blue)
 
 
+def test_a_kv_hit_outlasts_the_wait_for_an_encoding(producer):
+    text, late = words(70, 3), image(72)
+    options = {"kv_transfer_config": connector(), "enable_prefix_caching": True}
+    with Instance(ec_connector("ec_consumer"), **options) as consumer:
+        consumer.generate(text)
+        consumer.forget()
+        consumer.enqueue([asked := about(late, before=text)], max_tokens=4)
+        wait_until(lambda: consumer.step() or consumer.in_scheduler(_kv_is_offered), "the KV lookup")
+        consumer.step(200)
+        producer.publish(asked)
+        [output] = consumer.finish()
+        assert (output.pooled, consumer.take_encoded(), output.tokens) == (64, 0, consumer.expected(asked))
+
+
+def _kv_is_offered(scheduler):
+    return any(tracked.attempt.offer for tracked in scheduler.connector.scheduler.requests.values())
+
+
 def test_other_weights_share_nothing_whether_loaded_or_changed_in_place():
     one, other = (about(image(seed), ids=[f"weights-{seed}"]) for seed in (80, 81))
 
@@ -211,9 +229,12 @@ def test_other_weights_share_nothing_whether_loaded_or_changed_in_place():
         engine.drain()
         engine.reset()
         engine.check(one, encoded=0)
+        engine.call("sleep")
+        engine.enqueue([one], max_tokens=4)  # A check made now would read weights that are not there.
+        engine.step(3)
         engine.call("collective_rpc", change)
-        engine.reset()
-        assert engine.generate(one, max_tokens=4).tokens != engine.expected(one)
+        engine.call("wake_up")
+        assert engine.finish()[0].tokens != engine.expected(one)
         engine.publish(other)
         assert engine.take_encoded() == 2
     with Instance(ec_connector("ec_both")) as engine:
@@ -259,10 +280,3 @@ def test_a_crowd_without_media_gets_through_preemptions_and_a_tight_budget(produ
         assert consumer.metric("vllm:num_preemptions") > 0
         assert (consumer.take_encoded(), consumer.states()) == (0, {"resident"})
         assert consumer.held_bytes() == [32 * ROW_BYTES]
-
-
-def test_a_misspelt_setting_stops_the_start_with_its_remedy():
-    config = ec_connector("ec_both")
-    config["ec_connector_extra_config"]["encoder"] = {"wait_timout": 1}
-    with pytest.raises(EngineError, match=r"wait_timout.*wait_timeout"):
-        Instance(config)

@@ -8,7 +8,7 @@ from kvpool.config import Settings
 from kvpool.records import read_records
 from kvpool.store import Client, open_store
 from tests.encoder.instances import Instance, ec_connector
-from tests.encoder.models import about, image
+from tests.encoder.models import ROW_BYTES, about, image
 from tests.engine.harness import connector, wait_until
 from tests.local.server import node_server
 from tests.stores.servers import Master, Network, StorageNode, Valkey
@@ -87,6 +87,20 @@ def test_a_store_that_hangs_costs_only_the_deadlines():
             server.thaw()
             consumer.drain()
             assert (consumer.states(), consumer.held_bytes()) == (set(), [0])
+
+
+def test_saves_that_wait_for_a_stalled_store_stay_within_the_budget():
+    with node_server() as server:
+        settings = server.settings | {"timeout": 600, "resident_memory": 40 * ROW_BYTES}
+        with Instance(ec_connector("ec_producer", **settings)) as producer:
+            producer.publish(PROMPT)
+            server.freeze()
+            producer.generate_all([about(image(seed)) for seed in (2, 3, 4)], max_tokens=1)
+            server.thaw()
+            producer.drain()
+            assert (producer.count("saves"), producer.count("failures", kind="save")) == (1 + 2, 1)
+            producer.publish(about(image(4)))
+            assert producer.count("saves") == 4
 
 
 def test_both_connectors_of_one_engine_use_mooncake():

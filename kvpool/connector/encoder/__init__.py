@@ -4,6 +4,10 @@
 """
 
 from typing import Any
+from weakref import WeakSet
+
+deferred: WeakSet[object] = WeakSet()
+"""Requests that wait for an encoding. To the KV connector, they look as if there were no room for a hit."""
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,8 @@
 """What the encoder cache needs to know of an engine and its requests."""
 
+from collections.abc import Iterator, Mapping
 from copy import copy
+from typing import Any
 
 from vllm.config import VllmConfig
 
@@ -23,10 +25,8 @@ def check_supported(config: VllmConfig) -> None:
         raise UnsupportedError(
             "vLLM keeps no encoder cache for an encoder-decoder model. Leave out --ec-transfer-config."
         )
-    if (
-        config.parallel_config.distributed_executor_backend == "external_launcher"
-        and encoder_ranks(config) > 1
-    ):
+    parallel = config.parallel_config
+    if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
         raise UnsupportedError(
             "Under external_launcher each rank has its own scheduler, and they would disagree on when an "
             "encoding has arrived. Use the mp or ray executor."
@@ -53,6 +53,14 @@ def encoder_namespace(config: VllmConfig, settings: Settings) -> Namespace:
 def worker_role(config: VllmConfig, settings: Settings) -> Role:
     """A rank lends memory to a cluster once: through the KV connector, if that uses the same store."""
     kv = config.kv_transfer_config
-    ours = kv and kv.kv_connector == "KVPoolConnector"
-    lends = ours and settings_of(kv.kv_connector_extra_config).backend == settings.backend
-    return Role.TOOL if lends else Role.WORKER
+    backends = {each.backend for each in _kv_settings(vars(kv) if kv else {})}
+    return Role.TOOL if settings.backend in backends else Role.WORKER
+
+
+def _kv_settings(connector: Mapping[str, Any]) -> Iterator[Settings]:
+    """Those of our KV connector, which may be a child of a `MultiConnector`."""
+    extra = connector.get("kv_connector_extra_config") or {}
+    if connector.get("kv_connector") == "KVPoolConnector":
+        yield settings_of(extra)
+    for child in extra.get("connectors", ()):
+        yield from _kv_settings(child)

@@ -6,17 +6,21 @@ from collections.abc import Callable
 from typing import Any
 
 from vllm.config import VllmConfig
+from vllm.distributed.ec_transfer import get_ec_transfer
 from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorBase, ECConnectorRole
 from vllm.distributed.ec_transfer.ec_connector.utils import collect_ec_item_metadata
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import ECConnectorOutput
 from vllm.v1.request import Request
 
+from kvpool.connector.encoder import deferred
 from kvpool.connector.encoder.engine import check_supported, encoder_ranks
 from kvpool.connector.encoder.messages import EncoderJobs, EncoderReports
 from kvpool.connector.encoder.metrics import EncoderPromMetrics
 from kvpool.connector.encoder.scheduler import Scheduler
 from kvpool.connector.encoder.worker import EncoderCache, Worker
+from kvpool.connector.greeting import check_one_pool
+from kvpool.connector.messages import Handshake
 from kvpool.connector.metrics import PoolStats
 from kvpool.connector.startup import callers, one_message, settings_of
 from kvpool.stats import Stats
@@ -37,6 +41,7 @@ class KVPoolECConnector(ECConnectorBase):
             check_supported(vllm_config)
             if role is ECConnectorRole.SCHEDULER:
                 self.scheduler = Scheduler(vllm_config, settings, self._stats)
+                check_one_pool(settings, self.scheduler.store.info(), _handshakes())
             elif (rank := parallel.rank % parallel.world_size) < encoder_ranks(vllm_config):
                 self.worker = Worker(vllm_config, settings, self._stats, rank)
                 # An engine in the caller's own process is often never shut down, and its last saves count.
@@ -52,7 +57,9 @@ class KVPoolECConnector(ECConnectorBase):
             self.scheduler.arrived(request)
 
     def ensure_cache_available(self, request: Request, num_computed_tokens: int) -> bool:
-        return self.scheduler.admits(request, num_computed_tokens)
+        admitted = self.scheduler.admits(request, num_computed_tokens)
+        (deferred.discard if admitted else deferred.add)(request)
+        return admitted
 
     def has_cache_item(self, identifier: str) -> bool:
         # After a no, vLLM encodes the item, or fails its request alone if that came without the media.
@@ -140,3 +147,16 @@ class KVPoolECConnector(ECConnectorBase):
             self.worker = None
             atexit.unregister(self.shutdown)
             worker.close()
+
+
+def _handshakes() -> list[Handshake]:
+    """vLLM has no handshake for this kind of connector, so we ask through the engine that is starting us."""
+    cores = callers(lambda caller: hasattr(caller, "model_executor"))
+    answers = cores[0].model_executor.collective_rpc(_handshake) if cores else []
+    return [answer for answer in answers if answer]
+
+
+def _handshake(_: object) -> Handshake | None:
+    """Runs on each rank."""
+    worker = getattr(get_ec_transfer(), "worker", None)
+    return Handshake(worker.rank, [], worker.store.info().place) if isinstance(worker, Worker) else None

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorMetadata, ECConnectorWorkerMetadata
 
 from kvpool.connector.encoder.lifecycle import HoldEntry
-from kvpool.connector.messages import Handshake
 from kvpool.keys import Stem
 from kvpool.transfer import Report
 
@@ -36,14 +35,8 @@ class EncoderJobs(ECConnectorMetadata):
 @dataclass
 class EncoderReports(ECConnectorWorkerMetadata):
     by_rank: list[tuple[int, Report]]
-    handshakes: list[Handshake]
-    """vLLM has no handshake for this kind of connector, so each rank sends one with its first step."""
     was_reset: bool
     """A rank's weights may have changed, and no check has been asked for."""
 
     def aggregate(self, other: "EncoderReports") -> "EncoderReports":
-        return EncoderReports(
-            self.by_rank + other.by_rank,
-            self.handshakes + other.handshakes,
-            self.was_reset or other.was_reset,
-        )
+        return EncoderReports(self.by_rank + other.by_rank, self.was_reset or other.was_reset)

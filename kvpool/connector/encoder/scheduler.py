@@ -22,10 +22,9 @@ from kvpool.connector.encoder.engine import encoder_namespace, encoder_ranks
 from kvpool.connector.encoder.items import Item, Tracked
 from kvpool.connector.encoder.lifecycle import ENDS, Claim, Lifecycle, State, Transfer
 from kvpool.connector.encoder.messages import EncoderJobs, EncoderReports, SaveEntry
-from kvpool.connector.greeting import check_one_pool
 from kvpool.connector.ledger import Ledger
 from kvpool.connector.lookups import THREADS
-from kvpool.errors import StoreError, UnsupportedError
+from kvpool.errors import StoreError
 from kvpool.keys import Stem
 from kvpool.log import Log
 from kvpool.namespace import Namespace
@@ -46,7 +45,8 @@ class Scheduler:
         self._settings, self._stats = settings, stats
         transfer, lora = config.ec_transfer_config, config.lora_config
         self._produces, self._consumes = transfer.is_ec_producer, transfer.is_ec_consumer
-        self._step_tokens = config.scheduler_config.max_num_batched_tokens + config.num_lookahead_tokens + 1
+        lookahead = max(config.num_lookahead_tokens + 1, config.num_prefill_lookahead_tokens)
+        self._step_tokens = config.scheduler_config.max_num_batched_tokens + lookahead
         self._adapters = Adapters(config) if lora and lora.enable_tower_connector_lora else None
         self.resolver = PlaceholderMetadataResolver(config.model_config)
         self._shared = encoder_namespace(config, settings)
@@ -94,6 +94,9 @@ class Scheduler:
             return True
         self._take_results()
         tracked.catch_up(self.resolver)
+        if self.namespace is None and self._weights_check is None:
+            # No sooner: a request can arrive while the weights are off the device, or yet to be replaced.
+            self._weights_check = self._jobs.weights_check = self.ledger.open(self._weights_checked)
         if not self._keyed(tracked, now):
             return False
         for item in [item for item in tracked.claims if item.last < first or not item.shareable]:
@@ -158,11 +161,6 @@ class Scheduler:
             self.ledger.record(rank, report)
         if reports.was_reset and self.namespace:
             self.reset()
-        if reports.handshakes:
-            try:
-                check_one_pool(self._settings, self.store.info(), reports.handshakes)
-            except UnsupportedError as error:
-                log.error("kvpool cannot load encodings. %s", error)
 
     def finished(self, request: Request) -> None:
         if tracked := self.requests.pop(request.request_id, None):
@@ -182,9 +180,6 @@ class Scheduler:
 
     def _keyed(self, tracked: Tracked, now: float) -> bool:
         """Whether it is known under which keys this request's items lie."""
-        if self.namespace is None and self._weights_check is None:
-            # Not before a request comes: weights are often replaced some time after the reset.
-            self._weights_check = self._jobs.weights_check = self.ledger.open(self._weights_checked)
         reading = tracked.salt_deadline is not None and now < tracked.salt_deadline
         return self.namespace is not None and not reading
 

@@ -21,7 +21,6 @@ from kvpool.connector.encoder.engine import worker_role
 from kvpool.connector.encoder.lifecycle import HoldEntry
 from kvpool.connector.encoder.messages import EncoderJobs, EncoderReports, SaveEntry
 from kvpool.connector.fingerprint import fingerprint
-from kvpool.connector.messages import Handshake
 from kvpool.errors import KVPoolError, StoreError
 from kvpool.stats import Stats
 from kvpool.store import Client, open_store
@@ -46,7 +45,8 @@ class Worker:
     def __init__(self, config: VllmConfig, settings: Settings, stats: Stats, rank: int) -> None:
         self._settings, self._stats, self.rank = settings, stats, rank
         parallel, kind = config.parallel_config, current_platform.device_type
-        index = None if kind == "cpu" else getattr(torch, kind).current_device()
+        self._module = torch.get_device_module(kind)
+        index = None if kind == "cpu" else self._module.current_device()
         self._device = torch.device(kind) if index is None else torch.device(kind, index)
         client = Client(
             settings,
@@ -57,13 +57,14 @@ class Worker:
             ranks=parallel.world_size,
         )
         self.store = open_store(client)
+        self._stream = self._module.Stream()
+        """For copies off the device, which on the default stream could hold up the model's kernels."""
         self._copying = Lane("encoder-copy", 1)
         self._receiving = Lane("encoder-receive", settings.threads)
         self._sending = Lane("encoder-send", settings.threads)
         self.held: dict[int, _Held] = {}
         self._unsaved_bytes: dict[int, int] = {}
         self._reports: deque[Report] = deque()
-        self._handshakes = [Handshake(rank, [], self.store.info().place)]
         self._model: torch.nn.Module | None = None
         self._weights: str | None = None
         self._weights_in_doubt = False
@@ -108,9 +109,7 @@ class Worker:
         reports = [(self.rank, self._reports.popleft()) for _ in range(len(self._reports))]
         for _, report in reports:
             self._unsaved_bytes.pop(report.job, None)
-        handshakes, self._handshakes = self._handshakes, []
-        news = reports or handshakes or self._weights_in_doubt
-        return EncoderReports(reports, handshakes, self._weights_in_doubt) if news else None
+        return EncoderReports(reports, self._weights_in_doubt) if reports or self._weights_in_doubt else None
 
     def close(self) -> None:
         """Gives the saves under way a short while to end."""
@@ -136,17 +135,15 @@ class Worker:
 
     def _fence(self) -> Callable[[], object]:
         """A call that blocks until the work that this thread has queued so far has ended."""
-        if self._device.type == "cpu":
-            return lambda: None
-        stream = getattr(torch, self._device.type).current_stream(self._device)
-        wait: Callable[[], object] = stream.record_event().synchronize
+        event = self._module.Event() if self._device.type == "cpu" else self._module.Event(blocking=True)
+        event.record(self._module.current_stream(self._device))
+        wait: Callable[[], object] = event.synchronize
         return wait
 
     def _copy_out(self, job: SaveEntry, tensor: torch.Tensor, fence: Callable[[], object], run: Run) -> None:
-        if self._device.type != "cpu":
-            getattr(torch, self._device.type).set_device(self._device)
+        self._module.set_device(self._device)
         fence()
-        with torch.inference_mode():
+        with self._module.stream(self._stream), torch.inference_mode():
             host = tensor.detach().cpu().contiguous()
         batches = entries.write(self.store, job.stem, host)
         run.spread(self._sending, [partial(self._move, run, batches, "save")], job.id)
