@@ -64,8 +64,10 @@ def test_a_vllm_config_keeps_its_tag_timeout_and_segment(cluster):
     assert (mooncake.preferred_segment, mooncake.replica_num) == ("node-a:12345", 2)
 
 
-def test_our_spelling_wins_over_theirs():
+def test_our_spelling_wins_over_theirs_and_their_new_over_their_old():
     assert load_settings(inline={"layerwise": False, "use_layerwise": True}).layerwise is False
+    assert load_settings(inline={"enable_lookup": False, "consumer_is_to_load": True}).load is False
+    assert load_settings(inline={"save_decode_cache": True, "consumer_is_to_put": False}).save_decode is True
 
 
 def test_what_has_no_effect_is_reported_once(warnings, monkeypatch):

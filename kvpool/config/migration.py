@@ -23,6 +23,7 @@ HONOURED = {
     "store_chunk_size": "chunk_tokens",
     "use_layerwise": "layerwise",
 }
+"""Where two name one setting, the later is the newer spelling, and wins."""
 
 _NO_EFFECT = {
     "loads and lookups never block the engine": ("load_async", "lookup_async"),
@@ -68,9 +69,7 @@ _NO_EFFECT = {
 }
 NO_EFFECT = {key: reason for reason, keys in _NO_EFFECT.items() for key in keys}
 
-REFUSED = {
-    "layerwise_num_shared_buffers": "layers that share device buffers need vllm-ascend's own schedule"
-}
+REFUSED = {"layerwise_num_shared_buffers": "layers that share device buffers need vllm-ascend's own schedule"}
 REFUSED_BACKENDS = ("memcache", "yuanrong", "mooncake_memfabric")
 
 ENGINE_KEYS = ("ascend_local_comm_res_path", "dspark_aux_hidden_state_layer_ids")
@@ -94,7 +93,7 @@ def translate(given: Mapping[str, Any]) -> list[dict[str, Any]]:
         if os.environ.get(variable):
             _report(variable, "it belongs to another connector")
     own: dict[str, Any] = {}
-    layers = []
+    layers = {}
     for key, value in ((spell(key), value) for key, value in given.items()):
         if key in REFUSED and str(value) not in ("0", "None"):
             raise ConfigError(f"kvpool cannot honour {key}: {REFUSED[key]}. Remove it.")
@@ -111,12 +110,12 @@ def translate(given: Mapping[str, Any]) -> list[dict[str, Any]]:
             _report("cache_prefix: auto", "the namespace always follows the weights and the settings")
         elif key in HONOURED:
             section, _, name = HONOURED[key].rpartition(".")
-            layers.append({section: {name: value}} if section else {name: value})
+            layers[key] = {section: {name: value}} if section else {name: value}
         elif key in NO_EFFECT:
             _report(key, NO_EFFECT[key])
         elif key not in REFUSED and key not in ENGINE_KEYS:
             own[key] = value
-    return [*layers, own]
+    return [*(layers[key] for key in HONOURED if key in layers), own]
 
 
 @cache
