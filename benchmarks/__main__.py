@@ -35,6 +35,8 @@ BENCHMARKS = (
     "index",
     "estimate",
 )
+ORDERLY_END = "import signal; signal.signal(signal.SIGTERM, signal.default_int_handler)"
+"""So that a benchmark that is told to end stops its servers."""
 NEED_MODEL = {"engine", "conversations"}
 
 
@@ -57,7 +59,7 @@ def run(name: str) -> dict[str, Any] | None:
         env = os.environ | {RESULTS_VARIABLE: lines.name, "HF_HUB_OFFLINE": "1"}
         for users in ("KVPOOL_CONFIG", "MOONCAKE_CONFIG_PATH"):
             env.pop(users, None)
-        command = [sys.executable, "-c", f"from benchmarks.{name} import main; main()"]
+        command = [sys.executable, "-c", f"{ORDERLY_END}; from benchmarks.{name} import main; main()"]
         with subprocess.Popen(command, cwd=ROOT, env=env) as process:
             while process.returncode is None:
                 free.append(psutil.virtual_memory().available)

@@ -35,7 +35,7 @@ def _small_hit(bench: Any, seed: int, huge: int) -> dict[str, float]:
 
 
 def main(small: bool = False) -> None:
-    huge, rounds = (K // 2, 1) if small else (8 * K, 5)
+    huge, rounds = (K // 2, 1) if small else (8 * K, 3)
     seconds = defaultdict(list)
     with Stage(LLAMA, 16, huge + SMALL) as stage:
         engines = {name: stage.start(name) for name in (MOONCAKE, PEER)}

@@ -23,7 +23,7 @@ def _ask(engine: Hollow) -> tuple[bool, float]:
 
 
 def main(small: bool = False) -> None:
-    rounds, requests = (1, 1) if small else (3, 8)
+    rounds, requests = (1, 1) if small else (2, 8)
     seconds, loads, recoveries = defaultdict(list), [], []
     with Stage(LLAMA_TP8, 16, TOKENS) as stage:
         relay = stage.enter_context(Relay(stage.enter_context(Valkey()).port))
