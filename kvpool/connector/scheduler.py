@@ -13,6 +13,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
+from kvpool.connector import encoder
 from kvpool.connector.adapters import Adapters
 from kvpool.connector.context import Context
 from kvpool.connector.events import Events
@@ -112,7 +113,6 @@ class Scheduler:
         )
         if request.lora_request:
             self.context.adapters.saw(request.lora_request)
-        self._check_weights()
         local = 0
         if self._manager.prefix_cache_lookup_enabled(request):
             limit = request.get_max_cache_hit_length()
@@ -138,7 +138,8 @@ class Scheduler:
         if tracked.attempt.offer and not tracked.attempt.offer.layerwise:
             # vLLM admits a load only beside the blocks that it has reserved for others, and never gives up
             # on it. Those may be waiting behind this request, which computing can get past.
-            tracked.attempt.idle_refusals = tracked.attempt.idle_refusals + 1 if self._idle else 0
+            refused = self._idle and request not in encoder.deferred
+            tracked.attempt.idle_refusals = tracked.attempt.idle_refusals + 1 if refused else 0
             if tracked.attempt.idle_refusals >= MAX_IDLE_REFUSALS:
                 tracked.no_load = "unused"
         if self._weights_check is not None or not self.loads.settle(tracked, tracked.attempt, local_tokens):
@@ -234,7 +235,7 @@ class Scheduler:
         self._recorder.tend(namespace, time.monotonic())
 
     def _check_weights(self) -> None:
-        """After a wake, at the first request: weights are often replaced between the two."""
+        """After a wake, once vLLM schedules a request: until then the weights may be absent or replaced."""
         if self._woke:
             self._woke = False
             jobs = self.context.jobs

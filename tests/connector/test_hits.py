@@ -75,6 +75,13 @@ def test_two_wakes_with_no_step_between_them_leave_no_job_open(world):
     assert result.local + result.external == 96
 
 
+def test_a_request_that_arrives_while_the_engine_is_half_awake_does_not_have_its_weights_read(world):
+    engine = world.engine(Setup(), BY_BLOCK)
+    engine.handshake()
+    engine.add(TOKENS)
+    assert not engine.connector.has_pending_push_work()
+
+
 def test_a_request_that_reads_no_cache_saves_nothing_until_the_weights_of_a_wake_are_known(world):
     engine = world.engine(Setup(), BY_BLOCK)
     load_weights(engine, 1)
