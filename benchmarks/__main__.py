@@ -49,6 +49,7 @@ def machine() -> str:
 
 def run(name: str) -> dict[str, Any] | None:
     """None if it failed. Its memory is the most by which the machine's available memory fell."""
+    busy = psutil.cpu_percent(1) > 40
     started, free = time.monotonic(), [psutil.virtual_memory().available]
     with tempfile.NamedTemporaryFile("r") as lines, private_network() as private:
         if not private:
@@ -68,6 +69,7 @@ def run(name: str) -> dict[str, Any] | None:
         figures = [json.loads(line) for line in lines]
     usage = {
         "machine": machine(),
+        "busy": busy,
         "seconds": round(time.monotonic() - started),
         "memory": free[0] - min(free),
     }

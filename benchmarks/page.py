@@ -96,8 +96,11 @@ def _run(results: Results) -> str:
         sum(run["seconds"] for run in runs) / 60,
         max((run["memory"] for run in runs), default=0),
     )
+    busy = ", ".join(f"`{name}`" for name, run in results.items() if run.get("busy"))
+    warning = f"\n**The machine had other work, so do not rely on these:** {busy}.\n" if busy else ""
     return (
         f"Measured on {machines}. The run took {minutes:.1f} minutes and at most {memory / 2**30:.1f} GiB.\n"
+        + warning
     )
 
 
