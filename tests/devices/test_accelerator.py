@@ -1,10 +1,12 @@
 """Ordering, pinning and failure on the shared accelerator path, on a simulated device."""
 
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from itertools import pairwise
 from unittest.mock import Mock
 
 import numpy as np
@@ -164,6 +166,20 @@ def test_nothing_is_pinned_before_the_engine_serves(device):
     assert not device._pins[arena].settled.wait(0.05) and not device.module.pinned
     device.fence()
     assert device._pins[arena].settled.wait(60) and device.module.pinned
+
+
+def test_pinning_leaves_the_driver_to_the_model_three_quarters_of_the_time(section):
+    calls = []
+
+    def pin(memory):
+        began = time.monotonic()
+        time.sleep(0.005)
+        calls.append((began, time.monotonic()))
+
+    with closing(SimulatedDevice([section], pin=pin, unpin=Mock())) as device:
+        device.settle(arena_of(2**14))
+    assert len(calls) >= 3
+    assert all(again - ended >= 3 * (ended - began) for (began, ended), (again, _) in pairwise(calls))
 
 
 def test_what_cannot_be_pinned_is_bounced(device, section):

@@ -1,5 +1,6 @@
 """The lifecycle under any order of events, beside a model of what two ranks hold."""
 
+import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
@@ -75,8 +76,8 @@ class Machine(RuleBasedStateMachine):
         self.life.drop(claim)
         assert claim.state in ENDS and self.states(but=claim) == others
 
-    @rule(stem=st.sampled_from(list(SIZES)), done=mostly)
-    def hit(self, stem, done):
+    @rule(stem=st.sampled_from(list(SIZES)), done=mostly, failing=st.sampled_from([None] * 4 + [0, 1]))
+    def hit(self, stem, done, failing=None):
         """The usual order of events, which chance alone seldom completes."""
         self.claim(stem)
         self.step(0.2)
@@ -86,7 +87,8 @@ class Machine(RuleBasedStateMachine):
         self.advance(0)
         self.step(0)
         for report in [report for report in self.unreported if report[0] == transfer.hold]:
-            self.report(self.unreported.index(report), ok=True)
+            self.report(self.unreported.index(report), ok=report[1] != failing)
+        self.ready_means_that_every_rank_holds_it()
         self.resident_items_are_listed()
         if done:
             self.cancel(0)
@@ -218,3 +220,46 @@ def test_a_long_wait_for_room_leaves_the_load_its_own_time():
     machine.step(HOLD)
     machine.advance(0)
     assert late.state is State.EXPIRED
+
+
+@pytest.mark.parametrize("rank", range(RANKS))
+def test_one_ranks_failure_fails_the_transfer_and_frees_its_room(rank):
+    machine = Machine()
+    machine.hit(b"a", done=False, failing=rank)
+    machine.step(0)
+    assert (machine.states(), machine.holds) == ([State.FAILED], {})
+
+
+def test_a_lookup_that_began_before_the_producers_deadline_does_not_end_the_wait():
+    machine = Machine()
+    machine.claim(b"a", waits=True)
+    machine.step(WAIT - 0.25)
+    for state in State.WAITING, State.EXPIRED:
+        machine.step(0.5)
+        machine.answer(0, "absent")
+        assert machine.states() == [state]
+
+
+def test_a_request_without_its_media_outwaits_a_slow_lookup_and_a_slow_load():
+    machine = Machine()
+    for can_encode in True, False:
+        machine.claim(b"a", waits=True, can_encode=can_encode)
+    machine.step(0)
+    machine.step(LOOKUP)
+    assert machine.states() == [State.EXPIRED, State.WAITING]
+    machine.answer(0, "found")
+    for seconds, state in (0, State.LOADING), (HOLD, State.LOADING), (JOB - HOLD, State.EXPIRED):
+        machine.step(seconds)
+        machine.advance(0)
+        assert machine.claims[-1].state is state
+
+
+def test_time_in_the_queue_counts_against_no_deadline():
+    machine = Machine()
+    machine.claim(b"a")
+    machine.step(0)
+    machine.answer(0, "found")
+    for urgent in False, False, True:
+        machine.step(JOB)
+        machine.advance(0, urgent)
+    assert machine.states() == [State.LOADING]
