@@ -10,23 +10,27 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from kvpool import plugins
 from kvpool.cli._reports import tiers_of, working
 from kvpool.cli._trips import TripError, device_trip, host_trip
 from kvpool.config import Settings, format_size, load_settings
 from kvpool.errors import ConfigError, KVPoolError
+from kvpool.store import Role
 
 TESTED_VLLM = (0, 35)
+LEAST_LENT, MOST_LENT = 2**27, 2**30
+MEND_SETTINGS = "Mend that; `kvpool config` then shows what is in effect."
 
 REMEDIES = {
-    "local": "Start the node server with `kvpool serve`, or set local.autostart. "
+    "local": "Start the node server with `kvpool serve`, or set local.autostart; restart one that is silent. "
     "Check that local.socket is its path and that this user may open it.",
     "disk": "Check that disk.path is a directory that this user can write, on a disk with room.",
     "mooncake": "Check that the master runs at mooncake.master_server_address, that a storage node or an "
     "engine lends it memory, and that each lender's address can be reached from here.",
-    "valkey": "Check that the server runs at valkey.url, the password, and that its maxmemory-policy evicts.",
+    "valkey": "Check that the server runs at valkey.url, that the password is right, that TLS is on for "
+    "valkeys:// alone, and that its maxmemory-policy evicts.",
 }
 
 
@@ -46,9 +50,7 @@ def run_checks(file: Path | None, device: str | None) -> Iterator[Check]:
             settings = load_settings(file)
             tiers = tiers_of(settings)
     except ConfigError as error:
-        yield Check(
-            "settings", "failed", str(error), "Mend that; `kvpool config` then shows what is in effect."
-        )
+        yield Check("settings", "failed", str(error), MEND_SETTINGS)
         return
     yield Check("settings", "ok", f"backend {settings.backend} ({settings.why_backend})")
     yield from (Check("settings", "warning", warning) for warning in warnings)
@@ -108,17 +110,34 @@ def _device(name: str | None) -> tuple[Check, str | None]:
 
 def _store(settings: Settings, name: str, device: str | None) -> list[Check]:
     """Without a device, the bytes come from host memory, as they do when the node server calls a tier."""
-    given, started = {**settings.given, "backend": name}, time.monotonic()
+    given = {**settings.given, "backend": name}
     with _warnings() as warnings:
         try:
-            with device_trip(given, device) if device else host_trip(given) as trip:
-                speeds = trip.speeds()
-                info, status = trip.store.info(), trip.store.status()
+            try:
+                return _trip(given, device, Role.TOOL)
+            except TripError:
+                if not (lent := getattr(settings.section(name), "global_segment_size", 0)):
+                    raise
+            # Where the engines lend a cluster its memory, it has none before the first one starts.
+            small = {"global_segment_size": min(max(lent, LEAST_LENT), MOST_LENT)}
+            checks = _trip(given | {name: {**(given.get(name) or {}), **small}}, device, Role.WORKER)
+            remedy = "That is normal while no engine runs. If one does, check that it can be reached."
+            detail = "The round trip worked only once this check lent memory itself."
+            return [*checks, Check(name, "warning", detail, remedy)]
+        except ConfigError as error:
+            return [Check("settings", "failed", str(error), MEND_SETTINGS)]
         except Exception as error:
             cause = str(error) if isinstance(error, KVPoolError) else f"{type(error).__name__}: {error}"
             if isinstance(error, TripError):
                 cause = " ".join([cause, *warnings])
             return [Check(name, "failed", cause, REMEDIES.get(name, "Check its section of the settings."))]
+
+
+def _trip(given: dict[str, Any], device: str | None, role: Role) -> list[Check]:
+    name, started = given["backend"], time.monotonic()
+    with device_trip(given, device, role) if device else host_trip(given, role) as trip:
+        speeds = trip.speeds()
+        info, status = trip.store.info(), trip.store.status()
     shown = ", ".join(f"{direction} {format_size(speed)}/s" for direction, speed in speeds.items())
     checks = [Check(name, "ok", f"{info.description}; {shown}", bytes_per_second=speeds)]
     if status.get("autostarted") and status["uptime"] <= time.monotonic() - started:

@@ -13,7 +13,7 @@ from kvpool.config import Settings
 from kvpool.errors import StoreError
 from kvpool.keys import CHUNK_BYTES, NAMESPACE_BYTES, make_part, make_stems
 from kvpool.records import KEYS
-from kvpool.store import Client, Store, open_store
+from kvpool.store import Client, Role, Store, open_store
 
 TRIP_BYTES = 2**25
 LAYERS, HEADS, HEAD_BYTES, BLOCK_TOKENS = 8, 2, 512, 64
@@ -21,7 +21,7 @@ OBJECT_BYTES = LAYERS * HEAD_BYTES * BLOCK_TOKENS
 
 
 class TripError(StoreError):
-    """What was logged meanwhile has the cause."""
+    """The store answers, but the bytes did not move. What was logged meanwhile may have the cause."""
 
 
 @dataclass(frozen=True)
@@ -51,18 +51,18 @@ class Trip:
                 with suppress(StoreError):  # A tier below may be down, which its own check reports.
                     self.remove()
             if not (self.sent == self.received).all():
-                raise TripError("The bytes that came back are not those that were saved.")
+                raise StoreError("The bytes that came back are not those that were saved.")
         return best
 
 
 @contextmanager
-def device_trip(given: Mapping[str, Any], device: str) -> Iterator[Trip]:
+def device_trip(given: Mapping[str, Any], device: str, role: Role) -> Iterator[Trip]:
     """From paged tensors and back, through the same threads and copies as an engine's KV."""
     import torch
 
     from kvpool.api import Pool
 
-    with Pool({**given, "chunk_tokens": BLOCK_TOKENS}, device=device, guest=True) as pool:
+    with Pool({**given, "chunk_tokens": BLOCK_TOKENS}, device=device, guest=role is Role.TOOL) as pool:
         count = _fitting(pool.store, HEADS * OBJECT_BYTES)
         shape = (LAYERS, 2 * count, HEADS, BLOCK_TOKENS, HEAD_BYTES)
         cache = torch.randint(256, shape, dtype=torch.uint8).to(device)
@@ -79,9 +79,9 @@ def device_trip(given: Mapping[str, Any], device: str) -> Iterator[Trip]:
 
 
 @contextmanager
-def host_trip(given: Mapping[str, Any]) -> Iterator[Trip]:
+def host_trip(given: Mapping[str, Any], role: Role) -> Iterator[Trip]:
     """From host memory and back. It needs no torch."""
-    with closing(open_store(Client(Settings.of(given)))) as store:
+    with closing(open_store(Client(Settings.of(given), role))) as store:
         count, step = _fitting(store, OBJECT_BYTES), max(store.batch_bytes // OBJECT_BYTES, 1)
         chunks = [secrets.token_bytes(CHUNK_BYTES) for _ in range(count)]
         stems = make_stems(secrets.token_bytes(NAMESPACE_BYTES), chunks)
@@ -99,6 +99,8 @@ def host_trip(given: Mapping[str, Any]) -> Iterator[Trip]:
                 if saving:
                     store.commit(loan)
                 return True
+            except StoreError as error:
+                raise TripError(str(error)) from error
             finally:
                 store.release(loan)
 

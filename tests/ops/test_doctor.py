@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import sys
 
 import pytest
 
@@ -77,6 +78,18 @@ def test_a_master_with_no_memory_fails(tmp_path):
     assert "lends it memory" in having("failed", checks)["mooncake"]["remedy"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("torch", [True, False], ids=["device", "host"])
+def test_a_cluster_whose_memory_the_engines_lend_passes_before_they_start(tmp_path, monkeypatch, torch):
+    if not torch:
+        monkeypatch.setitem(sys.modules, "torch", None)
+    with Master() as master:
+        section = master.section | {"global_segment_size": "32MB"}
+        checks = doctor(config_file(tmp_path, backend="mooncake", mooncake=section))
+    assert having("ok", checks)["mooncake"]["bytes_per_second"]["load"] > 0
+    assert "lent memory itself" in having("warning", checks)["mooncake"]["detail"]
+
+
 def test_a_dead_tier_fails_though_memory_works(tmp_path):
     valkey = {"url": f"valkey://127.0.0.1:{free_port()}"}
     with node_server(local={"tiers": ["valkey"]}, valkey=valkey, timeout=30) as server:
@@ -103,9 +116,13 @@ def test_a_flipped_bit_fails(tmp_path, monkeypatch, device):
     assert ("device" in failed) == (device == "none")
 
 
-def test_bad_settings_end_it_with_status_2(tmp_path):
-    failed = having("failed", doctor(config_file(tmp_path, chunk_token=64), code=2))
-    assert "did you mean chunk_tokens" in failed["settings"]["detail"]
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"chunk_token": 64}, "did you mean chunk_tokens"), ({"backend": "valkey"}, "needs valkey.url")],
+)
+def test_bad_settings_end_it_with_status_2(tmp_path, settings, message):
+    failed = having("failed", doctor(config_file(tmp_path, **settings), code=2))
+    assert message in failed["settings"]["detail"]
 
 
 @pytest.mark.parametrize(("vllm", "status"), [("0.35.1", "ok"), ("0.34.0", "failed"), ("0.36.0", "warning")])
