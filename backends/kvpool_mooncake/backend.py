@@ -8,6 +8,7 @@ The adapter's keeper thread starts and ends the clients; its other threads only 
 """
 
 import ctypes
+import glob
 import os
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -30,6 +31,11 @@ PATIENCE = 1.0
 """A transfer that fails sooner met a closed port. One that fails later timed out, and may yet land."""
 START_SECONDS = 60.0
 START_SECONDS_PER_GIB = 2.0
+RDMA_DEVICES = "/dev/infiniband/uverbs*"
+NO_RDMA = (
+    "mooncake.protocol is rdma, but there is no RDMA device in /dev/infiniband, so Mooncake falls back to "
+    "TCP. Give this machine or container its devices, or set the protocol to tcp."
+)
 
 
 class MooncakeBackend(Backend):
@@ -49,7 +55,9 @@ class MooncakeBackend(Backend):
                 "MOONCAKE_MASTER or the file in MOONCAKE_CONFIG_PATH can give it too."
             )
         if not find_spec("mooncake"):
-            raise ConfigError("The mooncake store needs Mooncake: pip install 'kvpool[mooncake]'.")
+            raise ConfigError(
+                "The mooncake store needs Mooncake: pip install mooncake-transfer-engine-non-cuda."
+            )
         self._timeout = client.settings.timeout
         self._setup = options.setup_arguments(settings, client)
         self._lent = settings.global_segment_size if client.role is Role.WORKER else 0
@@ -160,7 +168,10 @@ class MooncakeBackend(Backend):
         if (lent := settings.global_segment_size) and self.client.role is not Role.TOOL:
             lends = f"lends {format_size(lent)} per rank, {format_size(lent * ranks)} in all"
         master = hide_secrets(settings.master_server_address)
-        return StoreInfo(f"Mooncake at {master} over {settings.protocol}, {settings.transfer}; {lends}")
+        return StoreInfo(
+            f"Mooncake at {master} over {settings.protocol}, {settings.transfer}; {lends}",
+            warnings=(NO_RDMA,) if settings.protocol == "rdma" and not glob.glob(RDMA_DEVICES) else (),
+        )
 
     @property
     def _moves_staged(self) -> bool:
@@ -199,7 +210,7 @@ class MooncakeBackend(Backend):
                 process.shift = process.call("attach", *self._staging_file, size, timeout=timeout) - address
         except StoreError as error:
             process.kill()
-            raise StoreError(f"{error}; {process.last_error}".removesuffix("; ")) from None
+            raise StoreError("; ".join([str(error), *process.errors()])) from None
         return process
 
 

@@ -8,6 +8,7 @@ Any thread may call; each call borrows one socket. A thread of this module reads
 
 import os
 import queue
+import re
 import socket
 import subprocess
 import sys
@@ -17,12 +18,15 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
+from kvpool.backend import hide_secrets
 from kvpool.errors import StoreError
 from kvpool_mooncake import session
 
 CHANNELS = 6
 """More than the transfers that run at once, so that a lookup finds one free."""
 SIGN_OFF_SECONDS = 3.0
+MAX_ERRORS = 2
+"""The first errors in Mooncake's log name a cause. The rest follow from it."""
 
 
 class ClientProcess:
@@ -46,12 +50,12 @@ class ClientProcess:
         self._channels: queue.LifoQueue[Connection] = queue.LifoQueue()
         for pair in pairs:
             self._channels.put(Connection(pair[0].detach()))
-        self.last_error = ""
-        """The last line of Mooncake's log that was not mere information."""
+        self._errors: list[str] = []
         self.name = ""
         self.shift = 0
         """Added to an address in the staging memory, gives its address in the process."""
-        threading.Thread(target=self._read_log, name="kvpool-mooncake-log", daemon=True).start()
+        self._reader = threading.Thread(target=self._read_log, name="kvpool-mooncake-log", daemon=True)
+        self._reader.start()
 
     @property
     def alive(self) -> bool:
@@ -90,12 +94,17 @@ class ClientProcess:
             self._process.wait(SIGN_OFF_SECONDS)
         self.kill()
 
+    def errors(self) -> list[str]:
+        """What the process, which has ended, logged first."""
+        self._reader.join(1)
+        return self._errors
+
     def _read_log(self) -> None:
         assert self._process.stdout is not None
         with self._process.stdout as lines:
             for raw in lines:
-                line = raw.decode(errors="replace")
+                line = re.sub(r"\w+://\S+", lambda url: hide_secrets(url[0]), raw.decode(errors="replace"))
                 if "MC_LOG_LEVEL" in os.environ:
                     sys.stderr.write(line)
-                if line.startswith(("E", "F")):
-                    self.last_error = line.partition("] ")[2].strip()
+                if re.match(r"[EF]\d{4} ", line) and len(self._errors) < MAX_ERRORS:
+                    self._errors.append(line.partition("] ")[2].strip())

@@ -126,7 +126,9 @@ class MooncakeSettings(Section):
     def _master_with_port(cls, address: str) -> str:
         if not address:
             return address
-        host, port = endpoints(address)[0]
+        (host, port), *others = endpoints(address)
+        if others and "://" not in address:
+            raise ValueError("name one master, or for several their coordinator, as in etcd://host:2379")
         return address if "://" in address else f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
     @field_validator("protocol")

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 from kvpool.backend import Backend
 from kvpool.errors import KVPoolError, StoreError, UnsupportedError
 from kvpool.log import Log
+from kvpool.store import Role
 
 T = TypeVar("T")
 
@@ -57,7 +58,7 @@ class Link:
         self._state = State.CONNECTING
         self._disconnected: Future[None] = Future()
         """Stands for the present connection, and is done once that has been shut."""
-        self.problem = "it is still connecting"
+        self.problem = f"it has not answered within {self._timeout + START_SECONDS:g} s"
         self._errors = 0
         self._transfers = self._waiting_reads = 0
         self._tasks: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
@@ -173,7 +174,7 @@ class Link:
         if self._state is State.CLOSED:
             return
         name = self._backend.name
-        if state is State.DOWN:
+        if state is State.DOWN and self._backend.client.role is not Role.TOOL:  # A command shows its error.
             log.fault("The %s store is unavailable, so requests are recomputed: %s", name, self.problem)
         elif state is State.UP and self._state is State.DOWN:
             log.info("The %s store answers again.", name)

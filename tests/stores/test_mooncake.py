@@ -81,6 +81,23 @@ def test_an_absent_or_silent_master_never_holds_the_gil_and_is_found_later(conne
     assert max(gaps) < 3 < sum(gaps)
 
 
+def test_a_failed_setup_names_its_cause_and_no_password(connect, cluster, monkeypatch, capfd):
+    assert "unsupported_protocol" in connect(cluster, protocol="tpc").info().warnings[0]
+    monkeypatch.setenv("MC_LOG_LEVEL", "INFO")
+    address = f"127.0.0.1:{free_port()}"
+    (warning,) = connect(cluster, metadata_server=f"http://user:hunter2@{address}/metadata").info().warnings
+    logged = capfd.readouterr().err
+    assert address in warning and address in logged and "hunter2" not in warning + logged
+
+
+def test_rdma_without_a_device_is_reported(connect, cluster, monkeypatch, tmp_path):
+    monkeypatch.setattr("kvpool_mooncake.backend.RDMA_DEVICES", f"{tmp_path}/uverbs*")
+    backend = connect(cluster, protocol="rdma").backend
+    assert "falls back to TCP" in backend.info().warnings[0]
+    (tmp_path / "uverbs0").touch()
+    assert not backend.info().warnings
+
+
 def test_a_frozen_master_costs_misses_and_no_object(connect):
     with Master() as master:
         store, keys = connect(master, timeout=1, global_segment_size="32MB"), make_keys(4)

@@ -88,6 +88,7 @@ def test_keys_without_effect_are_reported(read, monkeypatch):
         (b" " * 2**21, "larger than the limit"),
         ({"master_server_address": "http://host:1"}, "master_server_address.*host:port"),
         ({"master_server_address": "host:port"}, "master_server_address.*host:port"),
+        ({"master_server_address": "a:1;b:1"}, "name one master"),
         ({"protocol": "tcp."}, "protocol: 'tcp.' is not a protocol"),
         ({"mode": "standalone-store", "global_segment_size": 1}, "must be 0"),
         ({"enable_ssd_offload": True, "ssd_offload_path": "ssd"}, "absolute path"),
