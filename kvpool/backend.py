@@ -119,7 +119,7 @@ def name_of(key: Key) -> str:
 
 def hide_secrets(url: str) -> str:
     """`url` without its password, even where that holds characters that should have been escaped."""
-    url = re.sub(r"(?is)(password=).*", r"\1***", url)
+    url = re.sub(r"(?is)([?&]\w*password=).*", r"\1***", url)
     return re.sub(r"(?s)^(\w+://)?([^:@/]*:)?.*@", r"\1\2***@", url)
 
 

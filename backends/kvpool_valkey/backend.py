@@ -29,7 +29,7 @@ class ValkeyBackend(Backend):
         if not self.settings.url:
             raise ConfigError("The valkey store needs valkey.url, such as valkey://10.0.0.1:6379.")
         if not find_spec("valkey"):
-            raise ConfigError("The valkey store needs valkey-py: pip install 'kvpool[valkey]'.")
+            raise ConfigError("The valkey store needs valkey-py: pip install valkey.")
         from valkey import ConnectionPool, SSLConnection
 
         password = self.settings.password
@@ -45,7 +45,12 @@ class ValkeyBackend(Backend):
                 # Or valkey-py would take any trusted certificate, whoever it was issued to.
                 self._arguments.setdefault("ssl_check_hostname", True)
             self._connection_class(**self._arguments)
-        except (TypeError, ValueError) as error:
+        except TypeError:  # Its message names the option, which may be the tail of a password.
+            raise ConfigError(
+                "Bad kvpool setting: valkey.url has an option that valkey-py does not know. "
+                "Percent-encode ? and & in a password, or set valkey.password."
+            ) from None
+        except ValueError as error:
             raise ConfigError(
                 f"Bad kvpool setting: valkey.url has an option that is wrong: {error}"
             ) from None

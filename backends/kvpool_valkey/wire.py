@@ -5,6 +5,7 @@ its pure-Python one reads at a tenth of a socket's speed, so replies are read he
 connection for one exchange; `close` may come from any thread.
 """
 
+import select
 import socket
 import threading
 from collections.abc import Iterator, Sequence
@@ -82,6 +83,12 @@ class Wire:
             raise StoreError("the server closed the connection")
         return value
 
+    def is_stale(self) -> bool:
+        """Whether the server has hung up on this idle connection, as its `timeout` or a proxy's makes it."""
+        poller = select.poll()
+        poller.register(self._socket, select.POLLIN)
+        return bool(poller.poll(0))
+
     def interrupt(self) -> None:
         with suppress(OSError):
             socket.socket.shutdown(self._socket, socket.SHUT_RDWR)  # A TLS socket's own would drop the TLS.
@@ -104,6 +111,8 @@ class Node:
     @contextmanager
     def wire(self) -> Iterator[Wire]:
         with self._lock:
+            while self._idle and self._idle[-1].is_stale():
+                self._idle.pop().close()
             wire = self._idle.pop() if self._idle else None
         wire = wire or Wire(self._connection())
         reusable = False

@@ -100,6 +100,14 @@ def test_a_server_that_is_late_killed_or_frozen_is_found_again(connect):
         eventually(lambda: works(store))
 
 
+def test_a_connection_that_the_server_closed_while_idle_costs_no_miss(connect):
+    with Valkey() as server, valkey.Valkey(port=server.port) as admin:
+        store, keys = connect(server.url), make_keys(4)
+        save(store, keys)
+        assert admin.client_kill_filter(_type="normal", skipme=True) > 0
+        assert all(load(store, keys))
+
+
 @pytest.mark.slow
 def test_a_cluster_spreads_objects_and_is_followed_when_slots_move(connect):
     with valkey_cluster() as (servers, admins):
@@ -128,6 +136,7 @@ def test_a_cluster_spreads_objects_and_is_followed_when_slots_move(connect):
         "valkey://h:x",
         "valkey://:hunter/2@h",
         "valkey://:hunter#2@h",
+        "valkey://127.0.0.1?password=x&hunter=2",
         "unix://",
     ],
 )
@@ -141,6 +150,8 @@ def test_a_bad_url_is_refused_without_being_quoted(connect, url):
     ("url", "shown"),
     [
         ("valkey://user:a@b/c@host:1/0", "valkey://user:***@host:1/0"),
+        ("valkey://user:mypassword=1@host", "valkey://user:***@host"),
+        ("valkeys://host?ssl_password=a@b", "valkeys://host?ssl_password=***"),
         ("valkey://secret@host", "valkey://***@host"),
         ("unix:///run/v?password=secret", "unix:///run/v?password=***"),
         ("valkey://host:1", "valkey://host:1"),
