@@ -121,6 +121,15 @@ def test_processes_that_share_a_directory_and_are_killed_damage_nothing(disk, tm
     assert keys and all(store.exists(keys)) and all(load(store, keys))
 
 
+def test_the_status_counts_each_namespace(disk):
+    store, first, second = disk("4MiB"), make_keys(3, 1000), make_keys(2, 500)
+    save(store, first + second)
+    assert store.status()["namespaces"] == {
+        first[0][:12].hex(): {"objects": 3, "used": 3000},
+        second[0][:12].hex(): {"objects": 2, "used": 1000},
+    }
+
+
 def test_a_draft_that_a_dead_writer_left_is_swept(disk, tmp_path):
     disk().close()
     old, new = tmp_path / "kvpool-1/drafts/old", tmp_path / "kvpool-1/drafts/new"
