@@ -130,6 +130,20 @@ def test_the_status_counts_each_namespace(disk):
     }
 
 
+def test_an_object_that_is_evicted_while_it_is_written_leaves_no_uncounted_file(disk, tmp_path, monkeypatch):
+    store, other, keys = disk("4MiB"), disk("4MiB").backend, make_keys(1)
+
+    def write_and_evict(path, buffer):
+        with open(path, "wb") as file, other._ledger.changing(30):
+            file.write(buffer)
+            other._drop(keys)
+
+    monkeypatch.setattr("kvpool_disk.backend._write", write_and_evict)
+    with pytest.raises(StoreError, match="refused 1 of 1"):
+        save(store, keys)
+    assert [*tmp_path.glob("*/objects/*/*"), *tmp_path.glob("*/drafts/*")] == []
+
+
 def test_a_draft_that_a_dead_writer_left_is_swept(disk, tmp_path):
     disk().close()
     old, new = tmp_path / "kvpool-1/drafts/old", tmp_path / "kvpool-1/drafts/new"
