@@ -47,7 +47,7 @@ def simulate(
     if file:
         load_settings(file)  # No setting changes the policy, but a bad file is still an error.
     if plot and not find_spec("matplotlib"):
-        raise ConfigError("--plot needs matplotlib: pip install 'kvpool[plot]'.")
+        raise ConfigError("--plot needs matplotlib: pip install matplotlib.")
     if model and not bytes_per_token:
         bytes_per_token = models.bytes_per_token(model, element_bytes)
     sizes = [_tokens(item) for text in capacity_tokens or () for item in _split(text)]
