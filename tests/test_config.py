@@ -70,8 +70,10 @@ def test_every_spelling_of_off_is_off(off, write):
         CLEAN.replace("chunk_tokens: 128", 'chunk-tokens: "128"').replace("false", "off"),
         "---\n# settings\n" + CLEAN.replace("\n", "  \n") + "namespace:\nvalkey:\n",
         json.dumps(yaml.safe_load(CLEAN)),
+        json.dumps(yaml.safe_load(CLEAN), indent="\t"),
+        f"---\n{CLEAN}---\n",
     ],
-    ids=["bom", "utf-16", "crlf", "case", "quoted", "padded", "json"],
+    ids=["bom", "utf-16", "crlf", "case", "quoted", "padded", "json", "tabbed json", "fenced"],
 )
 def test_files_as_people_save_them_read_like_clean_ones(content, write):
     expected = load_settings(write(CLEAN)).shown()
@@ -106,7 +108,11 @@ def test_the_variable_names_the_file_unless_the_extra_config_does(write, monkeyp
         ("valkey: {ulr: x}", "valkey: ulr is not a setting; did you mean url"),
         ("backend: moncake", "backend: 'moncake' is not installed; did you mean mooncake"),
         ("chunk_tokens: 0", "chunk_tokens: .*greater than or equal to 1"),
-        ("layerwise: maybe", "layerwise: .*boolean"),
+        ("layerwise: maybe", "layerwise: it must be true or false"),
+        ("memory: 4GiB", "memory is not a setting; .*`local: {memory: ...}`"),
+        ("disk.path: /srv/kv", "disk.path is not a setting; .*`disk: {path: ...}`"),
+        ("backend: redis", "choices are .*valkey"),
+        ("load: on\n---\nload: off", "both sides of a `---` line"),
         ("byte_format: raw", "byte_format: .*'canonical'"),
         ("local: 4GiB", "local: it must be a mapping"),
         ("load: on\nLoad: off", "line 2 .* Load is set twice"),
@@ -120,6 +126,12 @@ def test_the_variable_names_the_file_unless_the_extra_config_does(write, monkeyp
 def test_bad_settings_name_the_cause(content, message, write):
     with pytest.raises(ConfigError, match=message):
         load_settings(write(content))
+
+
+def test_the_settings_of_a_tier_are_in_effect_unless_another_backend_is():
+    tiered = {"local": {"tiers": ["disk"]}}
+    assert Settings.of(tiered).shown()["disk"]["capacity"] == 100 * 2**30
+    assert "disk" not in Settings.of(tiered | {"backend": "valkey"}).shown()
 
 
 def test_a_missing_file_is_an_error(tmp_path):

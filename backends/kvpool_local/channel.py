@@ -18,6 +18,10 @@ class NoServerError(StoreError):
     """Nothing listens at the socket."""
 
 
+class GoneError(StoreError):
+    """The connection has ended."""
+
+
 class LateError(StoreError):
     """The server did not answer in time."""
 
@@ -69,7 +73,7 @@ class Channel:
         except BaseException as error:
             self.close()
             if isinstance(error, OSError):
-                raise self._error("has gone") from None
+                raise self._error("has gone", GoneError) from None
             raise
         return answer
 
@@ -122,7 +126,7 @@ class Channel:
             else:
                 piece = self._socket.recv(size - len(data))
             if not piece:
-                raise self._error("has gone")
+                raise self._error("has gone", GoneError)
             data += piece
         return data
 
@@ -130,5 +134,5 @@ class Channel:
         if not self.has_news(deadline - time.monotonic(), event):
             raise LateError(f"The node server at {self._path} did not answer in time.")
 
-    def _error(self, what: str) -> StoreError:
-        return StoreError(f"The node server at {self._path} {what.rstrip('.')}.")
+    def _error(self, what: str, kind: type[StoreError] = StoreError) -> StoreError:
+        return kind(f"The node server at {self._path} {what.rstrip('.')}.")

@@ -56,6 +56,7 @@ class LocalStore(Store):
     """Lends the node server's shared memory, so a hit is one copy."""
 
     Settings = LocalSettings
+    check = staticmethod(launch.check)
 
     def __init__(self, client: Client) -> None:
         self._client = client

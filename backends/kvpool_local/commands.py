@@ -12,14 +12,16 @@ import typer
 from kvpool.cli._options import AsJson, ConfigFile
 from kvpool.config import Settings, load_settings
 from kvpool.errors import StoreError
+from kvpool.log import Log
 from kvpool_local import endpoint, launch
-from kvpool_local.channel import Channel, NoServerError
+from kvpool_local.channel import Channel, GoneError, NoServerError
 from kvpool_local.protocol import Hello, Op
 from kvpool_local.settings import LocalSettings
 
+log = Log(__name__)
+
 Socket = Annotated[Path | None, typer.Option(help="Overrides local.socket.")]
 
-_LOCK_WAIT_SECONDS = 1.0
 _EXIT_SECONDS = 30.0
 
 
@@ -30,10 +32,12 @@ def serve(file: ConfigFile = None, socket: Socket = None) -> None:
     settings = _settings(file, socket)
     local: LocalSettings = settings.section("local")
     logging.basicConfig(level=logging.INFO, format=launch.LOG_FORMAT, force=True)
-    # A server that was just killed keeps its lock while the kernel takes its memory back.
-    give_up = time.monotonic() + _LOCK_WAIT_SECONDS
-    while (lock := endpoint.take_lock(local.socket)) is None:
-        if time.monotonic() > give_up:
+    if settings.backend != "local":
+        log.warning("The backend is %s, so engines with these settings bypass this server.", settings.backend)
+    # A server keeps its lock while it flushes, and while the kernel takes its memory back.
+    give_up = time.monotonic() + local.flush_timeout + _EXIT_SECONDS
+    while (lock := endpoint.take_lock(local)) is None:
+        if _is_serving(local.socket, settings.timeout) or time.monotonic() > give_up:
             raise StoreError(
                 f"A node server is running at {local.socket} already. `{launch.stop_command(local)}` ends it."
             )
@@ -58,6 +62,15 @@ def stop(file: ConfigFile = None, socket: Socket = None, as_json: AsJson = False
         f"Stopped the node server at {path} (pid {pid})." if pid else f"No node server is running at {path}."
     )
     print(json.dumps({"stopped": pid is not None, "pid": pid, "socket": str(path)}) if as_json else text)
+
+
+def _is_serving(path: Path, timeout: float) -> bool:
+    """A frozen server counts, and one that is starting or ending does not."""
+    try:
+        Channel(path, Hello("serve"), time.monotonic() + timeout).close()
+    except StoreError as error:
+        return not isinstance(error, NoServerError | GoneError)
+    return True
 
 
 def _settings(file: Path | None, socket: Path | None) -> Settings:

@@ -56,11 +56,26 @@ def identity(path: Path) -> tuple[int, int] | None:
     return found.st_dev, found.st_ino
 
 
-def take_lock(path: Path) -> int | None:
-    """The descriptor that a server holds for life, or None if another has it."""
+def prepare(settings: LocalSettings) -> None:
+    """Makes the socket's directory, or raises if no server could listen there."""
+    path = settings.socket
+    if settings.socket_group is not None:
+        _group_id(settings.socket_group)
     try:
         check_directory(path)
         path.parent.mkdir(0o755, parents=True, exist_ok=True)
+        with suppress(FileNotFoundError):
+            if not stat.S_ISSOCK(path.lstat().st_mode):
+                raise ConfigError(f"local.socket: {path} exists and is not a socket. Choose another path.")
+    except OSError as error:
+        raise _unusable(path, error) from None
+
+
+def take_lock(settings: LocalSettings) -> int | None:
+    """The descriptor that a server holds for life, or None if another has it."""
+    path = settings.socket
+    prepare(settings)
+    try:
         lock = os.open(beside(path, ".lock"), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     except OSError as error:
         raise _unusable(path, error) from None
@@ -75,8 +90,6 @@ def take_lock(path: Path) -> int | None:
 def listen(settings: LocalSettings) -> socket.socket:
     """Binds the socket in place of a dead server's. The caller holds the lock."""
     path = settings.socket
-    if os.path.lexists(path) and not stat.S_ISSOCK(path.lstat().st_mode):
-        raise ConfigError(f"local.socket: {path} exists and is not a socket. Choose another path.")
     listener = socket.socket(socket.AF_UNIX)
     try:
         path.unlink(missing_ok=True)
@@ -105,6 +118,14 @@ def connect(path: Path) -> socket.socket:
     return connection
 
 
+def is_listening(path: Path) -> bool:
+    try:
+        connect(path).close()
+    except OSError as error:
+        return isinstance(error, BlockingIOError | PermissionError)
+    return True
+
+
 @contextmanager
 def _address(path: Path) -> Iterator[str]:
     if len(os.fsencode(path)) <= _MAX_ADDRESS_BYTES:
@@ -125,4 +146,5 @@ def _group_id(group: str) -> int:
 
 
 def _unusable(path: Path, error: OSError) -> ConfigError:
-    return ConfigError(f"local.socket: cannot serve at {path}: {error.strerror}. Choose another path.")
+    cause = "its directory is a file" if isinstance(error, FileExistsError) else error.strerror
+    return ConfigError(f"local.socket: cannot serve at {path}: {cause}. Choose another path.")

@@ -20,6 +20,12 @@ def memory_available(root: Path = Path("/")) -> int:
     return max(0, min(available for _, available in _limits(root)))
 
 
+def huge_pages_free(root: Path = Path("/")) -> int:
+    """Bytes in reserved huge pages, which count against neither of the above."""
+    host = _read(root / "proc/meminfo")
+    return _field(host, "HugePages_Free:") * _field(host, "Hugepagesize:") * 1024
+
+
 def _limits(root: Path) -> Iterator[tuple[int, int]]:
     """The limit and what is left of it, for the host and for each cgroup that holds this process."""
     host = _read(root / "proc/meminfo")

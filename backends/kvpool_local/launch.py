@@ -12,10 +12,13 @@ import subprocess
 import sys
 from contextlib import suppress
 
+from kvpool import plugins
+from kvpool.backend import Backend
 from kvpool.config import Settings, format_size
 from kvpool.errors import ConfigError, KVPoolError, StoreError
 from kvpool.log import Log
-from kvpool_local import endpoint
+from kvpool.store import Client, Role
+from kvpool_local import endpoint, host, memory
 from kvpool_local.settings import LocalSettings, default_socket
 
 log = Log(__name__)
@@ -30,10 +33,22 @@ def stop_command(local: LocalSettings) -> str:
     return f"kvpool stop --socket {shlex.quote(str(local.socket))}"
 
 
+def check(settings: Settings) -> None:
+    """Raises what `start` would for settings that cannot work. A server that runs already has its own."""
+    local: LocalSettings = settings.section("local")
+    if not local.autostart or endpoint.is_listening(local.socket):
+        return
+    endpoint.prepare(local)
+    memory.check(local, host.huge_pages_free())
+    for name in local.tiers:
+        if issubclass(tier := plugins.load("stores", name), Backend):
+            tier(Client(settings, Role.LOOKUP))  # It checks its settings, and opens nothing yet.
+
+
 def start(settings: Settings) -> bool:
     """Returns once the server listens, or False at once if another holds the lock."""
     local: LocalSettings = settings.section("local")
-    lock = endpoint.take_lock(local.socket)
+    lock = endpoint.take_lock(local)
     if lock is None:
         return False
     log_path = endpoint.beside(local.socket, ".log")

@@ -40,17 +40,24 @@ _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ct
 _libc.mmap.restype = ctypes.c_void_p
 
 
-def create(settings: LocalSettings) -> tuple[int, NDArray[np.uint8], bool]:
-    """Returns the arena's descriptor, its mapping, and whether it has reserved huge pages."""
-    size, limit, available = settings.memory, host.memory_limit(), host.memory_available()
-    if settings.huge_pages == "auto":
-        with suppress(OSError):
-            return *_create(settings, huge=True), True
-    if size >= limit:
+def check(settings: LocalSettings, huge_bytes: int) -> None:
+    """Raises for an arena that this host cannot give, with so much free in reserved huge pages."""
+    size, limit = settings.memory, host.memory_limit()
+    if size >= limit and (settings.huge_pages == "off" or size > huge_bytes):
         raise ConfigError(
             f"local.memory is {format_size(size)}, but this host or container has {format_size(limit)} "
             "in all. Lower it, or raise the container's memory limit."
         )
+    _nodes(settings)
+
+
+def create(settings: LocalSettings) -> tuple[int, NDArray[np.uint8], bool]:
+    """Returns the arena's descriptor, its mapping, and whether it has reserved huge pages."""
+    size, available = settings.memory, host.memory_available()
+    if settings.huge_pages == "auto":
+        with suppress(OSError):
+            return *_create(settings, huge=True), True
+    check(settings, huge_bytes=0)
     if size > available:
         log.warning(
             "local.memory is %s, but only %s is free here. The kernel may kill a process to make room.",
@@ -116,18 +123,22 @@ def collapse(memory: NDArray[np.uint8]) -> bool:
     return len(memory) >= _HUGE_PAGE_BYTES
 
 
-def _place(memory: NDArray[np.uint8], settings: LocalSettings) -> None:
-    if not settings.numa:
-        return
+def _nodes(settings: LocalSettings) -> set[int]:
     present = sorted(
         int(node.name[4:])
         for node in Path("/sys/devices/system/node").glob("node*")
         if re.fullmatch(r"node\d+", node.name)
     )
-    nodes = present if isinstance(settings.numa, str) else settings.numa
-    for node in set(nodes) - set(present):
+    nodes = set(present if isinstance(settings.numa, str) else settings.numa)
+    for node in nodes.difference(present):
         raise ConfigError(f"local.numa: there is no NUMA node {node}; this host has {present}.")
-    mask = sum(1 << node for node in set(nodes)).to_bytes(128, "little")
+    return nodes
+
+
+def _place(memory: NDArray[np.uint8], settings: LocalSettings) -> None:
+    if not settings.numa:
+        return
+    mask = sum(1 << node for node in _nodes(settings)).to_bytes(128, "little")
     call = [_MBIND.get(platform.machine(), -1), memory.ctypes.data, len(memory), _MPOL_INTERLEAVE]
     if _libc.syscall(*map(ctypes.c_long, call), mask, ctypes.c_long(8 * len(mask) + 1), ctypes.c_long(0)):
         raise ConfigError(

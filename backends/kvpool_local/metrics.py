@@ -53,6 +53,7 @@ BY_TIER = {
     "tier_backlog_bytes": ("backlog", "Bytes that wait to be written."),
     "tier_written_total": ("written", "Objects written down."),
     "tier_dropped_total": ("dropped", "Objects that were not written down."),
+    "tier_lost_total": ("lost", "Objects in use that the tier no longer had."),
     "tier_fetched_total": ("fetched", "Objects fetched into memory."),
     "tier_errors_total": ("errors", "Failed calls."),
     "tier_late_total": ("late", "Lookups answered without the tier."),

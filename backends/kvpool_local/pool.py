@@ -5,7 +5,7 @@ needs a tier returns a coroutine, so a memory hit never waits for anything.
 """
 
 import asyncio
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,14 +17,14 @@ from numpy.typing import NDArray
 
 from kvpool.config import Settings
 from kvpool.errors import StoreError
-from kvpool.keys import NAMESPACE, PARENT, Key, Stem, size_of
+from kvpool.keys import NAMESPACE, Key, size_of
 from kvpool.store import MISSING, Client, Role, Store
 from kvpool_eviction._index import Index
 from kvpool_eviction.policy import split_keys
 from kvpool_local.protocol import CURSOR
 from kvpool_local.records import MAX_REMOVED_KEYS, Hits, Removed
 from kvpool_local.settings import LocalSettings
-from kvpool_local.tier import Tier
+from kvpool_local.tier import STEM, Tier
 
 T = TypeVar("T")
 Answer: TypeAlias = bytes | Coroutine[Any, Any, bytes]
@@ -32,7 +32,6 @@ Answer: TypeAlias = bytes | Coroutine[Any, Any, bytes]
 _OPEN_SECONDS = 20.0
 _STATUS_SECONDS = 0.5
 _MAX_PREFETCHES = 64
-_STEM = slice(PARENT.stop)
 
 
 @dataclass
@@ -63,7 +62,6 @@ class Pool:
         self._prefetches = 0
         self._leaving: list[frozenset[bytes]] = []
         """The keys and namespaces that are being removed from the tiers, and must not come back up."""
-        self._only_in_memory: OrderedDict[Stem, bool] = OrderedDict()
         self._polling: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
@@ -302,18 +300,19 @@ class Pool:
         gone = self.index.take_evicted(one_per_chunk=True)
         if not self._tiers:
             self.removed.add(gone)
-        elif self._only_in_memory:
-            last = (key for key in split_keys(gone) if self._only_in_memory.pop(key[_STEM], False))
+        elif only_in_memory := self._tiers[-1].only_in_memory:
+            last = (key for key in split_keys(gone) if only_in_memory.pop(key[STEM], False))
             self.removed.add(b"".join(last))
 
     async def _note_last_tier(self) -> None:
         """With tiers, a chunk has left the store once both the farthest and memory have let go of it."""
-        if keys := await self._tiers[-1].ask(lambda store: store.take_removed()):
+        tier = self._tiers[-1]
+        if keys := await tier.ask(lambda store: store.take_removed()):
             held = self.index.peek(b"".join(keys))
             self.removed.add(b"".join(key for key, hit in zip(keys, held, strict=True) if not hit))
-            self._only_in_memory.update((key[_STEM], True) for key in compress(keys, held))
-            while len(self._only_in_memory) > MAX_REMOVED_KEYS:
-                self._only_in_memory.popitem(last=False)
+            tier.only_in_memory.update((key[STEM], True) for key in compress(keys, held))
+            while len(tier.only_in_memory) > MAX_REMOVED_KEYS:
+                tier.only_in_memory.popitem(last=False)
 
     def _spawn(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
         task = asyncio.create_task(work)

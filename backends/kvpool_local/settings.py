@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -22,7 +22,9 @@ def default_socket() -> Path:
     runtime = os.environ.get("XDG_RUNTIME_DIR", "")
     if os.path.isabs(runtime) and os.path.isdir(runtime) and os.stat(runtime).st_uid == os.geteuid():
         return Path(runtime, "kvpool", "node.sock")
-    return Path(os.environ.get("TMPDIR") or "/tmp", f"kvpool-{os.geteuid()}", "node.sock").absolute()
+    temporary = os.environ.get("TMPDIR", "")
+    directory = os.path.abspath(temporary) if os.path.isdir(temporary) else "/tmp"
+    return Path(directory, f"kvpool-{os.geteuid()}", "node.sock")
 
 
 def _default_memory() -> int:
@@ -42,7 +44,7 @@ class LocalSettings(Section):
 
     socket: Path = Field(
         default_factory=default_socket,
-        description="The server's socket. Unset: under `$XDG_RUNTIME_DIR`, else in `/tmp/kvpool-UID`.",
+        description="The server's socket. Unset: under `$XDG_RUNTIME_DIR`, else `$TMPDIR` or `/tmp`.",
     )
     autostart: bool = Field(
         True, description="Start a server when none answers. Unset: yes, unless `socket` is set."
@@ -87,18 +89,31 @@ class LocalSettings(Section):
         given = {spell(key): value for key, value in given.items() if value is not None}
         return {"autostart": "socket" not in given} | given
 
-    @field_validator("socket")
+    @property
+    def stores_below(self) -> tuple[str, ...]:
+        return self.tiers
+
+    @field_validator("socket", mode="before")
     @classmethod
-    def _absolute(cls, path: Path) -> Path:
-        if not path.name or "\0" in str(path) or len(os.fsencode(path.name)) > 80:
+    def _absolute(cls, given: object) -> Path:
+        text = re.sub(r"^unix:(//)?", "", str(given)) if isinstance(given, str | Path) else ""
+        if "\0" in text or not 0 < len(os.fsencode(Path(text).name)) <= 80:
             raise ValueError("it must be the path of a file whose name has at most 80 bytes")
-        return Path(os.path.abspath(os.path.expanduser(path)))
+        return Path(os.path.abspath(os.path.expanduser(text)))
 
     @field_validator("tiers", "numa", mode="before")
     @classmethod
     def _one_is_a_list(cls, value: object) -> object:
         single = isinstance(value, str | int) and spell(value) != "interleave"
         return [item for item in str(value).split(",") if item.strip()] if single else value
+
+    @field_validator("numa", mode="wrap")
+    @classmethod
+    def _nodes_or_all(cls, value: object, parse: Callable[[object], object]) -> object:
+        try:
+            return parse(() if spell(value) in ("off", "false", "no") else value)
+        except ValueError:
+            raise ValueError("it must be node numbers, such as [0, 1], or interleave") from None
 
     @field_validator("huge_pages", mode="before")
     @classmethod

@@ -6,21 +6,24 @@ threads, so that none queues behind another kind.
 """
 
 import asyncio
+import math
 import time
-from collections import Counter, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvpool.errors import ConfigError, StoreError
-from kvpool.keys import Key, size_of
+from kvpool.keys import PARENT, Key, Stem, size_of
 from kvpool.log import Log
 from kvpool.store import MISSING, Client, Store, open_store
 from kvpool_eviction._index import Index
+from kvpool_eviction.policy import split_keys
 
 log = Log(__name__)
 
@@ -31,6 +34,9 @@ _MAX_OWED_OBJECTS = 2**18
 _MAX_BATCH_OBJECTS = 4096
 _MAX_QUESTIONS = 64
 _RETRY_SECONDS = 2.0
+_AUDIT_SECONDS = 5.0
+_MAX_AUDITED_OBJECTS = 2**16
+STEM = slice(PARENT.stop)
 
 
 class Tier:
@@ -38,7 +44,9 @@ class Tier:
         self.name = name
         self.slow = False
         """Its last lookup came late or failed, so lookups with a hit in memory do not wait for it."""
-        self.counts = Counter(dict.fromkeys(("written", "dropped", "fetched", "errors", "late"), 0))
+        self.counts = Counter(dict.fromkeys(("written", "dropped", "lost", "fetched", "errors", "late"), 0))
+        self.only_in_memory: OrderedDict[Stem, bool] = OrderedDict()
+        """Chunks that it was heard to let go of while memory had them, until they are written again."""
         self._client, self._index, self._memory = client, index, memory
         self._store: Store | None = None
         self._asker = ThreadPoolExecutor(4, f"{name}-lookup")
@@ -54,6 +62,9 @@ class Tier:
         self._owed: deque[Key] = deque(maxlen=_MAX_OWED_OBJECTS)
         """Dropped writes, made up for when idle: engines see a hit in memory, and never save it again."""
         self._retry_at = 0.0
+        self._audit_at = time.monotonic() + _AUDIT_SECONDS
+        self._audited = 0  # the index's tick at the last audit
+        self._closing = False
         self._flusher: asyncio.Task[None] | None = None
 
     @property
@@ -74,10 +85,11 @@ class Tier:
                 await asyncio.sleep(_RETRY_SECONDS)
 
     async def close(self, flush_timeout: float) -> None:
-        self._retry_at = 0
+        self._closing, self._retry_at, self._audit_at = True, 0, 0
         self.flush_soon()
         if self._flusher:
             await asyncio.wait([self._flusher], timeout=flush_timeout)
+        self._audit_at = math.inf
         if left := len(self._backlog) + len(self._owed) + self._writing:
             log.warning("%d objects were not written to the tier %s in time.", left, self.name)
             self._backlog.clear()
@@ -150,7 +162,7 @@ class Tier:
         self.flush_soon()
 
     def flush_soon(self) -> None:
-        if self._flusher is None and self._due():
+        if self._flusher is None and (self._due() or self._audit_due()):
             self._flusher = asyncio.create_task(self._flush())
 
     async def status(self, timeout: float) -> dict[str, Any]:
@@ -168,8 +180,38 @@ class Tier:
     def _due(self) -> deque[Key]:
         return self._backlog if self._backlog or time.monotonic() < self._retry_at else self._owed
 
+    def _audit_due(self) -> bool:
+        return not self._owed and time.monotonic() >= self._audit_at
+
+    async def _audit(self) -> None:
+        """Owes the tier what was used lately and it lacks, and at the close, whatever else memory has.
+
+        A tier sees no hit in memory, so it would otherwise lose the hottest prefixes first.
+        """
+        self._audit_at = math.inf if self._closing else time.monotonic() + _AUDIT_SECONDS
+        tick = self._index.tick()
+        used = self._index.used_since(0 if self._closing else self._audited, _MAX_AUDITED_OBJECTS)
+
+        def find_lost(store: Store) -> list[Key]:
+            keys = split_keys(used)
+            # More than this would push the first of them out again.
+            room = (store.info().capacity or math.inf) / 2
+            keys = keys[: sum(total <= room for total in accumulate(map(size_of, keys)))]
+            batches = (keys[at : at + _MAX_BATCH_OBJECTS] for at in range(0, len(keys), _MAX_BATCH_OBJECTS))
+            found = b"".join(map(store.exists, batches))
+            return [key for key, hit in zip(keys, found, strict=True) if not hit]
+
+        with suppress(StoreError):
+            lost = await self._run(self._writer, find_lost) if used else []
+            self._owed.extend(lost)
+            self.counts["lost"] += len(lost)
+            self._audited = tick
+
     async def _flush(self) -> None:
-        while due := self._due():
+        while (due := self._due()) or self._audit_due():
+            if not due:
+                await self._audit()
+                continue
             keys = self._take_batch(due)
             if due is self._backlog:
                 self._backlog_bytes -= sum(map(size_of, keys))
@@ -210,6 +252,8 @@ class Tier:
         except StoreError:
             refused = list(places)
         self._index.release(ticket)
+        for key in places.keys() - refused if self.only_in_memory else ():
+            self.only_in_memory.pop(key[STEM], None)
         if refused:
             self._owed.extend(refused)
             self._retry_at = time.monotonic() + _RETRY_SECONDS

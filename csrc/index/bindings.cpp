@@ -86,6 +86,8 @@ NB_MODULE(_index, module) {
       .def(
           "take_evicted", [](Index& self, bool one) { return pack(self.take_evicted(one)); },
           "one_per_chunk"_a = false)
+      .def("used_since", [](Index& self, uint64_t tick, size_t most) { return pack(self.used_since(tick, most)); })
+      .def("tick", &Index::tick)
       .def("usage", &usage)
       .def("namespaces", &namespaces)
       .def("check", &Index::check);

@@ -370,6 +370,17 @@ std::string Index::take_evicted(bool one_per_chunk) {
 
 // Facts
 
+std::string Index::used_since(uint64_t tick, size_t most) const {
+  std::string keys;
+  for (Id chunk : policy_.used_since(tick, most)) {
+    if (count(keys) >= most) break;
+    for (Id id = contents_[chunk].objects.first; id; id = objects_[id].siblings.next) {
+      if (objects_[id].committed) keys += key_of(id);
+    }
+  }
+  return keys;
+}
+
 std::string Index::key_of(Id id) const {
   std::string key(reinterpret_cast<const char*>(policy_[objects_[id].chunk].stem), kStemBytes);
   return key.append(reinterpret_cast<const char*>(objects_[id].part), kKeyBytes - kStemBytes);

@@ -72,6 +72,10 @@ class Index {
   // The keys of committed objects that went since the last call, whatever the cause.
   std::string take_evicted(bool one_per_chunk);
 
+  // The keys of whole chunks that were used after `tick`, the latest first, until there are `most`.
+  std::string used_since(uint64_t tick, size_t most) const;
+  uint64_t tick() const { return policy_.tick(); }
+
   uint64_t capacity() const { return capacity_; }
   uint64_t free() const {
     return allocator_ ? allocator_->free_bytes() : capacity_ - usage_.used - usage_.reserved;

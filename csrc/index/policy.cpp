@@ -316,6 +316,21 @@ Id Policy::victim(int group) {
 
 Id Policy::oldest(uint16_t group) const { return stalest(rivals_[0], group); }
 
+std::vector<Id> Policy::used_since(uint64_t tick, size_t most) const {
+  std::vector<Id> ends, used;
+  for (const Group& group : groups_) {
+    for (const StateList& level : group.levels) ends.push_back(level.last);
+  }
+  auto earlier = [&](Id a, Id b) { return chunks_[a].tick < chunks_[b].tick; };
+  while (used.size() < most) {
+    Id& id = *std::max_element(ends.begin(), ends.end(), earlier);
+    if (chunks_[id].tick <= tick) break;
+    used.push_back(id);
+    id = chunks_[id].by_state.prev;
+  }
+  return used;
+}
+
 void Policy::check() const {
   std::array<uint64_t, kRivals> used = {};
   uint64_t at_risk = 0, evicted = 0, listed = 0;

@@ -82,6 +82,9 @@ class Policy {
   // The next chunk to evict from a group, or from any that is not pinned. Never a current one.
   Id victim(int group);
   Id oldest(uint16_t group) const;
+  // Up to `most` resident chunks that were used after `tick`, the latest first, and so heads before tails.
+  std::vector<Id> used_since(uint64_t tick, size_t most) const;
+  uint64_t tick() const { return tick_; }
   void set_time(float seconds) { seconds_ = seconds; }
 
   size_t history() const { return evicted_count_; }

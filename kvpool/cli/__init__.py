@@ -3,7 +3,8 @@
 import logging
 import pkgutil
 import sys
-from importlib import import_module
+from importlib import import_module, metadata
+from typing import Annotated
 
 import typer
 
@@ -11,11 +12,25 @@ from kvpool import plugins
 from kvpool.errors import ConfigError, KVPoolError
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"kvpool {metadata.version('kvpool')}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """A KV-cache pool for vLLM and vllm-ascend."""
+
+
 def main() -> None:
     """Exits with 0 on success, 1 when the work failed, and 2 for bad arguments or settings."""
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
     app = typer.Typer(
-        help="A KV-cache pool for vLLM and vllm-ascend.",
+        callback=_root,
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,

@@ -9,6 +9,7 @@ from rich.text import Text
 
 from kvpool.cli._options import AsJson, ConfigFile
 from kvpool.config import format_size, load_settings
+from kvpool.records import TABLE
 from kvpool.store import Client, open_store
 
 _SIZES = {"capacity", "used", "free", "reserved", "leased", "backlog"}
@@ -20,6 +21,8 @@ def status(file: ConfigFile = None, as_json: AsJson = False) -> None:
     with closing(open_store(Client(settings, start_server=False))) as store:
         facts = store.status()
         info = store.info()
+    for part in facts, *facts.get("tiers", {}).values():
+        part.get("namespaces", {}).pop(TABLE.hex(), None)  # What `explain` reads, and no model's.
     if as_json:
         head = {"backend": settings.backend, "description": info.description, "capacity": info.capacity}
         print(json.dumps(head | facts | {"warnings": info.warnings}, indent=2))

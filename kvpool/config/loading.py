@@ -47,7 +47,9 @@ def _read(path: Path) -> Mapping[str, Any]:
             data = file.read(MAX_FILE_BYTES + 1)
         if len(data) > MAX_FILE_BYTES:
             raise ConfigError(f"The kvpool settings file {path} is larger than the limit of 1 MiB.")
-        content = yaml.load(data, _TextLoader)
+        # YAML forbids tabs as indentation, and JSON does not.
+        data = data.replace(b"\t", b" ") if data.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{") else data
+        documents = [document for document in yaml.load_all(data, _TextLoader) if document is not None]
     except OSError as error:
         raise ConfigError(f"Cannot read the kvpool settings file {path}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
@@ -58,9 +60,12 @@ def _read(path: Path) -> Mapping[str, Any]:
         ) from None
     except (yaml.YAMLError, RecursionError):
         raise ConfigError(f"The kvpool settings file {path} is not YAML in UTF-8 or UTF-16.") from None
-    if not isinstance(content, Mapping | None):
+    if len(documents) > 1:
+        raise ConfigError(f"The kvpool settings file {path} has settings on both sides of a `---` line.")
+    content = documents[0] if documents else {}
+    if not isinstance(content, Mapping):
         raise ConfigError(f"The kvpool settings file {path} must hold `key: value` lines.")
-    return content or {}
+    return content
 
 
 def _merge(weak: Mapping[str, Any], strong: Mapping[str, Any], depth: int = 0) -> dict[str, Any]:

@@ -24,6 +24,15 @@ class EncoderSettings(Section):
     wait_timeout: Seconds = Field(5.0, description="How long a consumer waits for an encoder instance.")
 
 
+def _belongs_in(key: str) -> str:
+    """The remedy for a store's key that stands outside its section, as `memory` or `local.memory`."""
+    named, _, name = key.rpartition(".")
+    for store in plugins.installed("stores"):
+        if named in ("", store) and name in plugins.load("stores", store).Settings.model_fields:
+            return f"write it in its section, as in `{store}: {{{name}: ...}}`"
+    return ""
+
+
 class Settings(Section):
     backend: Annotated[str, Name] = Field(
         default_factory=_default_backend,
@@ -70,18 +79,18 @@ class Settings(Section):
         stores = plugins.installed("stores")
         given = {spell(key): value for key, value in given.items()}
         for key in given.keys() - cls.model_fields.keys() - stores.keys():
-            raise ConfigError(
-                f"Bad kvpool setting: {key} is not a setting; {suggest(key, [*cls.model_fields, *stores])}"
-            )
+            remedy = _belongs_in(key) or suggest(key, [*cls.model_fields, *stores])
+            raise ConfigError(f"Bad kvpool setting: {key} is not a setting; {remedy}")
         settings = cls.parse({key: value for key, value in given.items() if key not in stores})
         if settings.backend not in stores:
             raise ConfigError(
                 f"Bad kvpool setting: backend: {settings.backend!r} is not installed; "
-                f"{suggest(settings.backend, stores)}"
+                f"{suggest(settings.backend, stores, others=True)}"
             )
         settings._given = given
+        in_use = {settings.backend, *settings.section(settings.backend).stores_below}
         for name in stores:
-            if name == settings.backend or given.get(name):
+            if name in in_use or given.get(name):
                 settings.section(name)
         return settings
 

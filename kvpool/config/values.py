@@ -13,6 +13,12 @@ from kvpool.errors import ConfigError
 _SIZE = re.compile(r"(\d+(?:_\d+)*(?:\.\d+)?(?:e\+?\d{1,2})?)\s*(?:([kmgtp])i?)?b?", re.IGNORECASE | re.ASCII)
 _SECONDS = re.compile(r"(.*?)\s*(ms|s|min|m|h|d)", re.IGNORECASE)
 _UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_PLAINER = {
+    "model_type": "it must be a mapping of keys to values",
+    "tuple_type": "it must be a list",
+    "bool_parsing": "it must be true or false",
+    "int_parsing": "it must be a whole number",
+}
 
 
 def parse_size(value: object) -> int:
@@ -61,10 +67,13 @@ def spell(key: object) -> str:
     return str(key).strip().lower().replace("-", "_")
 
 
-def suggest(word: str, known: Iterable[str]) -> str:
+def suggest(word: str, known: Iterable[str], others: bool = False) -> str:
+    """The nearest of `known`. All are listed if none is near, or for `others`."""
     known = sorted(known)
-    nearest = difflib.get_close_matches(word, known, n=1)
-    return f"did you mean {nearest[0]}?" if nearest else f"the choices are {', '.join(known)}"
+    choices = f"choices are {', '.join(known)}"
+    if nearest := difflib.get_close_matches(word, known, n=1):
+        return f"did you mean {nearest[0]}?" + (f" The {choices}" if others else "")
+    return f"the {choices}"
 
 
 class Section(BaseModel):
@@ -73,6 +82,11 @@ class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, coerce_numbers_to_str=True, hide_input_in_errors=True
     )
+
+    @property
+    def stores_below(self) -> tuple[str, ...]:
+        """For the section of a store: the other stores that it uses, whose settings are in effect too."""
+        return ()
 
     @model_validator(mode="before")
     @classmethod
@@ -94,7 +108,6 @@ class Section(BaseModel):
             for problem in error.errors():
                 where = ".".join(str(step) for step in (path, *problem["loc"]) if step != "")
                 message = problem["msg"].removeprefix("Value error, ")
-                if problem["type"] == "model_type":
-                    message = "it must be a mapping of keys to values"
+                message = _PLAINER.get(problem["type"], message)
                 problems.append(f"{where}: {message}" if where else message)
             raise ConfigError(f"Bad kvpool setting: {'; '.join(problems)}") from None

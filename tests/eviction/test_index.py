@@ -70,6 +70,19 @@ def test_a_prompt_saved_out_of_order_evicts_older_ones_before_its_own_tail(order
         reuse(policy, keys)
 
 
+def test_what_was_used_since_a_tick_comes_whole_and_head_first():
+    index, old, new = arena(16), make_keys(3, SIZE, shards=2), make_keys(2, SIZE)
+    put(index, old)
+    tick = index.tick()
+    assert index.used_since(tick, 100) == b""
+    put(index, new)
+    index.release(index.acquire(old[2])[1])
+    index.reserve(b"".join(make_keys(1, SIZE)))
+    assert index.used_since(tick, 100) == b"".join(old[:4] + new)
+    assert index.used_since(0, 100) == b"".join(old[:4] + new + old[4:])
+    assert index.used_since(0, 3) == b"".join(old[:4])
+
+
 def test_a_held_chunk_always_has_its_whole_prefix():
     rng, policy, prompts = random.Random(1), Policy(60 * SIZE), [[]]
     for number in range(2000):

@@ -16,7 +16,7 @@ from kvpool.config import Settings
 from kvpool.errors import ConfigError, StoreError
 from kvpool.store import Client, Role, open_store
 from kvpool.testing import eventually, load, make_keys, save
-from kvpool_local import launch
+from kvpool_local import LocalStore, endpoint, launch
 from tests.conftest import kill
 from tests.local.server import arenas, kvpool, node_server, settled
 
@@ -124,18 +124,44 @@ def test_a_client_waits_out_a_server_that_it_may_not_start(connect, tmp_path):
         ({"memory": "1024TiB"}, "this host or container has"),
         ({"numa": 1023}, "no NUMA node 1023"),
         ({"socket_group": "no such group"}, "no group called"),
+        ({"tiers": ["disk"]}, "needs disk.path"),
     ],
 )
 def test_a_server_that_cannot_start_tells_the_engine_why(connect, local, message):
     with pytest.raises(ConfigError, match=message):
+        LocalStore.check(Settings.of({"local": local}))
+    with pytest.raises(ConfigError, match=message):
         connect(**local)
+
+
+def test_only_a_server_that_would_be_started_is_checked(server):
+    too_large = {"socket": server.socket, "memory": "1024TiB", "autostart": True}
+    absent = too_large | {"socket": server.socket.with_name("absent")}
+    for local in too_large, absent | {"autostart": False}:
+        LocalStore.check(Settings.of({"local": local}))
+    with pytest.raises(ConfigError, match="this host or container has"):
+        LocalStore.check(Settings.of({"local": absent}))
+
+
+def test_a_new_server_waits_for_one_that_is_ending():
+    with node_server("1MiB") as server, ThreadPoolExecutor(1) as thread:
+        server.kill()
+        # As a server does while it flushes, this holds the lock and does not listen.
+        lock = endpoint.take_lock(Settings.of(server.settings).section("local"))
+        server.settings["backend"] = "disk"  # Its warning comes just before the wait.
+        server.config.write_text(json.dumps(server.settings))
+        starting = thread.submit(server.start)
+        eventually(lambda: "bypass this server" in server.log.read_text())
+        time.sleep(1.5)
+        os.close(lock)
+        starting.result()
 
 
 def test_a_file_or_a_port_that_is_in_the_way_is_left_alone(connect, tmp_path):
     (tmp_path / "notes").write_text("mine")
     with pytest.raises(ConfigError, match="is not a socket"):
         connect(socket=tmp_path / "notes", autostart=True)
-    assert (tmp_path / "notes").read_text() == "mine"
+    assert (tmp_path / "notes").read_text() == "mine" and os.listdir(tmp_path) == ["notes"]
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(ConfigError, match="metrics_port"):
         connect(metrics_port=taken.getsockname()[1])
 

@@ -12,6 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from kvpool.config import Settings, load_settings
 from kvpool.errors import ConfigError
+from kvpool.records import TABLE
 from kvpool.testing import eventually, load, make_keys, save
 from kvpool_local import host, memory, metrics
 from tests.local.server import kvpool, node_server, settled
@@ -57,6 +58,7 @@ def test_status_shows_use_hits_and_clients_by_namespace(server):
     store, keys = server.open(), make_keys(4)
     save(store, keys[:3])
     store.exists(keys)
+    save(store, make_keys(1, namespace=TABLE))
     name = keys[0][:12].hex()
     status = json.loads(kvpool("status", "-c", server.config, "--json").stdout)
     row = {"objects": 3, "used": 12288, "hits": {"memory": 3}, "misses": 1, "clients": 1}
@@ -97,12 +99,25 @@ def test_a_namespace_id_stays_text_in_yaml(tmp_path, name):
         ({"tiers": "disk, disk"}, "listed twice"),
         ({"namespaces": {"llama": {}}}, "not a namespace id"),
         ({"socket_mode": "rw"}, "octal"),
+        ({"numa": "near"}, "local.numa: it must be node numbers"),
+        ({"socket": ["a"]}, "local.socket: it must be the path"),
         ({"metrics_port": 70000}, "metrics_port"),
     ],
 )
 def test_bad_settings_are_named(local, message):
     with pytest.raises(ConfigError, match=message):
         Settings.of({"local": local}).section("local")
+
+
+def test_the_socket_is_a_path_a_url_or_in_the_first_directory_that_exists(tmp_path, monkeypatch):
+    def socket(**local):
+        return Settings.of({"local": local}).section("local").socket
+
+    assert socket(socket="unix:///run/a.sock") == socket(socket="/run/a.sock") == Path("/run/a.sock")
+    monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path / "absent"))
+    for variable, directory in (tmp_path, tmp_path), (tmp_path / "absent", "/tmp"):
+        monkeypatch.setenv("TMPDIR", str(variable))
+        assert socket() == Path(directory, f"kvpool-{os.geteuid()}/node.sock")
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,10 @@
-"""Memory over real lower tiers: a disk, and a Valkey server that is frozen, paused and killed."""
+"""Memory over real lower tiers: a disk, Mooncake, and a Valkey server that is frozen, paused and killed."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 import valkey
 
@@ -12,7 +13,7 @@ from kvpool.errors import StoreError
 from kvpool.store import Role
 from kvpool.testing import eventually, load, make_keys, save
 from tests.local.server import node_server, settled
-from tests.stores.servers import Valkey
+from tests.stores.servers import Master, StorageNode, Valkey, is_alive, private_network
 
 pytestmark = pytest.mark.slow
 
@@ -130,15 +131,62 @@ def test_a_stop_flushes_and_the_disk_hits_after_any_restart(tmp_path):
 def test_a_chunk_is_reported_removed_once_it_has_left_memory_and_the_last_tier(tmp_path):
     with node_server("256KiB", local={"tiers": "disk"}, disk={"path": tmp_path}, **PATIENT) as server:
         store, disk = server.open(), server.open(backend="disk")
-        evicted, kept = save_through(store, make_keys(1)), make_keys(1)
+        evicted, idle, used = save_through(store, make_keys(1)), make_keys(1), make_keys(1)
         push_out_of_memory(store)
-        save_through(store, kept)
-        assert store.take_removed() == []
-        disk.remove(evicted + kept)
-        assert store.exists(evicted + kept) == b"\0" + MEMORY
-        assert eventually(store.take_removed) == evicted
+        save_through(store, idle + used)
+        for lost in used, evicted + idle + used:  # The first round leaves `idle` unused since an audit.
+            assert store.take_removed() == []
+            disk.remove(lost)
+            assert store.exists(used) == MEMORY
+            eventually(lambda: all(disk.exists(used)))
+        assert eventually(store.take_removed) == evicted and not any(disk.exists(idle))
         push_out_of_memory(store)
-        assert eventually(store.take_removed) == kept
+        assert eventually(store.take_removed) == idle
+
+
+def test_a_prefix_that_only_hits_in_memory_is_on_disk_after_a_stop(tmp_path):
+    disk = {"path": tmp_path, "capacity": "1MiB"}
+    with node_server("512KiB", local={"tiers": "disk"}, disk=disk, **PATIENT) as server:
+        store = server.open()
+        hot = save_through(store, make_keys(8, shards=2))
+        for _ in range(40):
+            assert store.exists(hot) == MEMORY * 16 and all(load(store, hot))
+            save_through(store, make_keys(8))
+        server.stop()
+        server.start()
+        assert eventually(lambda: store.exists(hot)) == DISK * 16 and all(load(store, hot))
+
+
+def test_machines_share_through_mooncake_and_outlive_its_client_and_its_master():
+    with private_network(), Master() as master, StorageNode(master, "64MB") as node:
+        settings = {"local": {"tiers": ["mooncake"]}, "mooncake": master.section, "staging_memory": "16MiB"}
+        with (
+            node_server("1MiB", **settings, **PATIENT) as here,
+            node_server("1MiB", **settings, **PATIENT) as there,
+        ):
+            writer, reader = here.open(), there.open()
+            keys = save_through(writer, make_keys(16, shards=2))
+            assert eventually(lambda: reader.exists(keys) == b"\2" * 32) and all(load(reader, keys))
+            assert writer.clear(keys[0][:12]) == 32 and not any(writer.exists(keys))
+
+            for client in psutil.Process(here.pid).children():
+                client.kill()
+            keys = save_through(writer, make_keys(8))
+            eventually(lambda: all(load(reader, keys)))
+
+            for part in master, node:
+                part.kill()
+            assert all(load(reader, keys)) and load(reader, make_keys(1)) == [False]
+            for part in master, node:
+                part.start()
+            there.kill()
+            there.start()
+            eventually(lambda: all(writer.exists(keys)) and all(load(reader, keys)), 120)
+
+            clients = psutil.Process(here.pid).children()
+            here.stop()
+            assert clients
+            eventually(lambda: not any(map(is_alive, clients)))
 
 
 def test_a_stalled_or_dead_tier_delays_no_memory_hit_and_catches_up():
