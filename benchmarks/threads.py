@@ -82,4 +82,4 @@ def main(small: bool = False) -> None:
         return decode_step(4, K, rounds=1, saving=True)
     long_request(128 * K, rounds=3)
     for saving in (False, True):
-        decode_step(256, 8 * K, rounds=5, saving=saving)
+        decode_step(256, 8 * K, rounds=3, saving=saving)
