@@ -137,7 +137,7 @@ def test_a_chunk_is_reported_removed_once_it_has_left_memory_and_the_last_tier(t
         for lost in used, evicted + idle + used:  # The first round leaves `idle` unused since an audit.
             assert store.take_removed() == []
             disk.remove(lost)
-            assert store.exists(used) == MEMORY
+            assert store.exists(used + make_keys(1)) == MEMORY + b"\0"  # A miss makes it read the disk.
             eventually(lambda: all(disk.exists(used)))
         assert eventually(store.take_removed) == evicted and not any(disk.exists(idle))
         push_out_of_memory(store)
