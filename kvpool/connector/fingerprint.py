@@ -9,13 +9,14 @@ _PIECE = 2**22
 """Words summed at a time, which bounds the temporaries on the device."""
 
 
-def fingerprint(model: torch.nn.Module) -> str | None:
+def fingerprint(*models: torch.nn.Module) -> str | None:
     """Covers every byte of every parameter, through sums taken on its own device. None if it cannot."""
     state = hashlib.sha256()
     try:
-        for name, parameter in model.named_parameters():
-            state.update(name.encode())
-            state.update(_sums(parameter.detach()).cpu().numpy().tobytes())
+        for model in models:
+            for name, parameter in model.named_parameters():
+                state.update(name.encode())
+                state.update(_sums(parameter.detach()).cpu().numpy().tobytes())
     except (RuntimeError, TypeError):
         return None
     return state.hexdigest()

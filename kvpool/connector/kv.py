@@ -4,6 +4,7 @@ import atexit
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
 from vllm.config import KVTransferConfig, VllmConfig
 from vllm.config.kv_transfer import KVCacheAccess
 from vllm.distributed.kv_events import KVCacheEvent
@@ -46,6 +47,14 @@ def _settings(extra_config: Mapping[str, Any]) -> Settings:
         if issubclass(store := plugins.load("stores", settings.backend), Backend):
             store(Client(settings, Role.LOOKUP))  # It checks its settings, and opens nothing yet.
         return settings
+
+
+def _models() -> list[torch.nn.Module]:
+    """All whose KV this rank stores. The drafter counts: `reload_weights` leaves it out after a sleep."""
+    for runner in callers(lambda caller: hasattr(type(caller), "get_model")):
+        drafter = runner.get_draft_model() if hasattr(runner, "get_draft_model") else None
+        return [model for model in (runner.get_model(), drafter) if model is not None]
+    return []
 
 
 class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
@@ -176,10 +185,8 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
 
     def register_kv_caches(self, kv_caches: Caches) -> None:
         self.shutdown()
-        runners = callers(lambda caller: hasattr(type(caller), "get_model"))
-        model = runners[0].get_model() if runners else None
         self.worker = Worker(
-            self._vllm_config, self._kv_cache_config, self.plan, self._stats, kv_caches, model
+            self._vllm_config, self._kv_cache_config, self.plan, self._stats, kv_caches, _models()
         )
         # An engine in the caller's own process is often never shut down, and its last saves still count.
         atexit.register(self.shutdown)

@@ -30,6 +30,7 @@ _HOOKS = {
         "KVConnectorBase_V1.has_pending_push_work",
         "KVConnectorBase_V1.set_xfer_handshake_metadata_pp_aware",
     ),
+    "vllm.utils.gpu_sync_debug": ("gpu_sync_allowed",),
     "vllm.v1.core.block_pool": ("BlockPool.touch", "BlockPool.free_blocks"),
     "vllm.v1.core.kv_cache_utils": ("resolve_kv_cache_block_sizes", "resolve_dcp_kv_block_size"),
     "vllm.v1.core.sched.output": ("KVConnectorBlockState.boundary_state_offloads",),

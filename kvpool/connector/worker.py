@@ -1,11 +1,15 @@
 """The worker's side of the connector: it hands each step's jobs to the transfer threads.
 
-Every method runs on the model's thread. Only a layer-wise load ever makes it wait.
+Every method runs on the model's thread. Only a layer-wise load, or the weights check after a wake, makes it
+wait.
 """
+
+from collections.abc import Sequence
 
 import torch
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
+from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from kvpool.connector.caches import Caches, allocations, translate
@@ -30,10 +34,10 @@ class Worker:
         plan: Plan,
         stats: Stats,
         caches: Caches,
-        model: torch.nn.Module | None,
+        models: Sequence[torch.nn.Module],
     ) -> None:
         settings, parallel = plan.settings, config.parallel_config
-        self._config, self._plan, self._model = config, plan, model
+        self._config, self._plan, self._models = config, plan, models
         self._rank = Sharding(config).rank
         byte_format = "opaque" if plan.direct else settings.byte_format
         self._shares, sections = translate(config, cache, plan.geometry, caches, byte_format)
@@ -61,7 +65,7 @@ class Worker:
         self.transfers = Transfers(self.store, self._device, self._shares, settings, stats)
         self.expose(True)
         self.handshake = Handshake(self._rank, sections, self.store.info().place)
-        self._weights = fingerprint(model) if model else None
+        self._weights = fingerprint(*models) if models else None
 
         self._waiting: dict[int, str] = {}
         self._reports: list[Report] = []
@@ -87,11 +91,8 @@ class Worker:
         self.end_step()
         self._step = jobs
         if jobs.weights_check is not None:
-            same = (
-                self._model is not None
-                and self._weights is not None
-                and fingerprint(self._model) == self._weights
-            )
+            with gpu_sync_allowed():
+                same = self._weights is not None and fingerprint(*self._models) == self._weights
             self._reports.append(Report(jobs.weights_check, same))
         for hold in jobs.holds:
             self.transfers.hold(hold)

@@ -65,6 +65,16 @@ def test_each_wake_with_other_weights_misses_and_one_with_the_first_weights_hits
     assert hits == [0, 0, 0, 96]
 
 
+def test_a_wake_that_restores_the_model_but_not_its_drafter_shares_nothing(world):
+    engine, hits = world.engine(Setup(speculation="eagle", pp=2), BY_BLOCK), []
+    engine.warm(TOKENS)
+    for weights in 1, 0:
+        engine.ranks[-1].drafter.weight.fill_(weights)
+        engine.handshake()
+        hits.append(engine.warm(TOKENS).external)
+    assert hits == [0, 96]
+
+
 def test_two_wakes_with_no_step_between_them_leave_no_job_open(world):
     engine = world.engine(Setup(), BY_BLOCK)
     engine.warm(TOKENS)

@@ -45,6 +45,7 @@ class Rank:
         self._module = torch.nn.Module()
         self._module.weight = torch.nn.Parameter(torch.zeros(1), requires_grad=False)
         self.load_weights(setup.weights)
+        self.drafter = copy.deepcopy(self._module) if any(x.config.is_draft for x in self.layers) else None
         self._context = create_forward_context(None, self.config)
         self.connector, self.runner = None, NO_OP_KV_CONNECTOR
         if config.kv_transfer_config:
@@ -52,6 +53,9 @@ class Rank:
 
     def get_model(self):
         return self._module
+
+    def get_draft_model(self):
+        return self.drafter
 
     def load_weights(self, weights):
         self.weights = weights
