@@ -101,7 +101,8 @@ class Loads:
         if attempt.hold and attempt.hold.end != end:
             self.holds.release(attempt)
         hold, attempt.hold = attempt.hold, None
-        start, chunks = hold.start if hold else offer.start, {}
+        start = hold.start if hold else offer.start
+        chunks: dict[int, Chunks] = {}
         for number, stems in stems_to_load(self._context, attempt, start, end).items():
             group, span = self._plan.geometry.groups[number], self._context.needs[number].chunks(start, end)
             blocks = _targets(group, tables[number], span, offer.local_tokens, last)

@@ -135,7 +135,7 @@ class Saves:
         return tracked.save_limit if decode else min(tracked.save_limit, int(request.num_prompt_tokens))
 
     def _keying(self, tracked: Tracked) -> Keying | None:
-        lora, keying = tracked.request.lora_request, tracked.lookup and tracked.lookup.keying
+        lora, keying = tracked.request.lora_request, tracked.lookup.keying if tracked.lookup else None
         if keying and lora and not self._context.adapters.unchanged(lora):
             self.stop(tracked)
             return None
