@@ -104,8 +104,13 @@ def test_an_engine_outlasts_a_node_that_freezes_during_a_get_and_during_a_put():
     ):
         wait_for_hit(engine, tokens := prompt(200), 192)
         engine.forget()
-        with within(STALL_SECONDS):
-            output = generate_with(lambda _: node.freeze(), engine, tokens)
+        with contextlib.ExitStack() as clock:
+
+            def freeze(_):
+                node.freeze()
+                clock.enter_context(within(STALL_SECONDS))
+
+            output = generate_with(freeze, engine, tokens)
         check(output, output.pooled, tokens)
         node.resume()
         serves(engine, [*tokens, 9])  # From the engine's own cache, which no late byte may have reached.
