@@ -97,6 +97,8 @@ class MooncakeBackend(Backend):
         )
         setup = self._setup | {"local_hostname": address}
         if self._lent and not self._on_ascend and not (self._lender and self._lender.alive):
+            if self._lender:
+                self._lender.kill()
             self._lender = self._spawn(setup | self._lending, {})
         placement = options.placement(settings, self._lender.name if self._lender else bool(self._lent))
         if self.resident is None:

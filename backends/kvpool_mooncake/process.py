@@ -74,6 +74,8 @@ class ClientProcess:
             raise StoreError(f"Mooncake's client ended with status {self._process.returncode}") from None
         finally:
             self._channels.put(channel)
+            if self._process.returncode is not None:
+                self._close_channels()
         if tainted:
             self.kill()
         if problem:
@@ -84,20 +86,33 @@ class ClientProcess:
         """On return, the process touches no memory and sends nothing."""
         self._process.kill()
         self._process.wait()
+        self._close_channels()
 
     def stop(self) -> None:
         """Lets the client sign off from the cluster first."""
-        with suppress(queue.Empty, subprocess.TimeoutExpired):
-            channel = self._channels.get_nowait()
-            channel.close()
-            self._channels.put(channel)
-            self._process.wait(SIGN_OFF_SECONDS)
+        if self._close_channels():
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(SIGN_OFF_SECONDS)
         self.kill()
 
     def errors(self) -> list[str]:
         """What the process, which has ended, logged first."""
         self._reader.join(1)
         return self._errors
+
+    def _close_channels(self) -> bool:
+        """Closes those that no call has, and tells if there was one. A call on a closed one fails at once.
+
+        The tracebacks of failed calls refer to this object, so it may be long before it is collected.
+        """
+        idle = []
+        with suppress(queue.Empty):
+            while True:
+                idle.append(self._channels.get_nowait())
+        for channel in idle:
+            channel.close()
+            self._channels.put(channel)
+        return bool(idle)
 
     def _read_log(self) -> None:
         assert self._process.stdout is not None

@@ -242,6 +242,22 @@ def test_a_client_that_has_gathered_sockets_to_dead_nodes_is_replaced(connect, m
         eventually(lambda: store.exists(make_keys(1)))
 
 
+def test_replaced_clients_leave_no_descriptor_behind(connect, cluster):
+    store = connect(cluster)
+    replaced = []  # Kept from the collector, as the tracebacks of their failed calls keep them.
+
+    def replace():
+        replaced.append(store.backend._mover)
+        replaced[-1]._process.kill()
+        eventually(lambda: works(store) and store.backend._mover is not replaced[-1])
+
+    replace()
+    before = psutil.Process().num_fds()
+    for _ in range(3):
+        replace()
+    eventually(lambda: psutil.Process().num_fds() <= before)
+
+
 def test_a_lender_that_dies_is_started_again(connect):
     with Master("--client_ttl=3") as master:
         store = connect(master, global_segment_size="32MB")
