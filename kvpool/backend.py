@@ -14,10 +14,11 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, PlainSerializer
 
+from kvpool import config
 from kvpool.config import Section
 from kvpool.errors import UnsupportedError
 from kvpool.keys import FORMAT_VERSION, NAMESPACE, NAMESPACE_BYTES, Key
-from kvpool.store import Client, Store, StoreInfo
+from kvpool.store import Client, Role, Store, StoreInfo
 
 
 class Read(Enum):
@@ -50,6 +51,10 @@ class Backend(ABC):
         """Must not wait for the store. Raises `ConfigError` for settings that can never work."""
         self.client = client
         self.settings: Any = client.settings.section(self.name)
+
+    @classmethod
+    def check(cls, settings: config.Settings) -> None:
+        cls(Client(settings, Role.LOOKUP))
 
     @classmethod
     def open(cls, client: Client) -> Store:

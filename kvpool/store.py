@@ -15,7 +15,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from kvpool import plugins
+from kvpool import config, plugins
 from kvpool.config import Section, Settings
 from kvpool.keys import Key, size_of
 from kvpool.stats import Stats
@@ -126,6 +126,10 @@ class Store(ABC):
     loan_bytes: int
     """How much a client can count on having on loan at once for transfers, in each direction."""
 
+    @classmethod  # noqa: B027
+    def check(cls, settings: config.Settings) -> None:
+        """Raises `ConfigError` for settings that can never work, and opens nothing."""
+
     @classmethod
     @abstractmethod
     def open(cls, client: Client) -> Self: ...
@@ -196,6 +200,10 @@ class DirectStore(Store):
     @abstractmethod
     def get_pages(self, keys: Sequence[Key], addresses: NDArray[np.int64], sizes: NDArray[np.int64]) -> None:
         """Fills every piece or raises `StoreError`. A piece with address 0 is thrown away."""
+
+
+def check_store(settings: Settings, name: str | None = None) -> None:
+    plugins.load("stores", name or settings.backend).check(settings)
 
 
 def open_store(client: Client, name: str | None = None) -> Store:

@@ -17,6 +17,7 @@ from typing import Any, Self
 import msgspec
 import numpy as np
 
+from kvpool import config
 from kvpool.config import format_size
 from kvpool.errors import ConfigError, StoreError
 from kvpool.keys import KEY_BYTES, Key
@@ -56,7 +57,10 @@ class LocalStore(Store):
     """Lends the node server's shared memory, so a hit is one copy."""
 
     Settings = LocalSettings
-    check = staticmethod(launch.check)
+
+    @classmethod
+    def check(cls, settings: config.Settings) -> None:
+        launch.check(settings)
 
     def __init__(self, client: Client) -> None:
         self._client = client

@@ -12,12 +12,10 @@ import subprocess
 import sys
 from contextlib import suppress
 
-from kvpool import plugins
-from kvpool.backend import Backend
 from kvpool.config import Settings, format_size
 from kvpool.errors import ConfigError, KVPoolError, StoreError
 from kvpool.log import Log
-from kvpool.store import Client, Role
+from kvpool.store import check_store
 from kvpool_local import endpoint, host, memory
 from kvpool_local.settings import LocalSettings, default_socket
 
@@ -41,8 +39,7 @@ def check(settings: Settings) -> None:
     endpoint.prepare(local)
     memory.check(local, host.huge_pages_free())
     for name in local.tiers:
-        if issubclass(tier := plugins.load("stores", name), Backend):
-            tier(Client(settings, Role.LOOKUP))  # It checks its settings, and opens nothing yet.
+        check_store(settings, name)
 
 
 def start(settings: Settings) -> bool:

@@ -21,8 +21,6 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
-from kvpool import plugins
-from kvpool.backend import Backend
 from kvpool.config import Settings
 from kvpool.connector.caches import Caches
 from kvpool.connector.messages import Handshake, Reports, StepJobs
@@ -33,7 +31,7 @@ from kvpool.connector.startup import callers, one_message, settings_of
 from kvpool.connector.worker import Worker
 from kvpool.log import Log
 from kvpool.stats import Stats
-from kvpool.store import Client, Role
+from kvpool.store import check_store
 
 log = Log(__name__)
 
@@ -44,8 +42,7 @@ def _settings(extra_config: Mapping[str, Any]) -> Settings:
     """For the class's own hooks, which vLLM calls in its front end before any engine process starts."""
     with one_message():
         settings = settings_of(extra_config)
-        if issubclass(store := plugins.load("stores", settings.backend), Backend):
-            store(Client(settings, Role.LOOKUP))  # It checks its settings, and opens nothing yet.
+        check_store(settings)
         return settings
 
 

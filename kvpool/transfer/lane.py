@@ -12,7 +12,7 @@ from kvpool.log import Log
 
 log = Log(__name__)
 
-Task = Callable[[], None]
+Task = Callable[[], object]
 
 
 class Lane:

@@ -53,9 +53,10 @@ def test_settings_come_from_a_file_and_the_connector_from_its_module_path(runtim
             "Cannot read the kvpool settings file /nonexistent/kvpool.yaml",
         ),
         ({"backend": "disk"}, "The disk store needs disk.path"),
+        ({"local": {"tiers": ["disk"]}}, "The disk store needs disk.path"),
         ({"backend": "mooncake"}, "The mooncake store needs mooncake.master_server_address"),
     ],
-    ids=["key", "value", "file", "disk", "mooncake"],
+    ids=["key", "value", "file", "disk", "tier", "mooncake"],
 )
 def test_a_bad_setting_stops_start_up_with_one_message(runtime_dir, settings, message):
     with pytest.raises(EngineError) as failure:
