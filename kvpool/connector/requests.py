@@ -80,8 +80,6 @@ class Tracked:
     computing: bool = False
     """It has been scheduled since that admission, so its blocks hold what `num_computed_tokens` says."""
     next_chunk: int = 0
-    save_due: int = NEVER
-    """Saves have nothing to do until this many tokens are computed."""
     head_checked: bool = False
     counted: bool = False
     """Its next admission follows a failed load, whose tokens the statistics have counted already."""

@@ -18,7 +18,7 @@ from vllm.v1.request import Request
 
 from kvpool.connector.context import Context
 from kvpool.connector.lookups import Keying, Lookup
-from kvpool.connector.requests import NEVER, Tracked
+from kvpool.connector.requests import Tracked
 from kvpool.keys import Stem
 from kvpool.transfer import Chunks, Report, Save
 
@@ -49,17 +49,20 @@ class Saves:
         self._bound = self._pool.num_gpu_blocks * self._plan.settings.max_held_fraction
         self._draft = _Draft()
         self.held = 0
+        self.due: dict[str, int] = {}
+        """By request with more to save: there is nothing to do until this many tokens are computed."""
 
     def begin(self, tracked: Tracked, lookup: Lookup | None) -> None:
         """The request has been admitted, after this lookup."""
         saves = lookup and tracked.save_limit and (self._plan.saves_prompts or self._plan.saves_decode)
         tracked.lookup, tracked.computing, tracked.head_checked = lookup if saves else None, False, False
         tracked.next_chunk = max(lookup.first, self._first_chunk(tracked)) if lookup else 0
-        tracked.save_due = 0 if saves else NEVER
+        self._set_due(tracked, 0 if saves else None)
 
     def stop(self, tracked: Tracked) -> None:
         """Its blocks may hold KV that does not belong under its keys."""
-        tracked.lookup, tracked.save_due = None, NEVER
+        tracked.lookup = None
+        self._set_due(tracked, None)
 
     def advance(self, tracked: Tracked, computed: int, last_chance: bool = False) -> None:
         """Adds the chunks that are new among the first `computed` tokens, which this step's end will have."""
@@ -81,9 +84,9 @@ class Saves:
                 tracked.next_chunk = end
             elif last_chance:
                 self._context.stats.count("dropped_tokens", (end - tracked.next_chunk) * size, "blocks_held")
-        if tracked.head_checked and tracked.lookup:
+        if tracked.head_checked and tracked.lookup and not last_chance:
             due = (tracked.next_chunk + 1) * size
-            tracked.save_due = due if due <= limit or request.resumable else NEVER
+            self._set_due(tracked, due if due <= limit or request.resumable else None)
 
     def add_state(self, tracked: Tracked, group: int, block_id: int, tokens: int) -> None:
         """vLLM vouches that this block holds the recurrent state after exactly `tokens` tokens."""
@@ -120,6 +123,12 @@ class Saves:
             if rows
         }
         return Save(self._context.ledger.open(partial(self._ended, draft)), chunks)
+
+    def _set_due(self, tracked: Tracked, tokens: int | None) -> None:
+        if tokens is None:
+            self.due.pop(tracked.request.request_id, None)
+        else:
+            self.due[tracked.request.request_id] = tokens
 
     def _first_chunk(self, tracked: Tracked) -> int:
         return (

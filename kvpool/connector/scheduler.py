@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from vllm import envs
 from vllm.config import VllmConfig
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -38,6 +39,8 @@ log = Log(__name__)
 
 MAX_IDLE_REFUSALS = 50
 """A hit is withdrawn once vLLM has found no room for it in so many steps in a row that did nothing else."""
+PAUSE_SECONDS = 0.001
+"""vLLM's engine process pauses so long after a step with nothing to compute."""
 
 
 class Scheduler:
@@ -66,6 +69,8 @@ class Scheduler:
         self._weights_check: int | None = None
         self._quiet_steps = 0
         self._idle = False
+        self._in_callers_process = not envs.VLLM_ENABLE_V1_MULTIPROCESSING
+        self._last_empty_step = -PAUSE_SECONDS
         self._prefills: dict[Tracked, tuple[float, int, int]] = {}
 
     def bind(self, manager: KVCacheManager) -> None:
@@ -175,16 +180,19 @@ class Scheduler:
         if self._quiet_steps:
             self._quiet_steps -= 1
         else:
-            for request_id, tokens in output.num_scheduled_tokens.items():
-                tracked = requests.get(request_id)
-                if tracked and (computed := tracked.request.num_computed_tokens + tokens) >= tracked.save_due:
-                    saves.advance(tracked, computed)
+            for request_id, due in list(saves.due.items()):
+                if tokens := output.num_scheduled_tokens.get(request_id):
+                    tracked = requests[request_id]
+                    if (computed := tracked.request.num_computed_tokens + tokens) >= due:
+                        saves.advance(tracked, computed)
             for request_id, states in output.kv_connector_block_state.boundary_state_offloads.items():
                 for state in states if request_id in requests else ():
                     saves.add_state(requests[request_id], *state)
         jobs, self.context.jobs = self.context.jobs, StepJobs()
         jobs.save = saves.take_job()
         self._idle = not (output.total_num_scheduled_tokens or len(self.context.ledger))
+        if self._in_callers_process and not output.total_num_scheduled_tokens:
+            self._pause_if_spinning(now)
         return jobs
 
     def heard(self, output: KVConnectorOutput) -> None:
@@ -199,6 +207,7 @@ class Scheduler:
     def finished(self, request: Request) -> dict[str, Any] | None:
         if (tracked := self.requests.pop(request.request_id, None)) is None:
             return None
+        self.saves.due.pop(request.request_id, None)
         self._time_prefills([tracked] if tracked in self._prefills else [], time.monotonic())
         self._prefills.pop(tracked, None)
         if tracked.attempt:
@@ -254,6 +263,12 @@ class Scheduler:
             log.info("The engine woke with the weights it started with, so it uses the shared pool.")
         else:
             log.info("The engine may have woken with other weights, so kvpool shares its KV with no other.")
+
+    def _pause_if_spinning(self, now: float) -> None:
+        """An engine in its caller's process polls with no pause, which keeps the GIL from our threads."""
+        if now - self._last_empty_step < PAUSE_SECONDS:
+            time.sleep(PAUSE_SECONDS)
+        self._last_empty_step = time.monotonic()
 
     def _others_load(self, output: SchedulerOutput) -> bool:
         """Whether a request starts with more computed tokens than its local hit and our own load explain."""

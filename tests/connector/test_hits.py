@@ -200,3 +200,14 @@ def test_nonsense_in_a_requests_transfer_parameters_harms_no_request(world, name
     for value in "many", -1, 1.5, float("nan"), 2**63, [1], {"a": 1}, None:
         assert engine.warm(TOKENS, params={name: value}).finish == "length"
     assert engine.generate(TOKENS).external == 96
+
+
+@pytest.mark.parametrize(("own_process", "apart", "pauses"), [("0", 0, 2), ("0", 0.002, 0), ("1", 0, 0)])
+def test_an_engine_that_polls_without_a_pause_is_given_one(world, monkeypatch, own_process, apart, pauses):
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", own_process)
+    engine, slept = world.engine(Setup()), []
+    monkeypatch.setattr("kvpool.connector.scheduler.time.sleep", slept.append, raising=False)
+    for _ in range(3):
+        world.advance(apart)
+        engine.scheduler.schedule()
+    assert len(slept) == pauses
