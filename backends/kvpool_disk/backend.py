@@ -55,6 +55,8 @@ class DiskBackend(Backend):
     Settings = DiskSettings
     settings: DiskSettings
 
+    batch_bytes = 32 * 2**20
+
     def __init__(self, client: Client) -> None:
         super().__init__(client)
         if not self.settings.path:
@@ -114,7 +116,10 @@ class DiskBackend(Backend):
         return [False] * len(keys)
 
     def get(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[Read]:
-        outcomes = [_read(self._path(key), buffer) for key, buffer in zip(keys, buffers, strict=True)]
+        paths = list(map(self._path, keys))
+        for path in paths:
+            _read_ahead(path)
+        outcomes = [_read(path, buffer) for path, buffer in zip(paths, buffers, strict=True)]
         pairs = list(zip(keys, outcomes, strict=True))
         chunks = {key[STEM]: key for key, outcome in reversed(pairs) if outcome is Read.FILLED}
         self._reads.append(list(reversed(chunks.values())))
@@ -245,6 +250,16 @@ def _write(path: str, buffer: memoryview) -> None:
             buffer = buffer[os.write(descriptor, buffer) :]
     finally:
         os.close(descriptor)
+
+
+def _read_ahead(path: str) -> None:
+    """Has the device work on a whole batch at once. Whatever is wrong with the file, its read will tell."""
+    with suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_WILLNEED)
+        finally:
+            os.close(descriptor)
 
 
 def _read(path: str, buffer: memoryview) -> Read:
