@@ -10,7 +10,7 @@ from tests.engine.harness import EngineError, Server
 from tests.local.server import node_server
 
 WORK = ab.Workload(
-    4, turns=3, first_tokens=512, turn_tokens=64, answer_tokens=4, concurrency=1, rounds=2, offload_gib=1
+    3, turns=3, first_tokens=512, turn_tokens=64, answer_tokens=4, concurrency=1, rounds=2, offload_gib=1
 )
 SMALL = ab.Workload(2, turns=2, first_tokens=512, turn_tokens=8, answer_tokens=1, concurrency=1, rounds=1)
 ENGINE = ["--dtype=bfloat16", "--max-model-len=704", "--num-gpu-blocks-override=48"]

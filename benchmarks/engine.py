@@ -1,5 +1,6 @@
 """A real engine with a real model: what kvpool costs when it cannot help, and a hit against vLLM's own."""
 
+import ctypes
 import time
 from collections import defaultdict
 from contextlib import ExitStack
@@ -14,12 +15,21 @@ from tests.stores.servers import Valkey
 
 DELAY = 0.05
 RUNNING = 4
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
 
 def _start(stack: ExitStack, model: str, **settings: Any) -> Engine:
     config = connector(**settings, decline_slow_hits=True) if settings else None
     sizes = {"max_num_seqs": RUNNING, "kv_cache_memory_bytes": 256 << 20}
-    return stack.enter_context(Engine(model, dtype="bfloat16", kv_transfer_config=config, **sizes))
+    engine = stack.enter_context(Engine(model, dtype="bfloat16", kv_transfer_config=config, **sizes))
+    engine.run(_keep_freed_memory)
+    return engine
+
+
+def _keep_freed_memory(_: object) -> None:
+    """As the tcmalloc that vLLM asks for on a CPU does. Or each step faults its tensors in anew."""
+    for option, value in ((M_MMAP_MAX, 0), (M_TRIM_THRESHOLD, 2**31 - 1)):
+        ctypes.CDLL(None).mallopt(option, value)
 
 
 def _timed(engine: Engine, prompts: list[list[int]], max_tokens: int) -> tuple[float, list[Any]]:
@@ -69,5 +79,5 @@ def main(small: bool = False) -> None:
     model = "llama" if small else MODEL
     with ExitStack() as stack:
         plain = _start(stack, model)
-        never_repeating(model, plain, *(RUNNING, 1) if small else (24, 3))
-        first_token(model, plain, *(200, 1) if small else (2000, 21))
+        never_repeating(model, plain, *(RUNNING, 1) if small else (16, 5))
+        first_token(model, plain, *(200, 1) if small else (2000, 15))

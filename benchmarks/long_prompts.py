@@ -1,4 +1,4 @@
-"""The comparison of `connectors`, for those prompts of 32 K and 128 K tokens that fit in 14 GiB."""
+"""The comparison of `connectors`, for those prompts of 32 K and 128 K tokens that fit in about 14 GiB."""
 
 from benchmarks.connectors import compare
 from benchmarks.contenders import DEEPSEEK, LLAMA, LLAMA_TP8, LOCAL, MOONCAKE, WINDOW, K
