@@ -3,6 +3,8 @@
 import importlib
 import json
 import shutil
+import subprocess
+import sys
 from dataclasses import asdict
 
 import pytest
@@ -20,7 +22,11 @@ RESULTS = page.read(command.ROOT / "benchmarks/results.json")
 def test_a_benchmark_runs_and_publishes(name, tmp_path, monkeypatch):
     monkeypatch.setenv(RESULTS_VARIABLE, str(tmp_path / "figures"))
     with private_network():
-        importlib.import_module(f"benchmarks.{name}").main(small=True)
+        if name in ("stores", "estimate"):  # Mooncake's threads would stay in this network for good.
+            program = f"from benchmarks.{name} import main; main(small=True)"
+            subprocess.run([sys.executable, "-c", program], cwd=command.ROOT, check=True)
+        else:
+            importlib.import_module(f"benchmarks.{name}").main(small=True)
     figures = [Figure(**json.loads(line)) for line in (tmp_path / "figures").read_text().splitlines()]
     assert figures and all(figure.detail if figure.ratio is None else figure.ratio > 0 for figure in figures)
 
