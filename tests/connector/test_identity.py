@@ -81,7 +81,7 @@ def differences(one, other):
         ),
         ({"settings": {"weights_id": "ignored while the files can be read", "layerwise": True}}, set()),
     ],
-    ids=str,
+    ids=lambda value: str(sorted(value)),
 )
 def test_exactly_what_changes_the_bytes_changes_the_namespace(model, change, facts):
     assert differences(namespace(model), namespace(model, **change)) == facts
