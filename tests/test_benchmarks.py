@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import math
 import shutil
 import subprocess
 import sys
@@ -28,7 +29,7 @@ def test_a_benchmark_runs_and_publishes(name, tmp_path, monkeypatch):
         else:
             importlib.import_module(f"benchmarks.{name}").main(small=True)
     figures = [Figure(**json.loads(line)) for line in (tmp_path / "figures").read_text().splitlines()]
-    assert figures and all(figure.detail if figure.ratio is None else figure.ratio > 0 for figure in figures)
+    assert figures and all(one.detail if one.ratio is None else math.isfinite(one.ratio) for one in figures)
 
 
 def test_a_ratio_pairs_the_rounds():
