@@ -79,5 +79,5 @@ def main(small: bool = False) -> None:
     model = "llama" if small else MODEL
     with ExitStack() as stack:
         plain = _start(stack, model)
-        never_repeating(model, plain, *(RUNNING, 1) if small else (24, 4))
+        never_repeating(model, plain, *(RUNNING, 1) if small else (24, 3))
         first_token(model, plain, *(200, 1) if small else (2000, 15))
