@@ -1,7 +1,6 @@
 """The native copy engine: its guards, under sanitizers, and on aarch64."""
 
 import gc
-import os
 import platform
 import shutil
 import subprocess
@@ -20,9 +19,8 @@ def drive(tmp_path, compiler, flags, runner=()):
     sources = [Path(__file__).with_name("driver.cpp"), ENGINE / "plan.cpp", ENGINE / "move.cpp"]
     flags = ["-std=c++17", "-pthread", "-Wall", "-Wextra", "-Werror", f"-I{ENGINE}", *flags]
     subprocess.run([compiler, *flags, *sources, "-o", tmp_path / "driver"], check=True)
-    env = os.environ | {"LD_PRELOAD": ""}  # vLLM sets it in this process, and ASan must be loaded first.
     command = [*runner, tmp_path / "driver"]
-    result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert (result.returncode, result.stderr) == (0, "")
     return result.stdout
 
