@@ -17,6 +17,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from kvpool_mooncake.ascend import ENGINE_MODULE
 from tests.devices import ascend_caches as ascend
 
 pytestmark = pytest.mark.slow
@@ -205,3 +206,9 @@ def test_our_mla_caches_are_shaped_like_upstreams():
 def test_our_state_and_indexer_caches_are_shaped_like_upstreams(options, builder, shapes, dtypes, page):
     theirs = upstream("create_cache_component_views")(allocation(2 * page), shapes, dtypes, page)
     assert geometry(builder(2, **options)) == geometry(theirs)
+
+
+def test_the_shared_transfer_engine_has_the_names_that_the_mooncake_tests_give_its_stand_in():
+    for name in ("get_transfer_engine", "initialization_args", "register_buffer", "disconnect_all_peers"):
+        assert exists(f"{ENGINE_MODULE}.global_te.{name}")
+    assert not exists(f"{ENGINE_MODULE}.global_te.absent")

@@ -16,7 +16,6 @@ from kvpool.store import Role
 from kvpool.testing import eventually, make_keys
 from kvpool_mooncake import ascend, resident
 from kvpool_mooncake.session import Session
-from tests.devices.test_ascend_wheels import exists
 from tests.stores.conftest import works
 from tests.stores.servers import Master, StorageNode
 
@@ -153,12 +152,6 @@ class ProcessEngine:
 
     def disconnect_all_peers(self):
         self.disconnects += 1
-
-
-def test_vllm_ascend_has_the_names_that_the_stand_in_has():
-    for name in ("get_transfer_engine", "initialization_args", "register_buffer", "disconnect_all_peers"):
-        assert exists(f"{ascend.ENGINE_MODULE}.global_te.{name}")
-    assert not exists(f"{ascend.ENGINE_MODULE}.global_te.absent")
 
 
 @pytest.fixture
