@@ -24,6 +24,8 @@ ROOT = Path(__file__).parents[2]
 PATIENCE = 400
 """Seconds. No test depends on speed, so this only has to end a hang."""
 
+SHUTDOWN = "[shutdown] API server: shutdown triggered"
+
 _numbers = itertools.count()
 
 
@@ -43,6 +45,15 @@ def wait_until(condition, what="the condition", timeout=120):
         assert time.monotonic() < deadline, f"Waited {timeout} s for {what}"
         time.sleep(0.05)
     return value
+
+
+def tracebacks(log):
+    """Those in an engine's log. Once `vllm serve` is told to stop, only those that pass through kvpool count:
+    vLLM kills its own processes and then inspects them, which now and then raises."""
+    serving, _, stopping = log.partition(SHUTDOWN)
+    ours = [f'File "{ROOT / source}/' for source in ("kvpool", "backends")]
+    late = [text for text in stopping.split("Traceback")[1:] if any(frame in text for frame in ours)]
+    return serving.split("Traceback")[1:] + late
 
 
 def environment(extra=()):

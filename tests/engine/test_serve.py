@@ -7,6 +7,7 @@ import pytest
 
 from tests.conftest import servers_in
 from tests.engine.harness import Engine, EngineError, Server, check, connector, prompt, wait_for_hit
+from tests.engine.process import ROOT, SHUTDOWN, tracebacks
 
 pytestmark = pytest.mark.engine
 
@@ -29,7 +30,17 @@ def test_with_no_settings_the_pool_starts_itself_and_survives_a_forced_shutdown(
     with serve(config) as second:
         assert servers_in(runtime_dir) == node_servers
         check(second.generate(tokens, kv_transfer_params={"skip_save": True}), 256, tokens)
-    assert "Traceback" not in first.log + second.log
+    assert tracebacks(first.log) + tracebacks(second.log) == []
+    assert SHUTDOWN in second.log
+
+
+@pytest.mark.parametrize(
+    ("file", "stopping", "counts"),
+    [(".venv/vllm/x.py", False, 1), (".venv/vllm/x.py", True, 0), ("backends/kvpool_local/x.py", True, 1)],
+)
+def test_only_vllms_own_tracebacks_at_shutdown_are_excused(file, stopping, counts):
+    log = f'{SHUTDOWN * stopping}\nTraceback (most recent call last):\n  File "{ROOT / file}", line 1\n'
+    assert len(tracebacks(log)) == counts
 
 
 def test_settings_come_from_a_file_and_the_connector_from_its_module_path(runtime_dir, tmp_path):

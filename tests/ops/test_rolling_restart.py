@@ -5,6 +5,7 @@ import itertools
 import pytest
 
 from tests.engine.harness import wait_until
+from tests.engine.process import tracebacks
 from tests.local.server import node_server
 from tests.soak.cluster import serve
 from tests.soak.load import Load
@@ -59,4 +60,4 @@ def test_a_rolling_restart_fails_no_request_and_loses_no_prefix(tmp_path):
             for engine in started:
                 engine.kill()
     assert (load.problems, load.interrupted) == ([], 0)
-    assert not [engine.log for engine in started if "Traceback" in engine.log]
+    assert [text for engine in started for text in tracebacks(engine.log)] == []
