@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from kvpool import plugins
-from kvpool.cli._reports import tiers_of, working
+from kvpool.cli._reports import working
 from kvpool.cli._trips import TripError, device_trip, host_trip
 from kvpool.config import Settings, format_size, load_settings
 from kvpool.errors import ConfigError, KVPoolError
@@ -48,7 +48,6 @@ def run_checks(file: Path | None, device: str | None) -> Iterator[Check]:
     try:
         with _warnings() as warnings:
             settings = load_settings(file)
-            tiers = tiers_of(settings)
     except ConfigError as error:
         yield Check("settings", "failed", str(error), MEND_SETTINGS)
         return
@@ -57,7 +56,7 @@ def run_checks(file: Path | None, device: str | None) -> Iterator[Check]:
     with working("Checking the device"):
         check, device = _device(device)
     yield check
-    for name in (settings.backend, *tiers):
+    for name in (settings.backend, *settings.tiers_below):
         with working(f"Making a round trip through {name}"):
             checks = _store(settings, name, device if name == settings.backend else None)
         yield from checks

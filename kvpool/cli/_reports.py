@@ -21,14 +21,9 @@ def working(what: str) -> Iterator[None]:
         yield
 
 
-def tiers_of(settings: Settings) -> tuple[str, ...]:
-    """The stores that the settings put below the backend."""
-    return tuple(getattr(settings.section(settings.backend), "tiers", ()))
-
-
 def open_pool(settings: Settings) -> "closing[Store]":
     """A node server is started only if it has tiers, since only those hold anything while it is gone."""
-    return closing(open_store(Client(settings, start_server=bool(tiers_of(settings)))))
+    return closing(open_store(Client(settings, start_server=bool(settings.tiers_below))))
 
 
 def title(record: Record) -> str:

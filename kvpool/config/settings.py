@@ -88,7 +88,7 @@ class Settings(Section):
                 f"{suggest(settings.backend, stores, others=True)}"
             )
         settings._given = given
-        in_use = {settings.backend, *settings.section(settings.backend).stores_below}
+        in_use = {settings.backend, *settings.tiers_below}
         for name in stores:
             if name in in_use or given.get(name):
                 settings.section(name)
@@ -104,6 +104,12 @@ class Settings(Section):
         if "backend" in self.model_fields_set:
             return "named in the settings"
         return "MOONCAKE_CONFIG_PATH is set" if self.backend == "mooncake" else "the default"
+
+    @property
+    def tiers_below(self) -> tuple[str, ...]:
+        """The stores that the settings put below the backend."""
+        section: Section = self.section(self.backend)
+        return section.stores_below
 
     def section(self, store: str) -> Any:
         """The settings of one store, as an instance of its `Settings` model."""
