@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from kvpool.keys import KEY_BYTES, Key
+from kvpool.store import MISSING
 from kvpool_eviction._index import Index
 
 
@@ -23,16 +24,9 @@ class Policy:
     def __init__(self, capacity: int, overhead: int = 0) -> None:
         self._index = Index(capacity, overhead)
 
-    def __len__(self) -> int:
-        return self._index.usage()["objects"]
-
     def __contains__(self, key: Key) -> bool:
         """Unlike `lookup`, this leaves no trace."""
         return self._index.peek(key) == b"\1"
-
-    @property
-    def used(self) -> int:
-        return self._index.usage()["used"]
 
     def lookup(self, keys: Sequence[Key]) -> bytes:
         """For `exists`. Per key, 1 if it is held and 0 if not."""
@@ -49,7 +43,7 @@ class Policy:
         """
         offsets, ticket = self._index.reserve(b"".join(keys))
         self._index.commit(ticket)
-        refused = np.flatnonzero(np.frombuffer(offsets, np.int64) == -1)
+        refused = np.flatnonzero(np.frombuffer(offsets, np.int64) == MISSING)
         return split_keys(self._index.take_evicted()) + [keys[i] for i in refused]
 
     def evict(self, size: int) -> list[Key]:
@@ -61,8 +55,3 @@ class Policy:
         """The store lost or deleted these objects. Unknown keys are ignored."""
         self._index.remove(b"".join(keys))
         self._index.take_evicted()
-
-    def clear(self, namespace: bytes) -> list[Key]:
-        """Forgets a namespace, and returns the keys that it had."""
-        self._index.clear(namespace)
-        return split_keys(self._index.take_evicted())
