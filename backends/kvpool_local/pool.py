@@ -6,32 +6,30 @@ needs a tier returns a coroutine, so a memory hit never waits for anything.
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import compress
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvpool.config import Settings
 from kvpool.errors import StoreError
-from kvpool.keys import NAMESPACE, Key, size_of
-from kvpool.store import MISSING, Client, Role, Store
+from kvpool.keys import Key
+from kvpool.store import MISSING, Client, Role
 from kvpool_eviction._index import Index
 from kvpool_eviction.policy import split_keys
+from kvpool_local.below import Below
 from kvpool_local.protocol import CURSOR
 from kvpool_local.records import MAX_REMOVED_KEYS, Hits, Removed
 from kvpool_local.settings import LocalSettings
 from kvpool_local.tier import STEM, Tier
 
-T = TypeVar("T")
 Answer: TypeAlias = bytes | Coroutine[Any, Any, bytes]
 
-_OPEN_SECONDS = 20.0
 _STATUS_SECONDS = 0.5
-_MAX_PREFETCHES = 64
 
 
 @dataclass
@@ -54,25 +52,17 @@ class Pool:
         self.removed = Removed()
         self._client = Client(settings, Role.WORKER)
         self._tiers = [Tier(name, self._client, self.index, memory) for name in self._local.tiers]
+        self._below = Below(self._tiers, self.index, self._local.tier_wait, self._note_evictions)
         self._names = ["memory", *self._local.tiers]
         self._hits = Hits(self._names)
         self._checksum_rejections = 0
-        self._tasks: set[asyncio.Task[Any]] = set()
-        self._fetching: dict[Key, asyncio.Task[None]] = {}
-        self._prefetches = 0
-        self._leaving: list[frozenset[bytes]] = []
-        """The keys and namespaces that are being removed from the tiers, and must not come back up."""
         self._polling: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
-        """A tier that takes very long to open joins later."""
-        if opening := [self._spawn(tier.open()) for tier in self._tiers]:
-            done, _ = await asyncio.wait(opening, timeout=_OPEN_SECONDS, return_when=asyncio.FIRST_EXCEPTION)
-            for task in done:
-                task.result()
+        await self._below.open()
 
     async def close(self, flush_timeout: float) -> None:
-        await asyncio.gather(*(tier.close(flush_timeout) for tier in self._tiers))
+        await self._below.close(flush_timeout)
 
     def tick(self, now: float) -> None:
         self.index.expire(now)
@@ -82,7 +72,7 @@ class Pool:
         for tier in self._tiers:
             tier.flush_soon()
         if self._tiers and (self._polling is None or self._polling.done()):
-            self._polling = self._spawn(self._note_last_tier())
+            self._polling = asyncio.create_task(self._note_last_tier())
 
     # Requests
 
@@ -123,13 +113,13 @@ class Pool:
             return b""
         self.removed.add(keys)
         listed = split_keys(keys)
-        return self._finish(self._remove_below(listed, lambda store: store.remove(listed)), wait)
+        return self._finish(self._below.remove(listed, lambda store: store.remove(listed)), wait)
 
     async def clear(self, namespace: bytes) -> bytes:
         """Counts the objects of the tier that had most, since the tiers hold copies of each other."""
         count = self.index.clear(namespace)
         self.removed.add(self.index.take_evicted(one_per_chunk=True))
-        below = self._remove_below([namespace], lambda store: store.clear(namespace))
+        below = self._below.remove([namespace], lambda store: store.clear(namespace))
         self._hits.by_namespace.pop(namespace, None)
         return CURSOR.pack(max([count, *await asyncio.shield(below)]))
 
@@ -162,10 +152,8 @@ class Pool:
         keys = split_keys(joined)
         hurry = 1 in in_memory
         absent = [key for key, hit in zip(keys, in_memory, strict=True) if not hit]
-        levels = await self._locate(absent, min(wait, self._local.tier_wait) if hurry else wait, hurry)
-        if levels and self._prefetches < _MAX_PREFETCHES:
-            self._prefetches += 1
-            self._spawn(self._prefetch(levels))
+        levels = await self._below.locate(absent, min(wait, self._local.tier_wait) if hurry else wait, hurry)
+        self._below.prefetch(levels)
         found = bytes(hit or levels.get(key, -2) + 2 for key, hit in zip(keys, in_memory, strict=True))
         self._hits.add(joined, found)
         return found
@@ -184,110 +172,17 @@ class Pool:
 
         with suppress(TimeoutError):
             async with asyncio.timeout(wait):
-                levels = await self._locate(list(wanted), wait / 2, hurry=False)
-                for batch in self._batches(levels):
-                    await self._bring(batch, levels, needed=True)
+                levels = await self._below.locate(list(wanted), wait / 2, hurry=False)
+                for batch in self._below.batches(levels):
+                    await self._below.bring(batch, levels, needed=True)
                     # A prefetch that was under way may have found no room.
                     if rest := lease(batch):
-                        await self._bring(rest, levels, needed=True)
+                        await self._below.bring(rest, levels, needed=True)
                         lease(rest)
         lease([key for key, i in wanted.items() if offsets[i] == MISSING])
         return offsets.tobytes()
 
-    async def _locate(self, keys: list[Key], wait: float, hurry: bool) -> dict[Key, int]:
-        """The nearest tier that says within `wait` that it has each key, in the order of the keys."""
-        keys = list(dict.fromkeys(self._staying(keys)))
-        asking = [self._spawn(self._ask(tier, keys)) for tier in self._tiers]
-        levels: dict[Key, int] = {}
-        pending = {task for tier, task in zip(self._tiers, asking, strict=True) if not (hurry and tier.slow)}
-        deadline = asyncio.get_running_loop().time() + wait
-        for level, (tier, task) in enumerate(zip(self._tiers, asking, strict=True)):
-            if len(levels) == len(keys):
-                break
-            if task in pending:
-                await asyncio.wait([task], timeout=max(deadline - asyncio.get_running_loop().time(), 0))
-            if task.done():
-                levels = {key: level for key, hit in zip(keys, task.result(), strict=False) if hit} | levels
-            else:
-                tier.slow = True
-                tier.counts["late"] += 1
-        return {key: levels[key] for key in keys if key in levels}
-
-    async def _ask(self, tier: Tier, keys: list[Key]) -> bytes:
-        loop = asyncio.get_running_loop()
-        started = loop.time()
-        found = await tier.ask(lambda store: store.exists(keys))
-        tier.slow = found is None or loop.time() - started > self._local.tier_wait
-        return found or b""
-
-    async def _prefetch(self, levels: dict[Key, int]) -> None:
-        room = self.capacity // 2
-        try:
-            for batch in self._batches(levels):
-                if (room := room - sum(map(size_of, batch))) < 0:
-                    break
-                await self._bring(batch, levels, needed=False)
-        finally:
-            self._prefetches -= 1
-
-    def _batches(self, levels: dict[Key, int]) -> list[list[Key]]:
-        return list(self._tiers[max(levels.values())].batches(list(levels))) if levels else []
-
-    async def _bring(self, keys: list[Key], levels: dict[Key, int], needed: bool) -> None:
-        """Returns when each key is in memory or could not be had. One that is on its way is awaited.
-
-        What is `needed` now may evict its own prompt, so a prompt larger than memory streams through it.
-        """
-        if new := [key for key in self._staying(keys) if key not in self._fetching]:
-            task = self._spawn(self._fetch(new, min(levels[key] for key in new), needed))
-            self._fetching.update(dict.fromkeys(new, task))
-        if tasks := {self._fetching[key] for key in keys if key in self._fetching}:
-            await asyncio.wait(tasks)
-
-    async def _fetch(self, keys: list[Key], nearest: int, needed: bool) -> None:
-        """Is never cancelled: a tier's thread writes into the reservation until it returns."""
-        wanted = self._staying(keys)
-        offsets, ticket = self.index.reserve(b"".join(wanted), has_copies=needed)
-        self._note_evictions()
-        places = zip(wanted, np.frombuffer(offsets, np.int64).tolist(), strict=True)
-        missing = {key: offset for key, offset in places if offset >= 0}
-        sources: dict[Key, int] = {}
-        try:
-            for level, tier in list(enumerate(self._tiers))[nearest:]:
-                if missing:
-                    came = await tier.fetch(list(missing), list(missing.values()))
-                    sources |= {key: level for key, ok in zip(missing, came, strict=True) if ok}
-                    missing = {key: offset for key, offset in missing.items() if key not in sources}
-        finally:
-            # If a key was removed meanwhile and another client is writing it, that write is lost too.
-            self.index.remove(b"".join(missing))
-            committed = split_keys(self.index.commit(ticket))
-            for key in keys:
-                del self._fetching[key]
-        for level, tier in enumerate(self._tiers):
-            tier.write_later([key for key in committed if sources[key] > level])
-
     # The way out
-
-    def _remove_below(self, names: list[bytes], work: Callable[[Store], Any]) -> "asyncio.Task[list[Any]]":
-        async def remove() -> list[Any]:
-            try:
-                results = await asyncio.gather(*(t.change(work) for t in self._tiers), return_exceptions=True)
-            finally:
-                self._leaving.remove(leaving)
-            for result in results:
-                if isinstance(result, BaseException):
-                    raise result
-            return results
-
-        leaving = frozenset(names)
-        self._leaving.append(leaving)
-        return self._spawn(remove())
-
-    def _staying(self, keys: list[Key]) -> list[Key]:
-        for leaving in self._leaving:
-            keys = [key for key in keys if key not in leaving and key[NAMESPACE] not in leaving]
-        return keys
 
     async def _finish(self, task: "asyncio.Task[Any]", wait: float) -> bytes:
         try:
@@ -313,9 +208,3 @@ class Pool:
             tier.only_in_memory.update((key[STEM], True) for key in compress(keys, held))
             while len(tier.only_in_memory) > MAX_REMOVED_KEYS:
                 tier.only_in_memory.popitem(last=False)
-
-    def _spawn(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
