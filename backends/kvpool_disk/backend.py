@@ -8,7 +8,7 @@ import errno
 import os
 import re
 import time
-from collections import Counter, defaultdict, deque
+from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -19,7 +19,7 @@ from pydantic import Field, field_validator
 from kvpool.backend import Backend, PathText, Read
 from kvpool.config import Section, Size, format_size
 from kvpool.errors import ConfigError, StoreError
-from kvpool.keys import FORMAT_VERSION, NAMESPACE, NAMESPACE_BYTES, Key, size_of
+from kvpool.keys import FORMAT_VERSION, NAMESPACE, NAMESPACE_BYTES, Key
 from kvpool.log import Log
 from kvpool.store import Client, Role, StoreInfo
 from kvpool_disk.journal import Event
@@ -146,14 +146,15 @@ class DiskBackend(Backend):
         return StoreInfo(f"{format_size(capacity)} on disk in {self.settings.path}", capacity, self._place)
 
     def status(self) -> dict[str, Any]:
-        stored = [key for key, done in self._ledger.objects().items() if done]
-        namespaces: dict[str, Counter[str]] = defaultdict(Counter)
-        for key in stored:
-            row = namespaces[key[NAMESPACE].hex()]
-            row["objects"] += 1
-            row["used"] += size_of(key)
-        totals = {"used": self._ledger.used, "capacity": self.settings.capacity, "objects": len(stored)}
-        return totals | {"namespaces": dict(namespaces)}
+        totals = self._ledger.totals()
+        return {
+            "used": self._ledger.used,
+            "capacity": self.settings.capacity,
+            "objects": sum(count for count, _ in totals.values()),
+            "namespaces": {
+                name.hex(): {"objects": count, "used": size} for name, (count, size) in totals.items()
+            },
+        }
 
     def take_removed(self) -> list[Key]:
         return self._ledger.take_removed()

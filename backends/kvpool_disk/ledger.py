@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from kvpool.errors import StoreError
-from kvpool.keys import Key, size_of
+from kvpool.keys import NAMESPACE, Key, size_of
 from kvpool_disk.journal import Event, Journal, JournalLostError
 from kvpool_eviction import Policy
 
@@ -44,6 +44,7 @@ class Ledger:
         self.used = 0
         self._objects: dict[Key, bool] = {}
         """Whether each is stored or only reserved, the least recently used first."""
+        self._totals: dict[bytes, tuple[int, int]] = {}
         self._policy = Policy(self._capacity, OBJECT_OVERHEAD)
         self._victims: OrderedDict[Key, None] = OrderedDict()
         """Those that the policy has given up. Other processes choose their own, so these go only for need."""
@@ -58,6 +59,12 @@ class Ledger:
             self._catch_up()
             return self._objects.copy()
 
+    def totals(self) -> dict[bytes, tuple[int, int]]:
+        """The number and the bytes of each namespace's stored objects."""
+        with self._lock:
+            self._catch_up()
+            return self._totals.copy()
+
     def __contains__(self, key: Key) -> bool:
         return key in self._objects
 
@@ -69,7 +76,7 @@ class Ledger:
     def doubt(self, keys: Sequence[Key]) -> None:
         """Stops this process from reporting these objects, where the others cannot be told."""
         with self._lock:
-            self._objects.update((key, False) for key in keys if key in self._objects)
+            self._mark(keys, stored=False)
 
     @contextmanager
     def changing(self, patience: float) -> Iterator[None]:
@@ -137,7 +144,7 @@ class Ledger:
         self.used += sum(map(_cost, new))
         self._objects.update(dict.fromkeys(new, False))
         if stored:
-            self._objects.update((key, True) for key in keys if key in self._objects)
+            self._mark(keys, stored=True)
         self._insert(new)
 
     def _read(self, keys: Sequence[Key]) -> None:
@@ -150,10 +157,20 @@ class Ledger:
         self._policy.touch(keys)
 
     def _dropped(self, keys: Sequence[Key]) -> None:
+        self._mark(keys, stored=False)
         gone = [key for key in keys if self._objects.pop(key, None) is not None]
         self.used -= sum(map(_cost, gone))
         self._removed += gone
         self._policy.remove([key for key in gone if self._victims.pop(key, False) is not None])
+
+    def _mark(self, keys: Sequence[Key], stored: bool) -> None:
+        step = 1 if stored else -1
+        for key in keys:
+            if self._objects.get(key, stored) != stored:
+                self._objects[key] = stored
+                count, size = self._totals.pop(key[NAMESPACE], (0, 0))
+                if count + step:
+                    self._totals[key[NAMESPACE]] = count + step, size + step * size_of(key)
 
     def _insert(self, keys: Sequence[Key]) -> None:
         if keys:

@@ -15,6 +15,8 @@ import kvpool_disk.backend
 from kvpool.errors import ConfigError, StoreError
 from kvpool.store import Role
 from kvpool.testing import eventually, load, make_keys, save
+from kvpool_disk.journal import Event
+from kvpool_disk.ledger import Ledger
 from tests.stores.conftest import counted, works
 
 MIB = 2**20
@@ -128,6 +130,25 @@ def test_the_status_counts_each_namespace(disk):
         first[0][:12].hex(): {"objects": 3, "used": 3000},
         second[0][:12].hex(): {"objects": 2, "used": 1000},
     }
+
+
+def test_the_status_follows_every_change_without_a_walk_over_the_objects(disk, monkeypatch):
+    store, other = disk(), disk()
+    kept, cleared, reserved = make_keys(4, 1000), make_keys(2), make_keys(1)
+    save(other, kept), save(other, cleared)
+    ledger = other.backend._ledger
+    with ledger.changing(30):
+        ledger.record(Event.RESERVED, reserved + kept)
+        ledger._sum_up()
+        ledger.record(Event.STORED, kept)
+    other.remove(kept[:1])
+    other.clear(cleared[0][:12])
+    assert all(store.exists(kept[1:]))
+    store.backend._ledger.doubt(kept[:2] * 2)
+    monkeypatch.delattr(Ledger, "objects")
+    status = store.status()
+    assert status["objects"] == 2
+    assert status["namespaces"] == {kept[0][:12].hex(): {"objects": 2, "used": 2000}}
 
 
 def test_an_object_that_is_evicted_while_it_is_written_leaves_no_uncounted_file(disk, tmp_path, monkeypatch):
