@@ -40,18 +40,19 @@ class Pool:
 
     def __init__(
         self,
-        config: str | Path | Mapping[str, Any] | None = None,
+        config: str | Path | Mapping[str, Any] | Settings | None = None,
         *,
         device: str | torch.device = "cpu",
         guest: bool = False,
     ) -> None:
-        """`config` is a YAML file or the same keys in a mapping. `device` is where the tensors will lie.
+        """`config` is a YAML file, keys to lay over `$KVPOOL_CONFIG`, or `Settings` to take as they are.
 
+        `device` is where the tensors will lie.
         A `guest` is about to exit: it lends no memory to a Mooncake cluster and records no namespace.
         """
-        self.settings: Settings = (
-            load_settings(inline=config) if isinstance(config, Mapping) else load_settings(config)
-        )
+        if not isinstance(config, Settings):
+            config = load_settings(inline=config) if isinstance(config, Mapping) else load_settings(config)
+        self.settings: Settings = config
         self._device = torch.empty(0, device=device).device
         client = Client(self.settings, Role.TOOL if guest else Role.WORKER, device=str(self._device))
         self.store = open_store(client)

@@ -62,7 +62,8 @@ def device_trip(given: Mapping[str, Any], device: str, role: Role) -> Iterator[T
 
     from kvpool.api import Pool
 
-    with Pool({**given, "chunk_tokens": BLOCK_TOKENS}, device=device, guest=role is Role.TOOL) as pool:
+    settings = Settings.of({**given, "chunk_tokens": BLOCK_TOKENS})
+    with Pool(settings, device=device, guest=role is Role.TOOL) as pool:
         count = _fitting(pool.store, HEADS * OBJECT_BYTES)
         shape = (LAYERS, 2 * count, HEADS, BLOCK_TOKENS, HEAD_BYTES)
         cache = torch.randint(256, shape, dtype=torch.uint8).to(device)

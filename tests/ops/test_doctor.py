@@ -137,3 +137,10 @@ def test_it_checks_the_stores_where_there_is_no_torch(tmp_path):
     checks = json.loads(report)["checks"]
     assert {"local", "disk"} <= having("ok", checks).keys()
     assert "device" in having("warning", checks)
+
+
+def test_a_named_file_replaces_the_one_in_the_environment(tmp_path, monkeypatch):
+    (other := tmp_path / "other.yaml").write_text("no_such_setting: 1")
+    monkeypatch.setenv("KVPOOL_CONFIG", str(other))
+    file = config_file(tmp_path, backend="disk", disk={"path": tmp_path / "pool"})
+    assert "disk" in having("ok", doctor(file))
