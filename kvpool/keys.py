@@ -27,6 +27,7 @@ MAX_OBJECT_BYTES = 2**32 - 1
 NAMESPACE = slice(0, 12)
 CHUNK = slice(12, 32)
 PARENT = slice(32, 40)
+STEM = slice(0, 40)
 NO_PARENT = bytes(PARENT_BYTES)
 
 Key: TypeAlias = bytes
@@ -52,6 +53,10 @@ def make_part(size: int, *, stage: int = 0, section: int = 0, shard: int = 0) ->
     if max(stage, section) > 0xFF or shard > 0xFFFF:
         raise UnsupportedError("A key can name at most 256 stages, 256 sections and 65,536 shards.")
     return struct.pack(">BBHI", stage, section, shard, size)
+
+
+def split_keys(joined: bytes) -> list[Key]:
+    return [joined[start : start + KEY_BYTES] for start in range(0, len(joined), KEY_BYTES)]
 
 
 def size_of(key: Key | Part) -> int:

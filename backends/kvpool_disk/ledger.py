@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from kvpool.errors import StoreError
-from kvpool.keys import NAMESPACE, Key, size_of
+from kvpool.keys import NAMESPACE, STEM, Key, size_of
 from kvpool_disk.journal import Event, Journal, JournalLostError
 from kvpool_eviction import Policy
 
@@ -23,7 +23,6 @@ OBJECT_OVERHEAD = 4096 + 640
 FIXED_OVERHEAD = 64 * 2**10
 RECORDS_PER_OBJECT, SPARE_RECORDS = 6, 512
 """A longer journal is summed up."""
-STEM = slice(0, 40)
 
 
 class BusyError(StoreError):

@@ -4,13 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kvpool.keys import KEY_BYTES, Key
+from kvpool.keys import Key, split_keys
 from kvpool.store import MISSING
 from kvpool_eviction._index import Index
-
-
-def split_keys(joined: bytes) -> list[Key]:
-    return [joined[start : start + KEY_BYTES] for start in range(0, len(joined), KEY_BYTES)]
 
 
 class Policy:

@@ -9,10 +9,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from kvpool.keys import NAMESPACE, Key, size_of
+from kvpool.keys import NAMESPACE, Key, size_of, split_keys
 from kvpool.store import Store
 from kvpool_eviction._index import Index
-from kvpool_eviction.policy import split_keys
 from kvpool_local.tier import Tier
 
 T = TypeVar("T")

@@ -20,10 +20,9 @@ import numpy as np
 from kvpool import config
 from kvpool.config import format_size
 from kvpool.errors import ConfigError, StoreError
-from kvpool.keys import KEY_BYTES, Key
+from kvpool.keys import KEY_BYTES, Key, split_keys
 from kvpool.log import Log
 from kvpool.store import Arena, Client, Loan, Role, Store, StoreInfo
-from kvpool_eviction.policy import split_keys
 from kvpool_local import endpoint, launch
 from kvpool_local.attachment import Attachment
 from kvpool_local.channel import Channel, NoServerError

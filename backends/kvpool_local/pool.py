@@ -17,15 +17,14 @@ from numpy.typing import NDArray
 
 from kvpool.config import Settings
 from kvpool.errors import StoreError
-from kvpool.keys import Key
+from kvpool.keys import STEM, Key, split_keys
 from kvpool.store import MISSING, Client, Role
 from kvpool_eviction._index import Index
-from kvpool_eviction.policy import split_keys
 from kvpool_local.below import Below
 from kvpool_local.protocol import CURSOR
 from kvpool_local.records import MAX_REMOVED_KEYS, Hits, Removed
 from kvpool_local.settings import LocalSettings
-from kvpool_local.tier import STEM, Tier
+from kvpool_local.tier import Tier
 
 Answer: TypeAlias = bytes | Coroutine[Any, Any, bytes]
 

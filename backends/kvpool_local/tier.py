@@ -19,11 +19,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvpool.errors import ConfigError, StoreError
-from kvpool.keys import PARENT, Key, Stem, size_of
+from kvpool.keys import STEM, Key, Stem, size_of, split_keys
 from kvpool.log import Log
 from kvpool.store import MISSING, Client, Store, open_store
 from kvpool_eviction._index import Index
-from kvpool_eviction.policy import split_keys
 
 log = Log(__name__)
 
@@ -36,7 +35,6 @@ _MAX_QUESTIONS = 64
 _RETRY_SECONDS = 2.0
 _AUDIT_SECONDS = 5.0
 _MAX_AUDITED_OBJECTS = 2**16
-STEM = slice(PARENT.stop)
 
 
 class Tier:
