@@ -78,11 +78,16 @@ class Record(msgspec.Struct, frozen=True):
         first = int(digest(self.facts), 16)
         return [KEYS[(first + step) % SLOTS] for step in range(CHOICES)]
 
+    @property
+    def kind(self) -> str:
+        """Namespaces of two kinds never share, whatever their settings."""
+        # Only an engine's KV cache has a hash algorithm.
+        return "KV" if "hash_algorithm" in self.facts else self.facts.get("content", "Python API")
+
     def is_twin_of(self, other: "Record") -> bool:
         """Whether the two look meant to share, and cannot: one model and one tag, yet other facts."""
         ours, theirs = self.facts, other.facts
-        # Only an engine's KV cache has a hash algorithm.
-        if ours == theirs or any("private" in f or "hash_algorithm" not in f for f in (ours, theirs)):
+        if ours == theirs or any("private" in each.facts or each.kind != "KV" for each in (self, other)):
             return False
         same_model = self.model == other.model or ours.get("weights") == theirs.get("weights")
         return same_model and ours.get("tag") == theirs.get("tag")

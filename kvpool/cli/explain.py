@@ -48,13 +48,14 @@ def explain(namespaces: Names = None, file: ConfigFile = None, as_json: AsJson =
             print(f"  {cause.fact}: {cause.ours}, against {cause.theirs}\n    {cause.remedy}")
     if not records:
         print("No engine has recorded a namespace here. Check that the engines use these same settings.")
-    elif len(records) == 1 and not namespaces:
-        print("\nThis is the only namespace. An engine that is not in it uses another pool.")
+    elif not pairs and not namespaces:
+        print("\nThere is no other namespace to compare with. An engine that is not above uses another pool.")
 
 
 def _pairs(records: list[Record]) -> list[Pair]:
-    """Every pair of a few namespaces. Of many, each one and its nearest."""
-    pairs = [(a, b, differences(a.facts, b.facts)) for a, b in combinations(records, 2) if a.facts != b.facts]
+    """Every pair of one kind among a few namespaces. Of many, each one and its nearest."""
+    alike = ((a, b) for a, b in combinations(records, 2) if a.kind == b.kind)
+    pairs = [(a, b, differences(a.facts, b.facts)) for a, b in alike if a.facts != b.facts]
     pairs.sort(key=lambda pair: len(pair[2]))
     if len(records) <= EVERY_PAIR_UP_TO:
         return pairs

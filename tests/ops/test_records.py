@@ -141,3 +141,18 @@ def test_explain_says_what_an_empty_pool_a_lone_namespace_and_a_dead_store_mean(
     assert "uses another pool" in kvpool("explain", "-c", file).out
     assert "No namespace on record matches 'x'" in kvpool("explain", "x", "-c", file, code=2).err
     assert "No node server is running" in kvpool("explain", code=1).err
+
+
+def test_only_namespaces_of_one_kind_are_compared(disk, opened, tmp_path, caplog):
+    store, file = opened(**disk), config_file(tmp_path, **disk)
+    model = {"tag": "", "weights": "w", "dtype": "float16"}
+    encoder = Namespace(model | {"content": "encodings"}, "m")
+    for each in (namespace(), encoder, Namespace(model | {"byte_format": "Python API, canonical"}, "m")):
+        Recorder(store, lambda task: task()).tend(each, 0)
+    assert "cannot share" not in caplog.text
+    out = kvpool("explain", "-c", file).out
+    assert "cannot share" not in out and "uses another pool" in out
+
+    write_record(store, Record.of(Namespace({**encoder.facts, "dtype": "float32"}, "m")))
+    (pair,) = kvpool("explain", "-c", file, "--json").json["pairs"]
+    assert [cause["fact"] for cause in pair["differences"]] == ["dtype"]
