@@ -22,6 +22,7 @@ SAMPLES = 4
 SLAB_BYTES = 2**22
 """Files with no index of tensors are sampled as if they held tensors of this size."""
 MAX_HEADER_BYTES = 2**27
+INDEX = "*.safetensors.index.json"
 
 _EMBEDDING = re.compile(
     r"embed_tokens|tok_embeddings|word_embeddings|embed_in\b|\bwte\b|\bembed(dings?)?\.weight"
@@ -29,11 +30,23 @@ _EMBEDDING = re.compile(
 
 
 def content_digest(files: Sequence[Path]) -> str:
-    """Raises `OSError` or `ValueError` if a file cannot be read as what its name says."""
+    """Raises `OSError`, `ValueError` or `KeyError` if a file cannot be read as what its name says."""
+    indexes = {file: indexed_files(file) for file in sorted(files) if file.match(INDEX)}
+    files = [file for file in files if file not in indexes]
     whole = sum(file.stat().st_size for file in files) <= WHOLE_BYTES
+
+    def describe(file: Path) -> list[str]:
+        # An index's own bytes would tell how the weights are sharded. Only what it leaves out counts.
+        omitted = "".join(f" not in {index.name}" for index, named in indexes.items() if file not in named)
+        return [line + omitted if file.suffix == ".safetensors" else line for line in _describe(file, whole)]
+
     with ThreadPoolExecutor(8, "kvpool-checkpoint") as pool:
-        lines = [line for found in pool.map(lambda file: _describe(file, whole), files) for line in found]
+        lines = [line for found in pool.map(describe, files) for line in found]
     return hashlib.sha256("\n".join(sorted(lines)).encode()).hexdigest()[:32]
+
+
+def indexed_files(index: Path) -> set[Path]:
+    return {index.parent / name for name in set(json.loads(index.read_bytes())["weight_map"].values())}
 
 
 def _describe(path: Path, whole: bool) -> list[str]:

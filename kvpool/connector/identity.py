@@ -1,6 +1,5 @@
 """The facts of an engine that decide its KV bytes. vLLM's block hashes cover the request's own."""
 
-import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 from huggingface_hub import try_to_load_from_cache
 from vllm.config import LoadConfig, ModelConfig, VllmConfig
 
-from kvpool.checkpoint import content_digest
+from kvpool.checkpoint import INDEX, content_digest, indexed_files
 from kvpool.config import Settings
 from kvpool.connector.geometry import Geometry
 from kvpool.connector.messages import SectionFacts
@@ -118,9 +117,8 @@ def weight_files(name: str, revision: str | None, load: LoadConfig) -> list[Path
         path = _hub_snapshot(name, revision, load.download_dir)
     for patterns in (_OTHER_WEIGHTS,) if load.load_format == "pt" else (_SAFETENSORS, _OTHER_WEIGHTS):
         if files := {file for pattern in patterns for file in path.glob(pattern)}:
-            for index in path.glob("*.safetensors.index.json"):
-                named = (path / file for file in set(json.loads(index.read_bytes())["weight_map"].values()))
-                files.update(file for file in named if file.exists())
+            for index in path.glob(INDEX):
+                files.update([index], (file for file in indexed_files(index) if file.exists()))
             return sorted(files.union(*(path.glob(pattern) for pattern in _BESIDE_WEIGHTS)))
     raise FileNotFoundError(f"{path} holds no weights")
 

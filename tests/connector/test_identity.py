@@ -94,6 +94,16 @@ def test_a_copy_is_the_same_model_and_other_weights_at_the_same_path_are_not(mod
     assert differences(before, namespace(model)) == {"weights"}
 
 
+def test_the_index_counts_where_it_chooses_among_shards(model):
+    def indexed(name):
+        (model / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"weight": name}}))
+        return namespace(model)
+
+    assert not differences(namespace(model), indexed("model.safetensors"))
+    write_weights(model, 2, "other.safetensors")
+    assert differences(indexed("model.safetensors"), indexed("other.safetensors")) == {"weights"}
+
+
 def test_the_hash_seed_counts_and_is_not_shown(model, monkeypatch):
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
     before = namespace(model)
