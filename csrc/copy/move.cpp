@@ -11,85 +11,63 @@ namespace kvpool {
 namespace {
 
 // One core is limited by how many cache misses it can have outstanding. The hardware prefetcher adds to that
-// number for each page that is being read, so the runs are walked in several strands at once. A scout reads
-// ahead of each strand, from one run into the next, where the hardware cannot guess.
+// number for each stream that is being read, so several tiles are copied in step, as strands. A scout reads ahead
+// of each strand, from one page into the next, where the hardware cannot guess.
 constexpr size_t kLine = 64;
 constexpr size_t kStrands = 4;
-constexpr size_t kTurnBytes = 512;
 constexpr size_t kBytesAhead = 1024;
-
-// A place in a list of runs.
-class Cursor {
-public:
-    Cursor() = default;
-    Cursor(const Run* run, size_t skipped) {
-        for (; skipped >= run->size; ++run) skipped -= run->size;
-        run_ = run, rest_ = *run;
-        take(skipped);
-    }
-
-    // How many bytes follow in one piece. The list must not have ended.
-    size_t contiguous() {
-        if (!rest_.size) rest_ = *++run_;
-        return rest_.size;
-    }
-
-    Run take(size_t size) {
-        const Run taken{rest_.from, rest_.to, size};
-        rest_ = {rest_.from + size, rest_.to + size, rest_.size - size};
-        return taken;
-    }
-
-private:
-    const Run* run_;
-    Run rest_;
-};
-
-// Copies the ends of runs that fill no whole line of the target, drops them from the list, and sums the rest.
-size_t trim_to_lines(std::vector<Run>& runs) {
-    size_t bytes = 0, kept = 0;
-    for (auto [from, to, size] : runs) {
-        const size_t head = std::min(size, -reinterpret_cast<uintptr_t>(to) % kLine);
-        const size_t tail = (size - head) % kLine, body = size - head - tail;
-        if (head) std::memcpy(to, from, head);
-        if (tail) std::memcpy(to + head + body, from + head + body, tail);
-        if (body) runs[kept++] = {from + head, to + head, body};
-        bytes += body;
-    }
-    runs.resize(kept);
-    return bytes;
-}
 
 // `Line::copy` writes one whole, aligned cache line.
 template <class Line>
-[[gnu::always_inline]] inline void advance(Cursor& strand, Cursor& scout, size_t bytes) {
-    while (bytes) {
-        const size_t size = std::min({bytes, strand.contiguous(), scout.contiguous()});
-        const Run piece = strand.take(size), ahead = scout.take(size);
-        for (size_t at = 0; at < size; at += kLine) {
-            __builtin_prefetch(ahead.from + at);
-            Line::copy(piece.from + at, piece.to + at);
+[[gnu::always_inline]] inline void copy(const uint8_t* from, uint8_t* to, size_t size, const uint8_t* ahead) {
+    size_t at = std::min(size, -reinterpret_cast<uintptr_t>(to) % kLine);
+    if (at) std::memcpy(to, from, at);
+    for (; at + kLine <= size; at += kLine) {
+        __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(ahead) + at));
+        Line::copy(from + at, to + at);
+    }
+    if (at < size) std::memcpy(to + at, from + at, size - at);
+}
+
+// Null if that shard's object is left out.
+inline uint8_t* in_object(const Tile& tile, const Piece& piece) {
+    const int64_t object = tile.objects[piece.shard];
+    return object < 0 ? nullptr : tile.place + object + piece.in_object;
+}
+
+// Copies `count` tiles of one pattern. Each is followed by the tile `count` further on, if that is before `end`.
+template <class Line, bool kToCache>
+[[gnu::always_inline]] inline void move_strands(const Tile* tiles, size_t count, const Tile* end) {
+    const Pattern* const pattern = tiles->pattern;
+    const Piece* const pieces = pattern->pieces.data();
+    const size_t total = pattern->pieces.size(), lead = std::min(total, kBytesAhead / pieces[0].size);
+    for (size_t index = 0; index < total; ++index) {
+        const bool onward = index + lead >= total;
+        const Piece piece = pieces[index], later = pieces[index + lead - onward * total];
+        for (const Tile* tile = tiles; tile < tiles + count; ++tile) {
+            uint8_t* const host = in_object(*tile, piece);
+            if (!host) continue;
+            const bool followed = onward && count < size_t(end - tile) && tile[count].pattern == pattern;
+            const Tile& scouted = tile[followed * count];
+            if (kToCache)
+                copy<Line>(host, tile->page + piece.in_page, piece.size, in_object(scouted, later));
+            else
+                copy<Line>(tile->page + piece.in_page, host, piece.size, scouted.page + later.in_page);
         }
-        bytes -= size;
     }
 }
 
 template <class Line>
-[[gnu::always_inline]] inline void move_lines(std::vector<Run>& runs) {
-    const size_t bytes = trim_to_lines(runs);
-    if (!bytes) return;
-    // The last bytes are left out of the strands, so that no scout leaves the list.
-    const size_t turns = bytes > kBytesAhead ? (bytes - kBytesAhead) / (kStrands * kTurnBytes) : 0;
-    const size_t per_strand = turns * kTurnBytes;
-    Cursor strands[kStrands], scouts[kStrands];
-    for (size_t i = 0; turns && i < kStrands; ++i) {
-        strands[i] = Cursor(runs.data(), i * per_strand);
-        scouts[i] = Cursor(runs.data(), i * per_strand + kBytesAhead);
+[[gnu::always_inline]] inline void move_lines(const std::vector<Tile>& tiles, bool to_cache) {
+    const Tile* const end = tiles.data() + tiles.size();
+    for (const Tile* first = tiles.data(); first < end;) {
+        // The objects that one page is filled from are streams already, and more of them only slow each other.
+        const size_t most = kStrands / (to_cache ? first->pattern->objects_at_once : 1);
+        size_t count = 1;
+        while (count < most && first + count < end && first[count].pattern == first->pattern) ++count;
+        to_cache ? move_strands<Line, true>(first, count, end) : move_strands<Line, false>(first, count, end);
+        first += count;
     }
-    for (size_t turn = 0; turn < turns; ++turn)
-        for (size_t i = 0; i < kStrands; ++i) advance<Line>(strands[i], scouts[i], kTurnBytes);
-    Cursor rest(runs.data(), kStrands * per_strand), beside = rest;
-    advance<Line>(rest, beside, bytes - kStrands * per_strand);
 }
 
 struct Portable {
@@ -113,7 +91,9 @@ struct Avx2 {
     }
 };
 
-[[gnu::target("avx2"), gnu::flatten]] void move_avx2(std::vector<Run>& runs) { move_lines<Avx2>(runs); }
+[[gnu::target("avx2"), gnu::flatten]] void move_avx2(const std::vector<Tile>& tiles, bool to_cache) {
+    move_lines<Avx2>(tiles, to_cache);
+}
 #endif
 
 }  // namespace
@@ -130,15 +110,15 @@ const std::vector<Stores>& available_stores() {
     return available;
 }
 
-void move(std::vector<Run>& runs, [[maybe_unused]] Stores stores) {
+void move(const std::vector<Tile>& tiles, bool to_cache, [[maybe_unused]] Stores stores) {
 #if defined(__x86_64__)
     if (stores != Stores::portable) {
-        stores == Stores::avx2 ? move_avx2(runs) : move_lines<Sse2>(runs);
+        stores == Stores::avx2 ? move_avx2(tiles, to_cache) : move_lines<Sse2>(tiles, to_cache);
         _mm_sfence();
         return;
     }
 #endif
-    move_lines<Portable>(runs);
+    move_lines<Portable>(tiles, to_cache);
 }
 
 }  // namespace kvpool

@@ -4,13 +4,15 @@
 #include <atomic>
 #include <exception>
 #include <future>
+#include <map>
 #include <stdexcept>
 #include <system_error>
+#include <tuple>
 
 namespace kvpool {
 namespace {
 
-constexpr int64_t kTaskBytes = 512 << 10;      // what a thread takes at a time
+constexpr int64_t kTaskBytes = 2 << 20;        // what a thread takes at a time
 constexpr int64_t kBytesPerThread = 2 << 20;   // less does not repay starting a thread
 constexpr int64_t kMaxObjectBytes = 1LL << 40;  // keeps all sums of offsets far from overflow
 
@@ -22,6 +24,35 @@ int64_t times(int64_t a, int64_t b) {
     int64_t product;
     require(!__builtin_mul_overflow(a, b, &product) && product <= kMaxObjectBytes, "An object is over 1 TiB.");
     return product;
+}
+
+Pattern pattern_of(const Region& region) {
+    struct Axis {
+        int64_t extent, in_page, in_object, shard;
+    };
+    auto [blocks, pages, shards, rows, width] = region.shape;
+    Axis page{pages, region.strides[1], rows * region.pitch, 0}, row{rows, region.strides[3], region.pitch, 0};
+    for (Axis* axis : {&row, &page}) {
+        if (axis->in_page == width && axis->in_object == width) {
+            width *= axis->extent;
+            axis->extent = 1;
+        }
+    }
+    std::array<Axis, 3> axes{page, Axis{shards, region.strides[2], 0, 1}, row};
+    auto rank = [](const Axis& axis) { return axis.extent == 1 ? INT64_MAX : axis.in_page; };
+    std::sort(axes.begin(), axes.end(), [&](auto& a, auto& b) { return rank(a) > rank(b); });
+    const Axis a = axes[0], b = axes[1], c = axes[2];
+    Pattern pattern{{}, static_cast<size_t>(c.shard && width <= 2 * kPieceBytes ? shards : 1)};
+    for (int64_t i = 0; i < a.extent; ++i)
+        for (int64_t j = 0; j < b.extent; ++j)
+            for (int64_t k = 0; k < c.extent; ++k) {
+                auto along = [&](int64_t Axis::*stride) { return i * a.*stride + j * b.*stride + k * c.*stride; };
+                for (int64_t at = 0; at < width; at += kPieceBytes)
+                    pattern.pieces.push_back({along(&Axis::in_page) + at, along(&Axis::in_object) + at,
+                                              static_cast<int32_t>(along(&Axis::shard)),
+                                              static_cast<int32_t>(std::min(kPieceBytes, width - at))});
+            }
+    return pattern;
 }
 
 std::atomic<int> copying{0};
@@ -56,6 +87,7 @@ Plan::Plan(const std::vector<std::vector<Region>>& layers, int64_t blocks_per_ob
     require(!layers.empty() && !layers[0].empty(), "A section needs at least one region.");
     num_blocks_ = layers[0][0].shape[0];
     shards_ = layers[0][0].shape[2];
+    std::map<std::tuple<decltype(Region::shape), decltype(Region::strides), int64_t>, size_t> numbers;
     for (const auto& regions : layers) {
         require(!regions.empty(), "A layer needs at least one region.");
         Layer layer{object_bytes_, 0, {}};
@@ -70,28 +102,13 @@ Plan::Plan(const std::vector<std::vector<Region>>& layers, int64_t blocks_per_ob
             require(region.offset >= 0 && region.pitch >= width && region.pitch <= layer.block_bytes &&
                         region.offset <= layer.block_bytes - width - times(pages * rows - 1, region.pitch),
                     "A region reaches outside its layer's part of the object.");
-            layer.walks.push_back(walk_of(region));
+            const auto [known, added] = numbers.try_emplace({region.shape, region.strides, region.pitch}, numbers.size());
+            if (added) patterns_.push_back(pattern_of(region));
+            layer.walks.push_back({region.base, region.strides[0], region.offset, known->second});
         }
         object_bytes_ = times(1, object_bytes_ + times(layer.block_bytes, blocks_per_object));
         layers_.push_back(std::move(layer));
     }
-}
-
-Plan::Walk Plan::walk_of(const Region& region) {
-    auto [blocks, pages, shards, rows, width] = region.shape;
-    Axis page{pages, region.strides[1], rows * region.pitch, 0};
-    Axis shard{shards, region.strides[2], 0, 1};
-    Axis row{rows, region.strides[3], region.pitch, 0};
-    for (Axis* axis : {&row, &page}) {
-        if (axis->cache_stride == width && axis->object_stride == width) {
-            width *= axis->extent;
-            axis->extent = 1;
-        }
-    }
-    Walk walk{region.base, region.strides[0], region.offset, width, {page, shard, row}, {shard, page, row}};
-    auto rank = [](const Axis& axis) { return axis.extent == 1 ? INT64_MAX : axis.cache_stride; };
-    std::sort(walk.from_cache.begin(), walk.from_cache.end(), [&](auto& a, auto& b) { return rank(a) > rank(b); });
-    return walk;
 }
 
 void Plan::check(const Transfer& transfer) const {
@@ -110,31 +127,16 @@ void Plan::check(const Transfer& transfer) const {
     require(std::count(kinds.begin(), kinds.end(), transfer.stores), "This processor lacks those stores.");
 }
 
-void Plan::list_runs(const Transfer& transfer, int64_t chunk, const Layer& layer, std::vector<Run>& runs) const {
+void Plan::list_tiles(const Transfer& transfer, int64_t chunk, const Layer& layer, std::vector<Tile>& tiles) const {
     const int64_t* objects = &transfer.offsets[chunk * shards_];
-    for (int64_t column = 0; column < blocks_per_object_; ++column) {
-        const int64_t block = transfer.blocks[chunk * blocks_per_object_ + column];
-        if (block == kSkip) continue;
-        for (const Walk& walk : layer.walks) {
-            const auto& axes = transfer.to_cache ? walk.from_objects : walk.from_cache;
-            const Axis a = axes[0], b = axes[1], c = axes[2];
-            const size_t width = walk.width;
-            uint8_t* const page = walk.base + block * walk.block_stride;
-            const int64_t start = layer.offset + column * layer.block_bytes + walk.offset;
-            for (int64_t i = 0; i < a.extent; ++i)
-                for (int64_t j = 0; j < b.extent; ++j)
-                    for (int64_t k = 0; k < c.extent; ++k) {
-                        auto along = [&](int64_t Axis::*stride) {
-                            return i * a.*stride + j * b.*stride + k * c.*stride;
-                        };
-                        const int64_t object = objects[along(&Axis::shard_stride)];
-                        if (object < 0) continue;
-                        uint8_t* cache = page + along(&Axis::cache_stride);
-                        uint8_t* host = transfer.arena + object + start + along(&Axis::object_stride);
-                        runs.push_back(transfer.to_cache ? Run{host, cache, width} : Run{cache, host, width});
-                    }
+    if (*std::max_element(objects, objects + shards_) < 0) return;
+    for (const Walk& walk : layer.walks)
+        for (int64_t column = 0; column < blocks_per_object_; ++column) {
+            const int64_t block = transfer.blocks[chunk * blocks_per_object_ + column];
+            if (block == kSkip) continue;
+            uint8_t* place = transfer.arena + layer.offset + column * layer.block_bytes + walk.offset;
+            tiles.push_back({&patterns_[walk.pattern], walk.base + block * walk.block_stride, place, objects});
         }
-    }
 }
 
 void Plan::run(const Transfer& transfer) const {
@@ -147,11 +149,11 @@ void Plan::run(const Transfer& transfer) const {
     const int64_t threads = std::min(steps, steps * std::min(step_bytes, kBytesPerThread) / kBytesPerThread);
     std::atomic<int64_t> next{0};
     in_parallel(threads - 1, transfer.threads, [&] {
-        std::vector<Run> runs;
-        for (int64_t first; (first = next.fetch_add(steps_per_task)) < steps; runs.clear()) {
+        std::vector<Tile> tiles;
+        for (int64_t first; (first = next.fetch_add(steps_per_task)) < steps; tiles.clear()) {
             for (int64_t step = first; step < std::min(steps, first + steps_per_task); ++step)
-                list_runs(transfer, step / layers, layers_[transfer.first_layer + step % layers], runs);
-            move(runs, transfer.stores);
+                list_tiles(transfer, step / layers, layers_[transfer.first_layer + step % layers], tiles);
+            move(tiles, transfer.to_cache, transfer.stores);
         }
     });
 }

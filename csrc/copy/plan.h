@@ -43,25 +43,20 @@ public:
     int64_t object_bytes() const { return object_bytes_; }
 
 private:
-    struct Axis {
-        int64_t extent, cache_stride, object_stride, shard_stride;
-    };
-    // One block of a region as runs of `width` bytes. The axes come outermost first, in the memory order of
-    // the side that is read: scattered reads stall, where scattered writes of whole lines do not.
     struct Walk {
         uint8_t* base;
-        int64_t block_stride, offset, width;
-        std::array<Axis, 3> from_cache, from_objects;
+        int64_t block_stride, offset;
+        size_t pattern;  // in `patterns_`
     };
     struct Layer {
         int64_t offset, block_bytes;
         std::vector<Walk> walks;
     };
 
-    static Walk walk_of(const Region& region);
     void check(const Transfer& transfer) const;
-    void list_runs(const Transfer& transfer, int64_t chunk, const Layer& layer, std::vector<Run>& runs) const;
+    void list_tiles(const Transfer& transfer, int64_t chunk, const Layer& layer, std::vector<Tile>& tiles) const;
 
+    std::vector<Pattern> patterns_;
     std::vector<Layer> layers_;
     int64_t blocks_per_object_, num_blocks_, shards_, object_bytes_ = 0;
 };
