@@ -23,18 +23,24 @@ MIB = 2**20
 CLONE_NEWNS, MS_PRIVATE_RECURSIVE = 0x20000, 0x44000
 
 WRITER = """
-import itertools, sys
+import sys
 from kvpool.config import Settings
+from kvpool.errors import StoreError
 from kvpool.store import Client, Role, open_store
 from kvpool.testing.objects import load, make_keys, save
 
 given = {"backend": "disk", "disk": {"path": sys.argv[1], "capacity": "4MiB"}, "timeout": 120}
 store = open_store(Client(Settings.of(given | {"staging_memory": "4MiB"}), Role.WORKER))
-for number in itertools.count():
+saved = 0
+while True:
     keys = make_keys(4, 2**16)
-    save(store, keys)
+    try:
+        save(store, keys)
+    except StoreError as error:  # While this writer waits for a core, the other can evict what it writes.
+        assert "refused" in str(error)
+        continue
     load(store, keys)
-    if number == 100:
+    if (saved := saved + 1) == 100:
         print(keys[0].hex(), flush=True)
 """
 
@@ -116,6 +122,8 @@ def test_processes_that_share_a_directory_and_are_killed_damage_nothing(disk, tm
     finally:
         for writer in writers:
             writer.kill()
+        # Together: one that lived on would take the room of the other's drafts, which stay for a minute.
+        for writer in writers:
             writer.communicate()
     assert 2 * MIB < usage(tmp_path) <= 4 * MIB
     store = disk("4MiB")
