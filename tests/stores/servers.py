@@ -19,12 +19,14 @@ starts, a network with nothing but a loopback.
 import contextlib
 import ctypes
 import os
+import random
 import shutil
 import signal
 import socket
 import subprocess
 import tempfile
 import time
+from collections import deque
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -98,10 +100,25 @@ class Network(contextlib.ExitStack):
         return host
 
 
+def _own_ports():
+    """Below those that the kernel hands out, above Mooncake's, and none of another pytest worker's."""
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    ports = range(20_000 + worker % workers, 29_000, workers)
+    return deque(random.SystemRandom().sample(ports, len(ports)))  # Another run has another order.
+
+
+_ports = _own_ports()
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """It stays free while its server has yet to start, or is down."""
+    for _ in range(len(_ports)):
+        _ports.rotate()
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", _ports[0]))
+            return probe.getsockname()[1]
+    raise RuntimeError("No port is free.")
 
 
 def is_alive(process):
