@@ -8,6 +8,7 @@ import pytest
 
 from kvpool.cli import _checks
 from kvpool.remote.store import RemoteStore
+from kvpool.testing import eventually
 from tests.conftest import servers_in
 from tests.local.server import node_server
 from tests.ops.commands import WITHOUT_TORCH, config_file, kvpool
@@ -41,7 +42,10 @@ def test_it_goes_through_every_tier_and_leaves_nothing(tmp_path):
 
 def test_with_no_server_it_starts_one_and_says_so(runtime_dir, tmp_path):
     file = config_file(tmp_path, local={"memory": "8MiB"})
-    first, second = (kvpool("doctor", "-c", file).out for _ in range(2))
+    first = kvpool("doctor", "-c", file).out
+    # It knows a server that it started by an uptime, which is in tenths of a second.
+    eventually(lambda: kvpool("status", "-c", file, "--json").json["uptime"] >= 1)
+    second = kvpool("doctor", "-c", file).out
     assert "ok      local: the node server at" in first
     assert ("`kvpool stop`" in first, "`kvpool stop`" in second) == (True, False)
     assert len(servers_in(runtime_dir)) == 1
