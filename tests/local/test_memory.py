@@ -4,6 +4,7 @@ import json
 import os
 import re
 import urllib.request
+from contextlib import suppress
 from pathlib import Path
 from urllib.error import HTTPError
 
@@ -172,7 +173,10 @@ def test_a_warm_client_has_every_page_mapped(server):
 
 
 def listening_addresses(pid):
-    sockets = {os.readlink(fd) for fd in Path(f"/proc/{pid}/fd").iterdir()}
+    sockets = set()
+    for fd in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):  # It has been closed since.
+            sockets.add(os.readlink(fd))
     rows = [
         row.split()
         for name in ("tcp", "tcp6")
