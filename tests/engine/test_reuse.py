@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 from tests.conftest import kill, servers_in
-from tests.engine.harness import Engine, check, connector, prompt, reference, saved, wait_for_hit
+from tests.engine.harness import Engine, check, connector, prompt, reference, saved, wait_for_hit, wait_until
 
 pytestmark = pytest.mark.engine
 
@@ -20,6 +20,18 @@ def engine(request):
         engine.drain()
         assert engine.free_blocks() == free
         assert "Traceback" not in engine.log
+
+
+def enqueue_together(engine, batch, **options):
+    """Waits for every lookup, so that the next step admits the whole batch, in its order."""
+
+    def looked_up(scheduler):
+        return all(
+            tracked.attempt.lookup.ended for tracked in scheduler.connector.scheduler.requests.values()
+        )
+
+    engine.enqueue(batch, **options)
+    wait_until(lambda: engine.in_scheduler(looked_up), "the lookups")
 
 
 def test_a_restarted_engine_hits():
@@ -52,7 +64,8 @@ def test_a_prompt_that_is_all_in_the_pool_leaves_the_engine_something_to_compute
 def test_a_batch_hits_as_far_as_each_prompt_agrees(engine):
     tokens = saved(engine, prompt(260, seed=5))
     batch = [tokens[:150] + prompt(100, seed=6), prompt(100, seed=7), tokens]
-    for output, hit, each in zip(engine.generate_all(batch), (128, 0, 256), batch, strict=True):
+    enqueue_together(engine, batch)
+    for output, hit, each in zip(engine.finish(), (128, 0, 256), batch, strict=True):
         assert output.pooled + output.cached == hit
         assert output.tokens == reference("llama", each)
 
@@ -125,7 +138,8 @@ def test_a_preempted_request_resumes_from_the_pool(runtime_dir, async_scheduling
     batch = [prompt(140, seed) for seed in (15, 16)]  # 9 blocks each, which must grow to 11.
     small = {"num_gpu_blocks_override": 19, "max_model_len": 192, "async_scheduling": async_scheduling}
     with Engine(kv_transfer_config=connector(), **small) as engine:
-        outputs = engine.generate_all(batch, max_tokens=36)
+        enqueue_together(engine, batch, max_tokens=36)
+        outputs = engine.finish()
         assert [output.tokens for output in outputs] == [reference("llama", p, max_tokens=36) for p in batch]
         assert engine.metric("vllm:num_preemptions") > 0
         assert engine.metric("vllm:kvpool_hit_tokens") > 0
