@@ -219,6 +219,7 @@ def test_layer_wise_transfer_rules_out_full_graphs_and_stops_a_pass_that_skips_i
     connector = pool(backend="disk", disk={"path": str(tmp_path)}, layerwise=True, hold_memory="1MiB")
     connector["kv_connector_extra_config"] |= {
         "staging_memory": "4MiB",
+        "timeout": 60,
         "lookup_timeout": 60,
         "hold_timeout": 60,
     }

@@ -57,7 +57,9 @@ def test_the_stand_in_model_notices_one_wrong_byte():
 
 
 def test_real_threads_and_a_real_store_carry_a_hybrid_between_two_engines(tmp_path):
-    connector = pool(backend="disk", disk={"path": str(tmp_path)}, staging_memory="4MiB", lookup_timeout=60)
+    connector = pool(
+        backend="disk", disk={"path": str(tmp_path)}, staging_memory="4MiB", timeout=60, lookup_timeout=60
+    )
     for tp, due in (2, 0), (1, 192):
         with Engine(Setup("window", tp=tp, async_scheduling=True), connector) as engine:
             assert engine.generate(TOKENS, 4).external == due

@@ -40,9 +40,8 @@ def two_passes(patch, count, layerwise):
     """The tokens that the pool supplied to each prompt of the second pass, and the pages read wrong."""
     stream = LateStream()
     patch.setattr("kvpool.connector.worker.open_device", lambda s: SimulatedDevice(s, stream.simulator))
-    settings = pool(
-        layerwise=layerwise, decline_slow_hits=False, lookup_timeout=60, local={"memory": "16MiB"}
-    )
+    patient = dict.fromkeys(("timeout", "lookup_timeout", "hold_timeout"), 60)
+    settings = pool(layerwise=layerwise, decline_slow_hits=False, local={"memory": "16MiB"}, **patient)
     with Engine(Setup(batch_tokens=48), settings, stream=lambda: stream) as engine:
         stream.transfers = engine.ranks[0].connector.worker.transfers
         for _ in range(2):

@@ -7,7 +7,7 @@ from tests.rig import Engine, Setup, pool, prompt
 
 pytestmark = pytest.mark.slow
 
-POOL = pool(decline_slow_hits=False, lookup_timeout=60, local={"memory": "16MiB"})
+POOL = pool(decline_slow_hits=False, timeout=60, lookup_timeout=60, local={"memory": "16MiB"})
 
 
 def hit(setup, seed):
