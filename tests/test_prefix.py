@@ -7,7 +7,7 @@ from kvpool.prefix import Found, Need
 FIRST, CHUNKS = 2, 8
 
 
-@settings(deadline=None)
+@settings(deadline=None, derandomize=True)
 @given(
     groups=st.lists(
         st.tuples(

@@ -195,7 +195,11 @@ class Machine(RuleBasedStateMachine):
 
 TestLifecycle = Machine.TestCase
 TestLifecycle.settings = settings(
-    max_examples=100, stateful_step_count=50, deadline=None, suppress_health_check=list(HealthCheck)
+    max_examples=100,
+    stateful_step_count=50,
+    deadline=None,
+    derandomize=True,
+    suppress_health_check=list(HealthCheck),
 )
 
 

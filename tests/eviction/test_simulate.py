@@ -125,7 +125,7 @@ _lines = st.lists(st.integers(-1, 6) | st.sampled_from(["a", "1", 2**70]), max_s
 _damage = st.lists(st.tuples(st.integers(0, 300), st.binary(max_size=3)), max_size=2)
 
 
-@settings(max_examples=200, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=200, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(st.lists(_lines, max_size=8), _damage, st.integers(0, 4000))
 def test_any_bytes_are_replayed_or_refused(tmp_path, lines, damage, capacity):
     data = bytearray(b"\n".join(lines))
