@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvpool.errors import ConfigError, StoreError
-from kvpool.keys import STEM, Key, Stem, size_of, split_keys
+from kvpool.keys import NAMESPACE_BYTES, STEM, Key, Stem, make_part, make_stem, size_of, split_keys
 from kvpool.log import Log
 from kvpool.store import MISSING, Client, Store, open_store
 from kvpool_eviction._index import Index
@@ -35,6 +35,7 @@ _MAX_QUESTIONS = 64
 _RETRY_SECONDS = 2.0
 _AUDIT_SECONDS = 5.0
 _MAX_AUDITED_OBJECTS = 2**16
+_PROBE = make_stem(bytes(NAMESPACE_BYTES), b"") + make_part(1)
 
 
 class Tier:
@@ -164,13 +165,17 @@ class Tier:
             self._flusher = asyncio.create_task(self._flush())
 
     async def status(self, timeout: float) -> dict[str, Any]:
-        asking = asyncio.create_task(self.ask(lambda store: store.status()))
+        def probe(store: Store) -> dict[str, Any]:
+            store.exists([_PROBE])  # A store may give its status without asking its server.
+            return store.status()
+
+        asking = asyncio.create_task(self.ask(probe))
         await asyncio.wait([asking], timeout=timeout)
         own = asking.result() if asking.done() else None
         return {
             **(own or {}),
             **self.counts,
-            "healthy": own is not None and not self.slow,
+            "healthy": own is not None,
             "backlog": self._backlog_bytes,
             "backlog_objects": len(self._backlog) + self._writing,
         }

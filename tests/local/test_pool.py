@@ -1,7 +1,68 @@
 """The server's pool in this process, over a tier whose faults the test decides."""
 
+import asyncio
 import subprocess
 import sys
+import threading
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from kvpool.config import Settings
+from kvpool.remote import RemoteStore
+from kvpool.testing import make_keys
+from kvpool_local import tier
+from kvpool_local.pool import Borrower, Pool
+from tests.stores.memory import Memory
+
+
+@pytest.fixture
+def backend():
+    return Memory(timeout=600)
+
+
+@pytest.fixture
+def run(backend, monkeypatch):
+    """Runs `scenario(pool)` on a pool that has `backend` as its only tier."""
+
+    def run(scenario, **local):
+        async def main():
+            pool = Pool(Settings.of({"local": {"tiers": "disk"} | local}), np.zeros(2**16, np.uint8))
+            await pool.open()
+            await asyncio.wait_for(scenario(pool), 120)
+
+        with closing(RemoteStore(backend)) as store:
+            monkeypatch.setattr(tier, "open_store", lambda *_: store)
+            asyncio.run(main())
+
+    return run
+
+
+def save(pool, keys):
+    borrower = Borrower()
+    pool.reserve(b"".join(keys), borrower)
+    pool.give_back(borrower, commit=True)
+    return keys
+
+
+async def until(pool, **expected):
+    while not expected.items() <= (await pool.status())["tiers"]["disk"].items():
+        await asyncio.sleep(0.01)
+
+
+def test_a_tier_is_healthy_again_after_a_late_lookup_without_another(run, backend):
+    async def scenario(pool):
+        thawed = threading.Event()
+        backend.before["exists"] = thawed.wait
+        try:
+            await pool.exists(make_keys(1)[0], 0)
+            await until(pool, healthy=False, late=1)
+        finally:
+            thawed.set()
+        await until(pool, healthy=True, late=1)
+
+    run(scenario, tier_wait=0)
 
 
 def test_a_client_does_not_load_the_servers_index():
