@@ -33,6 +33,7 @@ _MAX_OWED_OBJECTS = 2**18
 _MAX_BATCH_OBJECTS = 4096
 _MAX_QUESTIONS = 64
 _RETRY_SECONDS = 2.0
+_PATIENCE_SECONDS = 10.0
 _AUDIT_SECONDS = 5.0
 _MAX_AUDITED_OBJECTS = 2**16
 _PROBE = make_stem(bytes(NAMESPACE_BYTES), b"") + make_part(1)
@@ -61,6 +62,7 @@ class Tier:
         self._owed: deque[Key] = deque(maxlen=_MAX_OWED_OBJECTS)
         """Dropped writes, made up for when idle: engines see a hit in memory, and never save it again."""
         self._retry_at = 0.0
+        self._failing_since = math.inf
         self._audit_at = time.monotonic() + _AUDIT_SECONDS
         self._audited = 0  # the index's tick at the last audit
         self._closing = False
@@ -85,9 +87,9 @@ class Tier:
 
     async def close(self, flush_timeout: float) -> None:
         self._closing, self._retry_at, self._audit_at = True, 0, 0
-        self.flush_soon()
-        if self._flusher:
-            await asyncio.wait([self._flusher], timeout=flush_timeout)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(flush_timeout):
+                await self._drain()
         self._audit_at = math.inf
         if left := len(self._backlog) + len(self._owed) + self._writing:
             log.warning("%d objects were not written to the tier %s in time.", left, self.name)
@@ -186,6 +188,21 @@ class Tier:
     def _audit_due(self) -> bool:
         return not self._owed and time.monotonic() >= self._audit_at
 
+    def _back_off(self) -> None:
+        self._retry_at = time.monotonic() + _RETRY_SECONDS
+        self._failing_since = min(self._failing_since, time.monotonic())
+
+    async def _drain(self) -> None:
+        """Until nothing is owed and the last audit is done, or the tier has been failing for too long."""
+        while True:
+            self.flush_soon()
+            if self._flusher:
+                await asyncio.wait([self._flusher])
+            done = not self._owed and self._audit_at == math.inf
+            if done or time.monotonic() - self._failing_since > _PATIENCE_SECONDS:
+                return
+            await asyncio.sleep(self._retry_at - time.monotonic())
+
     async def _audit(self) -> None:
         """Owes the tier what was used lately and it lacks, and at the close, whatever else memory has.
 
@@ -204,11 +221,16 @@ class Tier:
             found = b"".join(map(store.exists, batches))
             return [key for key, hit in zip(keys, found, strict=True) if not hit]
 
-        with suppress(StoreError):
+        try:
             lost = await self._run(self._writer, find_lost) if used else []
-            self._owed.extend(lost)
-            self.counts["lost"] += len(lost)
-            self._audited = tick
+        except StoreError:
+            self._back_off()
+            if self._closing:
+                self._audit_at = self._retry_at
+            return
+        self._owed.extend(lost)
+        self.counts["lost"] += len(lost)
+        self._audited, self._failing_since = tick, math.inf
 
     async def _flush(self) -> None:
         while (due := self._due()) or self._audit_due():
@@ -257,9 +279,11 @@ class Tier:
         self._index.release(ticket)
         for key in places.keys() - refused if self.only_in_memory else ():
             self.only_in_memory.pop(key[STEM], None)
+        if len(refused) < len(places):
+            self._failing_since = math.inf
         if refused:
             self._owed.extend(refused)
-            self._retry_at = time.monotonic() + _RETRY_SECONDS
+            self._back_off()
         return len(places) - len(refused)
 
     def _take_batch(self, keys: deque[Key]) -> list[Key]:

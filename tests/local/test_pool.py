@@ -51,6 +51,10 @@ async def until(pool, **expected):
         await asyncio.sleep(0.01)
 
 
+def refuse():
+    raise ConnectionError("down")
+
+
 def test_a_tier_is_healthy_again_after_a_late_lookup_without_another(run, backend):
     async def scenario(pool):
         thawed = threading.Event()
@@ -63,6 +67,38 @@ def test_a_tier_is_healthy_again_after_a_late_lookup_without_another(run, backen
         await until(pool, healthy=True, late=1)
 
     run(scenario, tier_wait=0)
+
+
+@pytest.mark.parametrize("lost", ["on its way", "by the tier"])
+def test_a_stop_waits_for_a_tier_that_is_briefly_down(run, backend, monkeypatch, lost):
+    monkeypatch.setattr(tier, "_RETRY_SECONDS", 0.05)
+    monkeypatch.setattr(tier, "_PATIENCE_SECONDS", 600)
+
+    async def scenario(pool):
+        keys = save(pool, make_keys(1))
+        if lost == "by the tier":
+            await until(pool, written=1)
+            backend.values.clear()
+        faults = [refuse, refuse]
+        backend.before["exists"] = lambda: faults and faults.pop()()
+        await pool.close(600)
+        assert list(backend.values) == keys
+
+    run(scenario)
+
+
+@pytest.mark.parametrize(("patience", "flush_timeout"), [(0.1, 600), (600, 0.1)])
+def test_a_stop_gives_up_on_a_tier_that_stays_down(run, backend, monkeypatch, patience, flush_timeout):
+    monkeypatch.setattr(tier, "_RETRY_SECONDS", 0.05)
+    monkeypatch.setattr(tier, "_PATIENCE_SECONDS", patience)
+
+    async def scenario(pool):
+        backend.before["put"] = refuse
+        save(pool, make_keys(1))
+        await pool.close(flush_timeout)
+        assert not backend.values
+
+    run(scenario)
 
 
 def test_a_client_does_not_load_the_servers_index():
