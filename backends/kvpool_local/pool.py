@@ -6,7 +6,7 @@ needs a tier returns a coroutine, so a memory hit never waits for anything.
 
 import asyncio
 from collections import Counter
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import compress
@@ -17,14 +17,14 @@ from numpy.typing import NDArray
 
 from kvpool.config import Settings
 from kvpool.errors import StoreError
-from kvpool.keys import STEM, Key, split_keys
+from kvpool.keys import NAMESPACE, STEM, Key, split_keys
 from kvpool.store import MISSING, Client, Role
 from kvpool_eviction._index import Index
 from kvpool_local.below import Below
 from kvpool_local.protocol import CURSOR
-from kvpool_local.records import MAX_REMOVED_KEYS, Hits, Removed
+from kvpool_local.records import Hits, Removed
 from kvpool_local.settings import LocalSettings
-from kvpool_local.tier import Tier
+from kvpool_local.tier import MAX_BACKLOG_OBJECTS, Tier
 
 Answer: TypeAlias = bytes | Coroutine[Any, Any, bytes]
 
@@ -102,6 +102,7 @@ class Pool:
         committed = self.index.commit(ticket)
         if self._tiers:
             keys = split_keys(committed)
+            self._note_only_in_memory(keys)
             for tier in self._tiers:
                 tier.write_later(keys)
 
@@ -118,6 +119,9 @@ class Pool:
         """Counts the objects of the tier that had most, since the tiers hold copies of each other."""
         count = self.index.clear(namespace)
         self.removed.add(self.index.take_evicted(one_per_chunk=True))
+        for tier in self._tiers:
+            for key in [key for key in tier.only_in_memory if key[NAMESPACE] == namespace]:
+                del tier.only_in_memory[key]
         below = self._below.remove([namespace], lambda store: store.clear(namespace))
         self._hits.by_namespace.pop(namespace, None)
         return CURSOR.pack(max([count, *await asyncio.shield(below)]))
@@ -191,12 +195,18 @@ class Pool:
         return b""
 
     def _note_evictions(self) -> None:
-        gone = self.index.take_evicted(one_per_chunk=True)
+        gone = self.index.take_evicted(one_per_chunk=not self._tiers)
         if not self._tiers:
             self.removed.add(gone)
         elif only_in_memory := self._tiers[-1].only_in_memory:
-            last = (key for key in split_keys(gone) if only_in_memory.pop(key[STEM], False))
-            self.removed.add(b"".join(last))
+            last = {key[STEM]: key for key in split_keys(gone) if only_in_memory.pop(key, False)}
+            self.removed.add(b"".join(last.values()))
+
+    def _note_only_in_memory(self, keys: Iterable[Key]) -> None:
+        only_in_memory = self._tiers[-1].only_in_memory
+        only_in_memory.update(dict.fromkeys(keys, True))
+        while len(only_in_memory) > MAX_BACKLOG_OBJECTS:
+            only_in_memory.popitem(last=False)
 
     async def _note_last_tier(self) -> None:
         """With tiers, a chunk has left the store once both the farthest and memory have let go of it."""
@@ -204,6 +214,4 @@ class Pool:
         if keys := await tier.ask(lambda store: store.take_removed()):
             held = self.index.peek(b"".join(keys))
             self.removed.add(b"".join(key for key, hit in zip(keys, held, strict=True) if not hit))
-            tier.only_in_memory.update((key[STEM], True) for key in compress(keys, held))
-            while len(tier.only_in_memory) > MAX_REMOVED_KEYS:
-                tier.only_in_memory.popitem(last=False)
+            self._note_only_in_memory(compress(keys, held))

@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvpool.errors import ConfigError, StoreError
-from kvpool.keys import NAMESPACE_BYTES, STEM, Key, Stem, make_part, make_stem, size_of, split_keys
+from kvpool.keys import NAMESPACE_BYTES, Key, make_part, make_stem, size_of, split_keys
 from kvpool.log import Log
 from kvpool.store import MISSING, Client, Store, open_store
 from kvpool_eviction._index import Index
@@ -45,8 +45,8 @@ class Tier:
         self.slow = False
         """Its last lookup came late or failed, so lookups with a hit in memory do not wait for it."""
         self.counts = Counter(dict.fromkeys(("written", "dropped", "lost", "fetched", "errors", "late"), 0))
-        self.only_in_memory: OrderedDict[Stem, bool] = OrderedDict()
-        """Chunks that it was heard to let go of while memory had them, until they are written again."""
+        self.only_in_memory: OrderedDict[Key, bool] = OrderedDict()
+        """Of the last tier: objects in memory that it has yet to take, or was heard to let go of."""
         self._client, self._index, self._memory = client, index, memory
         self._store: Store | None = None
         self._asker = ThreadPoolExecutor(4, f"{name}-lookup")
@@ -278,7 +278,7 @@ class Tier:
             refused = list(places)
         self._index.release(ticket)
         for key in places.keys() - refused if self.only_in_memory else ():
-            self.only_in_memory.pop(key[STEM], None)
+            self.only_in_memory.pop(key, None)
         if len(refused) < len(places):
             self._failing_since = math.inf
         if refused:

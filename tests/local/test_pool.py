@@ -10,10 +10,12 @@ import numpy as np
 import pytest
 
 from kvpool.config import Settings
+from kvpool.keys import STEM, split_keys
 from kvpool.remote import RemoteStore
 from kvpool.testing import make_keys
 from kvpool_local import tier
 from kvpool_local.pool import Borrower, Pool
+from kvpool_local.protocol import CURSOR
 from tests.stores.memory import Memory
 
 
@@ -99,6 +101,31 @@ def test_a_stop_gives_up_on_a_tier_that_stays_down(run, backend, monkeypatch, pa
         assert not backend.values
 
     run(scenario)
+
+
+@pytest.mark.parametrize("drop", ["past the backlog", "in part", "failed", "before its turn"])
+def test_a_chunk_that_the_last_tier_never_got_is_reported_when_memory_evicts_it(
+    run, backend, monkeypatch, drop
+):
+    monkeypatch.setattr(tier, "_RETRY_SECONDS", 600)
+
+    async def scenario(pool):
+        save(pool, make_keys(1))
+        await until(pool, written=1)
+        if drop == "failed":
+            backend.before["put"] = refuse
+        elif drop == "in part":
+            backend.before["put"] = lambda: backend.before.update(put=refuse)
+        # Too large to be pinned while it waits.
+        keys = save(pool, make_keys(1, 12 * 1024, shards=2))
+        if drop in ("failed", "in part"):
+            await until(pool, dropped=2 if drop == "failed" else 1, backlog_objects=0)
+        assert not pool.removed.cursor
+        pool.reserve(make_keys(1, pool.capacity)[0], Borrower())
+        await until(pool, backlog_objects=0)
+        assert [key[STEM] for key in split_keys(pool.removed.since(0)[CURSOR.size :])] == [keys[0][STEM]]
+
+    run(scenario, backlog=4096 if drop == "past the backlog" else None)
 
 
 def test_a_client_does_not_load_the_servers_index():
