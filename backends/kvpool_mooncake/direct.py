@@ -15,7 +15,7 @@ from kvpool.remote import RemoteStore
 from kvpool.remote.link import Lane
 from kvpool.store import DirectStore
 from kvpool_mooncake.backend import MooncakeBackend
-from kvpool_mooncake.session import NOT_FOUND, NOT_READY
+from kvpool_mooncake.session import NOT_FOUND, NOT_READY, TRANSFER_FAILED
 
 
 class DirectMooncakeStore(RemoteStore, DirectStore):
@@ -44,6 +44,8 @@ class DirectMooncakeStore(RemoteStore, DirectStore):
         failed = {key: code for key, code in zip(keys, codes, strict=True) if code != sizes.sum()}
         if bad := [key for key, code in failed.items() if code not in (NOT_FOUND, NOT_READY)]:
             self.backend.client.stats.count("store_errors", label="get")
+            if self.backend.settings.replica_num > 1:  # Removal would take the copies on live nodes too.
+                bad = [key for key in bad if failed[key] != TRANSFER_FAILED]
             with suppress(StoreError):
                 self.remove(bad)
         if failed:

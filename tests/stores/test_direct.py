@@ -15,7 +15,7 @@ from kvpool.errors import ConfigError, StoreError, UnsupportedError
 from kvpool.store import Role
 from kvpool.testing import eventually, make_keys
 from kvpool_mooncake import ascend, resident
-from kvpool_mooncake.session import Session
+from kvpool_mooncake.session import TRANSFER_FAILED, Session
 from tests.stores.conftest import works
 from tests.stores.servers import Master, StorageNode
 
@@ -91,6 +91,18 @@ def test_a_missing_object_or_one_of_another_length_fails_the_load(connect):
     pages.bytes[:] = pages.original
     eventually(lambda: store.remove(pages.keys) or True)
     assert pages.come_back(store)
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_an_object_on_a_dead_node_is_removed_unless_it_has_other_copies(connect, monkeypatch, replicas):
+    store, pages = connect(replica_num=replicas), Pages()
+    store.register([pages.span])
+    store.put_pages(pages.keys, *pages.pieces)
+    # Only an Ascend client passes this code on.
+    monkeypatch.setattr(Session, "get", lambda _, names, *__: [TRANSFER_FAILED] * len(names))
+    with pytest.raises(StoreError, match="did not deliver 4 of 4"):
+        store.get_pages(pages.keys, *pages.pieces)
+    assert list(store.exists(pages.keys)) == [replicas > 1] * 4
 
 
 def test_staged_objects_still_work_beside_lent_memory(connect):
