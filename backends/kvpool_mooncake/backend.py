@@ -100,6 +100,8 @@ class MooncakeBackend(Backend):
             if self._lender:
                 self._lender.kill()
             self._lender = self._spawn(setup | self._lending, {})
+            if self.resident and settings.preferred_segment is True:
+                self.resident.close()  # It prefers the old lender's name.
         placement = options.placement(settings, self._lender.name if self._lender else bool(self._lent))
         if self.resident is None:
             self._mover = self._spawn(setup, placement)

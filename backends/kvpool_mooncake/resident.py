@@ -1,8 +1,8 @@
 """A Mooncake client in the engine's own process: for `transfer: direct`, and for Ascend's transport.
 
 Both need the process's device context. Such a client cannot be killed, and holds the GIL while it is set up
-or closed, so it is replaced only when a failed transfer may still be writing. Any thread may call; one lock
-keeps registration apart from the start and end of the client.
+or closed, so it is replaced only when a failed transfer may still be writing, or its preferred segment has
+a new name. Any thread may call; one lock keeps registration apart from the start and end of the client.
 """
 
 import os

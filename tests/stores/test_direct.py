@@ -105,6 +105,18 @@ def test_an_object_on_a_dead_node_is_removed_unless_it_has_other_copies(connect,
     assert list(store.exists(pages.keys)) == [replicas > 1] * 4
 
 
+def test_the_preferred_segment_follows_a_new_lender(connect):
+    with Master() as master:
+        store, pages = connect(master=master, global_segment_size="32MB", preferred_segment=True), Pages()
+        store.register([pages.span])
+        backend, first = store.backend, store.backend._lender
+        first.kill()
+        eventually(lambda: store.exists(pages.keys) and backend._lender is not first)
+        assert backend.resident._session._placement.preferred_segment == backend._lender.name
+        assert eventually(lambda: pages.come_back(store))
+        store.close()
+
+
 def test_staged_objects_still_work_beside_lent_memory(connect):
     with Master() as master:
         assert works(connect(master=master, global_segment_size="32MB"))
