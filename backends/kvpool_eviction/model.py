@@ -7,7 +7,7 @@ from typing import Any
 from kvpool.errors import ConfigError
 
 _MAX_CONFIG_BYTES = 2**24
-_STATE_LAYERS = {"linear_attention", "mamba", "conv", "recurrent"}
+_WITHOUT_KV = {"linear_attention", "mamba", "conv", "recurrent", "mlp", "moe"}
 
 
 def bytes_per_token(model: str, element_bytes: int) -> int:
@@ -28,13 +28,35 @@ def bytes_per_token(model: str, element_bytes: int) -> int:
 
 
 def _elements(config: dict[str, Any]) -> int:
-    layers = int(config["num_hidden_layers"])
-    layers -= sum(kind in _STATE_LAYERS for kind in config.get("layer_types") or ())
+    layers = _attention_layers(config)
     if config.get("kv_lora_rank"):
         return layers * (int(config["kv_lora_rank"]) + int(config["qk_rope_head_dim"]))
     heads = int(config.get("num_key_value_heads") or config["num_attention_heads"])
-    head_size = int(config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"])
-    return layers * 2 * heads * head_size
+    head_size = config.get("head_dim") or config.get("attention_head_dim")
+    return layers * 2 * heads * int(head_size or config["hidden_size"] // config["num_attention_heads"])
+
+
+def _attention_layers(config: dict[str, Any]) -> int:
+    """Each family of hybrids has its own way to say which they are."""
+    if kinds := config.get("layer_types") or config.get("layers_block_type"):
+        return sum(kind not in _WITHOUT_KV for kind in kinds)
+    if pattern := config.get("hybrid_override_pattern"):
+        return str(pattern).count("*")
+    if flags := config.get("attn_type_list"):
+        return list(flags).count(1)
+    linear = config.get("linear_attn_config") or {}
+    if (
+        listed := config.get("attn_layer_indices")
+        or config.get("full_attn_idxs")
+        or linear.get("full_attn_layers")
+    ):
+        return len(listed)
+    layers = range(int(config["num_hidden_layers"]))
+    if period := config.get("attn_layer_period"):
+        return len(layers[config["attn_layer_offset"] :: period])
+    if cycle := config.get("block_types"):
+        return sum(len(layers[i :: len(cycle)]) for i, kind in enumerate(cycle) if kind not in _WITHOUT_KV)
+    return len(layers) // int(config.get("full_attention_interval") or 1)
 
 
 def _find_config(model: str) -> Path:

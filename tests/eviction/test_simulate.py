@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 from kvpool.errors import ConfigError
 from kvpool_eviction import trace as traces
 from kvpool_eviction.commands import simulate
+from kvpool_eviction.model import bytes_per_token
 from kvpool_eviction.replay import ceiling, replay
 
 # Of 5,000 tokens, the second request can hit two blocks and the fourth three: its last is not complete.
@@ -56,6 +57,27 @@ def test_a_model_turns_tokens_into_bytes(run, tmp_path, config, size):
     report = run("--model", tmp_path, "--capacity", "2GiB", "--json")
     assert report["capacity_tokens"] == 2**31 // size
     assert report["capacity_gib"] == pytest.approx(2, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("hybrid", "layers"),
+    [
+        ({"layer_types": ["linear_attention", "sliding_attention"] * 16, "full_attention_interval": 4}, 16),
+        ({"attn_layer_period": 8, "attn_layer_offset": 4}, 4),  # Jamba
+        ({"hybrid_override_pattern": "M-M*-ME-" * 4}, 4),  # Nemotron-H
+        ({"layers_block_type": ["mamba", "moe", "attention", "mlp"] * 8, "num_hidden_layers": None}, 8),
+        ({"layers_block_type": ["mamba", "hybrid"] * 16, "attention_head_dim": 256}, 2 * 16),  # Zamba2
+        ({"full_attention_interval": 5}, 6),  # Qwen3-Next
+        ({"attn_layer_indices": [9, 18, 27]}, 3),  # Bamba
+        ({"full_attn_idxs": [2, 5]}, 2),  # LFM2
+        ({"linear_attn_config": {"full_attn_layers": [4, 8]}}, 2),  # Kimi Linear
+        ({"attn_type_list": [0, 0, 0, 1] * 8}, 8),  # MiniMax
+        ({"block_types": ["recurrent", "recurrent", "attention"]}, 10),  # RecurrentGemma
+    ],
+)
+def test_only_the_attention_layers_of_a_hybrid_count(tmp_path, hybrid, layers):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA | hybrid))
+    assert bytes_per_token(str(tmp_path), 2) == layers * 4096
 
 
 @pytest.mark.slow
