@@ -121,6 +121,7 @@ class Pool:
     def close(self) -> None:
         with self._lock:
             self._transfers, self._closed = None, True
+            vars(self).pop("_share", None)  # Its section holds the tensors.
             self._cleanup.close()
 
     def __enter__(self) -> Self:

@@ -7,9 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from kvpool import Pool
 from kvpool.errors import ConfigError, KVPoolError
+from tests.engine.harness import wait_until
 from tests.local.server import node_server
 
 TOKENS = list(range(200))
@@ -137,3 +139,15 @@ def test_calls_out_of_order_and_bad_tensors_are_refused(settings):
             pool.register(list(cache()), model="m")
     with pytest.raises(KVPoolError, match="closed"):
         pool.save(TOKENS, range(12))
+
+
+@pytest.mark.parametrize("backend", ["local", "disk"])
+def test_a_closed_pool_lets_go_of_its_tensors(settings, tmp_path, backend):
+    pages = cache()
+    memory = StorageWeakRef(pages.untyped_storage())
+    with registered(settings | {"backend": backend, "disk": {"path": str(tmp_path)}}, pages) as pool:
+        assert pool.save(TOKENS, range(12)) == pool.load(TOKENS, range(12, 24)) == 192
+        del pages
+        assert not memory.expired()
+    wait_until(memory.expired, "the tensors to be freed", timeout=5)
+    pool.close()
