@@ -1,6 +1,7 @@
 """The facts of an engine that decide its KV bytes. vLLM's block hashes cover the request's own."""
 
 import os
+import socket
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,13 @@ from kvpool.checkpoint import INDEX, content_digest, indexed_files
 from kvpool.config import Settings
 from kvpool.connector.geometry import Geometry
 from kvpool.connector.messages import SectionFacts
-from kvpool.connector.startup import engine_generation
+from kvpool.connector.startup import callers, engine_generation
 from kvpool.log import Log
 from kvpool.namespace import Namespace, digest
 
 log = Log(__name__)
 
+_NOTE = "_kvpool_weights"
 _SAFETENSORS = ("*.safetensors",)
 _OTHER_WEIGHTS = ("*.bin", "*.pt", "*.pth", "*.gguf")
 _BESIDE_WEIGHTS = ("*processor_config.json", "*quant*config.json", "*.py")
@@ -47,6 +49,25 @@ _MEDIA_SETTINGS = (
     "video_pruning_rate",
     "video_pruning_method",
 )
+
+
+def note_weights() -> None:
+    """Stats the weights of the engine whose configuration is being built, before any worker loads them.
+
+    They are hashed only after the load. The note travels to the scheduler in the configuration, and is
+    compared with no clock. A download needs none: its commit is pinned.
+    """
+    for config in callers(lambda caller: isinstance(caller, VllmConfig)):
+        models = [(config.model_config, config.load_config)]
+        if speculation := config.speculative_config:
+            models.append(
+                (speculation.draft_model_config, speculation.draft_load_config or config.load_config)
+            )
+        for model, load in models:
+            if model and _NOTE not in vars(model) and load.load_format in _FILE_LOADERS:
+                name = model.model_weights or model.model
+                if os.path.exists(name):
+                    vars(model)[_NOTE] = {(socket.gethostname(), name): _stamps(name, load)}
 
 
 def model_namespace(config: VllmConfig, settings: Settings) -> Namespace:
@@ -137,10 +158,13 @@ def _with_weights(
     if load.load_format == "dummy":
         log.info("The weights are random, so kvpool shares this engine's KV with no other.")
         return base.private("dummy weights")
+    name = model.model_weights or model.model
+    # The branch may have moved since vLLM resolved it.
+    revision = getattr(model.revision, "resolved", model.revision) if name == model.model else model.revision
     try:
         if load.load_format not in _FILE_LOADERS:
             raise ValueError(f"they come through the {load.load_format} loader")
-        weights = content_digest(weight_files(model.model_weights or model.model, model.revision, load))
+        weights = content_digest(weight_files(name, revision, load))
     except (OSError, ValueError, KeyError) as error:
         if not settings.weights_id:
             log.warning(
@@ -150,7 +174,29 @@ def _with_weights(
             )
             return base.private("unreadable weights")
         weights = f"named {settings.weights_id}"
+    # On another host, the same path may be another copy.
+    noted = vars(model).get(_NOTE, {}).get((socket.gethostname(), name))
+    if noted is not None and noted != _stamps(name, load):
+        log.warning(
+            "The files in %s changed while this engine started, so kvpool cannot tell which weights it "
+            "loaded and shares this engine's KV with no other. To share it, restart the engine.",
+            name,
+        )
+        return base.private("changed weights")
     return Namespace({**base.facts, fact: weights}, base.model)
+
+
+def _stamps(name: str, load: LoadConfig) -> list[tuple[str, int, int]]:
+    """Without inodes, which some mounts invent, or ctimes, which a `chmod` or a hard link moves."""
+    stamps = []
+    try:
+        for path in weight_files(name, None, load):
+            with path.open("rb") as file:  # Opening it makes NFS ask the server.
+                stat = os.fstat(file.fileno())
+            stamps.append((str(path.resolve()), stat.st_size, stat.st_mtime_ns))
+    except (OSError, ValueError, KeyError):
+        return []
+    return stamps
 
 
 def _architecture(model: ModelConfig) -> list[Any]:

@@ -23,6 +23,7 @@ from vllm.v1.request import Request
 
 from kvpool.config import Settings
 from kvpool.connector.caches import Caches
+from kvpool.connector.identity import note_weights
 from kvpool.connector.messages import Handshake, Reports, StepJobs
 from kvpool.connector.metrics import PoolPromMetrics, PoolStats
 from kvpool.connector.plan import is_direct, plan_for
@@ -102,6 +103,7 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: KVTransferConfig) -> KVCacheAccess:
+        note_weights()  # The one hook that vLLM always calls before the weights are loaded.
         direct = is_direct(_settings(kv_transfer_config.kv_connector_extra_config))
         return KVCacheAccess.REGISTERS if direct else KVCacheAccess.IN_PROCESS
 

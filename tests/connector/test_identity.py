@@ -2,12 +2,15 @@
 
 import json
 import os
+import pickle
 import shutil
 import time
 
 import numpy as np
 import pytest
+from huggingface_hub import ResolvedRevision
 from safetensors.numpy import save_file
+from vllm.config import KVTransferConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
@@ -122,6 +125,74 @@ def test_unreadable_weights_are_shared_only_under_a_name(model):
     assert differences(namespace(model), namespace(model)) == {"private"}
     first, same, other = (namespace(model, {"weights_id": name}) for name in ("v1", "v1", "v2"))
     assert (differences(first, same), differences(first, other)) == (set(), {"weights"})
+
+
+def starting(model, **arguments):
+    """The configuration of an engine that is about to load, as its scheduler's process receives it."""
+    transfer = KVTransferConfig(kv_connector="KVPoolConnector", kv_role="kv_both")
+    return pickle.loads(pickle.dumps(config_of(model, kv_transfer_config=transfer, **arguments)))
+
+
+def loaded(config, **settings):
+    return engine_namespace(
+        config, Settings.of(settings), Geometry(64, 16, 0, {0: Group(16, 4, None, False)})
+    )
+
+
+@pytest.mark.parametrize("change", ["overwritten", "repointed", "swapped", "removed"])
+def test_weights_that_change_while_an_engine_starts_are_private(model, tmp_path, change):
+    write_weights(newer := shutil.copytree(model, tmp_path / "newer"), 2)
+    (latest := tmp_path / "latest").symlink_to(model)
+    os.utime(model / "model.safetensors", (1, 1))  # File times move in ticks.
+    config = starting(latest)
+    if change == "overwritten":
+        write_weights(model, 2)
+    elif change == "repointed":
+        latest.unlink()
+        latest.symlink_to(newer)
+    elif change == "swapped":
+        model.rename(tmp_path / "older")
+        newer.rename(model)
+    else:
+        (model / "model.safetensors").unlink()
+    assert loaded(config, weights_id="v1").facts["private"].startswith("changed weights")
+
+
+def test_a_drafter_that_changes_while_an_engine_starts_is_private(model, tmp_path):
+    draft = shutil.copytree(model, tmp_path / "draft")
+    os.utime(draft / "model.safetensors", (1, 1))
+    speculation = {"method": "draft_model", "model": str(draft), "num_speculative_tokens": 2}
+    config = starting(model, speculative_config=speculation)
+    assert "private" not in loaded(config).facts
+    write_weights(draft, 2)
+    assert "private" in loaded(config).facts
+
+
+def test_what_leaves_the_weights_alone_while_an_engine_starts_keeps_it_sharing(model, tmp_path):
+    file = model / "model.safetensors"
+    os.utime(file, (time.time() + 3600,) * 2)  # A file server whose clock is ahead.
+    config = starting(model)
+    file.chmod(0o444)
+    os.link(file, tmp_path / "backup")
+    (model / "train.log").touch()
+    assert not differences(loaded(config), namespace(model))
+
+
+def test_a_scheduler_on_another_host_may_have_its_own_copy(model, monkeypatch):
+    config = starting(model)
+    os.utime(model / "model.safetensors", (1, 1))
+    monkeypatch.setattr("socket.gethostname", lambda: "another")
+    assert "private" not in loaded(config).facts
+
+
+def test_a_download_is_known_by_the_commit_that_was_loaded_though_its_branch_moves(model, tmp_path):
+    config, repository = config_of(model, download_dir=str(tmp_path)), tmp_path / "models--org--name"
+    config.model_config.model, config.model_config.revision = "org/name", ResolvedRevision("a" * 40)
+    shutil.copytree(model, repository / "snapshots" / ("a" * 40))
+    write_weights(shutil.copytree(model, repository / "snapshots" / ("b" * 40)), 2)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text("b" * 40)
+    assert not differences(loaded(config), namespace(model))
 
 
 def test_a_digest_holds_no_address():
