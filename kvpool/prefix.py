@@ -34,6 +34,8 @@ class Found:
     """By group and chunk: 0 if any of its objects is absent, else the farthest tier of one, plus 1."""
     head_stored: bool
     """Whether the chunks before `first` appear to be in the store too."""
+    tier_names: Sequence[str]
+    """As they were at the lookup: a node server can come back with other tiers."""
 
     def longest(self, start: int, limit: int) -> int:
         """The last boundary in `start..limit` that can be reached from `start`."""
@@ -45,10 +47,11 @@ class Found:
             valid = valid[: len(present)] & (run >= np.minimum(ends, need.window or len(present)))
         return start + int(np.flatnonzero(valid)[-1]) + 1 if valid.any() else start
 
-    def tier(self, start: int, end: int) -> int:
+    def tier(self, start: int, end: int) -> str:
         """The farthest tier that a load from `start` to `end` reads."""
         spans = ((group, need.chunks(start, end)) for group, need in self.needs.items())
-        return max(int(self.tiers[g][s.start - self.first : s.stop - self.first].max()) for g, s in spans) - 1
+        farthest = max(self.tiers[g][s.start - self.first : s.stop - self.first].max() for g, s in spans)
+        return self.tier_names[:farthest][-1]
 
     def absent(self, group: int, chunks: range) -> list[int]:
         """Those of these chunks that the lookup did not see."""
@@ -70,4 +73,4 @@ def look_up(
         own = table[:, column : column + len(need.parts)]
         tiers[group] = np.where(own.all(axis=1), own.max(axis=1), 0).astype(np.uint8)
         column += len(need.parts)
-    return Found(needs, first, tiers, bool(answer[: len(probes)].all()))
+    return Found(needs, first, tiers, bool(answer[: len(probes)].all()), store.tiers)

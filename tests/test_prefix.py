@@ -21,7 +21,8 @@ FIRST, CHUNKS = 2, 8
 )
 def test_a_hit_is_the_longest_length_that_every_group_can_supply(groups, start, limit):
     needs = {number: Need([], window) for number, (window, _) in enumerate(groups)}
-    found = Found(needs, FIRST, {n: np.array(tiers, np.uint8) for n, (_, tiers) in enumerate(groups)}, True)
+    table = {number: np.array(tiers, np.uint8) for number, (_, tiers) in enumerate(groups)}
+    found = Found(needs, FIRST, table, True, ("near", "far"))  # The third has gone since it answered.
 
     def read(end):
         return [
@@ -34,4 +35,4 @@ def test_a_hit_is_the_longest_length_that_every_group_can_supply(groups, start, 
     ends = [end for end in range(start + 1, min(limit, FIRST + CHUNKS) + 1) if all(read(end))]
     assert found.longest(start, limit) == max(ends, default=start)
     if ends:
-        assert found.tier(start, ends[-1]) == max(read(ends[-1])) - 1
+        assert found.tier(start, ends[-1]) == ("near" if max(read(ends[-1])) == 1 else "far")

@@ -18,7 +18,6 @@ class Context:
     stats: Stats
     ledger: Ledger
     adapters: Adapters
-    tiers: Sequence[str]
     jobs: StepJobs = field(default_factory=StepJobs)
     """What the next step will carry to the workers."""
     namespace: Namespace | None = None

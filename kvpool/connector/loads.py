@@ -79,8 +79,8 @@ class Loads:
             end, attempt.miss = lookup.found.longest(start, fits), "not_held"
         if end == start:
             return True
-        tier = self._context.tiers[lookup.found.tier(start, end)]
-        return self._offer(tracked, attempt, Offer(local_tokens, start, end, tier), now)
+        offer = Offer(local_tokens, start, end, lookup.found.tier(start, end))
+        return self._offer(tracked, attempt, offer, now)
 
     def admit(
         self, tracked: Tracked, attempt: Attempt, tables: Sequence[Sequence[KVCacheBlock]], tokens: int

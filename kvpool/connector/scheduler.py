@@ -53,9 +53,7 @@ class Scheduler:
         self.store = open_store(
             Client(plan.settings, Role.LOOKUP, stats, ranks=config.parallel_config.world_size)
         )
-        self.context = Context(
-            plan, stats, Ledger(config.parallel_config.world_size), adapters, self.store.tiers
-        )
+        self.context = Context(plan, stats, Ledger(config.parallel_config.world_size), adapters)
         self.lookups = Lookups(self.store, plan.geometry, adapters, stats)
         self._recorder = Recorder(self.store, self.lookups.lane.submit)
         self.loads = Loads(self.context, self.lookups)

@@ -12,6 +12,7 @@ from kvpool.backend import Backend, Read
 from kvpool.connector import KVPoolConnector
 from kvpool.errors import KVPoolError
 from kvpool.keys import CHUNK
+from tests.local.server import node_server
 from tests.rig import Engine, Setup, pool, prompt
 from tests.simulation.world import Device, Injected, simulated
 
@@ -287,3 +288,15 @@ def test_a_store_that_raises_or_never_answers_is_a_miss_and_hits_resume_after_it
             Moody.wake.set()
         assert (result.finish, result.external) == ("length", 0)
         engine.run(lambda: engine.generate(TOKENS).external == 64)
+
+
+def test_an_engine_that_started_before_its_node_server_hits_in_a_tier_that_it_never_heard_of(tmp_path):
+    local, patient = {"tiers": ["disk"], "tier_wait": 30}, {"timeout": 60, "lookup_timeout": 60}
+    with node_server(local=local, disk={"path": str(tmp_path)}, timeout=60) as node:
+        connector = pool(local={"socket": str(node.socket)}, **patient)
+        with Engine(Setup(), connector) as engine:
+            engine.generate(TOKENS)
+        node.stop()
+        with Engine(Setup(), connector) as engine:
+            node.start()
+            assert engine.generate(TOKENS).external == engine.counters["hit_tokens", "disk"] == 64
