@@ -79,8 +79,8 @@ class Transfers:
         run, device = self._start_load(job), self._rank.device
         fence, held = None, []
         with run.guard():
-            fence = device.fence()
             held = [] if job.hold is None else self._take_held(job, run)
+            fence = device.fence()
 
         def plan() -> list[Task]:
             if job.hold is not None:

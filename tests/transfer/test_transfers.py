@@ -233,6 +233,16 @@ def held(reader, stems):
     return Load(2, placed(stems, 1), hold=1)
 
 
+@pytest.mark.parametrize("call", ["fence", "scatter"])
+def test_a_load_that_fails_gives_its_held_bytes_back(rank, saved, call):
+    reader = rank()
+    load = held(reader, saved[0])
+    reader.device.before[call] = fail(RuntimeError())
+    reader.transfers.load(load)
+    assert reader.reports() == [(2, False)]
+    assert reader.transfers.idle and not reader.loans_out()
+
+
 def test_held_bytes_load_after_their_server_has_died():
     with node_server() as server:
         both, stems = Rank(server.open()), new_stems(8)
