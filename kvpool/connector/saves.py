@@ -193,6 +193,7 @@ class Saves:
             return
         stats.count("saved_tokens", tokens)
         stats.observe("save_seconds", report.seconds)
-        if self._on_saved:
+        if self._on_saved and (namespace := self._context.namespace):
             for request, chunks in draft.prompts:
-                self._on_saved(request, chunks)
+                if next(iter(chunks.values())).startswith(namespace.id):  # A reset may have come between.
+                    self._on_saved(request, chunks)

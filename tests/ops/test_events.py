@@ -125,3 +125,15 @@ def test_a_reset_withdraws_everything(router):
     assert router.blocks("CPU")
     assert router.engine.call("reset_prefix_cache", reset_connector=True)
     assert router.blocks("CPU") == {}
+
+
+def test_a_save_that_ends_after_a_reset_is_not_announced(router, tmp_path):
+    engine, tokens, gate = router.engine, prompt(129, seed=8), tmp_path / "gate"
+    engine.call("collective_rpc", gate_a_commit, args=(gate,))
+    engine.generate(tokens, max_tokens=1)
+    engine.in_scheduler(lambda scheduler: scheduler.connector.reset_cache())
+    saved = engine.metric("vllm:kvpool_saved_tokens")
+    gate.touch()
+    engine.drain()
+    assert router.of(tokens, "CPU") == {}
+    assert engine.metric("vllm:kvpool_saved_tokens") == saved + 128
