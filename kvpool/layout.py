@@ -5,7 +5,7 @@ and within a block row after row. In canonical form a shard is a KV head and a r
 In opaque form a rank's whole page is the one shard, and the rows are its contiguous runs in memory order.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -94,6 +94,12 @@ class Section:
             for row in range(view.shape[3])
         ]
         return np.array(table, np.int64).T
+
+
+def allocations(sections: Iterable[Section]) -> list[tuple[int, int]]:
+    """Address and length of each allocation that the sections lie in."""
+    views = (region.view for section in sections for layer in section.layers for region in layer.regions)
+    return sorted({(view.untyped_storage().data_ptr(), view.untyped_storage().nbytes()) for view in views})
 
 
 def canonical_layer(name: str, tensors: Sequence[torch.Tensor], num_blocks: int) -> Layer:

@@ -90,7 +90,6 @@ class Client:
     """How much it may keep on loan for a long time, besides the loans of transfers under way."""
     device: str = "cpu"
     """The torch device of its KV cache, such as `npu:3`."""
-    local_rank: int = 0
     ranks: int = 1
     """How many workers its engine has."""
     start_server: bool = True

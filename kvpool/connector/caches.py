@@ -53,12 +53,6 @@ def translate(
     return shares, facts
 
 
-def allocations(shares: Sequence[Share]) -> list[tuple[int, int]]:
-    """Address and length of each allocation that the sections lie in."""
-    views = (region.view for share in shares for layer in share.section.layers for region in layer.regions)
-    return sorted({(view.untyped_storage().data_ptr(), view.untyped_storage().nbytes()) for view in views})
-
-
 def _distinct(specs: Mapping[str, object], caches: Caches) -> dict[str, list[torch.Tensor]]:
     """The group's layers in the model's order, without those that only alias an earlier one's cache."""
     layers, seen = {}, set()

@@ -12,13 +12,14 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransfe
 from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from kvpool.connector.caches import Caches, allocations, translate
+from kvpool.connector.caches import Caches, translate
 from kvpool.connector.fingerprint import fingerprint
 from kvpool.connector.messages import Handshake, Reports, StepJobs
 from kvpool.connector.plan import Plan
 from kvpool.connector.sharding import Sharding
 from kvpool.device import open_device
 from kvpool.errors import KVPoolError, UnsupportedError
+from kvpool.layout import allocations
 from kvpool.stats import Stats
 from kvpool.store import Client, DirectStore, Role, open_store
 from kvpool.transfer import Report, Transfers
@@ -57,7 +58,6 @@ class Worker:
             stats,
             hold_bytes=settings.hold_memory if plan.holds else 0,
             device=str(device),
-            local_rank=self._rank % parallel.local_world_size if device.index is None else device.index,
             ranks=parallel.world_size,
         )
         self.store = open_store(client)
@@ -80,7 +80,7 @@ class Worker:
     def expose(self, exposed: bool) -> None:
         """Lets a store that moves the pages itself reach the cache, or stops it before a sleep."""
         if isinstance(self.store, DirectStore):
-            self.store.register(allocations(self._shares) if exposed else [])
+            self.store.register(allocations(share.section for share in self._shares) if exposed else [])
 
     def begin_step(self, jobs: StepJobs) -> None:
         """vLLM has queued the zeroing of new blocks by now, and not yet the forward pass."""

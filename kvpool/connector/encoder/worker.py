@@ -53,7 +53,6 @@ class Worker:
             worker_role(config, settings),
             stats,
             device=str(self._device),
-            local_rank=rank % parallel.local_world_size if index is None else index,
             ranks=parallel.world_size,
         )
         self.store = open_store(client)
