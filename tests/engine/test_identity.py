@@ -13,17 +13,13 @@ TOKENS = prompt(200)
 LORA = {"enable_lora": True, "max_lora_rank": 8}
 TRAINER = """
 import os
-from torch.nn.modules.module import register_module_forward_hook
+from vllm.v1.core.sched.scheduler import Scheduler
 
-class Trainer:
-    pass
-
-def publish(*_):  # The first forward pass is a warm-up, after the load.
-    hook.remove()
-    os.remove({link!r})
-    os.symlink({target!r}, {link!r})
-
-hook = register_module_forward_hook(publish)
+class Late(Scheduler):
+    def __init__(self, *arguments, **keywords):  # The workers have loaded by now.
+        os.remove({link!r})
+        os.symlink({target!r}, {link!r})
+        super().__init__(*arguments, **keywords)
 """
 
 
@@ -51,9 +47,9 @@ def test_a_copy_of_the_checkpoint_hits_and_other_weights_at_its_path_miss(neighb
 def test_an_engine_whose_checkpoint_is_replaced_after_the_load_shares_nothing(neighbour, tmp_path):
     older = checkpoint("llama", seed=1)
     (latest := tmp_path / "latest").symlink_to(older)
-    worker = {"worker_extension_cls": "trainer.Trainer", "env": {"PYTHONPATH": tmp_path}}
+    trainer = {"scheduler_cls": "trainer.Late", "env": {"PYTHONPATH": tmp_path}}
     (tmp_path / "trainer.py").write_text(TRAINER.format(link=str(latest), target=str(checkpoint("llama"))))
-    with Engine(latest, kv_transfer_config=connector(), **worker) as engine:
+    with Engine(latest, kv_transfer_config=connector(), **trainer) as engine:
         check(engine.generate(TOKENS), 0, TOKENS, older)
     assert "changed while this engine started" in engine.log
 
