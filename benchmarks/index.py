@@ -16,9 +16,8 @@ import numpy as np
 import psutil
 
 from benchmarks.figures import duration, in_turns, note, report, require
-from kvpool.keys import CHUNK, CHUNK_BYTES, KEY_BYTES, PARENT, PARENT_BYTES, Key, make_part
+from kvpool.keys import CHUNK, CHUNK_BYTES, KEY_BYTES, PARENT, PARENT_BYTES, Key, make_part, split_keys
 from kvpool.store import Role, Store
-from kvpool_eviction.policy import split_keys
 from tests.local.server import node_server
 
 OBJECT_BYTES = 64

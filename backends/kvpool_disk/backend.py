@@ -19,11 +19,11 @@ from pydantic import Field, field_validator
 from kvpool.backend import Backend, PathText, Read
 from kvpool.config import Section, Size, format_size
 from kvpool.errors import ConfigError, StoreError
-from kvpool.keys import FORMAT_VERSION, NAMESPACE, NAMESPACE_BYTES, Key
+from kvpool.keys import FORMAT_VERSION, NAMESPACE, NAMESPACE_BYTES, STEM, Key
 from kvpool.log import Log
 from kvpool.store import Client, Role, StoreInfo
 from kvpool_disk.journal import Event
-from kvpool_disk.ledger import STEM, BusyError, Ledger
+from kvpool_disk.ledger import BusyError, Ledger
 
 FULL = (errno.ENOSPC, errno.EDQUOT)
 DRAFT_SECONDS = 60.0
