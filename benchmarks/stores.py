@@ -8,6 +8,7 @@ Valkey and disk: verified objects in host memory, against a socket that drains t
 against a sequential read of one file.
 """
 
+import mmap
 import os
 import socket
 import tempfile
@@ -170,22 +171,25 @@ def disk(size, rounds):
         _, read = _fill(store, size)
         flat = Path(directory, "flat")
         flat.write_bytes(np.random.SFC64(0).random_raw(size // 8))
-        buffer = np.ones(8 * MIB, np.uint8)
+        buffer = mmap.mmap(-1, 8 * MIB)  # On a page: some processors fill others at a seventh of the speed.
 
         def raw():
             with flat.open("rb", buffering=0) as file:
                 while file.readinto(buffer):
                     pass
 
-        def cold(work):
+        def measure(work, cached):
             for path in filter(Path.is_file, Path(directory).rglob("*")):
-                with path.open("rb") as file:
+                with path.open("rb", buffering=0) as file:
                     os.fsync(file.fileno())
-                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                    while cached and file.readinto(buffer):
+                        pass
+                    if not cached:
+                        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             return timed(work)
 
-        for name, measure in (("from the device", cold), ("from the page cache", timed)):
-            pairs = [(measure(read), measure(raw)) for _ in range(rounds + 1)]
+        for name, cached in (("from the device", False), ("from the page cache", True)):
+            pairs = [(measure(read, cached), measure(raw, cached)) for _ in range(rounds + 1)]
             compare("disk read, against one file", name, *zip(*pairs, strict=True), 0.7)
 
 

@@ -21,7 +21,7 @@ from kvpool.config import Settings, load_settings
 from kvpool.device import open_device
 from kvpool.errors import ConfigError, KVPoolError, StoreError
 from kvpool.keys import Stem, make_part, make_stems
-from kvpool.layout import Section, canonical_layer, opaque_layer
+from kvpool.layout import Section, allocations, canonical_layer, opaque_layer
 from kvpool.log import Log
 from kvpool.namespace import Namespace, digest
 from kvpool.prefix import Need, look_up
@@ -158,8 +158,7 @@ class Pool:
         device = open_device([section])
         self._cleanup.callback(device.close)
         if isinstance(self.store, DirectStore):
-            storages = (tensor.untyped_storage() for layer in caches for tensor in layer)
-            self.store.register(sorted({(storage.data_ptr(), storage.nbytes()) for storage in storages}))
+            self.store.register(allocations([section]))
         self._transfers = Transfers(self.store, device, [self._share], self.settings, self._stats)
         self._cleanup.callback(self._transfers.close)
         self._recorder = Recorder(self.store, lambda task: task())

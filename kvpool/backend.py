@@ -81,10 +81,10 @@ class Backend(ABC):
         """Removes the keys that start with `namespace`, and returns how many there were."""
         raise UnsupportedError(f"The {self.name} store cannot remove a whole namespace.")
 
-    def register(self, memory: memoryview, descriptor: int, offset: int) -> None:  # noqa: B027
+    def register(self, memory: memoryview, descriptor: int) -> None:  # noqa: B027
         """Names, before the first `connect`, the memory that every buffer lies in.
 
-        Another process can map it from `offset` in the file `descriptor`.
+        It is all of the file `descriptor`, which another process can map.
         """
 
     def connect(self) -> None:  # noqa: B027

@@ -22,6 +22,7 @@ from kvpool.errors import ConfigError, StoreError
 from kvpool.keys import FORMAT_VERSION, NAMESPACE, NAMESPACE_BYTES, STEM, Key
 from kvpool.log import Log
 from kvpool.store import Client, Role, StoreInfo
+from kvpool_disk import files
 from kvpool_disk.journal import Event
 from kvpool_disk.ledger import BusyError, Ledger
 
@@ -40,6 +41,11 @@ class DiskSettings(Section):
     )
     capacity: Annotated[Size, Field(ge=2**20)] = Field(
         100 * 2**30, description="The limit for the whole directory, however many processes use it."
+    )
+
+    direct_reads: bool | None = Field(
+        None,
+        description="Read uncached files past the page cache. Unset: unless the engine has several ranks.",
     )
 
     @field_validator("path")
@@ -65,6 +71,8 @@ class DiskBackend(Backend):
         self._objects, self._drafts = f"{self._root}/objects", f"{self._root}/drafts"
         self._ledger = Ledger(self._root, self.settings.capacity)
         self._patience = client.settings.timeout / 4
+        # Ranks that hold the same heads read the same files, which the page cache then reads only once.
+        self._direct = client.ranks == 1 if self.settings.direct_reads is None else self.settings.direct_reads
         self._place: str | None = None
         self._swept = self._noted = 0.0
         self._reads: deque[Sequence[Key]] = deque(maxlen=256)
@@ -79,11 +87,13 @@ class DiskBackend(Backend):
             self._ledger.stored([])  # The long first reading, before the lock.
         if first:
             self._ledger.take_removed()  # Those went before this client's time.
-        files = set(self._scan())
+        present = set(self._scan())
         with suppress(BusyError), self._ledger.changing(self._patience):
             known = self._ledger.objects()
-            self._forget([key for key, stored in known.items() if stored and key not in files])
-            ages = {key: age for key in files if not known.get(key) and (age := _modified(self._path(key)))}
+            self._forget([key for key, stored in known.items() if stored and key not in present])
+            ages = {
+                key: age for key in present if not known.get(key) and (age := files.modified(self._path(key)))
+            }
             for key in sorted(ages, key=ages.__getitem__):
                 self._ledger.record(Event.STORED, [key])
             if self.client.role is Role.WORKER:  # A command that only looks must not shrink the pool.
@@ -116,10 +126,7 @@ class DiskBackend(Backend):
         return [False] * len(keys)
 
     def get(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[Read]:
-        paths = list(map(self._path, keys))
-        for path in paths:
-            _read_ahead(path)
-        outcomes = [_read(path, buffer) for path, buffer in zip(paths, buffers, strict=True)]
+        outcomes = files.read_all(list(map(self._path, keys)), buffers, self._direct)
         pairs = list(zip(keys, outcomes, strict=True))
         chunks = {key[STEM]: key for key, outcome in reversed(pairs) if outcome is Read.FILLED}
         self._reads.append(list(reversed(chunks.values())))
@@ -130,7 +137,7 @@ class DiskBackend(Backend):
 
     def remove(self, keys: Sequence[Key]) -> None:
         for key in keys:
-            _unlink(self._path(key))
+            files.unlink(self._path(key))
         self._note(keys, self._patience)
 
     def clear(self, namespace: bytes) -> int:
@@ -173,7 +180,7 @@ class DiskBackend(Backend):
             for key, buffer in zip(keys, buffers, strict=True):
                 if key in self._ledger:
                     drafts[key] = f"{stem}-{len(drafts)}"
-                    _write(drafts[key], buffer)
+                    files.write(drafts[key], buffer)
             with self._ledger.changing(self._patience):
                 kept = [key for key in drafts if key in self._ledger]  # The others were evicted meanwhile.
                 for namespace in {key[NAMESPACE] for key in kept}:
@@ -184,12 +191,12 @@ class DiskBackend(Backend):
                 self._ledger.record(Event.STORED, kept)
         finally:
             for draft in drafts.values():
-                _unlink(draft)
+                files.unlink(draft)
         return list(map(set(kept).__contains__, keys))
 
     def _drop(self, keys: Sequence[Key]) -> None:
         for key in keys:
-            _unlink(self._path(key))
+            files.unlink(self._path(key))
         self._ledger.record(Event.DROPPED, keys)
         self._remove_empty_directories(keys)
 
@@ -231,8 +238,8 @@ class DiskBackend(Backend):
         if time.time() - self._swept > DRAFT_SECONDS:
             self._swept = time.time()
             for path in Path(self._drafts).iterdir():
-                if _modified(str(path)) < self._swept - DRAFT_SECONDS:
-                    _unlink(str(path))
+                if files.modified(str(path)) < self._swept - DRAFT_SECONDS:
+                    files.unlink(str(path))
 
     def _identity(self) -> str:
         path = self._root / "id"
@@ -242,54 +249,3 @@ class DiskBackend(Backend):
                     path.with_suffix(".new").write_text(os.urandom(16).hex())
                     path.with_suffix(".new").replace(path)
         return path.read_bytes()[:32].decode(errors="replace")
-
-
-def _write(path: str, buffer: memoryview) -> None:
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-    try:
-        while buffer:
-            buffer = buffer[os.write(descriptor, buffer) :]
-    finally:
-        os.close(descriptor)
-
-
-def _read_ahead(path: str) -> None:
-    """Has the device work on a whole batch at once. Whatever is wrong with the file, its read will tell."""
-    with suppress(OSError):
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_WILLNEED)
-        finally:
-            os.close(descriptor)
-
-
-def _read(path: str, buffer: memoryview) -> Read:
-    try:
-        descriptor = os.open(path, os.O_RDONLY)
-    except (FileNotFoundError, NotADirectoryError):
-        return Read.ABSENT
-    except OSError as error:
-        if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EACCES):
-            raise  # The trouble is this process's, and no reason to remove the object.
-        return Read.FAILED
-    try:
-        beyond = bytearray(1)
-        while (count := os.readv(descriptor, [buffer, beyond])) and count < len(buffer):
-            buffer = buffer[count:]
-        return Read.FILLED if count == len(buffer) else Read.WRONG_LENGTH
-    except OSError:
-        return Read.FAILED
-    finally:
-        os.close(descriptor)
-
-
-def _modified(path: str) -> float:
-    try:
-        return os.stat(path).st_mtime
-    except FileNotFoundError:
-        return 0
-
-
-def _unlink(path: str) -> None:
-    with suppress(FileNotFoundError):
-        os.unlink(path)

@@ -16,11 +16,11 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from kvpool import pages
 from kvpool.errors import StoreError
 from kvpool.keys import Key
 from kvpool.stats import Stats
 from kvpool.store import Arena, Loan
-from kvpool_local import memory
 from kvpool_local.channel import Channel, LateError
 from kvpool_local.protocol import Hello, Op
 
@@ -38,7 +38,7 @@ class Attachment:
             if self._control.arena_fd is None:
                 raise OSError("no descriptor came with its answer")
             huge = self.welcome.settings.get("local", {}).get("huge_pages") == "auto"
-            self.arena = Arena(memory.map_file(self._control.arena_fd, huge)[: self.welcome.capacity])
+            self.arena = Arena(pages.map_file(self._control.arena_fd, huge)[: self.welcome.capacity])
         except (OSError, ValueError) as error:
             self._control.close()
             raise StoreError(f"Cannot map the memory of the node server at {path}: {error}.") from None
@@ -80,7 +80,7 @@ class Attachment:
         return news
 
     def _warm_up(self, prefault: bool) -> Op:
-        for _ in memory.populate(self.arena.memory, allocate=False) if prefault else ():
+        for _ in pages.populate(self.arena.memory, allocate=False) if prefault else ():
             if self._control.has_news() and self._take_news() == Op.STOPPING:
                 return Op.STOPPING
         self.warm.set()

@@ -17,6 +17,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
+from kvpool import pages
 from kvpool.config import Settings, format_size
 from kvpool.log import Log
 from kvpool_local import endpoint, memory, metrics
@@ -158,8 +159,8 @@ class Server:
     def _populate(self, loop: asyncio.AbstractEventLoop) -> None:
         # A collapsed page lies where its first small page did, which would undo a NUMA placement.
         if self._local.huge_pages == "auto" and not self._huge_pages and not self._local.numa:
-            self._huge_pages = memory.collapse(self._memory)
-        for _ in memory.populate(self._memory, allocate=True):
+            self._huge_pages = pages.collapse(self._memory)
+        for _ in pages.populate(self._memory, allocate=True):
             pass
         with suppress(RuntimeError):  # The start failed, and the loop is closed.
             loop.call_soon_threadsafe(self._warmed)

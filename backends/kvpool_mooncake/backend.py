@@ -86,9 +86,9 @@ class MooncakeBackend(Backend):
 
         return DirectMooncakeStore(cls(client))
 
-    def register(self, memory: memoryview, descriptor: int, offset: int) -> None:
+    def register(self, memory: memoryview, descriptor: int) -> None:
         self._staging = _address(memory), len(memory)
-        self._staging_file = os.dup(descriptor), offset
+        self._staging_file = os.dup(descriptor)
 
     def connect(self) -> None:
         settings = self.settings
@@ -126,7 +126,7 @@ class MooncakeBackend(Backend):
             self._lender.stop()
         if self.resident:
             self.resident.close()
-        for descriptor in (*self._claims, self._staging_file[0]):
+        for descriptor in (*self._claims, self._staging_file):
             os.close(descriptor)
 
     def call(self, method: str, *arguments: Any) -> Any:
@@ -205,13 +205,12 @@ class MooncakeBackend(Backend):
             {} if setup["metadata_server"] == "P2PHANDSHAKE" or ":" in host else {"MC_TCP_BIND_ADDRESS": host}
         )
         environment = options.tuning(self._timeout) | bound | dict(os.environ)
-        process = ClientProcess(environment, (*self._claims, self._staging_file[0]))
+        process = ClientProcess(environment, (*self._claims, self._staging_file))
         timeout = START_SECONDS + START_SECONDS_PER_GIB * setup["global_segment_size"] / 2**30
         try:
             process.name = process.call("start", setup, placement, PATIENCE, timeout=timeout)
             if setup["protocol"] != "rpc_only":
-                address, size = self._staging
-                process.shift = process.call("attach", *self._staging_file, size, timeout=timeout) - address
+                process.shift = process.call("attach", self._staging_file, timeout=timeout) - self._staging[0]
         except StoreError as error:
             process.kill()
             raise StoreError("; ".join([str(error), *process.errors()])) from None

@@ -1,11 +1,9 @@
 """One Mooncake client, made safe to call. Run as a script, it serves those calls to its parent process.
 
 Any thread may call a session; `close` waits for them, because Mooncake crashes when a closed client is used.
-This file imports nothing of kvpool, so that the process starts fast and stays small.
+This file imports next to nothing of kvpool, so that the process starts fast and stays small.
 """
 
-import ctypes
-import mmap
 import os
 import signal
 import socket
@@ -18,6 +16,8 @@ from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from multiprocessing.connection import Connection
 from typing import Any
+
+from kvpool.pages import map_file
 
 NO_SPACE = -200
 BAD_ARGUMENT = -600
@@ -201,13 +201,12 @@ class Server:
         self.must_sign_off = self.lends or setup["metadata_server"] != "P2PHANDSHAKE"
         return self.session.name()
 
-    def attach(self, descriptor: int, offset: int, size: int) -> int:
+    def attach(self, descriptor: int) -> int:
         """Maps and registers the parent's staging memory, and returns its address here."""
         assert self.session is not None
-        self._mapping = mmap.mmap(descriptor, size, offset=offset)
-        address = ctypes.addressof(ctypes.c_char.from_buffer(self._mapping))
-        self.session.register(address, size)
-        return address
+        self._mapping = map_file(descriptor, transparent_huge_pages=True)
+        self.session.register(self._mapping.ctypes.data, len(self._mapping))
+        return self._mapping.ctypes.data
 
     def answer(self, channel: Connection) -> None:
         reply: tuple[Any, str | None]

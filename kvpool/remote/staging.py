@@ -3,8 +3,6 @@
 Any thread may take and give back room; one lock guards the free list. A short-lived thread touches the pages.
 """
 
-import ctypes
-import mmap
 import os
 import threading
 from bisect import bisect_left, bisect_right
@@ -13,15 +11,16 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvpool.config import format_size
 from kvpool.errors import StoreError
+from kvpool.pages import HUGE_PAGE_BYTES, collapse, map_file, populate
 from kvpool.store import Arena
 
-ALIGNMENT = 64
-HUGE_PAGE = 2 * 2**20
-"""The arena starts and ends on such a boundary, as registration with an Ascend link requires."""
-MADV_POPULATE_WRITE = 23
+LINE, PAGE = 64, 4096
+PAGED_BYTES = 2**18
+"""Objects this large start on a page, so that a disk can fill them directly. Others start on a line."""
 
 
 @dataclass(frozen=True)
@@ -43,14 +42,12 @@ class Staging:
     """
 
     def __init__(self, transfer_bytes: int, hold_bytes: int) -> None:
-        self.size = _round_up(transfer_bytes + hold_bytes, HUGE_PAGE)
-        self.half = transfer_bytes // 2 // ALIGNMENT * ALIGNMENT
+        # The arena starts and ends on a huge page's boundary, as registration with an Ascend link requires.
+        self.size = _round_up(transfer_bytes + hold_bytes + hold_bytes * PAGE // PAGED_BYTES, HUGE_PAGE_BYTES)
+        self.half = transfer_bytes // 2 // PAGE * PAGE
         self.descriptor = os.memfd_create("kvpool-staging")
-        # A file offset and its address agree modulo the page size only, so the arena may start further in.
-        os.ftruncate(self.descriptor, self.size + HUGE_PAGE)
-        whole = np.frombuffer(mmap.mmap(self.descriptor, 0), np.uint8)
-        self.file_offset = -whole.ctypes.data % HUGE_PAGE
-        self.arena = Arena(whole[self.file_offset :][: self.size])
+        os.ftruncate(self.descriptor, self.size)
+        self.arena = Arena(map_file(self.descriptor, transparent_huge_pages=True))
         self.memory = self.arena.memory.data
         self._changed = threading.Condition()
         self._free = [(0, self.size)]
@@ -65,20 +62,21 @@ class Staging:
     def prefault(self) -> None:
         """Has the parts that transfers use backed by pages, in the background and without the GIL."""
 
-        def touch(memory: memoryview, address: int) -> None:  # `memory` keeps the mapping alive.
-            madvise = ctypes.CDLL(None).madvise
-            madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-            for step in range(0, self.half, HUGE_PAGE):
-                for start in (step, len(memory) - HUGE_PAGE - step):
-                    if self._closed or madvise(address + start, HUGE_PAGE, MADV_POPULATE_WRITE):
+        def touch(memory: NDArray[np.uint8]) -> None:
+            for step in range(0, self.half, HUGE_PAGE_BYTES):
+                for start in (step, len(memory) - HUGE_PAGE_BYTES - step):
+                    if self._closed:
                         return
+                    page = memory[start : start + HUGE_PAGE_BYTES]
+                    collapse(page)
+                    list(populate(page, allocate=True))
 
-        arguments = self.memory, self.arena.address
-        threading.Thread(target=touch, args=arguments, name="kvpool-prefault", daemon=True).start()
+        threading.Thread(target=touch, args=[self.arena.memory], name="kvpool-prefault", daemon=True).start()
 
     def take(self, sizes: Sequence[int], for_writing: bool, timeout: float) -> Room | None:
         """Room for all of `sizes`, or None if it did not come free in time."""
-        ends = [0, *accumulate(_round_up(size, ALIGNMENT) for size in sizes)]
+        unit = PAGE if min(sizes, default=0) >= PAGED_BYTES else LINE
+        ends = [0, *accumulate(_round_up(size, unit) for size in sizes)]
         limit = self.size - self.half if for_writing else self.size
         if ends[-1] > limit:
             raise StoreError(
@@ -86,7 +84,7 @@ class Staging:
                 f"memory that it may use. Set staging_memory to {-(-2 * ends[-1] // 2**20) + 1}MiB or more."
             )
         with self._changed:
-            return self._changed.wait_for(lambda: self._carve(ends, for_writing), timeout)
+            return self._changed.wait_for(lambda: self._carve(ends, unit, for_writing), timeout)
 
     def give_back(self, room: Room) -> None:
         with self._changed:
@@ -116,7 +114,7 @@ class Staging:
             self.memory = memoryview(b"")
             os.close(self.descriptor)
 
-    def _carve(self, ends: list[int], for_writing: bool) -> Room | None:
+    def _carve(self, ends: list[int], unit: int, for_writing: bool) -> Room | None:
         if self._closed:
             raise StoreError("The store is closed.")
         # A write that is larger than the writes' half goes alone, into the room for held bytes.
@@ -126,19 +124,19 @@ class Staging:
         extents, free = [], []
         for low, high in reversed(self._free) if for_writing else self._free:
             done = len(starts)
-            floor = max(low, self.half) if for_writing else low
-            fit = bisect_right(ends, ends[done] + high - floor) - 1
+            floor, ceiling = _round_up(max(low, self.half * for_writing), unit), high // unit * unit
+            fit = bisect_right(ends, ends[done] + ceiling - floor) - 1
             if fit > done:
                 length = ends[fit] - ends[done]
-                start = high - length if for_writing else low
+                start = ceiling - length if for_writing else floor
                 starts += [start + end - ends[done] for end in ends[done:fit]]
                 extents.append((start, start + length))
-                low, high = (low, start) if for_writing else (start + length, high)
-            if low < high:
+                free += [(low, start), (start + length, high)]
+            else:
                 free.append((low, high))
         if len(starts) < len(ends) - 1:
             return None
-        self._free = sorted(free)
+        self._free = sorted(extent for extent in free if extent[0] < extent[1])
         self._writing += ends[-1] * for_writing
         return Room(starts, extents, for_writing)
 

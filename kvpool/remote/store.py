@@ -49,7 +49,7 @@ class RemoteStore(Store):
         """Objects that could not be read, oldest first. The next save replaces them even if they exist."""
         if client.role is Role.WORKER:
             self.staging.prefault()
-        backend.register(self.staging.memory, self.staging.descriptor, self.staging.file_offset)
+        backend.register(self.staging.memory, self.staging.descriptor)
         self.link = Link(backend)
 
     @classmethod

@@ -11,6 +11,7 @@ from urllib.error import HTTPError
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from kvpool import pages
 from kvpool.config import Settings, load_settings
 from kvpool.errors import ConfigError
 from kvpool.records import TABLE
@@ -158,9 +159,9 @@ def test_the_arena_is_placed_as_asked_and_cannot_be_resized():
 def test_a_move_to_huge_pages_changes_no_byte():
     fd, arena, _ = memory.create(Settings.of({"local": {"memory": "7MiB"}}).section("local"))
     with open(fd, "rb"):
-        theirs = memory.map_file(fd, transparent_huge_pages=True)
+        theirs = pages.map_file(fd, transparent_huge_pages=True)
     theirs[::100_000] = 7
-    memory.collapse(arena)
+    pages.collapse(arena)
     assert arena.ctypes.data % 2**21 == theirs.ctypes.data % 2**21 == 0
     assert arena.sum() == theirs.sum() == 7 * 74
 

@@ -183,7 +183,7 @@ def test_an_object_larger_than_the_staging_memory_names_a_size_that_works(adapte
     assert save(store, keys) == 1 and load(store, keys) == [True]
 
 
-TAKE = st.tuples(st.lists(st.integers(1, 2**18), min_size=1, max_size=4), st.booleans())
+TAKE = st.tuples(st.lists(st.integers(1, 2**18) | st.just(2**18 + 64), min_size=1, max_size=3), st.booleans())
 
 
 @settings(deadline=None, derandomize=True, max_examples=60)
@@ -196,6 +196,7 @@ def test_rooms_never_overlap_and_writes_leave_the_reads_their_half(steps):
                 staging.give_back(rooms.pop(step % len(rooms))[0])
         elif room := staging.take(*step, timeout=0):
             assert not room.for_writing or min(room.starts) >= staging.half
+            assert min(step[0]) < 2**18 or not any(start % 4096 for start in room.starts)
             rooms.append((room, step[0]))
         spans = sorted(span for room, sizes in rooms for span in zip(room.starts, sizes, strict=True))
         ends = itertools.pairwise([*spans, (staging.size, 0)])

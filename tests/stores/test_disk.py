@@ -11,10 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-import kvpool_disk.backend
 from kvpool.errors import ConfigError, StoreError
 from kvpool.store import Role
 from kvpool.testing import eventually, load, make_keys, save
+from kvpool_disk import files
 from kvpool_disk.journal import Event
 from kvpool_disk.ledger import Ledger
 from tests.stores.conftest import counted, works
@@ -167,7 +167,7 @@ def test_an_object_that_is_evicted_while_it_is_written_leaves_no_uncounted_file(
             file.write(buffer)
             other._drop(keys)
 
-    monkeypatch.setattr("kvpool_disk.backend._write", write_and_evict)
+    monkeypatch.setattr("kvpool_disk.files.write", write_and_evict)
     with pytest.raises(StoreError, match="refused 1 of 1"):
         save(store, keys)
     assert [*tmp_path.glob("*/objects/*/*"), *tmp_path.glob("*/drafts/*")] == []
@@ -228,7 +228,7 @@ def mount_small_disk(path):
 
 
 def test_a_disk_that_fills_before_the_capacity_goes_on_taking_new_prompts(disk, tmp_path, monkeypatch):
-    real_write = kvpool_disk.backend._write
+    real_write = files.write
 
     def write_within_quota(path, buffer):
         if usage(tmp_path) + len(buffer) > 4 * MIB:
@@ -237,7 +237,7 @@ def test_a_disk_that_fills_before_the_capacity_goes_on_taking_new_prompts(disk, 
 
     def fill():
         if not mount_small_disk(tmp_path):
-            monkeypatch.setattr(kvpool_disk.backend, "_write", write_within_quota)
+            monkeypatch.setattr(files, "write", write_within_quota)
         store = disk("1GiB")
         assert all(load(store, write(store, 12)[-1]))
         with pytest.raises(StoreError, match="refused"):
@@ -263,3 +263,57 @@ def test_a_path_that_cannot_be_used_is_named_and_tried_again(opened, tmp_path):
 def test_bad_settings_name_the_key(opened, section, message):
     with pytest.raises(ConfigError, match=message):
         opened(backend="disk", disk=section)
+
+
+@pytest.fixture
+def direct_reads(monkeypatch):
+    """Every file counts as uncached. Lists whether each direct read succeeded."""
+    outcomes, fill = [], files._fill_directly
+    monkeypatch.setattr(files, "is_cached", lambda _: False)
+    monkeypatch.setattr(files, "_fill_directly", lambda *given: outcomes.append(fill(*given)) or outcomes[-1])
+    return outcomes
+
+
+@pytest.mark.parametrize("size", [2**18, 2**18 + 4096 - 64, 2**18 + 4096 - 63])
+def test_a_direct_read_takes_only_a_file_of_the_right_length(disk, direct_reads, size):
+    store, keys = disk(), make_keys(4, size)
+    save(store, keys)
+    paths = [store.backend._path(key) for key in keys]
+    os.truncate(paths[1], 64 + size - 1)
+    os.truncate(paths[2], 64 + size + 1)
+    try:
+        os.close(os.open(paths[0], os.O_DIRECT))
+        possible = True
+    except OSError:
+        possible = False
+    assert load(store, keys) == [True, False, False, True]
+    assert direct_reads == [possible, False, False, possible]
+
+
+def test_a_file_system_that_refuses_direct_reads_loses_nothing(disk, direct_reads, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EINVAL, "Invalid argument")
+
+    store = disk()
+    monkeypatch.setattr(os, "preadv", refuse)
+    assert works(store, 2**18)
+    assert direct_reads == [False] * 4
+
+
+@pytest.mark.parametrize(
+    ("ranks", "setting", "reads"), [(1, None, 4), (2, None, 0), (2, True, 4), (1, False, 0)]
+)
+def test_ranks_that_may_read_the_same_files_go_through_the_page_cache(
+    opened, tmp_path, direct_reads, ranks, setting, reads
+):
+    store = opened(client={"ranks": ranks}, backend="disk", disk={"path": tmp_path, "direct_reads": setting})
+    assert works(store, 2**18)
+    assert len(direct_reads) == reads
+
+
+def test_a_page_is_known_to_be_cached_once_it_has_been_written():
+    with open(os.memfd_create("sparse"), "wb", buffering=0) as file:
+        file.truncate(4096)
+        assert not files.is_cached(file.fileno())
+        file.write(b"x")
+        assert files.is_cached(file.fileno())

@@ -1,0 +1,72 @@
+"""Mappings of files and the pages behind them: huge ones where possible, and ready ahead of their use."""
+
+import ctypes
+import errno
+import mmap
+import os
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+HUGE_PAGE_BYTES = 2**21
+_STEP_BYTES = 2**24
+_MADV_POPULATE_READ, MADV_POPULATE_WRITE, _MADV_COLLAPSE = 22, 23, 25
+_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
+_MAP_FAILED = ctypes.c_void_p(-1).value
+
+# Calls through ctypes release the GIL, which `mmap.madvise` does not.
+libc = ctypes.CDLL(None, use_errno=True)
+libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+libc.mmap.restype = ctypes.c_void_p
+libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+libc.mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p]
+
+
+def map_file(fd: int, transparent_huge_pages: bool) -> NDArray[np.uint8]:
+    """The mapping lasts as long as any view of it, and starts on a huge page's boundary."""
+    file = os.fstat(fd)
+    alignment = max(file.st_blksize, HUGE_PAGE_BYTES)
+    # Python cannot choose an address, so the file is laid over part of a larger mapping, which owns it.
+    room = np.frombuffer(mmap.mmap(-1, file.st_size + alignment, mmap.MAP_PRIVATE | _MAP_NORESERVE), np.uint8)
+    memory = room[-room.ctypes.data % alignment :][: file.st_size]
+    start, access = memory.ctypes.data, mmap.PROT_READ | mmap.PROT_WRITE
+    if libc.mmap(start, len(memory), access, mmap.MAP_SHARED | _MAP_FIXED, fd, 0) != start:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    for advice in (mmap.MADV_DONTDUMP, *([mmap.MADV_HUGEPAGE] if transparent_huge_pages else [])):
+        libc.madvise(start, len(memory), advice)
+    return memory
+
+
+def populate(memory: NDArray[np.uint8], allocate: bool) -> Iterator[None]:
+    """Takes the page faults ahead of use, a step at a time, without the GIL and without changing a byte."""
+    for start in range(0, len(memory), _STEP_BYTES):
+        step = memory[start : start + _STEP_BYTES]
+        advice = MADV_POPULATE_WRITE if allocate else _MADV_POPULATE_READ
+        if libc.madvise(step.ctypes.data, len(step), advice) and ctypes.get_errno() == errno.EINVAL:
+            step[:: mmap.PAGESIZE].sum()  # Linux before 5.14
+        yield
+
+
+def collapse(memory: NDArray[np.uint8]) -> bool:
+    """Backs a mapping with transparent huge pages, and changes no byte. False if the kernel ran out."""
+    for page in range(len(memory) // HUGE_PAGE_BYTES):
+        start = memory.ctypes.data + page * HUGE_PAGE_BYTES
+        libc.madvise(start, mmap.PAGESIZE, MADV_POPULATE_WRITE)  # The kernel needs one page to start from.
+        if libc.madvise(start, HUGE_PAGE_BYTES, _MADV_COLLAPSE) and ctypes.get_errno() != errno.EAGAIN:
+            return False
+    return len(memory) >= HUGE_PAGE_BYTES
+
+
+def is_cached(fd: int) -> bool:
+    """Whether the page cache has the start of a file. True also where the kernel does not tell."""
+    address, state = (
+        libc.mmap(None, 1, mmap.PROT_READ, mmap.MAP_SHARED, fd, 0),
+        ctypes.create_string_buffer(1),
+    )
+    if address == _MAP_FAILED:
+        return True
+    unknown = libc.mincore(address, 1, state)
+    libc.munmap(address, 1)
+    return bool(unknown or state.raw[0] & 1)
