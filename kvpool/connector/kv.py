@@ -68,7 +68,7 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
         self.plan = plan_for(
             vllm_config, kv_cache_config, wrappers[-1]._kv_transfer_config if wrappers else None
         )
-        self._stats = Stats()
+        self._stats, self._layerwise = Stats(), self.plan.settings.layerwise
         if role is not KVConnectorRole.SCHEDULER:
             return
         if self.plan.switches_policy:
@@ -210,11 +210,11 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
         """Loads start when the step is bound: vLLM may call this only after the forward pass."""
 
     def wait_for_layer_load(self, layer_name: str) -> None:
-        if self.worker:
+        if self._layerwise and self.worker:
             self.worker.before_layer(layer_name)
 
     def save_kv_layer(self, layer_name: str, kv_layer: object, attn_metadata: object, **kwargs: Any) -> None:
-        if self.worker:
+        if self._layerwise and self.worker:
             self.worker.after_layer(layer_name)
 
     def finish_forward(self) -> None:

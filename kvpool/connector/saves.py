@@ -49,8 +49,10 @@ class Saves:
         self._bound = self._pool.num_gpu_blocks * self._plan.settings.max_held_fraction
         self._draft = _Draft()
         self.held = 0
-        self.due: dict[str, int] = {}
+        self._due: dict[str, tuple[int, Tracked]] = {}
         """By request with more to save: there is nothing to do until this many tokens are computed."""
+        self._early: dict[str, Tracked] = {}
+        """Requests that were admitted before their lookup had ended, oldest first."""
 
     def begin(self, tracked: Tracked, lookup: Lookup | None) -> None:
         """The request has been admitted, after this lookup."""
@@ -58,11 +60,31 @@ class Saves:
         tracked.lookup, tracked.computing, tracked.head_checked = lookup if saves else None, False, False
         tracked.next_chunk = max(lookup.first, self._first_chunk(tracked)) if lookup else 0
         self._set_due(tracked, 0 if saves else None)
+        if tracked.lookup and tracked.lookup.ended is None:
+            self._early[tracked.request.request_id] = tracked
 
     def stop(self, tracked: Tracked) -> None:
-        """Its blocks may hold KV that does not belong under its keys."""
+        """It has ended, or its blocks may hold KV that does not belong under its keys."""
         tracked.lookup = None
         self._set_due(tracked, None)
+        self._early.pop(tracked.request.request_id, None)
+
+    def step(self, scheduled: Mapping[str, int]) -> None:
+        """Advances those of the scheduled requests that have something new."""
+        # A lookup may find that the store lacks the head of the prompt, which is then saved too.
+        while tracked := next(iter(self._early.values()), None):
+            if tracked.lookup and tracked.lookup.ended is None:
+                break
+            del self._early[tracked.request.request_id]
+            self._set_due(tracked, 0 if tracked.lookup else None)
+        ready = [
+            (tracked, computed)
+            for request_id, (due, tracked) in self._due.items()
+            if (tokens := scheduled.get(request_id))
+            and (computed := tracked.request.num_computed_tokens + tokens) >= due
+        ]
+        for tracked, computed in ready:
+            self.advance(tracked, computed)
 
     def advance(self, tracked: Tracked, computed: int, last_chance: bool = False) -> None:
         """Adds the chunks that are new among the first `computed` tokens, which this step's end will have."""
@@ -84,7 +106,7 @@ class Saves:
                 tracked.next_chunk = end
             elif last_chance:
                 self._context.stats.count("dropped_tokens", (end - tracked.next_chunk) * size, "blocks_held")
-        if tracked.head_checked and tracked.lookup and not last_chance:
+        if tracked.lookup and not last_chance:
             due = (tracked.next_chunk + 1) * size
             self._set_due(tracked, due if due <= limit or request.resumable else None)
 
@@ -126,9 +148,9 @@ class Saves:
 
     def _set_due(self, tracked: Tracked, tokens: int | None) -> None:
         if tokens is None:
-            self.due.pop(tracked.request.request_id, None)
+            self._due.pop(tracked.request.request_id, None)
         else:
-            self.due[tracked.request.request_id] = tokens
+            self._due[tracked.request.request_id] = tokens, tracked
 
     def _first_chunk(self, tracked: Tracked) -> int:
         return (

@@ -178,11 +178,7 @@ class Scheduler:
         if self._quiet_steps:
             self._quiet_steps -= 1
         else:
-            for request_id, due in list(saves.due.items()):
-                if tokens := output.num_scheduled_tokens.get(request_id):
-                    tracked = requests[request_id]
-                    if (computed := tracked.request.num_computed_tokens + tokens) >= due:
-                        saves.advance(tracked, computed)
+            saves.step(output.num_scheduled_tokens)
             for request_id, states in output.kv_connector_block_state.boundary_state_offloads.items():
                 for state in states if request_id in requests else ():
                     saves.add_state(requests[request_id], *state)
@@ -205,11 +201,26 @@ class Scheduler:
     def finished(self, request: Request) -> dict[str, Any] | None:
         if (tracked := self.requests.pop(request.request_id, None)) is None:
             return None
-        self.saves.due.pop(request.request_id, None)
         self._time_prefills([tracked] if tracked in self._prefills else [], time.monotonic())
         self._prefills.pop(tracked, None)
         if tracked.attempt:
             self.loads.drop(tracked.attempt)
+        handover = self._save_the_rest(tracked)
+        self.saves.stop(tracked)
+        return handover
+
+    @property
+    def busy(self) -> bool:
+        """Jobs and reports travel only with steps, so the engine must keep stepping while any is due."""
+        return bool(len(self.context.ledger) or self.saves.held or self.context.jobs.releases)
+
+    def close(self) -> None:
+        self.lookups.lane.close()
+        self.store.close()
+
+    def _save_the_rest(self, tracked: Tracked) -> dict[str, Any] | None:
+        """Returns what a decode instance needs to know, where one takes over."""
+        request = tracked.request
         if not tracked.computing or request.status == RequestStatus.FINISHED_ERROR:
             return None
         if self._plan.wrapped and request.status == RequestStatus.FINISHED_ABORTED:
@@ -221,15 +232,6 @@ class Scheduler:
             isinstance(params, dict) and params.get("do_remote_decode")
         )
         return {HANDOVER: self.saves.tokens_saved(tracked)} if hands_over and not self._plan.wrapped else None
-
-    @property
-    def busy(self) -> bool:
-        """Jobs and reports travel only with steps, so the engine must keep stepping while any is due."""
-        return bool(len(self.context.ledger) or self.saves.held or self.context.jobs.releases)
-
-    def close(self) -> None:
-        self.lookups.lane.close()
-        self.store.close()
 
     def _move_to(self, namespace: Namespace) -> None:
         self.context.namespace = namespace

@@ -1,6 +1,7 @@
 """What hits, how far, and what a lookup or a save may cost the engine."""
 
 import itertools
+from unittest import mock
 
 import pytest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
@@ -130,6 +131,21 @@ def test_a_prefix_whose_head_was_evicted_is_mended_by_writing_only_the_head(worl
     assert engine.warm(tokens).external == 0
     assert [key[CHUNK] for name, keys in world.pool.calls if name == "put" for key in keys] == head
     assert engine.warm(tokens).external == 128
+
+
+def test_a_request_admitted_before_its_lookup_costs_no_step_and_is_saved_once_that_ends(world):
+    engine, tokens = world.engine(Setup(heads=1), simulated(save_decode=False)), prompt(129)
+    engine.generate(tokens)
+    world.pool.evict(list(world.pool.keys))
+    saves = engine.connector.scheduler.saves
+    with world.paused("lookup"):
+        result = engine.add(tokens, 200)
+        engine.run(lambda: result.tokens)
+        with mock.patch.object(saves, "advance", wraps=saves.advance) as advance:
+            engine.run_for(20)
+        assert (result.local, advance.call_count, engine.counters["saved_tokens"]) == (128, 0, 128)
+    engine.run(lambda: engine.counters["saved_tokens"] == 256, steps=100)
+    assert not result.finish
 
 
 @pytest.mark.parametrize("speculation", [None, "mtp"])
