@@ -31,7 +31,7 @@ from kvpool_local.settings import LocalSettings
 
 log = Log(__name__)
 
-_BATCH_BYTES = 2**26
+_BATCH_BYTES = 2**27
 _RETRY_SECONDS = 0.25
 _MAX_START_PAUSE_SECONDS = 60.0
 _RELEASE_SECONDS = 0.25
