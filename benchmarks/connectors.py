@@ -48,4 +48,4 @@ def main(small: bool = False) -> None:
     if small:
         return compare(WINDOW, 16, K // 4, rounds=1)
     for model, block_tokens in itertools.product((LLAMA, LLAMA_TP8, DEEPSEEK, WINDOW), (16, 64)):
-        compare(model, block_tokens, 2 * K, rounds=3)
+        compare(model, block_tokens, 2 * K)

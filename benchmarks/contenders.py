@@ -18,6 +18,8 @@ T = TypeVar("T")
 PEER, MOONCAKE, LOCAL, TIERED = "peer", "Mooncake", "local pool", "local over Mooncake"
 K = 1024
 STEP_TOKENS = 8 * K
+LEAST_POOL = 2**29
+"""A client cuts its batches to an eighth of the pool, so a tiny one would be slower than any real one."""
 
 _NARROW = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 64, "max_position_embeddings": 2**18}
 """Everything that does not shape the cache is as small as can be."""
@@ -161,7 +163,7 @@ class Stage(ExitStack):
             if contender == TIERED
             else {}
         )
-        server = self.enter_context(node_server(int(1.05 * self._bytes) + 2**24, **below))
+        server = self.enter_context(node_server(max(int(1.05 * self._bytes), LEAST_POOL), **below))
         hollow = self.kvpool(**server.settings, **settings)
         hollow.server = server
         return hollow

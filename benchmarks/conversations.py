@@ -13,7 +13,7 @@ WORK = ab.Workload(
     3, turns=3, first_tokens=512, turn_tokens=64, answer_tokens=4, concurrency=1, rounds=2, offload_gib=1
 )
 SMALL = ab.Workload(2, turns=2, first_tokens=512, turn_tokens=8, answer_tokens=1, concurrency=1, rounds=1)
-ENGINE = ["--dtype=bfloat16", "--max-model-len=704", "--num-gpu-blocks-override=48"]
+ENGINE = ["--max-model-len=704", "--num-gpu-blocks-override=48"]
 """Its own cache holds one conversation."""
 
 

@@ -20,8 +20,8 @@ M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
 def _start(stack: ExitStack, model: str, **settings: Any) -> Engine:
     config = connector(**settings, decline_slow_hits=True) if settings else None
-    sizes = {"max_num_seqs": RUNNING, "kv_cache_memory_bytes": 256 << 20}
-    engine = stack.enter_context(Engine(model, dtype="bfloat16", kv_transfer_config=config, **sizes))
+    sizes = {"max_num_seqs": RUNNING, "kv_cache_memory_bytes": 512 << 20}
+    engine = stack.enter_context(Engine(model, kv_transfer_config=config, **sizes))
     engine.run(_keep_freed_memory)
     return engine
 
@@ -60,7 +60,7 @@ def never_repeating(model: str, plain: Engine, prompts: int, rounds: int) -> Non
 def first_token(model: str, plain: Engine, length: int, rounds: int) -> None:
     seconds, answers, tokens, hit = defaultdict(list), set(), prompt(length), (length - 1) // 64 * 64
     with ExitStack() as stack:
-        pooled = _start(stack, model, **stack.enter_context(node_server("256MiB")).settings)
+        pooled = _start(stack, model, **stack.enter_context(node_server("512MiB")).settings)
         for engine in (pooled, plain):
             engine.generate(tokens, max_tokens=1)
         for counts, _, engine in in_turns([pooled, plain], rounds):
@@ -79,5 +79,5 @@ def main(small: bool = False) -> None:
     model = "llama" if small else MODEL
     with ExitStack() as stack:
         plain = _start(stack, model)
-        never_repeating(model, plain, *(RUNNING, 1) if small else (24, 3))
+        never_repeating(model, plain, *(RUNNING, 1) if small else (12, 9))
         first_token(model, plain, *(200, 1) if small else (2000, 15))

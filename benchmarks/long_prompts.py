@@ -1,17 +1,19 @@
 """The comparison of `connectors`, for those prompts of 32 K and 128 K tokens that fit in about 14 GiB."""
 
-from benchmarks.connectors import compare
+import itertools
+
+from benchmarks.connectors import OURS, compare
 from benchmarks.contenders import DEEPSEEK, LLAMA, LLAMA_TP8, LOCAL, MOONCAKE, WINDOW, K
 
 CASES = [
-    (LLAMA, 16, 32 * K, [MOONCAKE, LOCAL]),
-    (LLAMA_TP8, 16, 32 * K, [MOONCAKE, LOCAL]),
-    (LLAMA_TP8, 64, 128 * K, [MOONCAKE, LOCAL]),
-    (DEEPSEEK, 64, 32 * K, [MOONCAKE, LOCAL]),
-    (WINDOW, 16, 32 * K, [MOONCAKE, LOCAL]),
+    *itertools.product((LLAMA, LLAMA_TP8, DEEPSEEK, WINDOW), (16, 64), [32 * K]),
+    (LLAMA_TP8, 64, 128 * K),  # In 16-token blocks, the peer's one call overflows Mooncake's queues.
 ]
 
 
 def main(small: bool = False) -> None:
-    for case in [(LLAMA_TP8, 64, 4 * K, [MOONCAKE])] if small else CASES:
-        compare(*case, rounds=1 if small else 3)
+    if small:
+        return compare(LLAMA_TP8, 64, 4 * K, [MOONCAKE], rounds=1)
+    for model, block_tokens, tokens in CASES:
+        ours = (MOONCAKE, LOCAL) if model is LLAMA else OURS  # A second node server would be 4 GiB more.
+        compare(model, block_tokens, tokens, ours, rounds=3)

@@ -80,6 +80,6 @@ def main(small: bool = False) -> None:
     if small:
         long_request(K, rounds=1)
         return decode_step(4, K, rounds=1, saving=True)
-    long_request(128 * K, rounds=3)
+    long_request(128 * K, rounds=5)
     for saving in (False, True):
-        decode_step(256, 8 * K, rounds=3, saving=saving)
+        decode_step(256, 8 * K, rounds=7, saving=saving)
