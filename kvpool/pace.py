@@ -49,9 +49,7 @@ class Pace:
         loads = self._seconds_per_byte[tier].latest(size)
         if len(loads) < 2 or now >= max(self._last_tried[tier].latest(size), default=0) + PROBE_SECONDS:
             return True
-        # Where only short prefills were timed, the first hit that is declined times a long one.
-        prefills = self._seconds_per_token.latest(tokens) or self._seconds_per_token.latest(0)
-        if not prefills:
+        if not (prefills := self._seconds_per_token.latest(tokens)):
             return True
         compute = statistics.median(prefills) * tokens
         return min(loads) * size < max(MARGIN * compute, compute + MIN_GAIN_SECONDS)

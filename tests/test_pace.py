@@ -55,14 +55,14 @@ def test_a_stream_of_small_hits_neither_hides_the_evidence_nor_stands_in_for_the
     assert pace.worth_loading("disk", SIZE, TOKENS, now=PROBE_SECONDS + 1)
 
 
-def test_a_long_prefill_corrects_what_short_ones_suggested():
+def test_short_prefills_say_nothing_of_a_long_one():
     pace = Pace()
     for _ in range(20):
         pace.prefilled(TOKENS // 100, 0.01)
         pace.loaded("disk", SIZE, 3, now=0)
-    assert not pace.worth_loading("disk", SIZE, TOKENS, now=1)
-    pace.prefilled(TOKENS, 4.0)
     assert pace.worth_loading("disk", SIZE, TOKENS, now=1)
+    pace.prefilled(TOKENS, 1.0)
+    assert not pace.worth_loading("disk", SIZE, TOKENS, now=1)
 
 
 @pytest.mark.slow
