@@ -31,7 +31,8 @@ from kvpool_local.settings import LocalSettings
 
 log = Log(__name__)
 
-_BATCH_BYTES = 2**27
+_BATCH_BYTES = 2**26
+"""Larger ones copy a little faster, but a small hit waits for a batch that is coming from a slow tier."""
 _RETRY_SECONDS = 0.25
 _MAX_START_PAUSE_SECONDS = 60.0
 _RELEASE_SECONDS = 0.25
