@@ -25,6 +25,7 @@ BENCHMARKS = (
     "local",
     "connectors",
     "long_prompts",
+    "scatter_lists",
     "stores",
     "threads",
     "engine",

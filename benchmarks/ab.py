@@ -4,7 +4,7 @@
 
 One server runs at a time, and each round starts them all anew, in a rotating order and with new prompts. A
 pool helps only if the conversations together outgrow the engine's own cache. kvpool reads KVPOOL_CONFIG and
-MOONCAKE_CONFIG_PATH as usual; `mooncake` needs the latter.
+MOONCAKE_CONFIG_PATH as usual; `mooncake` needs the latter. It exits with 1 if kvpool was compared with none.
 """
 
 import argparse
@@ -17,21 +17,26 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import urllib.error
 import urllib.request
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, fields
-from functools import partial
+from http.client import HTTPException
+from pathlib import Path
 from statistics import mean
 from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.figures import duration, in_turns, note, report
+from kvpool.config import format_size, load_settings
+from kvpool.errors import ConfigError
+from kvpool_mooncake.options import TUNING
 
 CONNECTORS = {
     "kvpool": "KVPoolConnector",
@@ -42,9 +47,13 @@ CONNECTORS = {
 TOKEN_IDS = range(16, 256)
 """Every vocabulary has these."""
 PATIENCE = 3600
-
-Launch = Callable[[list[str]], AbstractContextManager[str]]
-"""Runs a server with these extra flags, and yields its URL."""
+START_SECONDS = 1800
+NO_HITS = "the conversations fit in the engine's cache, or outgrow the pool"
+PEER_TUNING = TUNING | {
+    "MC_TCP_MAX_PENDING_ADMISSIONS_PER_PEER": "65535",
+    "MC_TCP_ADMISSION_TIMEOUT_MS": "60000",
+}
+"""kvpool's own defaults for Mooncake, and room for the whole load that the peer passes in one call."""
 
 
 class ServerError(Exception):
@@ -64,7 +73,6 @@ class Workload:
     answer_tokens: int = _option(64, "tokens of each answer")
     concurrency: int = _option(8, "requests under way at once")
     rounds: int = _option(3, "runs with each connector")
-    offload_gib: int = _option(4, "host memory for OffloadingConnector; match it to kvpool's")
 
 
 def _open(url: str, body: dict[str, Any] | None = None) -> Any:
@@ -105,11 +113,11 @@ def _pooled_share(url: str) -> float:
 
 def play(url: str, work: Workload, seed: str) -> dict[str, float]:
     queue = deque((random.Random(f"{seed} {number}"), [], 0) for number in range(work.conversations))
-    waits = []
+    waits, ended = [], threading.Event()
 
     def converse(_: int) -> None:
         with suppress(IndexError):
-            while True:
+            while not ended.is_set():
                 words, history, turn = queue.popleft()
                 history += words.choices(TOKEN_IDS, k=work.turn_tokens if turn else work.first_tokens)
                 wait, answer = _answer(url, history, work.answer_tokens)
@@ -121,24 +129,28 @@ def play(url: str, work: Workload, seed: str) -> dict[str, float]:
     _answer(url, list(TOKEN_IDS[:8]), 2)  # An engine's first request pays for its warm-up.
     started = time.perf_counter()
     with ThreadPoolExecutor(work.concurrency) as threads:
-        list(threads.map(converse, range(work.concurrency)))
+        try:
+            list(threads.map(converse, range(work.concurrency)))
+        finally:
+            ended.set()
     return {"whole": time.perf_counter() - started, "wait": mean(waits), "pooled": _pooled_share(url)}
 
 
 @contextmanager
-def serve(model: str, flags: Sequence[str], more: list[str]) -> Iterator[str]:
+def serve(arguments: Sequence[str], log: Path) -> Iterator[str]:
+    """Runs `vllm serve`, and yields its URL."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *flags, *more]
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", *arguments]
     command += ["--host=127.0.0.1", f"--port={port}"]
-    with tempfile.TemporaryFile("a+", errors="replace") as log:
-        server = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
+    env, deadline = PEER_TUNING | dict(os.environ), time.monotonic() + START_SECONDS
+    with log.open("w") as output:
+        server = subprocess.Popen(command, env=env, stdout=output, stderr=output, start_new_session=True)
         try:
             while not _healthy(url):
-                if server.poll() is not None:
-                    log.seek(0)
-                    raise ServerError(cause_in(log.read()))
+                if server.poll() is not None or time.monotonic() > deadline:
+                    raise ServerError(_cause_in(log.read_text(errors="replace")))
                 time.sleep(0.2)
             yield url
         finally:
@@ -150,41 +162,50 @@ def serve(model: str, flags: Sequence[str], more: list[str]) -> Iterator[str]:
 
 
 def _healthy(url: str) -> bool:
-    with suppress(OSError, ServerError), _open(f"{url}/health"):
+    with suppress(OSError, HTTPException, ServerError), _open(f"{url}/health"):
         return True
     return False
 
 
-def cause_in(log: str) -> str:
+def _cause_in(log: str) -> str:
     """The last error that says more than that the engine's process failed."""
     errors = re.findall(r"\b\w*(?:Error|Exception|error): .*", log)
     telling = [error for error in errors if "initialization failed" not in error]
     return f"it did not start: {(telling or log.strip().splitlines() or ['no output'])[-1]}"
 
 
-def _flags(name: str, work: Workload) -> list[str]:
-    extra = {"cpu_bytes_to_use": work.offload_gib << 30} if name == "offloading" else {}
+def _flags(name: str, memory: int) -> list[str]:
+    extra = {"cpu_bytes_to_use": memory} if name == "offloading" else {}
     config = {"kv_connector": CONNECTORS[name], "kv_role": "kv_both", "kv_connector_extra_config": extra}
     return ["--kv-transfer-config", json.dumps(config)] if CONNECTORS[name] else []
 
 
-def compare(launch: Launch, names: Sequence[str], work: Workload) -> list[str]:
-    """Publishes the figures, and returns the connectors that ran."""
+def compare(arguments: Sequence[str], names: Sequence[str], work: Workload) -> list[str]:
+    """Publishes the figures, and returns the connectors that ran. `arguments` are those of `vllm serve`."""
+    settings, logs = load_settings(), Path(tempfile.mkdtemp(prefix="kvpool-ab-"))
+    memory = settings.section("local").memory
+    print(
+        f"kvpool's backend is {settings.backend}. OffloadingConnector gets as much as its local.memory, "
+        f"{format_size(memory)}. The servers' logs go to {logs}.",
+        file=sys.stderr,
+    )
     runs: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in names}
     salt = os.urandom(8).hex()  # The pool may outlive this command.
     for _, number, name in in_turns(names, work.rounds, warm_up=0):
         if name in runs:
+            print(f"Round {number + 1} of {work.rounds}: {name}", file=sys.stderr)
             try:
-                with launch(_flags(name, work)) as url:
+                with serve([*arguments, *_flags(name, memory)], logs / f"{name}-{number + 1}.log") as url:
                     for measure, value in play(url, work, f"{salt} {number}").items():
                         runs[name][measure].append(value)
-            except (ServerError, OSError) as error:
+            except (ServerError, OSError, HTTPException) as error:
                 note("left out", name, str(error))
                 del runs[name]
     for name, run in runs.items():
-        text = (
-            f"{mean(run['pooled']):.0%} of prompt tokens loaded, all turns in {duration(mean(run['whole']))}"
-        )
+        pooled = mean(run["pooled"])
+        text = f"{pooled:.0%} of prompt tokens loaded, all turns in {duration(mean(run['whole']))}"
+        if CONNECTORS[name] and pooled < 0.01:
+            text += f"; {NO_HITS}"
         note("on average", name, text)
     for measure, label in (("wait", "time to first token of later turns"), ("whole", "throughput")):
         for name in runs if "kvpool" in runs else ():
@@ -211,9 +232,12 @@ def main(arguments: list[str]) -> int:
         parser.error("every number must be at least 1, and --turns at least 2")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        return 0 if compare(partial(serve, model, arguments[split + 1 :]), names, Workload(**options)) else 1
+        ran = compare([model, *arguments[split + 1 :]], names, Workload(**options))
+    except ConfigError as error:
+        parser.error(str(error))
     except KeyboardInterrupt:
         return 130
+    return 0 if "kvpool" in ran and len(ran) > 1 else 1
 
 
 if __name__ == "__main__":

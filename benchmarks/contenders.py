@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from benchmarks.ab import PEER_TUNING
+from benchmarks.models import Model
 from kvpool_mooncake.options import TUNING
 from tests.engine.harness import Engine, connector, wait_until
 from tests.local.server import NodeServer, node_server
@@ -21,58 +23,6 @@ STEP_TOKENS = 8 * K
 LEAST_POOL = 2**29
 """A client cuts its batches to an eighth of the pool, so a tiny one would be slower than any real one."""
 
-_NARROW = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 64, "max_position_embeddings": 2**18}
-"""Everything that does not shape the cache is as small as can be."""
-
-
-@dataclass(frozen=True)
-class Model:
-    name: str
-    token_bytes: int
-    config: dict[str, Any]
-
-
-def _gqa(name: str, layers: int, heads: int, width: int, **more: Any) -> Model:
-    config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "num_hidden_layers": layers}
-    config |= {"num_attention_heads": heads, "num_key_value_heads": heads, "head_dim": width}
-    return Model(name, layers * heads * width * 4, config | more)
-
-
-LLAMA = _gqa("Llama TP 1", 32, 8, 128)
-LLAMA_TP8 = _gqa("Llama TP 8", 32, 1, 128)
-THIN = _gqa("thin", 32, 8, 2)
-"""As many layers, blocks and keys as Llama-3.1-8B, with a 64th of the bytes."""
-SHALLOW = _gqa("shallow", 2, 8, 16)
-"""As many blocks and keys. With 32 layers, the peer's load of 128 K in 16-token blocks overflows Mooncake."""
-WINDOW = _gqa(
-    "window hybrid",
-    24,
-    8,
-    64,
-    model_type="gemma3_text",
-    architectures=["Gemma3ForCausalLM"],
-    sliding_window=128,
-    layer_types=["sliding_attention", "full_attention"] * 12,
-)
-DEEPSEEK = Model(
-    "DeepSeek-V3",
-    61 * 576 * 2,
-    {
-        "model_type": "deepseek_v2",
-        "architectures": ["DeepseekV2ForCausalLM"],
-        "num_hidden_layers": 61,
-        "first_k_dense_replace": 61,
-        "num_attention_heads": 1,
-        "num_key_value_heads": 1,
-        "kv_lora_rank": 512,
-        "q_lora_rank": None,
-        "qk_nope_head_dim": 128,
-        "qk_rope_head_dim": 64,
-        "v_head_dim": 128,
-        "num_experts_per_tok": 2,
-    },
-)
-
 
 @contextmanager
 def cluster(size: int) -> Iterator[Master]:
@@ -82,14 +32,13 @@ def cluster(size: int) -> Iterator[Master]:
         yield master
 
 
-def peer_environment(master: Master) -> dict[str, Any]:
+def peer_files(master: Master) -> dict[str, Any]:
+    """The variables that point the peer to this cluster."""
     directory = Path(tempfile.mkdtemp(dir=master.directory))
     network = {"metadata_server": "P2PHANDSHAKE", "protocol": "tcp", **master.section}
     sizes = {"mode": "standalone-store", "global_segment_size": 0, "local_buffer_size": 2**24}
     (directory / "mooncake.json").write_text(json.dumps(network | sizes))
-    paths = {"MOONCAKE_CONFIG_PATH": directory / "mooncake.json", "VLLM_RPC_BASE_PATH": directory}
-    queue = {"MC_TCP_MAX_PENDING_ADMISSIONS_PER_PEER": 65535, "MC_TCP_ADMISSION_TIMEOUT_MS": 60000}
-    return TUNING | queue | paths
+    return {"MOONCAKE_CONFIG_PATH": directory / "mooncake.json", "VLLM_RPC_BASE_PATH": directory}
 
 
 @dataclass
@@ -116,7 +65,7 @@ class Hollow:
         self._engine = engine
 
         def attach(child: Any) -> None:
-            from benchmarks.hollow import Bench
+            from benchmarks.hollow.bench import Bench
 
             child.bench, child.idle = Bench(child.engine.llm), lambda: False
 
@@ -138,7 +87,7 @@ class Hollow:
         return self.call(lambda bench: bench.load(seed, tokens, saved))
 
     def end_turn(self) -> None:
-        self.call(lambda bench: (bench.empty_store(), bench.drop_pages()))
+        self.call(lambda bench: (bench.empty_store(), bench.pages.drop()))
 
 
 class Stage(ExitStack):
@@ -150,12 +99,12 @@ class Stage(ExitStack):
         self._bytes = (tokens + 512) * model.token_bytes
         self._master: Master | None = None
         self._directory = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="bench-")))
-        (self._directory / "config.json").write_text(json.dumps(_NARROW | model.config))
+        (self._directory / "config.json").write_text(json.dumps(model.config))
 
-    def start(self, contender: str, **settings: Any) -> Hollow:
-        """`settings` are kvpool's, or the peer's extra config."""
+    def start(self, contender: str, env: dict[str, Any] | None = None, **settings: Any) -> Hollow:
+        """`settings` are kvpool's, or the peer's extra config. `env` is for the peer."""
         if contender == PEER:
-            return self._peer(settings)
+            return self._peer(settings, env or {})
         if contender == MOONCAKE:
             return self.kvpool(backend="mooncake", mooncake=self._cluster().section, **settings)
         below = (
@@ -173,10 +122,11 @@ class Stage(ExitStack):
         given = {"byte_format": "canonical", "max_held_fraction": 1, "job_timeout": 300} | settings
         return self._engine(connector(**given))
 
-    def _peer(self, extra: dict[str, Any]) -> Hollow:
+    def _peer(self, extra: dict[str, Any], env: dict[str, Any]) -> Hollow:
         config = {"kv_connector": "MooncakeStoreConnector", "kv_role": "kv_both"}
         extra |= {"lookup_timeout_s": 30}
-        return self._engine(config | {"kv_connector_extra_config": extra}, peer_environment(self._cluster()))
+        env = PEER_TUNING | peer_files(self._cluster()) | env
+        return self._engine(config | {"kv_connector_extra_config": extra}, env)
 
     def _cluster(self) -> Master:
         self._master = self._master or self.enter_context(cluster(int(1.15 * self._bytes) + 2**26))
@@ -185,8 +135,8 @@ class Stage(ExitStack):
     def _engine(self, kv_transfer_config: dict[str, Any], env: dict[str, Any] | None = None) -> Hollow:
         engine = Engine(
             self._directory,
-            env=env,
-            worker_cls="benchmarks.hollow.Worker",
+            env={"VLLM_KV_CACHE_LAYOUT": self._model.layout} | (env or {}),
+            worker_cls="benchmarks.hollow.worker.Worker",
             load_format="dummy",
             skip_tokenizer_init=True,
             dtype="bfloat16",

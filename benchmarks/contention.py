@@ -4,8 +4,9 @@ import time
 from collections import defaultdict
 from typing import Any
 
-from benchmarks.contenders import LLAMA, MOONCAKE, PEER, K, Stage
+from benchmarks.contenders import MOONCAKE, PEER, K, Stage
 from benchmarks.figures import in_turns, report
+from benchmarks.models import LLAMA
 
 SMALL = K // 4
 HEAD_START = 0.05
@@ -16,7 +17,7 @@ def _small_hit(bench: Any, seed: int, huge: int) -> dict[str, float]:
     """Seconds until the small hit is ready, by what is ahead of it."""
     saved, ready = bench.save(seed, SMALL), {}
     for ahead in (ALONE, SAVE, HIT):
-        bench.fill(0)
+        bench.pages.fill(0)
         first = None
         if ahead != ALONE:
             first = bench.add(bench.request(1000 + seed, huge))
@@ -38,10 +39,11 @@ def main(small: bool = False) -> None:
     huge, rounds = (K // 2, 1) if small else (8 * K, 3)
     seconds = defaultdict(list)
     with Stage(LLAMA, 16, huge + SMALL) as stage:
-        engines = {name: stage.start(name) for name in (MOONCAKE, PEER)}
-        for _, seed, name in in_turns(list(engines), rounds, warm_up=0):
+        as_many_threads = {"VLLM_MOONCAKE_LOAD_RECV_THREADS": 2}
+        engines = {MOONCAKE: stage.start(MOONCAKE), PEER: stage.start(PEER, as_many_threads)}
+        for counts, seed, name in in_turns(list(engines), rounds):
             for ahead, ready in engines[name].call(_small_hit, seed, huge).items():
-                seconds[name, ahead].append(ready)
+                seconds[name, ahead] += [ready] * counts
             engines[name].end_turn()
     for ahead in (HIT, SAVE):
         case, ours = f"{ahead} of {huge / K:g} K", seconds[MOONCAKE, ahead]

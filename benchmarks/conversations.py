@@ -1,37 +1,32 @@
-"""The comparison of `benchmarks.ab` on the CPU platform, with its own stores and servers that start fast."""
+"""The command `benchmarks.ab` on the CPU platform, with stores of its own."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import subprocess
+import sys
+import tempfile
 
-from benchmarks import MODEL, ab
-from benchmarks.contenders import cluster, peer_environment
+from benchmarks import MODEL
+from benchmarks.ab import NO_HITS
+from benchmarks.contenders import cluster, peer_files
 from benchmarks.figures import require
-from tests.engine.harness import EngineError, Server
+from tests.engine.harness import checkpoint
+from tests.engine.process import ROOT, environment
 from tests.local.server import node_server
 
-WORK = ab.Workload(
-    3, turns=3, first_tokens=512, turn_tokens=64, answer_tokens=4, concurrency=1, rounds=2, offload_gib=1
+WORK = "--conversations=3 --turns=3 --first-tokens=512 --turn-tokens=64 --answer-tokens=4 --rounds=2"
+SMALL = "--conversations=2 --turns=2 --first-tokens=512 --turn-tokens=8 --answer-tokens=1 --rounds=1"
+ENGINE = (
+    "--dtype=float32 --enforce-eager --block-size=16 --max-num-seqs=8 --kv-cache-memory-bytes=64M "
+    "--max-model-len=704 --num-gpu-blocks-override=48"
 )
-SMALL = ab.Workload(2, turns=2, first_tokens=512, turn_tokens=8, answer_tokens=1, concurrency=1, rounds=1)
-ENGINE = ["--max-model-len=704", "--num-gpu-blocks-override=48"]
 """Its own cache holds one conversation."""
 
 
 def main(small: bool = False) -> None:
-    with cluster(2**29) as master, node_server("512MiB") as pool:
-        env = peer_environment(master) | {"KVPOOL_CONFIG": pool.config}
-
-        @contextmanager
-        def launch(flags: list[str]) -> Iterator[str]:
-            try:
-                server = Server("llama" if small else MODEL, *ENGINE, *flags, env=env)
-            except EngineError as error:
-                raise ab.ServerError(ab.cause_in(error.log)) from None
-            try:
-                yield server.url
-            finally:
-                server.kill()
-
-        needed = ["kvpool", "none"] if small else ["kvpool", "none", "mooncake"]
-        ran = ab.compare(launch, needed if small else list(ab.CONNECTORS), SMALL if small else WORK)
-    require(set(needed) <= set(ran), "a connector that works on a CPU did not run")
+    model, work = (checkpoint("llama"), f"{SMALL} --connectors kvpool none") if small else (MODEL, WORK)
+    command = [sys.executable, "-m", "benchmarks.ab", model, *f"{work} --concurrency=1 -- {ENGINE}".split()]
+    with cluster(2**29) as master, node_server("512MiB") as pool, tempfile.TemporaryDirectory() as logs:
+        env = environment(peer_files(master) | {"KVPOOL_CONFIG": pool.config, "TMPDIR": logs})
+        printed = subprocess.check_output(command, cwd=ROOT, env=env, text=True)
+    print(printed, end="")
+    require(small or "against mooncake" in printed, "the peer did not run")
+    require(NO_HITS not in printed, "a connector loaded nothing")

@@ -2,10 +2,13 @@
 
 import time
 from collections import defaultdict
+from functools import partial
 from statistics import mean
+from typing import Any
 
-from benchmarks.contenders import LLAMA_TP8, Hollow, K, Stage
+from benchmarks.contenders import K, Served, Stage
 from benchmarks.figures import duration, in_turns, note, report, require
+from benchmarks.models import LLAMA_TP8
 from benchmarks.relay import Relay
 from tests.stores.servers import Valkey
 
@@ -16,10 +19,13 @@ SLOW_RATE = 32 * 2**20
 """Bytes per second: the hit takes a second."""
 
 
-def _ask(engine: Hollow) -> tuple[bool, float]:
+def _ask(bench: Any, saved: Served) -> tuple[bool, float]:
     """Whether the prompt was loaded, and the time to its first token."""
-    served = engine.call(lambda bench: bench.serve(0, TOKENS))
-    return served.hit == TOKENS, served.done
+    bench.pages.fill(0)
+    served = bench.serve(0, TOKENS)
+    if served.hit:
+        bench.check(0, TOKENS, saved, served)
+    return bool(served.hit), served.done
 
 
 def main(small: bool = False) -> None:
@@ -31,16 +37,18 @@ def main(small: bool = False) -> None:
         engines = {on: stage.kvpool(**store, namespace=str(on), decline_slow_hits=on) for on in (True, False)}
         for engine in engines.values():
             engine.call(lambda bench: setattr(bench.worker, "seconds_per_token", COMPUTE_SECONDS / TOKENS))
-            engine.save(0, TOKENS)
+        saved = {on: engine.save(0, TOKENS) for on, engine in engines.items()}
         for _, _, on in in_turns(list(engines), rounds, warm_up=0):
+            ask = partial(engines[on].call, _ask, saved[on])
             for phase, rate in (("healthy", float("inf")), ("throttled", SLOW_RATE)):
                 relay.rate = rate
-                loaded, times = zip(*(_ask(engines[on]) for _ in range(requests)), strict=True)
+                loaded, times = zip(*(ask() for _ in range(requests)), strict=True)
                 require(on or all(loaded), "a hit was declined with the setting off")
+                require(small or not (on and rate == SLOW_RATE and all(loaded)), "no slow hit was declined")
                 seconds[phase, on].append(mean(times))
                 loads += [(phase, sum(loaded))] * on
             relay.rate, recovered = float("inf"), time.monotonic()
-            while not (small or _ask(engines[on])[0]):
+            while not (small or ask()[0]):
                 require(time.monotonic() < recovered + 60, "the recovery went unnoticed")
             recoveries += [time.monotonic() - recovered] * on
     for phase in ("healthy", "throttled"):

@@ -51,8 +51,8 @@ def never_repeating(model: str, plain: Engine, prompts: int, rounds: int) -> Non
             require(not any(output.pooled or output.cached for output in outputs), "a prompt repeated")
             engine.drain()
             seconds[engine] += [spent] * counts
-        pooled.forget()
-        require(pooled.generate(batch[-1], max_tokens=1).pooled, "nothing was saved")
+        saved = pooled.metric("vllm:kvpool_saved_tokens")
+        require(saved == 256 * (RUNNING + rounds * prompts), f"only {saved:g} tokens were saved")
     case = f"no prompt repeats, store delayed {DELAY * 1000:g} ms"
     report("throughput, against no connector", case, seconds[pooled], seconds[plain], 0.98)
 

@@ -4,6 +4,7 @@ import os
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import numpy as np
 
@@ -19,24 +20,27 @@ GOALS = {"llama-8b": 1.4}
 def ceiling(size: int, rounds: int) -> None:
     """What a second core adds to the flat copy itself. No strided copy can be expected to gain more."""
 
-    def copy(core: int, part: slice) -> None:
-        os.sched_setaffinity(0, {core})
+    def copy(part: slice) -> None:
         np.copyto(target[part], source[part])
 
-    cores, seconds = sorted(os.sched_getaffinity(0))[:2], defaultdict(list)
-    source, target = np.ones(size, np.uint8), np.ones(size, np.uint8)
-    with ThreadPoolExecutor(2) as threads:
+    source, target, seconds = np.ones(size, np.uint8), np.ones(size, np.uint8), defaultdict(list)
+    with ExitStack() as stack:
+        threads = [
+            stack.enter_context(ThreadPoolExecutor(1, initializer=os.sched_setaffinity, initargs=(0, {core})))
+            for core in (sorted(os.sched_getaffinity(0)) * 2)[:2]
+        ]
         for counts, _, count in in_turns([1, 2], rounds):
             parts = [slice(size * n // count, size * (n + 1) // count) for n in range(count)]
             started = time.perf_counter()
-            list(threads.map(copy, cores * 2, parts))
+            for copying in [thread.submit(copy, part) for thread, part in zip(threads, parts, strict=False)]:
+                copying.result()
             seconds[count] += [time.perf_counter() - started] * counts
     report("ceiling: memcpy on two cores", "flat", seconds[2], seconds[1])
 
 
 def main(small: bool = False) -> None:
-    size, rounds = (8 << 20, 1) if small else (512 << 20, 7)
-    ceiling(size, rounds)
+    size, rounds = (8 << 20, 1) if small else (512 << 20, 15)
+    ceiling(size, 3 * rounds)
     with private_pool(Settings.of({}), 2 * size) as target:
         for name, shape in SHAPES.items():
             for block_tokens in [64] if small else [16, 64]:

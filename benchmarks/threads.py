@@ -3,8 +3,9 @@
 from collections import defaultdict
 from typing import Any
 
-from benchmarks.contenders import MOONCAKE, PEER, SHALLOW, THIN, K, Stage
+from benchmarks.contenders import MOONCAKE, PEER, K, Stage
 from benchmarks.figures import in_turns, report, require
+from benchmarks.models import SHALLOW, THIN
 
 ASYNC_PEER = "peer with lookup_async"
 DECODE_STEPS = 64
@@ -36,9 +37,9 @@ def long_request(tokens: int, rounds: int) -> None:
         report(f"{MODEL}, against the peer", case, ours, theirs, 1)
 
 
-def _decode(bench: Any, seed: int, requests: int, context: int) -> list[float]:
+def _decode(bench: Any, seed: int, requests: int, context: int, saving: bool) -> list[float]:
     """Each thread's seconds per step. The requests share `context`, and end chunks at different steps."""
-    bench.fill(0)
+    bench.pages.fill(0)
     running = [
         bench.add(bench.request(seed, context, 4 * DECODE_STEPS, (seed * requests + n, 1 + n % DECODE_STEPS)))
         for n in range(requests)
@@ -49,7 +50,14 @@ def _decode(bench: Any, seed: int, requests: int, context: int) -> list[float]:
         bench.core.step()
     after = bench.thread_seconds()
     require(len(bench.scheduler.running) == requests, "not every request was decoding")
+    bench.run(lambda: running[-1].num_output_tokens > 2 * DECODE_STEPS)
     bench.abort(running)
+    for request in running[:: max(1, requests // 4)]:
+        again = bench.add(bench.request_of(list(request.all_token_ids)))
+        bench.run()
+        saved = bench.outcome(again).hit > request.num_prompt_tokens
+        require(saved == saving, f"generated tokens were {'' if saved else 'not '}saved")
+        bench.forget()
     return [(end - start) / DECODE_STEPS for start, end in zip(before, after, strict=True)]
 
 
@@ -63,7 +71,7 @@ def decode_step(requests: int, context: int, rounds: int, saving: bool) -> None:
         turns = [(MOONCAKE, K // 4), (PEER, K // 4)] + [(MOONCAKE, context)] * saving
         for _, seed, (name, length) in in_turns(turns, rounds, warm_up=0):
             for thread, spent in zip(
-                (SCHEDULER, MODEL), engines[name].call(_decode, seed, requests, length), strict=True
+                (SCHEDULER, MODEL), engines[name].call(_decode, seed, requests, length, saving), strict=True
             ):
                 seconds[thread, name, length].append(spent)
             engines[name].end_turn()
