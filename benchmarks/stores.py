@@ -103,7 +103,9 @@ def disk(size: int, rounds: int, case: str, direct: bool, cached: bool) -> None:
         _, read = _fill(store, size)
         flat = Path(directory, "flat")
         flat.write_bytes(np.random.SFC64(0).random_raw(size // 8))
-        buffer = mmap.mmap(-1, 8 * MIB)  # On a page: some processors fill others at a seventh of the speed.
+        # As kvpool's staging: a buffer on small pages slows a direct read, and an unaligned one any read.
+        buffer = mmap.mmap(-1, 8 * MIB, mmap.MAP_PRIVATE)
+        buffer.madvise(mmap.MADV_HUGEPAGE)
 
         def raw() -> None:
             with flat.open("rb", buffering=0) as file:

@@ -92,6 +92,8 @@ class Client:
     """The torch device of its KV cache, such as `npu:3`."""
     ranks: int = 1
     """How many workers its engine has."""
+    replicas: int = 1
+    """How many of those load the same objects as this one."""
     start_server: bool = True
     """False for a command that only looks, and so must not start a node server."""
 

@@ -45,7 +45,7 @@ class DiskSettings(Section):
 
     direct_reads: bool | None = Field(
         None,
-        description="Read uncached files past the page cache. Unset: unless the engine has several ranks.",
+        description="Read uncached files past the page cache. Unset: unless several ranks load the same.",
     )
 
     @field_validator("path")
@@ -71,8 +71,8 @@ class DiskBackend(Backend):
         self._objects, self._drafts = f"{self._root}/objects", f"{self._root}/drafts"
         self._ledger = Ledger(self._root, self.settings.capacity)
         self._patience = client.settings.timeout / 4
-        # Ranks that hold the same heads read the same files, which the page cache then reads only once.
-        self._direct = client.ranks == 1 if self.settings.direct_reads is None else self.settings.direct_reads
+        direct = self.settings.direct_reads
+        self._direct = client.replicas == 1 if direct is None else direct
         self._place: str | None = None
         self._swept = self._noted = 0.0
         self._reads: deque[Sequence[Key]] = deque(maxlen=256)

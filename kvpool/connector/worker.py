@@ -59,6 +59,7 @@ class Worker:
             hold_bytes=settings.hold_memory if plan.holds else 0,
             device=str(device),
             ranks=parallel.world_size,
+            replicas=max(share.replicas for share in self._shares),
         )
         self.store = open_store(client)
         self._device = open_device([share.section for share in self._shares])

@@ -250,3 +250,9 @@ def test_opaque_pages_of_another_instruction_set_miss(world):
         with mock.patch("torch.backends.cpu.get_cpu_capability", return_value=vectors):
             hits.append(hit(world, Setup(), simulated(byte_format="opaque")))
     assert hits == [0, 0, 192]
+
+
+@pytest.mark.parametrize(("family", "tp", "replicas"), [("dense", 2, 1), ("dense", 4, 2), ("mla", 2, 2)])
+def test_a_store_is_told_how_many_ranks_load_the_same_objects(world, family, tp, replicas):
+    engine = world.engine(Setup(family, heads=2, tp=tp))
+    assert [rank.connector.worker.store.backend.client.replicas for rank in engine.ranks] == [replicas] * tp

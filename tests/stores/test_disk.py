@@ -301,12 +301,14 @@ def test_a_file_system_that_refuses_direct_reads_loses_nothing(disk, direct_read
 
 
 @pytest.mark.parametrize(
-    ("ranks", "setting", "reads"), [(1, None, 4), (2, None, 0), (2, True, 4), (1, False, 0)]
+    ("replicas", "setting", "reads"), [(1, None, 4), (2, None, 0), (2, True, 4), (1, False, 0)]
 )
-def test_ranks_that_may_read_the_same_files_go_through_the_page_cache(
-    opened, tmp_path, direct_reads, ranks, setting, reads
+def test_ranks_that_read_the_same_files_go_through_the_page_cache(
+    opened, tmp_path, direct_reads, replicas, setting, reads
 ):
-    store = opened(client={"ranks": ranks}, backend="disk", disk={"path": tmp_path, "direct_reads": setting})
+    store = opened(
+        client={"replicas": replicas}, backend="disk", disk={"path": tmp_path, "direct_reads": setting}
+    )
     assert works(store, 2**18)
     assert len(direct_reads) == reads
 

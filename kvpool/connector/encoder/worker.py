@@ -54,6 +54,7 @@ class Worker:
             stats,
             device=str(self._device),
             ranks=parallel.world_size,
+            replicas=parallel.tensor_parallel_size,
         )
         self.store = open_store(client)
         self._stream = self._module.Stream()
