@@ -95,7 +95,9 @@ def valkey(size: int, rounds: int) -> None:
         _compare("Valkey read, against raw sockets", "1 MiB objects", read, raw, rounds)
 
 
-def disk(size: int, rounds: int, case: str, direct: bool, cached: bool) -> None:
+def disk(
+    size: int, rounds: int, case: str, direct: bool, raw_direct: bool = False, cached: bool = False
+) -> None:
     with (
         tempfile.TemporaryDirectory(dir="/var/tmp") as directory,  # /tmp is often in memory.
         connect(backend="disk", disk={"path": directory, "direct_reads": direct}) as store,
@@ -110,7 +112,7 @@ def disk(size: int, rounds: int, case: str, direct: bool, cached: bool) -> None:
         def raw() -> None:
             with flat.open("rb", buffering=0) as file:
                 with suppress(OSError):  # kvpool, too, reads as the file system allows.
-                    fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT if direct and not cached else 0)
+                    fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT if raw_direct else 0)
                 while file.readinto(buffer):
                     pass
 
@@ -129,6 +131,7 @@ def disk(size: int, rounds: int, case: str, direct: bool, cached: bool) -> None:
 def main(small: bool = False) -> None:
     size, rounds = (8 * MIB, 1) if small else (256 * MIB, 15)
     valkey(size, rounds)
-    disk(size, rounds, "from the device, both with O_DIRECT", direct=True, cached=False)
-    disk(size, rounds, "from the device, both buffered", direct=False, cached=False)
+    disk(size, rounds, "from the device", direct=True)
+    disk(size, rounds, "from the device, that file with O_DIRECT", direct=True, raw_direct=True)
+    disk(size, rounds, "from the device, direct_reads: false", direct=False)
     disk(size, rounds, "from the page cache", direct=True, cached=True)
