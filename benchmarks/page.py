@@ -80,7 +80,7 @@ def _summary(results: Results) -> str:
 
 def _headline(results: Results) -> str:
     figures, rows = figures_of(results, "connectors", "long_prompts"), []
-    for shape in ("Llama TP 1", "Llama TP 8, block 16"):
+    for shape in ("Llama TP 1", "Llama TP 8, block 16", "Llama TP 8 as BLHNC"):
         for work in ("hit, Mooncake", "hit, local pool"):
             if found := [each for each in figures if each.work == work and each.case.startswith(shape)]:
                 rows.append(
