@@ -1,7 +1,8 @@
 """The disk backend: a file for each object. docs/object-format.md describes the directory.
 
 An object is counted before its file is written and forgotten after its file is gone, so a process that is
-killed at any point leaves the count too high, never too low. Reads need no lock.
+killed at any point leaves no object uncounted. Only its drafts can outlast their reservation, until they are
+swept. Reads need no lock.
 """
 
 import errno

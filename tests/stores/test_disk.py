@@ -122,10 +122,10 @@ def test_processes_that_share_a_directory_and_are_killed_damage_nothing(disk, tm
     finally:
         for writer in writers:
             writer.kill()
-        # Together: one that lived on would take the room of the other's drafts, which stay for a minute.
-        for writer in writers:
             writer.communicate()
-    assert 2 * MIB < usage(tmp_path) <= 4 * MIB
+    (drafts,) = tmp_path.glob("*/drafts")
+    assert len(list(drafts.iterdir())) <= 4 * len(writers)
+    assert 2 * MIB < usage(tmp_path) - usage(drafts) <= 4 * MIB
     store = disk("4MiB")
     keys = [bytes.fromhex(path.parent.name + path.name) for path in tmp_path.glob("*/objects/*/*")]
     assert keys and all(store.exists(keys)) and all(load(store, keys))
