@@ -10,6 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 HUGE_PAGE_BYTES = 2**21
+PAGE = 4096
+"""What a direct read's addresses and lengths are multiples of."""
+PAGED_BYTES = 2**18
+"""Objects this large start on a page in staging memory, and a disk fills them directly, one at a time.
+Smaller ones would waste the memory and leave the disk idle."""
 _STEP_BYTES = 2**24
 _MADV_POPULATE_READ, MADV_POPULATE_WRITE, _MADV_COLLAPSE = 22, 23, 25
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000

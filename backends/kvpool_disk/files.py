@@ -10,12 +10,7 @@ from contextlib import suppress
 import numpy as np
 
 from kvpool.backend import Read
-from kvpool.pages import is_cached
-
-BLOCK = 4096
-"""What a direct read's addresses and lengths are multiples of."""
-MIN_DIRECT_BYTES = 2**18
-"""Direct reads go one at a time, which keeps a device busy only if each is large."""
+from kvpool.pages import PAGE, PAGED_BYTES, is_cached
 
 
 def write(path: str, buffer: memoryview) -> None:
@@ -30,13 +25,13 @@ def write(path: str, buffer: memoryview) -> None:
 def read_all(paths: Sequence[str], buffers: Sequence[memoryview], direct: bool) -> list[Read]:
     """With `direct`, the device fills the buffers itself where it can, which takes almost no CPU time."""
     reads = [
-        (path, buffer, direct and len(buffer) >= MIN_DIRECT_BYTES and _is_aligned(buffer))
+        (path, buffer, direct and len(buffer) >= PAGED_BYTES and _is_aligned(buffer))
         for path, buffer in zip(paths, buffers, strict=True)
     ]
     for path, _, directly in reads:
         if not directly:
             _read_ahead(path)
-    with mmap.mmap(-1, BLOCK) as last:
+    with mmap.mmap(-1, PAGE) as last:
         return [_read(path, buffer, last if directly else None) for path, buffer, directly in reads]
 
 
@@ -53,7 +48,7 @@ def unlink(path: str) -> None:
 
 
 def _is_aligned(buffer: memoryview) -> bool:
-    return np.frombuffer(buffer, np.uint8).ctypes.data % BLOCK == 0
+    return np.frombuffer(buffer, np.uint8).ctypes.data % PAGE == 0
 
 
 def _read_ahead(path: str) -> None:
@@ -91,7 +86,7 @@ def _read(path: str, buffer: memoryview, last: mmap.mmap | None) -> Read:
 
 def _fill_directly(descriptor: int, buffer: memoryview, last: mmap.mmap) -> bool:
     """False for any trouble, which may be the file system's with direct reads: an ordinary read will tell."""
-    body = len(buffer) // BLOCK * BLOCK
+    body = len(buffer) // PAGE * PAGE
     with suppress(OSError):
         fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
         if os.preadv(descriptor, [buffer[:body], last], 0) == len(buffer):

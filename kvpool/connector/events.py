@@ -21,7 +21,7 @@ from vllm.v1.request import Request
 
 from kvpool.connector.geometry import Geometry
 from kvpool.errors import StoreError
-from kvpool.keys import PARENT, Key, Stem
+from kvpool.keys import STEM, Key, Stem
 from kvpool.store import Store
 from kvpool.transfer.lane import Lane
 
@@ -56,7 +56,7 @@ class Events:
             self._next_poll = float("inf")
             self._lane.submit(self._poll)
         while self._removed:
-            self._withdraw(self._removed.popleft()[: PARENT.stop])
+            self._withdraw(self._removed.popleft()[STEM])
         events, self._events = self._events, []
         return events
 

@@ -15,12 +15,10 @@ from numpy.typing import NDArray
 
 from kvpool.config import format_size
 from kvpool.errors import StoreError
-from kvpool.pages import HUGE_PAGE_BYTES, collapse, map_file, populate
+from kvpool.pages import HUGE_PAGE_BYTES, PAGE, PAGED_BYTES, collapse, map_file, populate
 from kvpool.store import Arena
 
-LINE, PAGE = 64, 4096
-PAGED_BYTES = 2**18
-"""Objects this large start on a page, so that a disk can fill them directly. Others start on a line."""
+LINE = 64
 
 
 @dataclass(frozen=True)
