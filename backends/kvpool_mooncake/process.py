@@ -37,7 +37,7 @@ class ClientProcess:
         try:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", session.__file__, *map(str, (os.getpid(), *theirs))],
-                env=environment,
+                env={**environment, "OPENBLAS_NUM_THREADS": "1"},  # Or NumPy starts a thread per core.
                 pass_fds=(*theirs, *descriptors),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
