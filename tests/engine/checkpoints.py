@@ -14,6 +14,9 @@ from pathlib import Path
 
 from tests.engine.process import Process
 
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kvpool-tests"
+"""What the tests keep between runs."""
+
 VOCABULARY = 1024
 SPECIAL_TOKENS = ["<pad>", "<s>", "</s>", "<image>"]
 IMAGE_TOKEN = SPECIAL_TOKENS.index("<image>")
@@ -100,7 +103,7 @@ def checkpoint(family, seed=0):
 def _cache():
     versions = [importlib.metadata.version(name) for name in ("torch", "transformers")]
     recipe = hashlib.sha256(f"{Path(__file__).read_text()}{versions}".encode()).hexdigest()[:12]
-    path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kvpool-tests" / recipe
+    path = CACHE / recipe
     path.mkdir(parents=True, exist_ok=True)
     return path
 

@@ -64,13 +64,13 @@ def environment(extra=()):
 
 
 @functools.cache
-def _fork_server(import_env):
+def _fork_server(python, import_env):
     directory = Path(tempfile.mkdtemp(prefix="engines-"))
     with socket.socket(socket.AF_UNIX) as listener, open(directory / "log", "w") as log:
         listener.bind(str(directory / "socket"))
         listener.listen()
         server = subprocess.Popen(
-            [sys.executable, "-m", "tests.engine.forkserver", str(listener.fileno())],
+            [*python, "-m", "tests.engine.forkserver", str(listener.fileno())],
             cwd=ROOT,
             env=environment(import_env),
             pass_fds=[listener.fileno()],
@@ -89,7 +89,7 @@ class Process:
     The process is in the network namespace that `netns` names, or else in that of the calling thread."""
 
     def __init__(self, env=None, netns=None, import_env=None):
-        directory = _fork_server(tuple(sorted((import_env or {}).items())))
+        directory = _fork_server(self.python(), tuple(sorted((import_env or {}).items())))
         self._log = directory / "log"
         self._connection = Client(str(directory / "socket"))
         self.pid = self._receive()
@@ -100,6 +100,11 @@ class Process:
         thread = f"/proc/{os.getpid()}/task/{threading.get_native_id()}"
         netns = f"/run/netns/{netns}" if netns else f"{thread}/ns/net"
         self._connection.send({"env": env, "cwd": os.getcwd(), "log": self._log, "netns": netns})
+
+    @staticmethod
+    def python():
+        """The command of the interpreter that runs the fork server."""
+        return (sys.executable,)
 
     @property
     def log(self):

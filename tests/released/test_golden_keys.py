@@ -1,0 +1,143 @@
+"""The namespace ids and keys of format 1, against literals. A pool that people have goes cold if one drifts.
+
+They are read from the outside: from the file names of a disk store, and from `kvpool explain`.
+`python -m tests.released.test_golden_keys` prints `golden_keys.yaml` as the release gives it.
+"""
+
+import contextlib
+import json
+import os
+import platform
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import yaml
+from PIL import Image
+
+from tests.engine.harness import Engine, connector
+from tests.engine.process import Process
+from tests.ops.commands import config_file, kvpool
+from tests.released.fixed_models import write_model
+from tests.released.release import ReleasedEngine, ReleasedProcess
+
+pytestmark = pytest.mark.engine
+
+GOLDEN = Path(__file__).with_name("golden_keys.yaml")
+RECORDS = b"kvpool-table".hex()
+TOKENS = list(range(10, 140))
+DISK = {"backend": "disk", "disk": {"path": "pool"}}
+
+# The cache of a GPU is canonical by default. That of the tests' CPU platform is opaque unless told otherwise.
+CANONICAL = {"byte_format": "canonical"}
+KV_CASES = {
+    "dense": ("llama", CANONICAL, {}),
+    "dense, tagged and salted": ("llama", CANONICAL | {"namespace": "blue"}, {"cache_salt": "tenant"}),
+    "dense, opaque": ("llama", {"byte_format": "opaque"}, {}),
+    "dense, sampled weights": ("large", CANONICAL, {}),
+    "mla": ("mla", CANONICAL, {}),
+    "window": ("window", CANONICAL, {}),
+    "mamba": ("mamba", CANONICAL, {}),
+}
+CASES = [*KV_CASES, "encoder", "python api"]
+
+
+def fix_the_machine(child):
+    """Fixes what a namespace rightly takes from its surroundings: the CPU, the hash seed, and the defaults
+    that Transformers adds to a model's `config.json`."""
+    import torch
+    from transformers import PreTrainedConfig
+
+    torch.backends.cpu.get_cpu_capability = lambda: "AVX2"
+    torch.cpu._is_amx_tile_supported = lambda: False
+    platform.machine = lambda: "x86_64"
+    os.environ.pop("PYTHONHASHSEED", None)
+    to_dict = PreTrainedConfig.to_dict
+
+    def as_in_the_file(config):
+        whole, written = to_dict(config), json.loads(Path("model/config.json").read_text())
+        # These stay as they are, because an id must not depend on them.
+        ignored = {name: whole.get(name) for name in ("_name_or_path", "transformers_version", "dtype")}
+        return written | ignored if config.model_type == written["model_type"] else whole
+
+    PreTrainedConfig.to_dict = as_in_the_file
+
+
+class FixedMachine(Process):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.execute(fix_the_machine)
+
+
+class FixedEngine(Engine, FixedMachine):
+    pass
+
+
+class FixedReleasedEngine(ReleasedEngine, FixedMachine):
+    pass
+
+
+def save_through_the_api(child):
+    import torch
+
+    from kvpool import Pool
+
+    with Pool(DISK | {"timeout": 30}) as pool:
+        pool.register([torch.ones(16, 2, 16, 64, dtype=torch.float16) for _ in range(2)], model="my-model")
+        assert pool.save(TOKENS, range(8)) == 128
+
+
+def write_pool(case, engine_class, process_class):
+    """Fills `pool` in the working directory. The model's path is relative, as vLLM hashes it with media."""
+    if case == "python api":
+        with process_class() as process:
+            process.execute(save_through_the_api)
+        return
+    if case == "encoder":
+        settings = connector(**DISK)["kv_connector_extra_config"]
+        encoder = {
+            "ec_connector": "KVPoolECConnector",
+            "ec_role": "ec_both",
+            "ec_connector_extra_config": settings,
+        }
+        model, arguments = "llava", {"ec_transfer_config": encoder}
+        prompt = {"prompt": "w5 <image> w6", "multi_modal_data": {"image": Image.new("RGB", (56, 56), "red")}}
+    else:
+        model, settings, request = KV_CASES[case]
+        arguments = {"kv_transfer_config": connector(**DISK, **settings)}
+        prompt = {"prompt_token_ids": TOKENS, **request}
+    write_model(model, Path("model"))
+    with engine_class("./model", dtype="float32", block_size=16, **arguments) as engine:
+        engine.generate(prompt, max_tokens=1)
+
+
+def read_pool():
+    """The namespace of `pool` in the working directory, with its facts and the keys of its objects."""
+    files = Path("pool/kvpool-1/objects").glob("*/*")
+    keys = sorted(file.parent.name + file.name for file in files if file.parent.name != RECORDS)
+    (namespace,) = kvpool("explain", "--json", "-c", config_file(Path(), **DISK)).json["namespaces"]
+    return {"id": namespace["id"], "facts": namespace["facts"], "keys": keys}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_ids_and_keys_are_those_of_the_release(case, tmp_path, monkeypatch):
+    golden = yaml.safe_load(GOLDEN.read_text())[case]
+    monkeypatch.chdir(tmp_path)
+    write_pool(case, FixedEngine, Process)
+    found = read_pool()
+    assert {name: found["facts"].get(name) for name in golden["facts"]} == golden["facts"]
+    assert found["id"] == golden["id"]
+    assert found["keys"] == golden["keys"]
+
+
+def main():
+    print("# What kvpool 0.1.0 writes for the cases of test_golden_keys.py. These values must never change.")
+    for case in CASES:
+        with tempfile.TemporaryDirectory() as directory, contextlib.chdir(directory):
+            write_pool(case, FixedReleasedEngine, ReleasedProcess)
+            yaml.safe_dump({case: read_pool()}, sys.stdout, sort_keys=False, width=200)
+
+
+if __name__ == "__main__":
+    main()
