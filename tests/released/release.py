@@ -1,6 +1,6 @@
 """Runs the released kvpool, 0.1.0, in place of the checkout's.
 
-    with ReleasedEngine("llama", kv_transfer_config=connector(**disk)) as old:   # Or `ReleasedServer`.
+    with ReleasedEngine("llama", kv_transfer_config=connector(**disk)) as old:
         old.generate(tokens)
     with Engine("llama", kv_transfer_config=connector(**disk)) as new:
         check(new.generate(tokens), 192, tokens)
@@ -34,7 +34,7 @@ import venv
 from pathlib import Path
 
 from tests.engine.checkpoints import CACHE
-from tests.engine.harness import Engine, Server
+from tests.engine.harness import Engine
 from tests.engine.process import ROOT, Process
 
 ARCHIVE = Path(__file__).with_name("kvpool-0.1.0.tar.xz")
@@ -64,7 +64,8 @@ def _build(sources):
         "--target",
         sources / "installed",
     ]
-    options += ["--config-settings", "cmake.define.CMAKE_UNITY_BUILD=ON"]  # This about halves the time.
+    # Compiled in one piece and without optimisation, it takes half the time, and is of no use to a benchmark.
+    options += ["-Ccmake.define.CMAKE_UNITY_BUILD=ON", "-Ccmake.build-type=Plain"]
     subprocess.run([sys.executable, "-m", "pip", "install", *options, sources], check=True)
     return sources / "installed"
 
@@ -122,7 +123,3 @@ class ReleasedEngine(Engine, ReleasedProcess):
     def ready(self):
         super().ready().assert_released()
         return self
-
-
-class ReleasedServer(Server, ReleasedProcess):
-    """`vllm serve` with the released connectors."""
