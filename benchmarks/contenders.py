@@ -11,32 +11,40 @@ from typing import Any, TypeVar
 from benchmarks.ab import PEER_TUNING
 from benchmarks.models import Model
 from kvpool_mooncake.options import TUNING
-from tests.engine.harness import Engine, connector, wait_until
-from tests.local.server import NodeServer, node_server
+from tests.engine.harness import Engine, connector
+from tests.local.server import node_server
 from tests.stores.servers import Master, StorageNode
 
 T = TypeVar("T")
 
-PEER, MOONCAKE, LOCAL, TIERED = "peer", "Mooncake", "local pool", "local over Mooncake"
+MOONCAKE, PEER = "Mooncake", "peer"
+"""kvpool and vLLM's `MooncakeStoreConnector`, each with its KV on a storage node, across TCP."""
+LOCAL, EMBEDDED_PEER = "local pool", "embedded peer"
+"""The same two, each with its KV in this machine's memory, which is the default of both."""
 K = 1024
 STEP_TOKENS = 8 * K
 LEAST_POOL = 2**29
 """A client cuts its batches to an eighth of the pool, so a tiny one would be slower than any real one."""
 
 
+def patient_master() -> Master:
+    """A Mooncake master with a long lease, within which the peer must end a whole load in one call."""
+    return Master("--default_kv_lease_ttl=300000")
+
+
 @contextmanager
 def cluster(size: int) -> Iterator[Master]:
     """A Mooncake master and one storage node, each in its own process."""
-    # The peer makes one call of a whole load, which must end within the lease.
-    with Master("--default_kv_lease_ttl=300000") as master, StorageNode(master, str(size), env=TUNING):
+    with patient_master() as master, StorageNode(master, str(size), env=TUNING):
         yield master
 
 
-def peer_files(master: Master) -> dict[str, Any]:
-    """The variables that point the peer to this cluster."""
+def peer_files(master: Master, own_memory: int = 0) -> dict[str, Any]:
+    """The variables that point the peer to this master. With memory of its own, its mode is `embedded`."""
     directory = Path(tempfile.mkdtemp(dir=master.directory))
     network = {"metadata_server": "P2PHANDSHAKE", "protocol": "tcp", **master.section}
-    sizes = {"mode": "standalone-store", "global_segment_size": 0, "local_buffer_size": 2**24}
+    mode = "embedded" if own_memory else "standalone-store"
+    sizes = {"mode": mode, "global_segment_size": own_memory, "local_buffer_size": 2**24}
     (directory / "mooncake.json").write_text(json.dumps(network | sizes))
     return {"MOONCAKE_CONFIG_PATH": directory / "mooncake.json", "VLLM_RPC_BASE_PATH": directory}
 
@@ -59,8 +67,6 @@ class Served:
 class Hollow:
     """A hollow engine with room for `tokens`. `call(f, ...)` runs `f(bench, ...)` in its process."""
 
-    server: NodeServer | None = None
-
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
 
@@ -76,12 +82,7 @@ class Hollow:
         return result
 
     def save(self, seed: int, tokens: int) -> Served:
-        """Also waits, off the clock, until a node server has written to its tiers."""
-        saved = self.call(lambda bench: bench.save(seed, tokens))
-        if server := self.server:
-            tiers = lambda: server.status()["tiers"].values()  # noqa: E731
-            wait_until(lambda: not any(tier.get("backlog_objects") for tier in tiers()), "the tiers' writes")
-        return saved
+        return self.call(lambda bench: bench.save(seed, tokens))
 
     def load(self, seed: int, tokens: int, saved: Served) -> Served:
         return self.call(lambda bench: bench.load(seed, tokens, saved))
@@ -97,6 +98,7 @@ class Stage(ExitStack):
         super().__init__()
         self._model, self._block_tokens, self._tokens = model, block_tokens, tokens
         self._bytes = (tokens + 512) * model.token_bytes
+        self._segment_bytes = int(1.15 * self._bytes) // 2**21 * 2**21 + 2**26
         self._master: Master | None = None
         self._directory = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="bench-")))
         (self._directory / "config.json").write_text(json.dumps(model.config))
@@ -104,18 +106,14 @@ class Stage(ExitStack):
     def start(self, contender: str, env: dict[str, Any] | None = None, **settings: Any) -> Hollow:
         """`settings` are kvpool's, or the peer's extra config. `env` is for the peer."""
         if contender == PEER:
-            return self._peer(settings, env or {})
+            return self._peer(settings, peer_files(self._cluster()) | (env or {}))
+        if contender == EMBEDDED_PEER:  # Its master has no storage node, so no object can land across TCP.
+            files = peer_files(self.enter_context(patient_master()), self._segment_bytes)
+            return self._peer(settings, files | (env or {}))
         if contender == MOONCAKE:
             return self.kvpool(backend="mooncake", mooncake=self._cluster().section, **settings)
-        below = (
-            {"local": {"tiers": ["mooncake"]}, "mooncake": self._cluster().section}
-            if contender == TIERED
-            else {}
-        )
-        server = self.enter_context(node_server(max(int(1.05 * self._bytes), LEAST_POOL), **below))
-        hollow = self.kvpool(**server.settings, **settings)
-        hollow.server = server
-        return hollow
+        server = self.enter_context(node_server(max(int(1.05 * self._bytes), LEAST_POOL)))
+        return self.kvpool(**server.settings, **settings)
 
     def kvpool(self, **settings: Any) -> Hollow:
         # A cache that one prompt fills, and no compute to pace it, would meet the bound on held blocks.
@@ -125,11 +123,10 @@ class Stage(ExitStack):
     def _peer(self, extra: dict[str, Any], env: dict[str, Any]) -> Hollow:
         config = {"kv_connector": "MooncakeStoreConnector", "kv_role": "kv_both"}
         extra |= {"lookup_timeout_s": 30}
-        env = PEER_TUNING | peer_files(self._cluster()) | env
-        return self._engine(config | {"kv_connector_extra_config": extra}, env)
+        return self._engine(config | {"kv_connector_extra_config": extra}, PEER_TUNING | env)
 
     def _cluster(self) -> Master:
-        self._master = self._master or self.enter_context(cluster(int(1.15 * self._bytes) + 2**26))
+        self._master = self._master or self.enter_context(cluster(self._segment_bytes))
         return self._master
 
     def _engine(self, kv_transfer_config: dict[str, Any], env: dict[str, Any] | None = None) -> Hollow:

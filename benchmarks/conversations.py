@@ -6,7 +6,7 @@ import tempfile
 
 from benchmarks import MODEL
 from benchmarks.ab import NO_HITS
-from benchmarks.contenders import cluster, peer_files
+from benchmarks.contenders import patient_master, peer_files
 from benchmarks.figures import require
 from tests.engine.harness import checkpoint
 from tests.engine.process import ROOT, environment
@@ -24,8 +24,10 @@ ENGINE = (
 def main(small: bool = False) -> None:
     model, work = (checkpoint("llama"), f"{SMALL} --connectors kvpool none") if small else (MODEL, WORK)
     command = [sys.executable, "-m", "benchmarks.ab", model, *f"{work} --concurrency=1 -- {ENGINE}".split()]
-    with cluster(2**29) as master, node_server("512MiB") as pool, tempfile.TemporaryDirectory() as logs:
-        env = environment(peer_files(master) | {"KVPOOL_CONFIG": pool.config, "TMPDIR": logs})
+    with patient_master() as master, node_server("512MiB") as pool, tempfile.TemporaryDirectory() as logs:
+        env = environment(
+            peer_files(master, own_memory=2**29) | {"KVPOOL_CONFIG": pool.config, "TMPDIR": logs}
+        )
         printed = subprocess.check_output(command, cwd=ROOT, env=env, text=True)
     print(printed, end="")
     require(small or "against mooncake" in printed, "the peer did not run")

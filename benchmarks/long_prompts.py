@@ -1,20 +1,16 @@
-"""The comparison of `connectors`, for those prompts of 32 K and 128 K tokens that fit in about 14 GiB."""
+"""The comparison of `connectors` at vLLM's default block size, for long prompts that fit in about 14 GiB."""
 
 import itertools
 
-from benchmarks.connectors import OURS, SHAPES, compare
-from benchmarks.contenders import LOCAL, MOONCAKE, K
-from benchmarks.models import LLAMA, LLAMA_TP8
+from benchmarks.connectors import PEERS, SHAPES, compare
+from benchmarks.contenders import MOONCAKE, K
+from benchmarks.models import DEFAULT_BLOCK_TOKENS, LLAMA_TP8
 
-CASES = [
-    *itertools.product(SHAPES, (16, 64), [32 * K]),
-    (LLAMA_TP8, 64, 128 * K),  # In 16-token blocks, the peer's one call overflows Mooncake's queues.
-]
+CASES = [*((model, 32 * K) for model in SHAPES), (LLAMA_TP8, 128 * K)]
 
 
 def main(small: bool = False) -> None:
     if small:
-        return compare(LLAMA_TP8.in_whole_blocks(), 64, 4 * K, [MOONCAKE], rounds=1)
-    for model, block_tokens, tokens in CASES:
-        ours = (MOONCAKE, LOCAL) if model is LLAMA else OURS  # A second node server would be 4 GiB more.
-        compare(model, block_tokens, tokens, ours, rounds=3)
+        return compare(MOONCAKE, LLAMA_TP8.in_whole_blocks(), DEFAULT_BLOCK_TOKENS, 4 * K, rounds=1)
+    for (model, tokens), ours in itertools.product(CASES, PEERS):
+        compare(ours, model, DEFAULT_BLOCK_TOKENS, tokens, rounds=3)

@@ -3,6 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+DEFAULT_BLOCK_TOKENS = 64
+"""vLLM's block size on a GPU."""
+
 _NARROW = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 64, "max_position_embeddings": 2**18}
 """Everything that does not shape the cache is as small as can be."""
 

@@ -1,5 +1,6 @@
 """Writes the results into the docs: the chart, and each block from `<!-- figures: NAME -->` to its end."""
 
+import itertools
 import json
 import re
 from collections import defaultdict
@@ -7,8 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.figures import Figure
+from benchmarks.models import DEFAULT_BLOCK_TOKENS
 
 BLOCK = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+STORES = {"local pool": "In this machine's memory", "Mooncake": "In Mooncake, over TCP"}
+"""By the name of kvpool's store, where both it and the peer keep their KV in a comparison."""
+GRIDS = {"in_memory": "local pool", "over_tcp": "Mooncake"}
 
 Results = dict[str, dict[str, Any]]
 """By benchmark: its `figures`, the `machine` it ran on, its `seconds` and its peak `memory`."""
@@ -39,17 +44,21 @@ def _listing(figures: list[Figure]) -> str:
     return _table(["Work", "Case", "Ratio", "Goal", "Measured"], rows)
 
 
+def _comparison(results: Results, store: str) -> list[Figure]:
+    """The hits and saves of one of `STORES` against the peer."""
+    figures = figures_of(results, "connectors", "long_prompts")
+    return [figure for figure in figures if figure.work.partition(", ")[2] == store]
+
+
 def _grid(figures: list[Figure]) -> str:
-    """One row per case and one column per work, all against the same peer."""
-    works = list(dict.fromkeys(figure.work for figure in figures))
-    cells: dict[str, dict[str, str]] = defaultdict(dict)
+    """One row per case, with the ratio and the times of its hit and of its save."""
+    rows: dict[str, list[str]] = defaultdict(list)
     for figure in figures:
-        cells[figure.case][figure.work] = figure.spread + (
-            f" **below {figure.goal:g}**" if figure.missed else ""
-        )
-        cells[figure.case].setdefault("peer", figure.detail.partition(" against ")[2])
-    rows = [[case, *(row.get(work, "") for work in ("peer", *works))] for case, row in cells.items()]
-    return _table(["Case", "peer's hit", *works], rows)
+        miss = f" **below {figure.goal:g}**" if figure.missed else ""
+        rows[figure.case] += [figure.spread + miss, figure.detail]
+    return _table(
+        ["Case", "Hit", "Measured", "Save", "Measured"], [[case, *row] for case, row in rows.items()]
+    )
 
 
 def _goals(results: Results) -> dict[tuple[str, str, float], list[Figure]]:
@@ -79,14 +88,16 @@ def _summary(results: Results) -> str:
 
 
 def _headline(results: Results) -> str:
-    figures, rows = figures_of(results, "connectors", "long_prompts"), []
-    for shape in ("Llama TP 1", "Llama TP 8, block 16", "Llama TP 8 as BLHNC"):
-        for work in ("hit, Mooncake", "hit, local pool"):
-            if found := [each for each in figures if each.work == work and each.case.startswith(shape)]:
-                rows.append(
-                    [work.capitalize().replace("mooncake", "Mooncake over TCP"), shape, f"{_span(found)}x"]
-                )
-    return _table(["Work", "Cache", "Speed against vLLM's `MooncakeStoreConnector`"], rows)
+    """The worst and the best case of each work, among those with vLLM's default block size."""
+    default_block, rows = f", block {DEFAULT_BLOCK_TOKENS},", []
+    for (store, pairing), work in itertools.product(STORES.items(), ("hit", "save")):
+        figures = [each for each in _comparison(results, store) if each.work.startswith(work)]
+        ranked = sorted((each.ratio, each.case) for each in figures if default_block in each.case)
+        ends = [
+            f"{ratio:.2f}x ({case.replace(default_block, ',')})" for ratio, case in ranked[:1] + ranked[-1:]
+        ]
+        rows.append([pairing, work.capitalize(), *(ends or ["Not measured yet"] * 2)])
+    return _table(["Where the KV lies", "Work", "Worst case", "Best case"], rows)
 
 
 def _run(results: Results) -> str:
@@ -109,8 +120,8 @@ def render(text: str, results: Results) -> str:
         special = {"summary": _summary, "headline": _headline, "run": _run}
         if match[2] in special:
             body = special[match[2]](results)
-        elif match[2] == "connectors":
-            body = _grid(figures_of(results, "connectors", "long_prompts"))
+        elif match[2] in GRIDS:
+            body = _grid(_comparison(results, GRIDS[match[2]]))
         else:
             body = _listing(figures_of(results, match[2]))
         return f"{match[1]}\n{body}\n{match[3]}"
@@ -122,15 +133,13 @@ def draw(results: Results, path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure as Canvas
 
-    hits = [each for each in figures_of(results, "connectors", "long_prompts") if each.work.startswith("hit")]
+    hits = [each for store in STORES for each in _comparison(results, store) if each.work.startswith("hit")]
     cases = list(dict.fromkeys(each.case for each in hits))
     canvas = Canvas((8, 1.5 + 0.32 * len(cases)), layout="constrained")
     axes = canvas.subplots()
-    for work, label, marker in (
-        ("hit, Mooncake", "Mooncake over TCP", "o"),
-        ("hit, local pool", "local pool", "s"),
-    ):
-        own = [each for each in hits if each.work == work]
+    for (store, label), marker in zip(STORES.items(), "so", strict=True):
+        if not (own := [each for each in hits if each.work == f"hit, {store}"]):
+            continue
         ratios = [each.ratio or 0 for each in own]
         spread = [
             [r - e.low for r, e in zip(ratios, own, strict=True)],
@@ -139,12 +148,14 @@ def draw(results: Results, path: Path) -> None:
         axes.errorbar(ratios, [cases.index(each.case) for each in own], xerr=spread, fmt=marker, label=label)
     axes.axvline(1, color="black", linewidth=1)
     axes.set_xscale("log")
-    ticks = [1, 2, 5, 10, 20, 50, 100]
+    ticks = [0.5, 1, 2, 5, 10]
     axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
+    axes.tick_params(axis="x", which="minor", labelbottom=False)
     axes.set_yticks(range(len(cases)), cases)
     axes.invert_yaxis()
     axes.grid(alpha=0.3)
     axes.set_xlabel("Speed of a hit against vLLM's MooncakeStoreConnector (CPU and loopback TCP)")
-    canvas.legend(loc="outside upper center", ncols=2, frameon=False)
+    if hits:
+        canvas.legend(loc="outside upper center", ncols=2, frameon=False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "kvpool"}):
         canvas.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)

@@ -8,11 +8,14 @@ import subprocess
 import sys
 from dataclasses import asdict
 
+import numpy as np
 import pytest
+import torch
 
 from benchmarks import __main__ as command
 from benchmarks import ab, page
 from benchmarks.figures import RESULTS_VARIABLE, Figure, in_turns, report
+from benchmarks.hollow.pages import as_finite
 from tests.stores.servers import private_network
 
 RESULTS = page.read(command.ROOT / "benchmarks/results.json")
@@ -30,6 +33,21 @@ def test_a_benchmark_runs_and_publishes(name, tmp_path, monkeypatch):
             importlib.import_module(f"benchmarks.{name}").main(small=True)
     figures = [Figure(**json.loads(line)) for line in (tmp_path / "figures").read_text().splitlines()]
     assert figures and all(one.detail if one.ratio is None else math.isfinite(one.ratio) for one in figures)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_the_marks_in_a_page_are_distinct_and_ordinary_numbers(dtype):
+    numbers = np.array([0, *(1 << bit for bit in range(52)), 2**52 - 1])
+    values = torch.from_numpy(as_finite(numbers)).view(dtype)
+    assert values.isfinite().all() and (values >= torch.finfo(dtype).tiny).all()
+    assert len(set(as_finite(numbers))) == len(numbers)
+
+
+def test_the_headline_has_the_worst_and_best_case_of_the_default_block_size():
+    ratios = {"A, block 64, 2 K": 2, "B, block 16, 2 K": 9, "C, block 64, 2 K": 0.5, "D, block 64, 2 K": 1}
+    figures = [asdict(Figure("hit, local pool", case, ratio)) for case, ratio in ratios.items()]
+    text = page.render("<!-- figures: headline -->\n<!-- end -->", {"connectors": {"figures": figures}})
+    assert "| In this machine's memory | Hit | 0.50x (C, 2 K) | 2.00x (A, 2 K) |" in text
 
 
 def test_a_ratio_pairs_the_rounds():

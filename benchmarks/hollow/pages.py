@@ -1,6 +1,7 @@
 """The contents of a cache that no step writes.
 
-Every 8 bytes hold their own position plus a salt, so a loaded page shows exactly which page it came from.
+Every 8 bytes hold a salt, their page and their place in it, so a loaded page shows exactly where it came
+from. They also read as ordinary numbers in any float type of 16 or 32 bits, as a model's KV would.
 """
 
 import ctypes
@@ -13,12 +14,23 @@ import torch
 from benchmarks.contenders import Served
 from benchmarks.figures import require
 
+WORD_BITS, PAGE_BITS, SALT_BITS = 18, 26, 8
+
+
+def as_finite(numbers: np.ndarray) -> np.ndarray:
+    """Spreads numbers of 52 bits over the four 16-bit parts of a word.
+
+    Each part starts with the bits 001, so no exponent is all ones (infinity, NaN) or all zeros (subnormal).
+    """
+    parts = [((numbers >> 13 * part) & 0x1FFF | 0x2000) << 16 * part for part in range(4)]
+    return np.bitwise_or.reduce(parts)
+
 
 class Pages:
     def __init__(self, worker: Any) -> None:
         cache = worker.model_runner.kv_cache_config
         layers = worker.vllm_config.compilation_config.static_forward_context
-        self._memory: dict[int, np.ndarray] = {}
+        self._allocations: dict[int, int] = {}
         self._groups = [
             [self._view(layers[name].kv_cache, cache.num_blocks) for name in group.layer_names]
             for group in cache.kv_cache_groups
@@ -32,9 +44,9 @@ class Pages:
         self._advise(mmap.MADV_DONTNEED)
 
     def fill(self, salt: int) -> None:
-        for address, words in self._memory.items():
-            first = (salt << 48) + address // 8
-            torch.arange(first, first + len(words), out=torch.from_numpy(words))
+        for layers in self._groups:
+            for pages in layers:
+                np.bitwise_or(*_marks(pages, salt), out=pages)
 
     def verify(self, saved: Served, loaded: Served, salt: int) -> None:
         """Every page that the hit needed holds what its source held when the salt was `salt`."""
@@ -43,25 +55,35 @@ class Pages:
             pairs = np.array([(s, t) for s, t in zip(sources, targets[:blocks], strict=False) if t])
             require(len(pairs), "a cache group loaded nothing")
             for pages in layers:
-                words, step = pages.shape[1], max(1, 2**16 // pages.shape[1])
+                (of_page, of_word), step = _marks(pages, salt), max(1, 2**16 // pages.shape[1])
                 for start in range(0, len(pairs), step):
                     source, target = pairs[start : start + step].T
-                    found = pages[target]
-                    found -= np.arange(words)
-                    expected = (salt << 48) + (pages.ctypes.data + source[:, None] * pages.strides[0]) // 8
-                    require((found == expected).all(), "a loaded page has wrong bytes")
+                    require(
+                        (pages[target] == of_page[source] | of_word).all(), "a loaded page has wrong bytes"
+                    )
 
     def _view(self, tensor: torch.Tensor, blocks: int) -> np.ndarray:
         """A layer as `[block, word]`."""
         storage = tensor.untyped_storage()
         words = torch.empty(0, dtype=torch.int64).set_(storage)
-        self._memory[storage.data_ptr()] = words.numpy()
+        self._allocations[storage.data_ptr()] = storage.nbytes()
         stride = tensor.stride(0) * len(tensor) // blocks * tensor.element_size() // 8
         first = (tensor.data_ptr() - storage.data_ptr()) // 8
         return words.as_strided((blocks, tensor.nbytes // blocks // 8), (stride, 1), first).numpy()
 
     def _advise(self, advice: int) -> None:
-        for address, words in self._memory.items():
+        for address, length in self._allocations.items():
             skip = -address % mmap.PAGESIZE
-            size = (words.nbytes - skip) // mmap.PAGESIZE * mmap.PAGESIZE
+            size = (length - skip) // mmap.PAGESIZE * mmap.PAGESIZE
             ctypes.CDLL(None).madvise(ctypes.c_void_p(address + skip), ctypes.c_size_t(size), advice)
+
+
+def _marks(pages: np.ndarray, salt: int) -> tuple[np.ndarray, np.ndarray]:
+    """A column of marks for a layer's pages, and a row for a page's words. Their OR is the content.
+
+    A page is numbered by its address, because the layers of two cache groups share their memory.
+    """
+    blocks, words = pages.shape
+    require(words <= 2**WORD_BITS and salt < 2**SALT_BITS, "a page or a salt is too large to be marked")
+    numbers = (pages.ctypes.data + np.arange(blocks) * pages.strides[0]) // pages[0].nbytes % 2**PAGE_BITS
+    return as_finite((salt << PAGE_BITS | numbers) << WORD_BITS)[:, None], as_finite(np.arange(words))
