@@ -1,10 +1,11 @@
 """The Device interface: copies between a rank's KV cache and objects in host memory."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from kvpool import plugins
@@ -70,13 +71,26 @@ class Device(ABC):
     def close(self) -> None:  # noqa: B027
         """Lets go of streams, buffers and pinned memory. Harmless to repeat."""
 
+    @staticmethod
+    def read_private_format(tensor: torch.Tensor) -> Iterator[torch.Tensor] | None:
+        """Returns a tensor's raw bytes in pieces if the device keeps it in a format of its own, else None.
 
-def open_device(sections: Sequence[Section]) -> Device:
-    """The plug-in named after the cache's device type, or plain torch copies where there is none."""
-    kind = sections[0].device.type
+        Viewing such a tensor as bytes would convert all of it, or fail. A piece is flat, is uint8, and is
+        valid until the next one is asked for.
+        """
+        return None
+
+
+def device_class(kind: str) -> type[Device]:
+    """Returns the plug-in named after a torch device type, or plain torch copies where there is none."""
     if kind in plugins.installed("devices"):
-        device: Device = plugins.load("devices", kind)(sections)
-        return device
+        plug_in: type[Device] = plugins.load("devices", kind)
+        return plug_in
     from kvpool.torch_device import TorchDevice
 
-    return TorchDevice(sections)
+    return TorchDevice
+
+
+def open_device(sections: Sequence[Section]) -> Device:
+    """Opens the device on which these sections lie."""
+    return device_class(sections[0].device.type)(sections)

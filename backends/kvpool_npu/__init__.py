@@ -1,6 +1,6 @@
 """Copies for Ascend NPUs. Streams and events are torch_npu's; batched DMA and pinning are vllm-ascend's."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from importlib import import_module
 from typing import Any
@@ -14,6 +14,7 @@ from kvpool.accelerator.waves import Ints
 from kvpool.errors import UnsupportedError
 from kvpool.layout import Section
 from kvpool.store import Arena
+from kvpool_npu import private_format
 
 MAX_BATCH = 2047
 """The most copies in one call that vllm-ascend itself trusts the driver with."""
@@ -53,3 +54,11 @@ class NpuDevice(AcceleratorDevice):
                 torch.from_numpy(column[first : first + MAX_BATCH]) for column in (sources, targets, sizes)
             )
             torch.ops._C_ascend.swap_blocks_batch(*columns, _TO_DEVICE if to_device else _TO_HOST)
+
+    @staticmethod
+    def read_private_format(tensor: torch.Tensor) -> Iterator[torch.Tensor] | None:
+        if not private_format.is_private(tensor):
+            return None
+        with suppress(ImportError):
+            import_module("vllm_ascend.vllm_ascend_C")
+        return private_format.raw_pieces(tensor)

@@ -13,12 +13,12 @@ from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from kvpool.connector.caches import Caches, translate
-from kvpool.connector.fingerprint import fingerprint
 from kvpool.connector.messages import Handshake, Reports, StepJobs
 from kvpool.connector.plan import Plan
 from kvpool.connector.sharding import Sharding
 from kvpool.device import open_device
 from kvpool.errors import KVPoolError, UnsupportedError
+from kvpool.fingerprint import fingerprint
 from kvpool.layout import allocations
 from kvpool.stats import Stats
 from kvpool.store import Client, DirectStore, Role, open_store

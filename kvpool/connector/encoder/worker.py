@@ -20,8 +20,8 @@ from kvpool.connector.encoder import entries
 from kvpool.connector.encoder.engine import worker_role
 from kvpool.connector.encoder.lifecycle import HoldEntry
 from kvpool.connector.encoder.messages import EncoderJobs, EncoderReports, SaveEntry
-from kvpool.connector.fingerprint import fingerprint
 from kvpool.errors import KVPoolError, StoreError
+from kvpool.fingerprint import fingerprint
 from kvpool.stats import Stats
 from kvpool.store import Client, open_store
 from kvpool.transfer import Report
