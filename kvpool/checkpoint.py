@@ -1,8 +1,9 @@
 """Identifies weights by the content of their files, the same at any path and however they are sharded.
 
 A checkpoint of up to `WHOLE_BYTES` is read whole. Of a larger one, small tensors and the input embeddings are
-read whole and every other tensor is sampled, so an edit that touches only part of a large tensor can go
-unseen. Fine-tuning, merging and quantising change whole tensors.
+read whole and every other matrix is sampled, so an edit that touches only part of a large matrix can go
+unseen. Fine-tuning, merging and quantising change whole matrices. A tensor that fuses the experts of a layer
+holds a matrix for each, and each is sampled.
 """
 
 import hashlib
@@ -21,11 +22,18 @@ SAMPLE_BYTES = 2**14
 SAMPLES = 4
 SLAB_BYTES = 2**22
 """Files with no index of tensors are sampled as if they held tensors of this size."""
+MATRIX_BYTES = 2**16
+"""A tensor with three or more dimensions counts as a stack of matrices if each would be this large."""
+FLAT_EXPERTS = 256
+"""Fused experts that are stored as one matrix are sampled as if there were this many."""
 MAX_HEADER_BYTES = 2**27
 INDEX = "*.safetensors.index.json"
 
 _EMBEDDING = re.compile(
     r"embed_tokens|tok_embeddings|word_embeddings|embed_in\b|\bwte\b|\bembed(dings?)?\.weight"
+)
+_FUSED_EXPERTS = re.compile(
+    r"(?<!shared_)\bexperts\.(?!\d)|\b(block_sparse_)?moe\.(?!gate\.|router|shar|experts)"
 )
 
 
@@ -55,8 +63,8 @@ def _describe(path: Path, whole: bool) -> list[str]:
         size = os.fstat(fd).st_size
         if path.suffix == ".safetensors":
             return [
-                f"{label} {_hash(fd, start, end, whole or bool(_EMBEDDING.search(label)))}"
-                for label, start, end in _tensors(path, fd, size)
+                f"{label} {_hash(fd, start, end, whole or bool(_EMBEDDING.search(label)), matrices)}"
+                for label, start, end, matrices in _tensors(path, fd, size)
             ]
         whole = whole or size <= SLAB_BYTES
         return [
@@ -65,7 +73,8 @@ def _describe(path: Path, whole: bool) -> list[str]:
         ]
 
 
-def _tensors(path: Path, fd: int, size: int) -> Iterator[tuple[str, int, int]]:
+def _tensors(path: Path, fd: int, size: int) -> Iterator[tuple[str, int, int, int]]:
+    """Yields each tensor's description, where it starts and ends, and how many matrices it holds."""
     length = int.from_bytes(os.pread(fd, 8, 0), "little")
     try:
         if length > min(size, MAX_HEADER_BYTES):
@@ -75,17 +84,30 @@ def _tensors(path: Path, fd: int, size: int) -> Iterator[tuple[str, int, int]]:
                 start, end = (8 + length + int(offset) for offset in entry["data_offsets"])
                 if not 8 + length <= start <= end <= size:
                     raise ValueError
-                yield f"{name} {entry['dtype']} {entry['shape']}", start, end
+                yield (
+                    f"{name} {entry['dtype']} {entry['shape']}",
+                    start,
+                    end,
+                    _matrices(name, entry["shape"], end - start),
+                )
     except (ValueError, KeyError, TypeError, AttributeError):
         raise ValueError(f"{path} is not a whole safetensors file") from None
 
 
-def _hash(fd: int, start: int, end: int, whole: bool) -> str:
-    if whole or end - start <= SMALL_TENSOR_BYTES:
+def _matrices(name: str, shape: Sequence[int], size: int) -> int:
+    fused = bool(_FUSED_EXPERTS.search(name))
+    if len(shape) >= 3 and size and (fused or size // shape[0] >= MATRIX_BYTES):
+        return shape[0]
+    return FLAT_EXPERTS if fused and len(shape) == 2 else 1
+
+
+def _hash(fd: int, start: int, end: int, whole: bool, matrices: int = 1) -> str:
+    each = (end - start) // matrices
+    if whole or end - start <= SMALL_TENSOR_BYTES or each <= SAMPLES * SAMPLE_BYTES:
         reads = [(at, min(SLAB_BYTES, end - at)) for at in range(start, end, SLAB_BYTES)]
     else:
-        span = end - start - SAMPLE_BYTES
-        reads = [(start + span * sample // (SAMPLES - 1), SAMPLE_BYTES) for sample in range(SAMPLES)]
+        places = [(each - SAMPLE_BYTES) * sample // (SAMPLES - 1) for sample in range(SAMPLES)]
+        reads = [(start + matrix * each + at, SAMPLE_BYTES) for matrix in range(matrices) for at in places]
     state = xxhash.xxh3_128()
     for at, length in reads:
         state.update(os.pread(fd, length, at))

@@ -4,11 +4,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 REMEDIES = {
-    "private": "An engine shares nothing while its weights are random, unreadable or replaced. "
-    "Restart it on a checkpoint's files, or name the checkpoint in weights_id.",
+    "private": "An engine shares nothing while its weights are random or unreadable, or its expert routing "
+    "is simulated. Restart it on a checkpoint's files, or name the checkpoint in weights_id.",
     "tag": "Give both the same namespace in the kvpool settings.",
     "vllm": "Run the same release of vLLM.",
-    "weights": "Load the same checkpoint: the files' content differs, whatever their names.",
+    "weights": "Load the same checkpoint in the same --load-format: the files' content differs, whatever "
+    "their names. Engines with updated weights share if they took the same update, at the same parallel "
+    "sizes.",
+    "other_weights": "Load the same weights from the sub-folders and repositories that the model names.",
+    "model_class": "Pass the same --model-impl, and install the same model plug-ins.",
+    "settings": "Give the named settings and variables the same values. They change the KV.",
+    "unknown_settings": "Give the named settings the same values, or upgrade kvpool to one that knows them.",
+    "simulated": "Turn off the named setting, with which the model's output is meaningless.",
     "model_config": "Use the same config.json and --hf-overrides. Dynamic RoPE also needs the same "
     "--max-model-len.",
     "dtype": "Pass the same --dtype.",
@@ -22,6 +29,7 @@ REMEDIES = {
     "PYTHONHASHSEED": "Export the same PYTHONHASHSEED to both engines. It is shown as a digest.",
     "drafter": "Pass the same --speculative-config.",
     "drafter_weights": "Load the same draft checkpoint.",
+    "drafter_class": "Pass the same --model-impl, and install the same model plug-ins.",
     "byte_format": "Opaque pages are shared only on the same device type, attention backend, cache layout, "
     "parallel sizes and vLLM version. Match those, and byte_format and mooncake.transfer.",
     "pipeline_stages": "Pass the same --pipeline-parallel-size.",

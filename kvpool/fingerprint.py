@@ -16,8 +16,8 @@ from kvpool.log import Log
 log = Log(__name__)
 
 ROW_WORDS = 8191
-"""The bytes are summed as a table of 32-bit words, by row and by column. The width is a prime so that changes
-at regular distances, such as the signs of one column of a matrix, fall in different sums and cannot cancel."""
+"""The bytes are summed as a table of 32-bit words, by row and by column. The width is a prime, so that
+changes at regular distances, such as the signs of one column of a matrix, cannot cancel in those sums."""
 COPY_BYTES = 2**20
 """How much of a tensor with gaps is made contiguous at a time."""
 
@@ -77,7 +77,7 @@ def _contiguous_pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
         yield tensor.contiguous()
         return
     rows = COPY_BYTES * len(tensor) // tensor.nbytes
-    for part in tensor.split(rows) if rows else tensor:
+    for part in torch.split(tensor, rows) if rows else tensor:
         yield from _contiguous_pieces(part)
 
 

@@ -40,6 +40,10 @@ class Namespace:
     def id(self) -> bytes:
         return bytes.fromhex(digest([FORMAT_VERSION, self.facts]))[:NAMESPACE_BYTES]
 
+    def with_facts(self, **facts: str) -> "Namespace":
+        """Returns a namespace like this one, with these facts added or replaced."""
+        return Namespace({**self.facts, **facts}, self.model)
+
     def private(self, reason: str) -> "Namespace":
         """A new namespace like this one, that no other engine has or will have."""
-        return Namespace({**self.facts, "private": f"{reason} ({secrets.token_hex(16)})"}, self.model)
+        return self.with_facts(private=f"{reason} ({secrets.token_hex(16)})")

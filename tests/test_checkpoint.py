@@ -58,6 +58,25 @@ def test_a_retrained_tensor_is_seen_in_a_large_one(tensors, digest, large):
     assert digest(tensors) != before
 
 
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("model.layers.0.mlp.experts.gate_up_proj", (128, 256, 512)),
+        ("model.layers.0.mlp.experts.down_proj_blocks", (128, 16, 4, 64)),
+        ("model.layers.0.block_sparse_moe.input_linear.weight", (128, 64, 64)),
+        ("model.layers.0.mlp.input_linear.weight", (128, 256, 512)),
+        ("transformer.blocks.0.ffn.experts.mlp.w1", (128 * 512, 512)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+@pytest.mark.parametrize("expert", [1, 50, 126])
+def test_one_retrained_expert_of_a_fused_tensor_is_seen_in_a_large_one(digest, large, name, shape, expert):
+    tensor = np.zeros(shape, np.uint8)
+    before = digest({name: tensor})
+    tensor.reshape(128, -1)[expert] += 1
+    assert digest({name: tensor}) != before
+
+
 def test_the_same_bytes_as_another_shape_or_dtype_differ(digest):
     data = np.zeros(64, np.float16)
     assert len({digest({"w": each}) for each in (data, data.reshape(8, 8), data.view(np.int16))}) == 3

@@ -96,7 +96,7 @@ def test_an_engine_declines_after_two_slow_loads_and_a_probe_brings_it_back(
             hits = [hit(engine, tokens) for _ in range(3)]
         assert hits == [192 * load_ends_well] * 2 + [third_hit]
         assert engine.counters["missed_tokens", "declined"] == 192 - third_hit
-        monkeypatch.setattr("kvpool.transfer.run.Report", lambda job, ok, _: Report(job, ok, 0))
+        monkeypatch.setattr("kvpool.transfer.run.Report", lambda job, ok, *_: Report(job, ok, 0))
         with monkeypatch.context() as later:
             later.setattr("kvpool.pace.PROBE_SECONDS", 0)
             assert hit(engine, tokens) == 192

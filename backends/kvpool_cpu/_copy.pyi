@@ -12,6 +12,15 @@ class Stores(Enum):
 def available_stores() -> list[Stores]:
     """The kinds of store instruction that this processor has, slowest first."""
 
+def find_non_finite(
+    arena: NDArray[np.uint8], offsets: NDArray[np.int64], spans: Sequence[tuple[int, int, int, int, int]]
+) -> list[int]:
+    """Returns the indices of the objects at `offsets` that hold a NaN or an infinity in one of `spans`.
+
+    A span is an offset in the object, a size, the bytes of one value, a mask, and what the masked bits of
+    such a value equal. It scans without the GIL, and leaves out offsets below zero.
+    """
+
 class Plan:
     def __init__(
         self, layers: Sequence[Sequence[tuple[NDArray[np.uint8], int, int]]], blocks_per_object: int

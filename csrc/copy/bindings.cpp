@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "finite.h"
 #include "plan.h"
 
 namespace nb = nanobind;
@@ -17,6 +18,8 @@ namespace {
 using View = nb::ndarray<uint8_t, nb::ndim<5>, nb::device::cpu>;
 using Memory = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Table = nb::ndarray<const int64_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using Offsets = nb::ndarray<const int64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Spans = std::vector<std::tuple<int64_t, int64_t, int, uint32_t, uint32_t>>;
 using Layers = std::vector<std::vector<std::tuple<View, int64_t, int64_t>>>;
 
 std::vector<std::vector<Region>> regions_of(const Layers& layers) {
@@ -61,6 +64,15 @@ void run(const OwningPlan& self, bool to_cache, Table blocks, Memory arena, Tabl
     self.plan.run(transfer);
 }
 
+std::vector<int64_t> scan(Memory arena, Offsets offsets, const Spans& given) {
+    const std::vector<int64_t> objects(offsets.data(), offsets.data() + offsets.size());
+    std::vector<FloatSpan> spans;
+    for (const auto& [offset, size, value_bytes, mask, pattern] : given)
+        spans.push_back({offset, size, value_bytes, mask, pattern});
+    nb::gil_scoped_release unlocked;
+    return find_non_finite(arena.data(), static_cast<int64_t>(arena.size()), objects, spans);
+}
+
 }  // namespace
 
 NB_MODULE(_copy, module) {
@@ -70,6 +82,7 @@ NB_MODULE(_copy, module) {
         .value("SSE2", Stores::sse2)
         .value("AVX2", Stores::avx2);
     module.def("available_stores", &available_stores);
+    module.def("find_non_finite", &scan, "arena"_a.noconvert(), "offsets"_a, "spans"_a);
     nb::class_<OwningPlan>(module, "Plan")
         .def(nb::init<const Layers&, int64_t>(), "layers"_a.noconvert(), "blocks_per_object"_a)
         .def("run", &run, "to_cache"_a, "blocks"_a, "arena"_a.noconvert(), "offsets"_a, "first_layer"_a,

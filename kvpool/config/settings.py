@@ -51,6 +51,9 @@ class Settings(Section):
     save_decode: bool | None = Field(
         None, description="Save generated tokens too. Unset: for `kv_both` only, and without Mamba state."
     )
+    trust_media_uuids: bool = Field(
+        True, description="Take a client's media `uuid` to stand for its content, on every engine."
+    )
     decline_slow_hits: bool = Field(True, description="Recompute a hit when that is measured to be faster.")
     switch_failure_policy: bool = Field(
         True, description="Set vLLM's `kv_load_failure_policy` to `recompute`."

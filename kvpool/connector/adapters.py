@@ -1,15 +1,11 @@
-"""Identifies LoRA adapters by their content. vLLM's block hashes cover only their name and path.
+"""Identifies LoRA adapters by their content, whatever their name or path.
 
-The scheduler is not told when a worker reads an adapter's files. So the files vouch for the weights in use
-only if they have not changed since the engine started. An adapter written later is private to this engine,
-and one that changes after its first use here stays out of the pool: either version could be the live one.
-
-Lookup threads call `salt`, which reads the files; the scheduler's thread calls `unchanged`, which only stats.
+A worker identifies each adapter as it loads it. The scheduler identifies the files that a request names, on a
+thread of their own, to look the request up before any worker has seen it.
 """
 
-import secrets
 import threading
-import time
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,71 +13,84 @@ from vllm.config import LoadConfig, VllmConfig
 from vllm.lora.request import LoRARequest
 
 from kvpool.checkpoint import content_digest
-from kvpool.connector.identity import weight_files
+from kvpool.connector.vllm_settings import sort_settings
+from kvpool.connector.weight_files import weight_files
 from kvpool.log import Log
 from kvpool.namespace import digest
 
 log = Log(__name__)
 
+MAX_PATHS = 4096
+"""How many paths' digests are remembered."""
 
-@dataclass
-class _Adapter:
+_Stamps = list[tuple[int, int]]
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """The digest of an adapter's files, and how those looked when they were read."""
+
+    digest: str | None
     watched: list[Path]
-    stamps: list[tuple[int, int]]
-    salt: bytes | None
+    stamps: _Stamps
+
+    @property
+    def is_current(self) -> bool:
+        return self.digest is not None and _stamps(self.watched) == self.stamps
 
 
-class Adapters:
+class AdapterFiles:
+    """The digests of adapters' files, each read again once the files change. One thread calls it."""
+
     def __init__(self, config: VllmConfig) -> None:
-        lora = config.lora_config
-        self._settings = lora and [lora.lora_dtype, lora.target_modules, lora.enable_tower_connector_lora]
-        self._started = time.time_ns()
-        self._by_path: dict[str, _Adapter] = {}
-        self._path_of_id: dict[int, str] = {}
-        self._lock = threading.Lock()
+        self._settings = sort_settings(config).adapter if config.lora_config else {}
+        self._readings: dict[str, Future[_Reading]] = {}
 
-    def saw(self, request: LoRARequest) -> None:
-        """Notes which path an id stands for now: loading another under it replaces the weights in place."""
-        self._path_of_id[request.lora_int_id] = request.lora_path
+    def identify(self, request: LoRARequest) -> Future[str | None]:
+        """Returns the adapter's identity as its files are now, or None if they cannot be read.
 
-    def salt(self, request: LoRARequest) -> bytes | None:
-        """What to mix into the keys of this adapter's requests, or None if they must not use the pool."""
-        with self._lock:
-            if request.lora_path not in self._by_path:
-                self._by_path[request.lora_path] = self._identify(request.lora_path)
-        return self._by_path[request.lora_path].salt if self.unchanged(request) else None
+        Only a `stat` of each file happens on the caller's thread.
+        """
+        path = request.lora_path
+        reading = self._readings.pop(path, None)
+        if reading is None or (reading.done() and not reading.result().is_current):
+            reading = Future()
+            threading.Thread(target=_read, args=(path, reading), name="kvpool-adapter", daemon=True).start()
+        self._readings[path] = reading
+        if len(self._readings) > MAX_PATHS:
+            del self._readings[next(iter(self._readings))]
+        identity: Future[str | None] = Future()
+        reading.add_done_callback(lambda done: identity.set_result(self._identity(request, done.result())))
+        return identity
 
-    def unchanged(self, request: LoRARequest) -> bool:
-        adapter = self._by_path[request.lora_path]
-        if adapter.salt is not None and _stamps(adapter.watched) != adapter.stamps:
-            adapter.salt = None
-            log.warning(
-                "The files of adapter %r have changed, so its requests bypass kvpool until the engine "
-                "restarts. Load new weights from a new path to avoid that.",
-                request.lora_name,
-            )
-        return adapter.salt is not None and self._path_of_id.get(request.lora_int_id) == request.lora_path
+    def identity_if_current(self, request: LoRARequest) -> str | None:
+        """Returns the identity that `identify` found, or None if the files have changed since."""
+        reading = self._readings.get(request.lora_path)
+        if reading is None or not reading.done() or not reading.result().is_current:
+            return None
+        return self._identity(request, reading.result())
 
-    def _identify(self, path: str) -> _Adapter:
-        try:
-            files = weight_files(path, None, LoadConfig())
-            files.append(files[0].parent / "adapter_config.json")
-            # The path itself is watched too, for a link that is pointed elsewhere.
-            watched = [*files, Path(path)] if Path(path).is_symlink() else files
-            stamps = _stamps(watched)
-            salt = digest([content_digest(files), self._settings]).encode()
-        except (OSError, ValueError, KeyError) as error:
-            log.warning("kvpool cannot read an adapter's files (%s), so its requests bypass the pool.", error)
-            return _Adapter([], [], None)
-        if any(changed > self._started for _, changed in stamps):
-            log.info(
-                "An adapter was written after this engine started, so kvpool shares its KV with no other."
-            )
-            salt = secrets.token_bytes(16)
-        return _Adapter(watched, stamps, salt)
+    def _identity(self, request: LoRARequest, reading: _Reading) -> str | None:
+        return reading.digest and digest([reading.digest, request.is_3d_lora_weight, self._settings])
 
 
-def _stamps(paths: list[Path]) -> list[tuple[int, int]]:
+def _read(path: str, result: Future[_Reading]) -> None:
+    reading = _Reading(None, [], [])
+    try:
+        files = weight_files(path, None, LoadConfig())
+        files.append(files[0].parent / "adapter_config.json")
+        # The path itself is watched too, for a link that is pointed elsewhere and for files that are added.
+        watched = [*files, local] if (local := Path(path).expanduser()).exists() else files
+        stamps = _stamps(watched)
+        found = _Reading(content_digest(files), watched, stamps)
+        reading = found if found.is_current else reading
+    except (OSError, ValueError, KeyError) as error:
+        log.debug("kvpool cannot read an adapter's files: %s", error)
+    finally:
+        result.set_result(reading)
+
+
+def _stamps(paths: list[Path]) -> _Stamps:
     try:
         return [(stat.st_ino, stat.st_ctime_ns) for path in paths for stat in (path.stat(), path.lstat())]
     except OSError:

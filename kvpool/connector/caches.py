@@ -8,6 +8,7 @@ import torch
 from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
+from kvpool.connector.float_ranges import finite_check
 from kvpool.connector.formats import Formats
 from kvpool.connector.geometry import Geometry
 from kvpool.connector.messages import SectionFacts
@@ -30,6 +31,7 @@ def translate(
     facts = []
     for number, group in geometry.groups.items():
         specs = cache.kv_cache_groups[number].kv_cache_specs
+        formats.check_causal(specs)
         alike: dict[tuple[str, Slice, int], list[Layer]] = {}
         for name, tensors in _distinct(specs, caches).items():
             layer, form = formats.translate(
@@ -46,7 +48,8 @@ def translate(
                 scale for layer in layers for scale in formats.scales(layer.name, specs[layer.name])
             ]:
                 form += f" scales {digest(scales)[:16]}"
-            share = Share(section, number, parts[own.index * shards :][:shards], own.replica, own.replicas)
+            own_parts, check = parts[own.index * shards :][:shards], finite_check(config, section, specs)
+            share = Share(section, number, own_parts, own.replica, own.replicas, check)
             shares.append(share)
             names = tuple(layer.name for layer in layers)
             facts.append(SectionFacts(number, form, names, tuple(parts), share.chunk_bytes))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from kvpool.connector.adapters import Adapters
+from kvpool.connector.content import ContentReader
 from kvpool.connector.ledger import Ledger
 from kvpool.connector.messages import StepJobs
 from kvpool.connector.plan import Plan
@@ -17,7 +17,7 @@ class Context:
     plan: Plan
     stats: Stats
     ledger: Ledger
-    adapters: Adapters
+    reader: ContentReader
     jobs: StepJobs = field(default_factory=StepJobs)
     """What the next step will carry to the workers."""
     namespace: Namespace | None = None

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import platform
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
@@ -13,6 +13,7 @@ import vllm
 from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheSpec, MLAAttentionSpec
 
+from kvpool.errors import UnsupportedError
 from kvpool.layout import Layer, canonical_layer, opaque_layer
 from kvpool.namespace import digest
 
@@ -87,6 +88,15 @@ class Formats:
         kind = f"mla-{device}" if isinstance(spec, MLAAttentionSpec) else "gqa"
         form = f"canonical {kind} {spec.dtype} {spec.head_size}+{spec.head_size_v}".replace("torch.", "")
         return canonical_layer(name, views, self._cache.num_blocks), form
+
+    def check_causal(self, names: Iterable[str]) -> None:
+        """Raises if one of these layers attends both ways. vLLM says so only through the layer's backend."""
+        for name in names:
+            if "EncoderOnlyAttention" in self._backend(name):
+                raise UnsupportedError(
+                    f"This engine cannot use a KV pool: its attention is not causal in layer {name}, so a "
+                    "prefix's KV depends on what follows."
+                )
 
     def scales(self, name: str, spec: KVCacheSpec) -> list[Any]:
         """Per-tensor quantisation scales, which live on the layer and do not travel with its pages."""

@@ -1,38 +1,36 @@
-"""The facts of an engine that decide its KV bytes. vLLM's block hashes cover the request's own."""
+"""The facts of an engine that decide its KV bytes. vLLM's block hashes cover the request's own.
+
+A fact that was added after format 1 was released is left out while it has its usual value. So the objects of
+an ordinary engine keep their keys, and only those of engines that could have been confused get new ones.
+"""
 
 import os
-import socket
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from huggingface_hub import try_to_load_from_cache
 from vllm.config import LoadConfig, ModelConfig, VllmConfig
 
-from kvpool.checkpoint import INDEX, content_digest, indexed_files
+from kvpool.checkpoint import content_digest
 from kvpool.config import Settings
 from kvpool.connector.geometry import Geometry
 from kvpool.connector.messages import SectionFacts
-from kvpool.connector.startup import callers, engine_generation
+from kvpool.connector.startup import engine_generation
+from kvpool.connector.vllm_settings import sort_settings
+from kvpool.connector.weight_files import (
+    FILE_LOADERS,
+    WeightSource,
+    changed_since_noted,
+    checkpoint_of,
+    format_read,
+    source_files,
+    weight_files,
+)
 from kvpool.log import Log
 from kvpool.namespace import Namespace, digest
 
 log = Log(__name__)
 
-_NOTE = "_kvpool_weights"
-_SAFETENSORS = ("*.safetensors",)
-_OTHER_WEIGHTS = ("*.bin", "*.pt", "*.pth", "*.gguf")
-_BESIDE_WEIGHTS = ("*processor_config.json", "*quant*config.json", "*.py")
-_FILE_LOADERS = {
-    "auto",
-    "hf",
-    "safetensors",
-    "fastsafetensors",
-    "instanttensor",
-    "mistral",
-    "runai_streamer",
-    "pt",
-}
+_UNREADABLE = (OSError, ValueError, KeyError)
 _NOT_THE_MODEL = {
     "_name_or_path",
     "name_or_path",
@@ -49,25 +47,12 @@ _MEDIA_SETTINGS = (
     "video_pruning_rate",
     "video_pruning_method",
 )
-
-
-def note_weights() -> None:
-    """Stats the weights of the engine whose configuration is being built, before any worker loads them.
-
-    They are hashed only after the load. The note travels to the scheduler in the configuration, and is
-    compared with no clock. A download needs none: its commit is pinned.
-    """
-    for config in callers(lambda caller: isinstance(caller, VllmConfig)):
-        models = [(config.model_config, config.load_config)]
-        if speculation := config.speculative_config:
-            models.append(
-                (speculation.draft_model_config, speculation.draft_load_config or config.load_config)
-            )
-        for model, load in models:
-            if model and _NOTE not in vars(model) and load.load_format in _FILE_LOADERS:
-                name = model.model_weights or model.model
-                if os.path.exists(name):
-                    vars(model)[_NOTE] = {(socket.gethostname(), name): _stamps(name, load)}
+_ROPE_ORDER_DIFFERS = {
+    *("axk1", "axk2", "bailing_hybrid", "deepseek_v3", "deepseek_v32", "dots3_note", "glm4_moe_lite"),
+    *("glm_moe_dsa", "hy_v4", "hy_v4_vl", "kimi_k2", "llama4_text", "longcat_flash", "mistral4"),
+    *("mistral_large4", "youtu"),
+}
+"""Model types whose K has its channels in one order in vLLM's own code, and in another in Transformers'."""
 
 
 def model_namespace(config: VllmConfig, settings: Settings) -> Namespace:
@@ -84,7 +69,10 @@ def model_namespace(config: VllmConfig, settings: Settings) -> Namespace:
     }
     if media := model.multimodal_config:
         facts["media_processing"] = digest([getattr(media, name) for name in _MEDIA_SETTINGS])
-    return _with_weights(Namespace(facts, str(model.served_model_name)), "weights", model, load, settings)
+    if model_class := _model_class(model):
+        facts["model_class"] = model_class
+    base = _with_settings(Namespace(facts, str(model.served_model_name)), config)
+    return _with_weights(base, "weights", model, load, settings)
 
 
 def engine_namespace(config: VllmConfig, settings: Settings, geometry: Geometry) -> Namespace:
@@ -113,6 +101,8 @@ def engine_namespace(config: VllmConfig, settings: Settings, geometry: Geometry)
         return Namespace(facts, base.model)
     drafter = digest([_architecture(draft), draft.quantization, speculation.speculator_options])
     facts["drafter"] = f"{speculation.method} {geometry.lookahead_tokens} {drafter}"
+    if draft is not config.model_config and (model_class := _model_class(draft)):
+        facts["drafter_class"] = model_class
     load = speculation.draft_load_config or config.load_config
     return _with_weights(Namespace(facts, base.model), "drafter_weights", draft, load, settings)
 
@@ -126,77 +116,106 @@ def with_sections(namespace: Namespace, sections: Sequence[SectionFacts], direct
         "pipeline_stages": str(len({section.parts[0][0] for section in sections})),
         "sections": digest(layout),
     }
-    return Namespace({**namespace.facts, **facts}, namespace.model)
+    return namespace.with_facts(**facts)
 
 
-def weight_files(name: str, revision: str | None, load: LoadConfig) -> list[Path]:
-    """The files of a model's or an adapter's weights, and those that say how to read them."""
-    path = Path(name).expanduser()
-    if path.is_file():
-        return [path]
-    if not path.is_dir():
-        path = _hub_snapshot(name, revision, load.download_dir)
-    for patterns in (_OTHER_WEIGHTS,) if load.load_format == "pt" else (_SAFETENSORS, _OTHER_WEIGHTS):
-        if files := {file for pattern in patterns for file in path.glob(pattern)}:
-            for index in path.glob(INDEX):
-                files.update([index], (file for file in indexed_files(index) if file.exists()))
-            return sorted(files.union(*(path.glob(pattern) for pattern in _BESIDE_WEIGHTS)))
-    raise FileNotFoundError(f"{path} holds no weights")
+def with_other_weights(
+    namespace: Namespace, config: VllmConfig, settings: Settings, sources: Sequence[WeightSource]
+) -> Namespace:
+    """Adds the weights that the model's code loads from a sub-folder or another repository."""
+    if not sources or "private" in namespace.facts or config.load_config.load_format not in FILE_LOADERS:
+        return namespace
+    model, load = config.model_config, config.load_config
+    try:
+        known = set(weight_files(*checkpoint_of(model), load))
+        others = [sorted(set(source_files(source, model, load)) - known) for source in dict.fromkeys(sources)]
+        found = [content_digest(files) for files in others if files]
+    except _UNREADABLE as error:
+        return _with_unreadable(namespace, "other_weights", error, settings)
+    return namespace.with_facts(other_weights=digest(found)) if found else namespace
 
 
-def _hub_snapshot(name: str, revision: str | None, cache_dir: str | None) -> Path:
-    for file in ("model.safetensors", "model.safetensors.index.json", "adapter_config.json", "config.json"):
-        found = try_to_load_from_cache(name, file, cache_dir=cache_dir, revision=revision)
-        if isinstance(found, str):
-            return Path(found).parent
-    raise FileNotFoundError(f"{name} is neither a directory nor in the hub's cache")
+def with_loaded_weights(namespace: Namespace, fingerprint: str) -> Namespace:
+    """Returns the namespace of an engine whose weights were updated, and now have this fingerprint.
+
+    Where the first weights came from no longer matters, so replicas that started on dummy weights share too.
+    """
+    outdated = ("drafter_weights", "other_weights", *([] if "simulated" in namespace.facts else ["private"]))
+    facts = {name: value for name, value in namespace.facts.items() if name not in outdated}
+    return Namespace({**facts, "weights": f"updated {fingerprint}"}, namespace.model)
 
 
 def _with_weights(
     base: Namespace, fact: str, model: ModelConfig, load: LoadConfig, settings: Settings
 ) -> Namespace:
     if load.load_format == "dummy":
-        log.info("The weights are random, so kvpool shares this engine's KV with no other.")
+        log.info("The weights are random, so kvpool shares this engine's KV with no other until they change.")
         return base.private("dummy weights")
-    name = model.model_weights or model.model
-    # The branch may have moved since vLLM resolved it.
-    revision = getattr(model.revision, "resolved", model.revision) if name == model.model else model.revision
+    name, revision = checkpoint_of(model)
     try:
-        if load.load_format not in _FILE_LOADERS:
+        if load.load_format not in FILE_LOADERS:
             raise ValueError(f"they come through the {load.load_format} loader")
-        weights = content_digest(weight_files(name, revision, load))
-    except (OSError, ValueError, KeyError) as error:
-        if not settings.weights_id:
-            log.warning(
-                "kvpool cannot read the weights to identify them (%s), so it shares this engine's KV with no "
-                "other and not across restarts. To share it, name this exact checkpoint in weights_id.",
-                error,
-            )
-            return base.private("unreadable weights")
-        weights = f"named {settings.weights_id}"
-    # On another host, the same path may be another copy.
-    noted = vars(model).get(_NOTE, {}).get((socket.gethostname(), name))
-    if noted is not None and noted != _stamps(name, load):
+        files = weight_files(name, revision, load)
+        named = base.with_facts(
+            **{fact: " as ".join(filter(None, [content_digest(files), format_read(files, load)]))}
+        )
+    except _UNREADABLE as error:
+        named = _with_unreadable(base, fact, error, settings)
+    if fact in named.facts and changed_since_noted(model, load):
         log.warning(
             "The files in %s changed while this engine started, so kvpool cannot tell which weights it "
             "loaded and shares this engine's KV with no other. To share it, restart the engine.",
             name,
         )
         return base.private("changed weights")
-    return Namespace({**base.facts, fact: weights}, base.model)
+    return named
 
 
-def _stamps(name: str, load: LoadConfig) -> list[tuple[str, int, int]]:
-    """Without inodes, which some mounts invent, or ctimes, which a `chmod` or a hard link moves."""
-    stamps = []
-    try:
-        for path in weight_files(name, None, load):
-            with path.open("rb") as file:  # Opening it makes NFS ask the server.
-                stat = os.fstat(file.fileno())
-            stamps.append((str(path.resolve()), stat.st_size, stat.st_mtime_ns))
-    except (OSError, ValueError, KeyError):
-        return []
-    return stamps
+def _with_unreadable(base: Namespace, fact: str, error: Exception, settings: Settings) -> Namespace:
+    if settings.weights_id:
+        return base.with_facts(**{fact: f"named {settings.weights_id}"})
+    log.warning(
+        "kvpool cannot read the weights to identify them (%s), so it shares this engine's KV with no "
+        "other and not across restarts. To share it, name this exact checkpoint in weights_id.",
+        error,
+    )
+    return base.private("unreadable weights")
+
+
+def _with_settings(base: Namespace, config: VllmConfig) -> Namespace:
+    """Adds the settings that change KV and have no fact of their own, and those that kvpool does not know."""
+    found = sort_settings(config)
+    by_fact = {"settings": found.changes_kv, "unknown_settings": found.unknown, "simulated": found.simulates}
+    # Only the names are shown, because a value may be a secret.
+    facts = {fact: f"{' '.join(sorted(each))} {digest(each)[:16]}" for fact, each in by_fact.items() if each}
+    if found.unknown:
+        log.warning(
+            "kvpool does not know these settings of vLLM, so only engines on which they are equal share: %s.",
+            ", ".join(sorted(found.unknown)),
+        )
+    if not found.simulates:
+        return base.with_facts(**facts)
+    log.warning("With %s, kvpool shares this engine's KV with no other.", ", ".join(found.simulates))
+    return base.with_facts(**facts).private("simulated routing")
+
+
+def _model_class(model: ModelConfig) -> str | None:
+    """Returns the class that runs the model, unless it is the one that every engine of this model runs."""
+    resolved = _registered_class(model, model.architecture)
+    usual = next(filter(None, (_registered_class(model, name) for name in model.architectures)), resolved)
+    built_in = resolved.startswith(("vllm.", "vllm_ascend.")) or not resolved or model.model_class_overrides
+    if resolved == usual and built_in and model.hf_text_config.model_type not in _ROPE_ORDER_DIFFERS:
+        return None
+    if resolved == usual and built_in and "transformers" not in resolved:
+        return "built in"  # Not by name, since vllm-ascend registers classes of its own for the same bytes.
+    return f"{resolved} with remote code" if model.trust_remote_code else resolved
+
+
+def _registered_class(model: ModelConfig, architecture: str) -> str:
+    entry = model.registry.models.get(architecture)
+    if loaded := getattr(entry, "model_cls", None):
+        return f"{loaded.__module__}.{loaded.__name__}"
+    return f"{entry.module_name}.{entry.class_name}" if entry else ""
 
 
 def _architecture(model: ModelConfig) -> list[Any]:

@@ -4,7 +4,6 @@ import atexit
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import torch
 from vllm.config import KVTransferConfig, VllmConfig
 from vllm.config.kv_transfer import KVCacheAccess
 from vllm.distributed.kv_events import KVCacheEvent
@@ -23,12 +22,14 @@ from vllm.v1.request import Request
 
 from kvpool.config import Settings
 from kvpool.connector.caches import Caches
-from kvpool.connector.identity import note_weights
 from kvpool.connector.messages import Handshake, Reports, StepJobs
 from kvpool.connector.metrics import PoolPromMetrics, PoolStats
+from kvpool.connector.model_monitor import ModelMonitor
 from kvpool.connector.plan import is_direct, plan_for
 from kvpool.connector.scheduler import Scheduler
-from kvpool.connector.startup import callers, one_message, settings_of
+from kvpool.connector.sharding import Sharding
+from kvpool.connector.startup import callers, model_runner, one_message, settings_of
+from kvpool.connector.weight_files import note_weights
 from kvpool.connector.worker import Worker
 from kvpool.log import Log
 from kvpool.stats import Stats
@@ -47,18 +48,11 @@ def _settings(extra_config: Mapping[str, Any]) -> Settings:
         return settings
 
 
-def _models() -> list[torch.nn.Module]:
-    """All whose KV this rank stores. The drafter counts: `reload_weights` leaves it out after a sleep."""
-    for runner in callers(lambda caller: hasattr(type(caller), "get_model")):
-        drafter = runner.get_draft_model() if hasattr(runner, "get_draft_model") else None
-        return [model for model in (runner.get_model(), drafter) if model is not None]
-    return []
-
-
 class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
     scheduler: Scheduler
     worker: Worker | None = None
     """None until the caches are registered."""
+    _monitor: ModelMonitor | None = None
 
     def __init__(
         self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
@@ -184,9 +178,12 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
 
     def register_kv_caches(self, kv_caches: Caches) -> None:
         self.shutdown()
-        self.worker = Worker(
-            self._vllm_config, self._kv_cache_config, self.plan, self._stats, kv_caches, _models()
+        config = self._vllm_config
+        # A monitor outlasts a second registration, by which time the weights may not be the first ones.
+        self._monitor = self._monitor or ModelMonitor(
+            config, Sharding(config).rank, model_runner(), with_drafter=True
         )
+        self.worker = Worker(config, self._kv_cache_config, self.plan, self._stats, kv_caches, self._monitor)
         # An engine in the caller's own process is often never shut down, and its last saves still count.
         atexit.register(self.shutdown)
 

@@ -35,4 +35,11 @@ class Ledger:
         if len(entry.reports) == self._ranks:
             del self._open[report.job]
             reports = entry.reports.values()
-            entry.on_end(Report(report.job, all(r.ok for r in reports), max(r.seconds for r in reports)))
+            merged = Report(
+                report.job,
+                all(each.ok for each in reports),
+                max(each.seconds for each in reports),
+                max(each.reason for each in reports),
+                frozenset().union(*(each.not_finite for each in reports)),
+            )
+            entry.on_end(merged)

@@ -66,8 +66,11 @@ class Loads:
         if lookup.ended is None:
             attempt.miss = "timeout"
             return now >= attempt.asked + self._plan.settings.lookup_timeout
+        if not (lookup.content and self._context.reader.adapter_is_as_read(tracked.request, lookup.content)):
+            attempt.miss = "adapter"
+            return True
         if lookup.found is None:
-            attempt.miss = "store_error" if lookup.keying else "adapter"
+            attempt.miss = "store_error"
             return True
         end, attempt.miss = lookup.found.longest(start, limit), "absent"
         expected = min(tracked.handover_tokens // self._chunk, limit)

@@ -4,19 +4,18 @@ The scheduler's thread makes a `Lookup` and may cancel it. One lookup thread fil
 last, and nothing changes it after that.
 """
 
-import hashlib
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from vllm.lora.request import LoRARequest
 from vllm.v1.request import Request
 
-from kvpool.connector.adapters import Adapters
+from kvpool.connector.chunk_keys import ChunkKeyBuilder, snapshot
+from kvpool.connector.content import ContentReader, RequestContent
 from kvpool.connector.geometry import Geometry
 from kvpool.errors import StoreError
-from kvpool.keys import NO_PARENT, Stem, make_stems
+from kvpool.keys import Stem
 from kvpool.log import Log
 from kvpool.prefix import Found, Need, look_up
 from kvpool.stats import Stats
@@ -28,31 +27,14 @@ log = Log(__name__)
 THREADS = 4
 
 
-@dataclass(frozen=True)
-class Keying:
-    """How one request's block hashes become stems."""
-
-    namespace: bytes
-    hashes_per_chunk: int
-    salt: bytes = b""
-
-    def stems(self, hashes: Sequence[bytes], chunks: range) -> list[Stem]:
-        # vLLM chains its hashes, so the last one in a chunk stands for the whole prefix.
-        per = self.hashes_per_chunk
-        ids = hashes[max(chunks.start, 1) * per - 1 : chunks.stop * per : per]
-        if self.salt:
-            ids = [hashlib.sha256(self.salt + each).digest() for each in ids]
-        if chunks.start == 0:
-            return make_stems(self.namespace, ids, NO_PARENT)
-        return make_stems(self.namespace, ids[1:], ids[0]) if ids else []
-
-
 @dataclass(eq=False)
 class Lookup:
     first: int
     """The first chunk that the engine's own cache lacked."""
-    keying: Keying | None
-    """None while an adapter's identity is being read, and for good if it has none."""
+    content: RequestContent | None = None
+    """None while the request's adapter or media are being read."""
+    keying: ChunkKeyBuilder | None = None
+    """None until then too, and for good if the adapter cannot be identified."""
     found: Found | None = None
     stems: Sequence[Stem] = ()
     """Of the chunks from `first` on."""
@@ -61,34 +43,53 @@ class Lookup:
 
 
 class Lookups:
-    def __init__(self, store: Store, geometry: Geometry, adapters: Adapters, stats: Stats) -> None:
-        self._store, self._geometry, self._adapters, self._stats = store, geometry, adapters, stats
-        self.lane = Lane("lookup", THREADS)
+    def __init__(
+        self, store: Store, geometry: Geometry, reader: ContentReader, lane: Lane, stats: Stats
+    ) -> None:
+        self._store, self._geometry, self._reader, self._stats = store, geometry, reader, stats
+        self.lane = lane
 
     def start(self, request: Request, first: int, namespace: bytes, needs: Mapping[int, Need]) -> Lookup:
-        keying = Keying(namespace, self._geometry.hashes_per_chunk)
-        lookup = Lookup(first, None if request.lora_request else keying)
-        self.lane.submit(
-            partial(self._run, lookup, keying, request.block_hashes[:], request.lora_request, needs)
+        lookup, keying = (
+            Lookup(first, self._reader.known(request)),
+            ChunkKeyBuilder(namespace, self._geometry),
         )
+        if lookup.content:
+            lookup.keying = keying
+            self.lane.submit(partial(self._run, lookup, keying, request.block_hashes[:], needs))
+        else:
+            self._reader.read(
+                request, partial(self._rename_and_run, lookup, keying, snapshot(request), needs)
+            )
         return lookup
 
-    def _run(
+    def _rename_and_run(
         self,
         lookup: Lookup,
-        keying: Keying,
-        hashes: list[bytes],
-        lora: LoRARequest | None,
+        keying: ChunkKeyBuilder,
+        request: Request,
         needs: Mapping[int, Need],
+        content: RequestContent,
+    ) -> None:
+        lookup.content = content
+        try:
+            if content.adapter is not None and not lookup.cancelled:
+                keying.rename(request, content)
+                hashes = list(keying.block_hashes(request))
+                lookup.keying = keying
+                self._run(lookup, keying, hashes, needs)
+        finally:
+            lookup.ended = lookup.ended or time.monotonic()
+
+    def _run(
+        self, lookup: Lookup, keying: ChunkKeyBuilder, hashes: list[bytes], needs: Mapping[int, Need]
     ) -> None:
         started = time.monotonic()
         try:
-            salt = self._adapters.salt(lora) if lora else b""
-            if salt is None or lookup.cancelled:
+            if lookup.cancelled:
                 return
-            keying = lookup.keying = Keying(keying.namespace, keying.hashes_per_chunk, salt)
             first = lookup.first
-            lookup.stems = keying.stems(hashes, range(first, len(hashes) // keying.hashes_per_chunk))
+            lookup.stems = keying.stems(hashes, range(first, len(hashes) // self._geometry.hashes_per_chunk))
             # The store may lack what the engine has. Ours evict tails first and Mooncake heads, so two tell.
             ends = sorted({0, first - 1}) if first else []
             head = [stem for end in ends for stem in keying.stems(hashes, range(end, end + 1))]

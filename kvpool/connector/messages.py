@@ -8,6 +8,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
+from kvpool.connector.weight_files import WeightSource
 from kvpool.keys import Part
 from kvpool.transfer import Hold, Load, Report, Save
 
@@ -29,25 +30,62 @@ class Handshake(KVConnectorHandshakeMetadata):
     sections: list[SectionFacts]
     place: str | None
     """See `StoreInfo.place`."""
+    weight_sources: list[WeightSource]
+
+
+@dataclass(frozen=True)
+class ModelCheck:
+    """Asks every rank which adapters it holds and, with `weights`, for the fingerprint of its weights."""
+
+    step: int
+    weights: bool
+
+
+@dataclass(frozen=True)
+class ModelReport:
+    """What one rank has loaded. It is sent in answer to a check, and after a new adapter or a failed step."""
+
+    rank: int
+    adapters: dict[int, str | None]
+    """The identity of each adapter that the rank holds, by id. None where it cannot tell."""
+    check: ModelCheck | None = None
+    fingerprint: str | None = None
+    unchanged: bool = False
+    """The weights are those that the rank started with."""
+    step_failed: bool = False
+
+
+@dataclass(frozen=True)
+class AdapterUse:
+    """The adapter that a save's keys name. It must have been the one under its id since that step."""
+
+    id: int
+    identity: str
+    since_step: int
 
 
 @dataclass
 class StepJobs(KVConnectorMetadata):
     """The jobs that start with one step, the same for every rank."""
 
+    step: int = 0
+    """Counts from 1, so that a rank can tell when one never reached it."""
     holds: list[Hold] = field(default_factory=list)
     releases: list[int] = field(default_factory=list)
     loads: list[tuple[str, Load]] = field(default_factory=list)
     """Asynchronous loads, each with the request that waits for it."""
     layerwise_loads: list[Load] = field(default_factory=list)
     save: Save | None = None
-    weights_check: int | None = None
-    """A job that succeeds if the weights are still those that the engine started with."""
+    save_since_step: int = 0
+    """The first step that may have computed any of the KV to save."""
+    save_adapters: set[AdapterUse] = field(default_factory=set)
+    model_check: ModelCheck | None = None
 
 
 @dataclass
 class Reports(KVConnectorWorkerMetadata):
     by_rank: list[tuple[int, Report]]
+    models: list[ModelReport]
 
     def aggregate(self, other: "Reports") -> "Reports":
-        return Reports(self.by_rank + other.by_rank)
+        return Reports(self.by_rank + other.by_rank, self.models + other.models)

@@ -18,6 +18,7 @@ MISS_REASONS = (
     "timeout",
     "unused",
 )
+DROP_REASONS = ("adapter_changed", "blocks_held", "not_finite", "save_failed", "step_failed")
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,7 @@ METRICS = {
     "hit_tokens": Metric("counters", "Tokens loaded from the pool.", "tier"),
     "missed_tokens": Metric("counters", "Tokens looked up and not loaded.", "reason", MISS_REASONS),
     "saved_tokens": Metric("counters", "Tokens whose save every rank has committed."),
-    "dropped_tokens": Metric(
-        "counters", "Tokens whose save was dropped.", "reason", ("blocks_held", "save_failed")
-    ),
+    "dropped_tokens": Metric("counters", "Tokens whose save was dropped.", "reason", DROP_REASONS),
     "bytes": Metric("counters", "Bytes of KV moved, over all ranks.", "direction", ("load", "save")),
     "failures": Metric(
         "counters", "Lookups, loads and saves that failed.", "kind", ("lookup", "load", "save")
@@ -45,7 +44,9 @@ METRICS = {
     "store_errors": Metric(
         "counters", "Calls to a remote store that failed or timed out.", "call", ("exists", "get", "put")
     ),
-    "checksum_rejections": Metric("counters", "Objects rejected as damaged, truncated or misplaced."),
+    "checksum_rejections": Metric(
+        "counters", "Objects rejected as damaged, truncated, misplaced or not finite."
+    ),
     "lookup_seconds": Metric("samples", "Time of a lookup."),
     "load_seconds": Metric("samples", "Time of a load on its slowest rank."),
     "save_seconds": Metric("samples", "Time of a save on its slowest rank, from the start of its step."),

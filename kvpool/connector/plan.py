@@ -26,6 +26,8 @@ class Plan:
     saves_prompts: bool
     saves_decode: bool
     may_decline: bool
+    confirms_steps: bool
+    """A step can be found to have failed after its forward pass, so a save waits for the step's output."""
 
     @property
     def holds(self) -> bool:
@@ -38,7 +40,7 @@ def is_direct(settings: Settings) -> bool:
 
 def plan_for(config: VllmConfig, cache: KVCacheConfig, outer: KVTransferConfig | None) -> Plan:
     """`outer` is the configuration of the outermost connector that wraps ours, if one does."""
-    own = config.kv_transfer_config
+    own, parallel = config.kv_transfer_config, config.parallel_config
     settings = settings_of(own.kv_connector_extra_config)
     geometry = geometry_of(config, cache, settings.chunk_tokens)
     # vllm-ascend does not recover the failed loads of hybrid models.
@@ -61,6 +63,9 @@ def plan_for(config: VllmConfig, cache: KVCacheConfig, outer: KVTransferConfig |
         saves_prompts=not consumer,
         saves_decode=own.kv_role == "kv_both" if settings.save_decode is None else settings.save_decode,
         may_decline=settings.decline_slow_hits and not consumer,
+        # When an expert-parallel peer dies, the pass completes without its experts, and vLLM raises later.
+        confirms_steps=parallel.enable_fault_tolerance
+        or (parallel.data_parallel_size > 1 and config.model_config.is_moe),
     )
     if plan.direct and settings.layerwise:
         raise ConfigError("layerwise: true needs transfer: staged, because a direct transfer holds no bytes.")

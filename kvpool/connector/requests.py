@@ -75,8 +75,14 @@ class Tracked:
     lookup: Lookup | None = None
     """The lookup of the last admission, which tells saves what the store has. None: nothing is saved."""
     tier: str = ""
+    loaded_tokens: int = 0
     vouched_tokens: int = 0
-    """Where that admission's hit came from, and how far the local cache and our load reach."""
+    """Where that admission's hit came from, its length, and how far the local cache and our load reach."""
+    admission: Lookup | None = None
+    """The lookup of the last admission, whether or not anything is saved. It has the request's content."""
+    first_step: int = 0
+    """The first step that computed it since that admission."""
+    has_local_hit: bool = False
     computing: bool = False
     """It has been scheduled since that admission, so its blocks hold what `num_computed_tokens` says."""
     next_chunk: int = 0

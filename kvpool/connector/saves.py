@@ -2,6 +2,9 @@
 
 The hold is a reference in vLLM's block pool, so it outlasts whatever becomes of the request: preemption,
 abort, or a window that slides on.
+
+A save usually travels with the step that computes its KV. It is withheld while the weights are in doubt, and
+on engines where a step can turn out to have failed, until the step's output has been accepted.
 """
 
 from collections import defaultdict
@@ -16,20 +19,51 @@ from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.request import Request
 
+from kvpool.connector.chunk_keys import ChunkKeyBuilder
 from kvpool.connector.context import Context
-from kvpool.connector.lookups import Keying, Lookup
-from kvpool.connector.requests import Tracked
+from kvpool.connector.loaded_model import LoadedModel
+from kvpool.connector.lookups import Lookup
+from kvpool.connector.messages import AdapterUse, StepJobs
+from kvpool.connector.requests import NEVER, Tracked
 from kvpool.keys import Stem
+from kvpool.log import Log
 from kvpool.transfer import Chunks, Report, Save
+
+log = Log(__name__)
 
 Saved = Callable[[Request, Mapping[int, Stem]], None]
 """Hears of a request's chunks, by number, once every rank has committed them."""
 
+_DROP_MESSAGES = {
+    "not_finite": "The model computed KV with NaN or infinity, which kvpool does not save. The engine's own "
+    "prefix cache may still hold it: reset that.",
+    "step_failed": "A step failed, or a request left before its step ended, so kvpool does not save that KV.",
+}
 _is_null = attrgetter("is_null")
 
 
 def _block_ids(rows: Iterable[Sequence[KVCacheBlock]]) -> NDArray[np.int64]:
     return np.array([block.block_id for row in rows for block in row], np.int64)
+
+
+@dataclass
+class _Part:
+    """One request's chunks from one step. It holds their blocks."""
+
+    tracked: Tracked
+    chunks: dict[int, dict[Stem, Sequence[KVCacheBlock]]]
+    """By cache group."""
+    stems: dict[int, Stem]
+    """By chunk number, those to announce once they are saved."""
+    tokens: int
+    """How far the request must have been computed."""
+    preemptions: int
+    adapter: AdapterUse | None
+    since_step: int
+
+    @property
+    def blocks(self) -> list[KVCacheBlock]:
+        return [block for rows in self.chunks.values() for row in rows.values() for block in row]
 
 
 @dataclass
@@ -39,15 +73,20 @@ class _Draft:
     chunks: dict[int, dict[Stem, Sequence[KVCacheBlock]]] = field(default_factory=lambda: defaultdict(dict))
     blocks: list[KVCacheBlock] = field(default_factory=list)
     prompts: list[tuple[Request, dict[int, Stem]]] = field(default_factory=list)
+    adapters: set[AdapterUse] = field(default_factory=set)
+    since_step: int = NEVER
 
 
 class Saves:
-    def __init__(self, context: Context, manager: KVCacheManager, on_saved: Saved | None) -> None:
-        self._context, self._manager, self._on_saved = context, manager, on_saved
+    def __init__(
+        self, context: Context, manager: KVCacheManager, model: LoadedModel, on_saved: Saved | None
+    ) -> None:
+        self._context, self._manager, self._model, self._on_saved = context, manager, model, on_saved
         self._plan, self._geometry = context.plan, context.plan.geometry
         self._pool = manager.block_pool
         self._bound = self._pool.num_gpu_blocks * self._plan.settings.max_held_fraction
         self._draft = _Draft()
+        self._withheld: list[_Part] = []
         self.held = 0
         self._due: dict[str, tuple[int, Tracked]] = {}
         """By request with more to save: there is nothing to do until this many tokens are computed."""
@@ -95,14 +134,15 @@ class Saves:
             tracked.head_checked = True
             if lookup.keying is None:
                 return self.stop(tracked)
+            tracked.save_limit = min(tracked.save_limit, max(lookup.keying.token_limit, 0))
             if not (lookup.found and lookup.found.head_stored):
                 tracked.next_chunk = self._first_chunk(tracked)
         # A token is hashed once it is verified, so the hashes keep out drafts and placeholders.
         limit = self._limit(tracked)
         end = min(min(computed, limit) // size, len(request.block_hashes) // self._geometry.hashes_per_chunk)
         if end > tracked.next_chunk:
-            if self.held < self._bound and (keying := self._keying(tracked)):
-                self._add(tracked, lookup, keying, range(tracked.next_chunk, end))
+            if self.held < self._bound and lookup.keying:
+                self._add(tracked, lookup, lookup.keying, range(tracked.next_chunk, end))
                 tracked.next_chunk = end
             elif last_chance:
                 self._context.stats.count("dropped_tokens", (end - tracked.next_chunk) * size, "blocks_held")
@@ -120,11 +160,9 @@ class Saves:
             return
         if self.held >= self._bound:
             self._context.stats.count("dropped_tokens", self._geometry.chunk_tokens, "blocks_held")
-        elif (keying := self._keying(tracked)) and self._absent(
-            tracked, lookup, group, range(chunk, chunk + 1)
-        ):
-            stems = keying.stems(tracked.request.block_hashes, range(chunk, chunk + 1))
-            self._hold(group, {stem: [block] for stem in stems})
+        elif (keying := lookup.keying) and self._absent(tracked, lookup, group, range(chunk, chunk + 1)):
+            stems = keying.stems(keying.block_hashes(tracked.request), range(chunk, chunk + 1))
+            self._hold(tracked, {group: {stem: [block] for stem in stems}}, {}, tokens)
 
     def tokens_saved(self, tracked: Tracked) -> int:
         """How much of the prompt is in the store or on its way there."""
@@ -134,9 +172,17 @@ class Saves:
             else 0
         )
 
-    def take_job(self) -> Save | None:
+    def drop_withheld(self, reason: str = "") -> None:
+        """Forgets the withheld saves, whose KV is not what their keys say."""
+        while self._withheld:
+            self._drop(self._withheld.pop(), reason)
+
+    def fill(self, jobs: StepJobs) -> None:
+        """Gives a step its save job, if it has one."""
+        if self._withheld:
+            self._release_withheld()
         if not self._draft.blocks:
-            return None
+            return
         draft, self._draft = self._draft, _Draft()
         self._context.stats.set("held_blocks", self.held)
         chunks = {
@@ -144,7 +190,8 @@ class Saves:
             for group, rows in draft.chunks.items()
             if rows
         }
-        return Save(self._context.ledger.open(partial(self._ended, draft)), chunks)
+        jobs.save = Save(self._context.ledger.open(partial(self._ended, draft)), chunks)
+        jobs.save_adapters, jobs.save_since_step = draft.adapters, draft.since_step
 
     def _set_due(self, tracked: Tracked, tokens: int | None) -> None:
         if tokens is None:
@@ -165,57 +212,107 @@ class Saves:
         decode = self._plan.saves_decode and not request.resumable
         return tracked.save_limit if decode else min(tracked.save_limit, int(request.num_prompt_tokens))
 
-    def _keying(self, tracked: Tracked) -> Keying | None:
-        lora, keying = tracked.request.lora_request, tracked.lookup.keying if tracked.lookup else None
-        if keying and lora and not self._context.adapters.unchanged(lora):
-            self.stop(tracked)
-            return None
-        return keying
-
     def _absent(self, tracked: Tracked, lookup: Lookup, group: int, chunks: range) -> Sequence[int]:
         trusted = lookup.ended is not None and tracked.no_load != "load_failed"
         return lookup.found.absent(group, chunks) if trusted and lookup.found else chunks
 
-    def _add(self, tracked: Tracked, lookup: Lookup, keying: Keying, chunks: range) -> None:
+    def _add(self, tracked: Tracked, lookup: Lookup, keying: ChunkKeyBuilder, chunks: range) -> None:
         request = tracked.request
         tables = self._manager.coordinator.get_blocks(request.request_id)
-        stems: list[Stem] = []
+        stems: list[Stem] | None = None
         added: dict[int, Stem] = {}
+        rows: dict[int, dict[Stem, Sequence[KVCacheBlock]]] = defaultdict(dict)
         for number, group in self._geometry.groups.items():
-            rows, table, step, size = {}, tables[number], group.blocks_per_chunk, group.blocks_per_object
+            table, step, size = tables[number], group.blocks_per_chunk, group.blocks_per_object
             for chunk in () if group.is_state else self._absent(tracked, lookup, number, chunks):
                 blocks = table[(chunk + 1) * step - size : (chunk + 1) * step]
                 if len(blocks) == size and True not in map(_is_null, blocks):
-                    stems = stems or keying.stems(request.block_hashes, chunks)
-                    added[chunk] = stem = stems[chunk - chunks.start]
-                    rows[stem] = blocks
-            self._hold(number, rows)
+                    stems = keying.stems(keying.block_hashes(request), chunks) if stems is None else stems
+                    if chunk - chunks.start < len(stems):
+                        added[chunk] = stem = stems[chunk - chunks.start]
+                        rows[number][stem] = blocks
         if added:
-            self._draft.prompts.append((request, added))
+            self._hold(tracked, rows, added, chunks.stop * self._geometry.chunk_tokens)
 
-    def _hold(self, group: int, rows: Mapping[Stem, Sequence[KVCacheBlock]]) -> None:
-        known = self._draft.chunks[group]
-        new = {stem: blocks for stem, blocks in rows.items() if stem not in known}
-        blocks = [block for row in new.values() for block in row]
+    def _hold(
+        self,
+        tracked: Tracked,
+        chunks: dict[int, dict[Stem, Sequence[KVCacheBlock]]],
+        stems: dict[int, Stem],
+        tokens: int,
+    ) -> None:
+        request, adapter = tracked.request, None
+        if request.lora_request and tracked.lookup and (content := tracked.lookup.content):
+            adapter = AdapterUse(request.lora_request.lora_int_id, content.adapter or "", tracked.first_step)
+            if not self._context.reader.adapter_is_as_read(request, content):
+                return self.stop(tracked)
+        since_step = 0 if tracked.has_local_hit else tracked.first_step
+        part = _Part(tracked, chunks, stems, tokens, request.num_preemptions, adapter, since_step)
+        blocks = part.blocks
         self._pool.touch(blocks)
-        known.update(new)
-        self._draft.blocks += blocks
         self.held += len(blocks)
+        if self._plan.confirms_steps or self._model.in_doubt:
+            self._withheld.append(part)
+        else:
+            self._draw_up(part)
+
+    def _release_withheld(self) -> None:
+        """Moves to the next job what has been confirmed, and drops what no longer can be."""
+        waiting = []
+        for part in self._withheld:
+            request = part.tracked.request
+            is_interrupted = request.num_preemptions != part.preemptions
+            is_accepted = request.num_computed_tokens - request.num_in_flight_tokens >= part.tokens
+            if is_interrupted or (request.is_finished() and not is_accepted):
+                self._drop(part, "step_failed")
+            elif is_accepted and not self._model.in_doubt:
+                self._draw_up(part)
+            else:
+                waiting.append(part)
+        self._withheld = waiting
+
+    def _draw_up(self, part: _Part) -> None:
+        """Adds a part to the next job. Where two requests have computed one chunk, the first is stored."""
+        draft = self._draft
+        for group, rows in part.chunks.items():
+            known = draft.chunks[group]
+            known.update((stem, blocks) for stem, blocks in rows.items() if stem not in known)
+        draft.blocks += part.blocks
+        draft.prompts += [(part.tracked.request, part.stems)] if part.stems else []
+        draft.adapters |= {part.adapter} if part.adapter else set()
+        draft.since_step = min(draft.since_step, part.since_step)
+
+    def _drop(self, part: _Part, reason: str) -> None:
+        self._free(part.blocks)
+        if reason:
+            self._count_dropped(len(set().union(*part.chunks.values())), reason)
+
+    def _free(self, blocks: Sequence[KVCacheBlock]) -> None:
+        # Tails first, as vLLM frees them, so that its own cache keeps the heads longest.
+        self._pool.free_blocks(reversed(blocks))
+        self.held -= len(blocks)
+        self._context.stats.set("held_blocks", self.held)
+
+    def _count_dropped(self, chunks: int, reason: str) -> None:
+        self._context.stats.count("dropped_tokens", chunks * self._geometry.chunk_tokens, reason)
+        if message := _DROP_MESSAGES.get(reason):
+            log.fault(message)
 
     def _ended(self, draft: _Draft, report: Report) -> None:
-        # Tails first, as vLLM frees them, so that its own cache keeps the heads longest.
-        self._pool.free_blocks(reversed(draft.blocks))
-        self.held -= len(draft.blocks)
+        self._free(draft.blocks)
         stats = self._context.stats
-        stats.set("held_blocks", self.held)
-        tokens = len(set().union(*draft.chunks.values())) * self._geometry.chunk_tokens
+        if report.not_finite:
+            self._count_dropped(len(report.not_finite), "not_finite")
+        chunks = len(set().union(*draft.chunks.values()) - report.not_finite)
         if not report.ok:
-            stats.count("failures", label="save")
-            stats.count("dropped_tokens", tokens, "save_failed")
+            stats.count("failures", int(not report.reason), "save")
+            self._count_dropped(chunks, report.reason or "save_failed")
             return
-        stats.count("saved_tokens", tokens)
+        stats.count("saved_tokens", chunks * self._geometry.chunk_tokens)
         stats.observe("save_seconds", report.seconds)
         if self._on_saved and (namespace := self._context.namespace):
-            for request, chunks in draft.prompts:
-                if next(iter(chunks.values())).startswith(namespace.id):  # A reset may have come between.
-                    self._on_saved(request, chunks)
+            for request, stems in draft.prompts:
+                saved = {chunk: stem for chunk, stem in stems.items() if stem not in report.not_finite}
+                # The weights may have changed meanwhile.
+                if saved and next(iter(saved.values())).startswith(namespace.id):
+                    self._on_saved(request, saved)

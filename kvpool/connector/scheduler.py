@@ -15,25 +15,27 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
 from kvpool.connector import encoder
-from kvpool.connector.adapters import Adapters
+from kvpool.connector.content import ContentReader
 from kvpool.connector.context import Context
+from kvpool.connector.engine_caches import EngineCaches
 from kvpool.connector.events import Events
 from kvpool.connector.greeting import check_one_pool, log_pool
-from kvpool.connector.identity import engine_namespace, with_sections
+from kvpool.connector.identity import engine_namespace, with_other_weights, with_sections
 from kvpool.connector.ledger import Ledger
+from kvpool.connector.loaded_model import LoadedModel
 from kvpool.connector.loads import Loads
-from kvpool.connector.lookups import Lookups
+from kvpool.connector.lookups import THREADS, Lookups
 from kvpool.connector.messages import Handshake, Reports, StepJobs
 from kvpool.connector.plan import Plan
 from kvpool.connector.requests import HANDOVER, Attempt, Tracked, track
 from kvpool.connector.saves import Saves
+from kvpool.connector.worker_calls import CallEffect
 from kvpool.log import Log
-from kvpool.namespace import Namespace
 from kvpool.prefix import Need
 from kvpool.records import Recorder
 from kvpool.stats import Stats
 from kvpool.store import Client, Role, open_store
-from kvpool.transfer import Report
+from kvpool.transfer.lane import Lane
 
 log = Log(__name__)
 
@@ -48,13 +50,16 @@ class Scheduler:
 
     def __init__(self, config: VllmConfig, plan: Plan, stats: Stats) -> None:
         self._config, self._plan = config, plan
-        adapters = Adapters(config)
         self._unshaped = engine_namespace(config, plan.settings, plan.geometry)
         self.store = open_store(
             Client(plan.settings, Role.LOOKUP, stats, ranks=config.parallel_config.world_size)
         )
-        self.context = Context(plan, stats, Ledger(config.parallel_config.world_size), adapters)
-        self.lookups = Lookups(self.store, plan.geometry, adapters, stats)
+        ranks, lane = config.parallel_config.world_size, Lane("lookup", THREADS)
+        self.model = LoadedModel(config, ranks, self)
+        reader = ContentReader(config, plan.settings, self.model, lane, adapters_matter=True)
+        self._engine_caches = EngineCaches(self.model, reader)
+        self.context = Context(plan, stats, Ledger(ranks), reader)
+        self.lookups = Lookups(self.store, plan.geometry, reader, lane, stats)
         self._recorder = Recorder(self.store, self.lookups.lane.submit)
         self.loads = Loads(self.context, self.lookups)
         self.events = None
@@ -62,9 +67,8 @@ class Scheduler:
             medium = "CPU" if self.store.tiers[0] == "memory" else "STORAGE"
             self.events = Events(plan.geometry, self.store, self.lookups.lane, medium)
         self.requests: dict[str, Tracked] = {}
-        self._shared: Namespace | None = None
-        self._woke = False
-        self._weights_check: int | None = None
+        self._step = 0
+        self._has_deferred_for_doubt = False
         self._quiet_steps = 0
         self._idle = False
         self._in_callers_process = not envs.VLLM_ENABLE_V1_MULTIPROCESSING
@@ -73,15 +77,12 @@ class Scheduler:
 
     def bind(self, manager: KVCacheManager) -> None:
         self._manager = manager
-        self.saves = Saves(self.context, manager, self.events.stored if self.events else None)
+        self.saves = Saves(self.context, manager, self.model, self.events.stored if self.events else None)
 
     def handshake(self, workers: Sequence[Handshake]) -> None:
         """The workers tell what they hold: at start-up, and again each time the engine wakes."""
-        if self._shared:
-            self._woke = True
-            for tracked in self.requests.values():
-                self.saves.stop(tracked)
-            return
+        if self.context.namespace:
+            return self.reset()
         check_one_pool(self._plan.settings, self.store.info(), workers)
         context, sections = self.context, [section for worker in workers for section in worker.sections]
         context.needs = {
@@ -97,25 +98,57 @@ class Scheduler:
             }
             for worker in workers
         ]
-        self._shared = with_sections(self._unshaped, sections, self._plan.direct)
-        self._move_to(self._shared)
+        sources = [source for worker in workers for source in worker.weight_sources]
+        namespace = with_other_weights(self._unshaped, self._config, self._plan.settings, sources)
+        context.namespace = with_sections(namespace, sections, self._plan.direct)
+        self.model.start(context.namespace)
+        self._recorder.tend(context.namespace, time.monotonic())
         log_pool(context, self.store.info(), self._manager.block_pool.num_gpu_blocks)
 
     def reset(self) -> None:
-        """The weights may have changed. The engine leaves for a namespace of its own; the pool stays."""
-        self._woke, self._weights_check = False, None
-        if self._shared:
-            self._move_to(self._shared.private("reset"))
-            log.info(
-                "kvpool was reset: this engine shares with no other until it restarts or wakes unchanged."
-            )
+        """The weights may have changed, so they are checked before the pool is used again."""
+        if self.context.namespace:
+            self.model.doubt()
+
+    def on_weights_changed(self) -> None:
+        """Moves to the namespace of the new weights. Requests under way have KV of both, and save none."""
+        self.context.namespace = self.model.namespace
+        self.saves.drop_withheld()
+        for tracked in self.requests.values():
+            self.saves.stop(tracked)
+            if tracked.attempt:
+                self.loads.drop(tracked.attempt)
+        self._record_admitted()
+        self._engine_caches.record_weights()
+        if self.events:
+            self.events.withdraw_all()
+        self._recorder.tend(self.model.namespace, time.monotonic())
+
+    def on_adapter_loaded(self, adapter_id: int, identity: str | None) -> None:
+        self._engine_caches.record_adapter(adapter_id, identity)
+        for tracked in self.requests.values():
+            adapter, content = tracked.request.lora_request, tracked.lookup and tracked.lookup.content
+            if adapter and adapter.lora_int_id == adapter_id and content and content.adapter != identity:
+                self.saves.stop(tracked)
+
+    def on_step_failed(self) -> None:
+        if self._plan.confirms_steps:
+            return  # vLLM itself drops what the step wrote, or ends.
+        self._engine_caches.record_failed_step()
+        for tracked in self.requests.values():
+            self.saves.stop(tracked)
+
+    def on_cache_emptied(self, effect: CallEffect, cache_manager: KVCacheManager | None) -> None:
+        if effect is CallEffect.EMPTIES_ENCODER_CACHE:
+            self._engine_caches.forget_encodings()
+            self._record_admitted()
+        elif cache_manager is self._manager:
+            self._engine_caches.forget_prefixes()
 
     def arrived(self, request: Request) -> Tracked:
         tracked = self.requests[request.request_id] = track(
             request, time.monotonic(), self._plan.settings.load
         )
-        if request.lora_request:
-            self.context.adapters.saw(request.lora_request)
         local = 0
         if self._manager.prefix_cache_lookup_enabled(request):
             limit = request.get_max_cache_hit_length()
@@ -137,7 +170,9 @@ class Scheduler:
                 # It still heads vLLM's queue of requests with blocks, and may now need those of the ones
                 # behind it, as a window model does. Being deferred once moves it out of their way.
                 return None, False
-        self._check_weights()
+        if self.model.in_doubt and not request.skip_reading_external_kv:
+            self._has_deferred_for_doubt = True
+            return None, False
         if tracked.attempt.offer and not tracked.attempt.offer.layerwise:
             # vLLM admits a load only beside the blocks that it has reserved for others, and never gives up
             # on it. Those may be waiting behind this request, which computing can get past.
@@ -145,7 +180,7 @@ class Scheduler:
             tracked.attempt.idle_refusals = tracked.attempt.idle_refusals + 1 if refused else 0
             if tracked.attempt.idle_refusals >= MAX_IDLE_REFUSALS:
                 tracked.no_load = "unused"
-        if self._weights_check is not None or not self.loads.settle(tracked, tracked.attempt, local_tokens):
+        if not self.loads.settle(tracked, tracked.attempt, local_tokens):
             return None, False
         if offer := tracked.attempt.offer:
             return offer.end * self._plan.geometry.chunk_tokens - local_tokens, not offer.layerwise
@@ -156,19 +191,21 @@ class Scheduler:
         if tracked and (attempt := tracked.attempt):
             tracked.attempt = None
             tracked.tier = attempt.offer.tier if attempt.offer else ""
-            tracked.vouched_tokens = attempt.local_tokens + tokens
+            tracked.loaded_tokens, tracked.vouched_tokens = tokens, attempt.local_tokens + tokens
+            tracked.admission = attempt.lookup
             self.loads.admit(tracked, attempt, blocks.blocks, tokens)
-            # vLLM does not wait for our answer where it would ignore it, as for prompt logprobs.
-            weights_known = not self._woke and self._weights_check is None
-            self.saves.begin(tracked, attempt.lookup if weights_known else None)
+            self.saves.begin(tracked, attempt.lookup)
+            if self.context.namespace:
+                self._record(tracked)
 
     def step(self, output: SchedulerOutput) -> StepJobs:
         now, requests, saves = time.monotonic(), self.requests, self.saves
+        self._step += 1
         self._time_prefills(self._prefills, now)
         for new in output.scheduled_new_reqs:
             if tracked := requests.get(new.req_id):
                 request = tracked.request
-                tracked.computing = True
+                self._on_first_step(tracked)
                 tokens = request.num_tokens - request.num_computed_tokens
                 if self._plan.may_decline and tokens >= self._plan.geometry.chunk_tokens:
                     self._prefills[tracked] = now, tokens, request.num_output_tokens
@@ -183,7 +220,13 @@ class Scheduler:
                 for state in states if request_id in requests else ():
                     saves.add_state(requests[request_id], *state)
         jobs, self.context.jobs = self.context.jobs, StepJobs()
-        jobs.save = saves.take_job()
+        jobs.step = self._step
+        saves.fill(jobs)
+        serves_requests = self._has_deferred_for_doubt or output.total_num_scheduled_tokens > 0
+        jobs.model_check, self._has_deferred_for_doubt = (
+            self.model.take_check(self._step, serves_requests),
+            False,
+        )
         self._idle = not (output.total_num_scheduled_tokens or len(self.context.ledger))
         if self._in_callers_process and not output.total_num_scheduled_tokens:
             self._pause_if_spinning(now)
@@ -195,6 +238,7 @@ class Scheduler:
             for tracked in self.requests.values():
                 self.saves.stop(tracked)
         if isinstance(reports := output.kv_connector_worker_meta, Reports):
+            self.model.on_reports(reports.models)
             for rank, report in reports.by_rank:
                 self.context.ledger.record(rank, report)
 
@@ -212,7 +256,8 @@ class Scheduler:
     @property
     def busy(self) -> bool:
         """Jobs and reports travel only with steps, so the engine must keep stepping while any is due."""
-        return bool(len(self.context.ledger) or self.saves.held or self.context.jobs.releases)
+        has_jobs = len(self.context.ledger) or self.saves.held or self.context.jobs.releases
+        return bool(has_jobs or self.model.is_being_checked)
 
     def close(self) -> None:
         self.lookups.lane.close()
@@ -233,36 +278,29 @@ class Scheduler:
         )
         return {HANDOVER: self.saves.tokens_saved(tracked)} if hands_over and not self._plan.wrapped else None
 
-    def _move_to(self, namespace: Namespace) -> None:
-        self.context.namespace = namespace
-        for tracked in self.requests.values():
+    def _on_first_step(self, tracked: Tracked) -> None:
+        """A request is computed for the first time since its admission. Decides whether it may be saved."""
+        request = tracked.request
+        tracked.computing, tracked.first_step = True, self._step
+        tracked.has_local_hit = request.num_computed_tokens > tracked.loaded_tokens
+        caches = self._engine_caches
+        is_sound = all(caches.encoding_is_sound(feature.identifier) for feature in request.mm_features)
+        if tracked.lookup and not (
+            is_sound and (not tracked.has_local_hit or caches.prefix_is_sound(request))
+        ):
             self.saves.stop(tracked)
-            if tracked.attempt:
-                self.loads.drop(tracked.attempt)
-        if self.events:
-            self.events.withdraw_all()
-        self._recorder.tend(namespace, time.monotonic())
+            log.fault(
+                "vLLM's own caches may hold entries from other weights, adapters or media, so kvpool does "
+                "not save the requests that use them. Reset the prefix and encoder caches after an update."
+            )
 
-    def _check_weights(self) -> None:
-        """After a wake, once vLLM schedules a request: until then the weights may be absent or replaced."""
-        if self._woke:
-            self._woke = False
-            jobs = self.context.jobs
-            if jobs.weights_check is None:  # One that has not left yet will see the present weights too.
-                jobs.weights_check = self.context.ledger.open(self._weights_checked)
-            self._weights_check = jobs.weights_check
+    def _record_admitted(self) -> None:
+        for tracked in self.requests.values():
+            if tracked.attempt is None:
+                self._record(tracked)
 
-    def _weights_checked(self, report: Report) -> None:
-        if report.job != self._weights_check or self._shared is None:
-            return
-        self._weights_check = None
-        # An engine that had left the shared namespace may have changed its weights once more.
-        if not (report.ok and self.context.namespace is self._shared):
-            self._move_to(self._shared if report.ok else self._shared.private("weights changed"))
-        if report.ok:
-            log.info("The engine woke with the weights it started with, so it uses the shared pool.")
-        else:
-            log.info("The engine may have woken with other weights, so kvpool shares its KV with no other.")
+    def _record(self, tracked: Tracked) -> None:
+        self._engine_caches.record(tracked.request, tracked.admission.content if tracked.admission else None)
 
     def _pause_if_spinning(self, now: float) -> None:
         """An engine in its caller's process polls with no pause, which keeps the GIL from our threads."""

@@ -97,6 +97,11 @@ def settings_of(extra_config: Mapping[str, Any]) -> Settings:
     return load_settings(inline=extra_config)
 
 
+def model_runner() -> Any:
+    """Returns the model runner that is creating or calling a worker's connector, or None."""
+    return next(iter(callers(lambda caller: hasattr(type(caller), "get_model"))), None)
+
+
 def callers(wanted: Callable[[object], bool]) -> list[Any]:
     """The objects whose methods are calling us, innermost first.
 

@@ -1,30 +1,28 @@
 """The worker's side of the connector: it hands each step's jobs to the transfer threads.
 
-Every method runs on the model's thread. Only a layer-wise load, or the weights check after a wake, makes it
-wait.
+Every method runs on the model's thread. Only a layer-wise load, or a check of the weights, makes it wait.
 """
 
-from collections.abc import Sequence
-
-import torch
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
-from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from kvpool.connector.caches import Caches, translate
 from kvpool.connector.messages import Handshake, Reports, StepJobs
+from kvpool.connector.model_monitor import ModelMonitor
 from kvpool.connector.plan import Plan
 from kvpool.connector.sharding import Sharding
 from kvpool.device import open_device
 from kvpool.errors import KVPoolError, UnsupportedError
-from kvpool.fingerprint import fingerprint
 from kvpool.layout import allocations
+from kvpool.log import Log
 from kvpool.stats import Stats
 from kvpool.store import Client, DirectStore, Role, open_store
 from kvpool.transfer import Report, Transfers
 from kvpool.transfer.layerwise import LayerwiseLoad
 from kvpool.transfer.saving import Saving
+
+log = Log(__name__)
 
 
 class Worker:
@@ -35,10 +33,10 @@ class Worker:
         plan: Plan,
         stats: Stats,
         caches: Caches,
-        models: Sequence[torch.nn.Module],
+        monitor: ModelMonitor,
     ) -> None:
         settings, parallel = plan.settings, config.parallel_config
-        self._config, self._plan, self._models = config, plan, models
+        self._config, self._plan, self._monitor = config, plan, monitor
         self._rank = Sharding(config).rank
         byte_format = "opaque" if plan.direct else settings.byte_format
         self._shares, sections = translate(config, cache, plan.geometry, caches, byte_format)
@@ -62,15 +60,22 @@ class Worker:
             replicas=max(share.replicas for share in self._shares),
         )
         self.store = open_store(client)
-        self._device = open_device([share.section for share in self._shares])
+        checks = [share.check for share in self._shares if share.check]
+        scanned = [check.narrowed.section for check in checks if isinstance(self.store, DirectStore)]
+        self._device = open_device([*(share.section for share in self._shares), *scanned])
+        if not checks and self._rank == 0:
+            log.info("This cache's pages are packed, so kvpool cannot scan them for NaN and infinity.")
         self.transfers = Transfers(self.store, self._device, self._shares, settings, stats)
         self.expose(True)
-        self.handshake = Handshake(self._rank, sections, self.store.info().place)
-        self._weights = fingerprint(*models) if models else None
+        self.handshake = Handshake(
+            self._rank, sections, self.store.info().place, self._monitor.weight_sources
+        )
 
         self._waiting: dict[int, str] = {}
         self._reports: list[Report] = []
         self._step: StepJobs | None = None
+        self._step_is_open = False
+        self._failed_step = -1
         self._saving: Saving | None = None
         self._loading: list[LayerwiseLoad] = []
         # Layers whose hook fired in this forward pass, and in the last one that had any.
@@ -89,12 +94,10 @@ class Worker:
             return
         if self._step is None:
             self._device.fence()  # Graph capture is over, so the device may begin to pin the pool's memory.
-        self.end_step()
-        self._step = jobs
-        if jobs.weights_check is not None:
-            with gpu_sync_allowed():
-                same = self._weights is not None and fingerprint(*self._models) == self._weights
-            self._reports.append(Report(jobs.weights_check, same))
+        elif self._step_is_open or jobs.step > self._step.step + 1:
+            self._abandon_step(jobs.step - 1)
+        self._step, self._step_is_open = jobs, True
+        self._monitor.begin_step(jobs.step, jobs.model_check)
         for hold in jobs.holds:
             self.transfers.hold(hold)
         for released in jobs.releases:
@@ -136,11 +139,19 @@ class Worker:
             raise KVPoolError(f"Layer {skipped[0]} ran without waiting for its KV. Set layerwise: false.")
 
     def end_step(self) -> None:
+        """The forward pass and any drafting are queued, so the step's save may be copied and committed."""
         if self._in_forward or self._loading:
             self.end_forward()
-        if self._saving:
-            self._saving.step_computed()
-            self._saving = None
+        if (jobs := self._step) and (saving := self._saving):
+            # The scheduler planned the steps that were in flight before it could hear of a failure.
+            was_unheard = jobs.step <= self._failed_step + self._config.max_concurrent_batches
+            if was_unheard and jobs.save_since_step <= self._failed_step:
+                saving.abandon("step_failed")
+            elif not self._monitor.has_used(jobs.save_adapters):
+                saving.abandon("adapter_changed")
+            else:
+                saving.step_computed()
+        self._saving, self._step_is_open = None, False
 
     def take_results(self) -> KVConnectorTransferResults:
         results = KVConnectorTransferResults()
@@ -154,12 +165,21 @@ class Worker:
 
     def take_reports(self) -> Reports | None:
         reports, self._reports = self._reports, []
-        return Reports([(self._rank, report) for report in reports]) if reports else None
+        models = self._monitor.take_reports()
+        return Reports([(self._rank, report) for report in reports], models) if reports or models else None
 
     def close(self) -> None:
         self.transfers.close()
         self._device.close()
         self.store.close()
+
+    def _abandon_step(self, step: int) -> None:
+        """A step raised before its end, so its blocks hold only part of its KV."""
+        self._failed_step = step
+        self._monitor.report_failed_step()
+        if self._saving:
+            self._saving.abandon("step_failed")
+        self._saving, self._loading, self._hooked = None, [], {}
 
     def _wait_for(self, layer: str) -> None:
         for load in self._loading:

@@ -30,8 +30,7 @@ class Holding:
         self._lock = threading.Lock()
         run.before_report(lambda report: None if report.ok else self.release())
 
-    def fetch(self, number: int, keys: Sequence[Key]) -> None:
-        loan = acquire_all(self._store, keys)
+    def keep(self, number: int, loan: Loan) -> None:
         with self._lock:
             if not self._released:
                 self.loans[number] = loan

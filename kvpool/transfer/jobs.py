@@ -54,3 +54,7 @@ class Report:
     job: int
     ok: bool
     seconds: float = 0.0
+    reason: str = ""
+    """Why the job was cancelled, where that is not the store's doing."""
+    not_finite: frozenset[Stem] = frozenset()
+    """The chunks that a save left out, because they hold a NaN or an infinity."""

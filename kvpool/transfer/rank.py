@@ -1,16 +1,18 @@
 """One rank's share of the objects, and how it cuts a job into batches of them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvpool.device import Copy, Device
+from kvpool.errors import StoreError
 from kvpool.keys import Key, Part, Stem
 from kvpool.layout import Section
 from kvpool.stats import Stats
 from kvpool.store import Loan, Store
+from kvpool.transfer.finite import FiniteCheck, PageScanner
 from kvpool.transfer.jobs import Chunks
 
 
@@ -25,6 +27,8 @@ class Share:
     replica: int = 0
     replicas: int = 1
     """How many ranks hold these same bytes."""
+    check: FiniteCheck | None = None
+    """None if its values are not scanned for NaN and infinity."""
 
     @property
     def chunk_bytes(self) -> int:
@@ -54,6 +58,14 @@ class Batch:
         layers = range(len(section.layers)) if layers is None else layers
         return Copy(section, self.blocks(chunks), loan.arena, offsets, layers)
 
+    def without(self, chunks: Sequence[int]) -> list["Batch"]:
+        """Returns batches of the other chunks. `chunks` are sorted, and count from the batch's first."""
+        gaps = zip([-1, *chunks], [*chunks, len(self.rows)], strict=True)
+        return [replace(self, rows=self.rows[low + 1 : high]) for low, high in gaps if low + 1 < high]
+
+    def stems_at(self, chunks: Sequence[int]) -> list[Stem]:
+        return [self.stems[self.rows[chunk]] for chunk in chunks]
+
 
 @dataclass(frozen=True, eq=False)
 class Rank:
@@ -61,6 +73,25 @@ class Rank:
     device: Device
     shares: Sequence[Share]
     stats: Stats
+    scanner: PageScanner | None = None
+    """For a direct store, whose objects never pass through host memory."""
+
+    def not_finite(self, batch: Batch, source: Loan | NDArray[np.int64]) -> list[int]:
+        """Returns the batch's chunks with a NaN or an infinity, in a loan or else in these blocks."""
+        if (check := batch.share.check) is None:
+            return []
+        if isinstance(source, Loan):
+            return check.bad_chunks(source.arena, source.offsets)
+        assert self.scanner is not None
+        return self.scanner.bad_chunks(check, source)
+
+    def reject_non_finite(self, batch: Batch, source: Loan | NDArray[np.int64]) -> None:
+        """Raises if what was fetched holds a NaN or an infinity, and removes those chunks from the store."""
+        if bad := self.not_finite(batch, source):
+            keys = [stem + part for stem in batch.stems_at(bad) for part in batch.share.parts]
+            self.stats.count("checksum_rejections", len(keys))
+            self.store.remove(keys)
+            raise StoreError("the pool had KV with NaN or infinity, which has now been removed")
 
     def to_save(self, stems: Mapping[int, Sequence[Stem]], turn: int, limit: int) -> list[Batch]:
         """Ranks that hold the same bytes take turns, chunk by chunk. `turn` moves on with each job."""

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from kvpool.errors import StoreError
+from kvpool.keys import Stem
 from kvpool.log import Log
 from kvpool.transfer.jobs import Report
 from kvpool.transfer.lane import Lane, Task
@@ -23,6 +24,8 @@ class Run:
     def __init__(self, job: int, timeout: float, on_end: Callable[[Report], None]) -> None:
         self.job = job
         self.ok = True
+        self.reason = ""
+        self.not_finite: set[Stem] = set()
         self._started = time.monotonic()
         self._timeout = timeout
         self._on_end = [on_end]
@@ -32,9 +35,9 @@ class Run:
     def before_report(self, callback: Callable[[Report], None]) -> None:
         self._on_end.insert(0, callback)
 
-    def cancel(self) -> None:
+    def cancel(self, reason: str = "") -> None:
         """Steps that have not begun are skipped. The report still waits for those that have."""
-        self.ok = False
+        self.ok, self.reason = False, self.reason or reason
 
     def open_steps(self, count: int) -> None:
         with self._lock:
@@ -45,7 +48,8 @@ class Run:
             self._open -= 1
             if self._open:
                 return
-        report = Report(self.job, self.ok, time.monotonic() - self._started)
+        seconds = time.monotonic() - self._started
+        report = Report(self.job, self.ok, seconds, self.reason, frozenset(self.not_finite))
         callbacks, self._on_end = self._on_end, []
         for callback in callbacks:
             with self.guard():

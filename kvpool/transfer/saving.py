@@ -6,6 +6,7 @@ time advances it, and no sending thread ever waits for the model.
 """
 
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -52,6 +53,11 @@ class Saving:
             fence = self._rank.device.fence()
         self._lane.submit(partial(self._finish, fence), self._job.id)
 
+    def abandon(self, reason: str) -> None:
+        """Ends the save with nothing stored. Called in place of `step_computed`."""
+        self._run.cancel(reason)
+        self._lane.submit(partial(self._finish, None), self._job.id)
+
     def _plan(self, limit: int) -> list[_Writing]:
         return [
             _Writing(batch) for batch in self._rank.to_save(stems_of(self._job.chunks), self._job.id, limit)
@@ -59,11 +65,13 @@ class Saving:
 
     def _finish(self, fence: object) -> None:
         with self._run.guard():
-            writings = self._writings or self._plan(self._rank.store.batch_bytes)
-            self._run.open_steps(len(writings))
-            for writing in writings:
-                self._lane.submit(partial(self._commit, writing, fence), self._job.id)
+            self._submit_commits(self._writings or self._plan(self._rank.store.batch_bytes), fence)
         self._run.end_step()
+
+    def _submit_commits(self, writings: Sequence[_Writing], fence: object) -> None:
+        self._run.open_steps(len(writings))
+        for writing in writings:
+            self._lane.submit(partial(self._commit, writing, fence), self._job.id)
 
     def _advance(self, writing: _Writing, layers: int, fence: object) -> None:
         with writing.lock:
@@ -87,15 +95,26 @@ class Saving:
         return loan
 
     def _write(self, writing: _Writing, fence: object) -> None:
-        store, batch, section = self._rank.store, writing.batch, writing.batch.share.section
+        rank, batch = self._rank, writing.batch
+        store, section = rank.store, batch.share.section
         if isinstance(store, DirectStore):
-            self._rank.device.wait(fence)
-            written = store.put_pages(batch.keys(), *section.pieces(batch.blocks(self._job.chunks)))
-            complete = True
+            rank.device.wait(fence)
+            blocks = batch.blocks(self._job.chunks)
+            if bad := rank.not_finite(batch, blocks):
+                return self._write_without(batch, bad, fence)
+            written, complete = store.put_pages(batch.keys(), *section.pieces(blocks)), True
         else:
             loan = self._copy(writing, len(section.layers), fence)
+            if bad := rank.not_finite(batch, loan):
+                store.release(loan)
+                return self._write_without(batch, bad, fence)
             written, complete = int((loan.offsets >= 0).sum()), loan.complete
             store.commit(loan)
-        self._rank.stats.count("bytes", written * section.object_bytes, "save")
+        rank.stats.count("bytes", written * section.object_bytes, "save")
         if not complete:
             raise StoreError("the store has no room for a save")
+
+    def _write_without(self, batch: Batch, bad: Sequence[int], fence: object) -> None:
+        """Writes the batch's other chunks anew, since a store commits a reservation whole or not at all."""
+        self._run.not_finite.update(batch.stems_at(bad))
+        self._submit_commits([_Writing(rest) for rest in batch.without(bad)], fence)

@@ -14,7 +14,8 @@ from kvpool.config import Settings
 from kvpool.device import Copy, Device
 from kvpool.errors import KVPoolError
 from kvpool.stats import Stats
-from kvpool.store import DirectStore, Store
+from kvpool.store import DirectStore, Loan, Store
+from kvpool.transfer.finite import PageScanner
 from kvpool.transfer.holding import Holding, acquire_all
 from kvpool.transfer.jobs import Hold, Load, Report, Save
 from kvpool.transfer.lane import Lane, Task
@@ -37,7 +38,9 @@ class Transfers:
         settings: Settings,
         stats: Stats | None = None,
     ) -> None:
-        self._rank = Rank(store, device, shares, stats or Stats())
+        checks = [share.check for share in shares if share.check]
+        scanner = PageScanner(device, checks) if checks and isinstance(store, DirectStore) else None
+        self._rank = Rank(store, device, shares, stats or Stats(), scanner)
         self._timeout = settings.job_timeout
         self._receiving = Lane("receive", settings.threads)
         self._sending = Lane("send", settings.threads, behind=self._receiving)
@@ -64,7 +67,7 @@ class Transfers:
         self._holds[job.id] = batches, holding
 
         def fetch(number: int) -> None:
-            holding.fetch(number, batches[number].keys())
+            holding.keep(number, self._acquire(batches[number]))
 
         self._receive(
             run, self._rank.load_bytes(job.stems), lambda: [partial(fetch, n) for n in range(len(batches))]
@@ -153,13 +156,25 @@ class Transfers:
         run.before_report(lambda _: self._receiving.submit(holding.release))
         return [batch.copy(job.chunks, holding.loans[number]) for number, batch in enumerate(batches)]
 
+    def _acquire(self, batch: Batch) -> Loan:
+        """Borrows a batch's objects, or raises unless all are there and sound."""
+        loan = acquire_all(self._rank.store, batch.keys())
+        try:
+            self._rank.reject_non_finite(batch, loan)
+        except BaseException:
+            self._rank.store.release(loan)
+            raise
+        return loan
+
     def _stream(self, job: Load, batch: Batch, fence: object) -> None:
         store, device = self._rank.store, self._rank.device
         if isinstance(store, DirectStore):
             device.wait(fence)
-            store.get_pages(batch.keys(), *batch.share.section.pieces(batch.blocks(job.chunks)))
+            blocks = batch.blocks(job.chunks)
+            store.get_pages(batch.keys(), *batch.share.section.pieces(blocks))
+            self._rank.reject_non_finite(batch, blocks)
             return
-        loan = acquire_all(store, batch.keys())
+        loan = self._acquire(batch)
         try:
             device.scatter(batch.copy(job.chunks, loan), fence)
         finally:

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 
@@ -11,3 +13,18 @@ def world():
         for engine in world.engines:
             engine.run()
             world.audit.assert_clean(engine)
+
+
+@pytest.fixture
+def model(tmp_path, monkeypatch):
+    """The directory of a model that is enough for vLLM's configuration."""
+    from vllm.platforms import current_platform
+
+    from tests.connector.configs import CONFIG, write_weights
+
+    # The CPU platform would insist on Triton, and no kernel runs here.
+    monkeypatch.setattr(type(current_platform), "check_and_update_config", lambda *_: None)
+    (path := tmp_path / "model").mkdir()
+    (path / "config.json").write_text(json.dumps(CONFIG))
+    write_weights(path, 1)
+    return path

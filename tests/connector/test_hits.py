@@ -8,7 +8,7 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.sampling_params import SamplingParams
 from vllm.v1.request import Request
 
-from kvpool.connector.lookups import Keying
+from kvpool.connector.chunk_keys import ChunkKeyBuilder
 from kvpool.keys import CHUNK
 from tests.rig import Setup, prompt
 from tests.simulation.world import simulated
@@ -31,12 +31,15 @@ def test_only_the_same_salt_hits_and_no_key_shows_it(world, salt):
 
 
 def test_images_whose_ids_end_alike_share_only_the_chunks_before_them(world):
-    hasher = world.engine(Setup())._hasher
+    engine = world.engine(Setup(), BY_BLOCK)
+    hasher = engine._hasher
 
     def stems(image):
         feature = MultiModalFeatureSpec(None, "image", image, PlaceholderRange(offset=40, length=20))
         request = Request("r", TOKENS, SamplingParams(), None, mm_features=[feature], block_hasher=hasher)
-        return Keying(bytes(12), 1).stems(request.block_hashes, range(6))
+        return ChunkKeyBuilder(bytes(12), engine.connector.plan.geometry).stems(
+            request.block_hashes, range(6)
+        )
 
     first, second = stems("1111beef"), stems("2222beef")
     assert [a == b for a, b in zip(first, second, strict=True)] == [True] * 2 + [False] * 4

@@ -6,63 +6,17 @@ import pickle
 import shutil
 import time
 
-import numpy as np
 import pytest
 from huggingface_hub import ResolvedRevision
-from safetensors.numpy import save_file
 from vllm.config import KVTransferConfig
-from vllm.engine.arg_utils import EngineArgs
 from vllm.lora.request import LoRARequest
-from vllm.platforms import current_platform
 
 from kvpool.config import Settings
-from kvpool.connector.adapters import Adapters
-from kvpool.connector.geometry import Geometry, Group
-from kvpool.connector.identity import engine_namespace
+from kvpool.connector.adapters import AdapterFiles
+from kvpool.connector.identity import with_other_weights
+from kvpool.connector.weight_files import WeightSource
 from kvpool.namespace import digest
-
-CONFIG = {
-    "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
-    "hidden_size": 128,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "num_hidden_layers": 2,
-    "vocab_size": 64,
-    "max_position_embeddings": 512,
-}
-
-
-def write_weights(directory, value, name="model.safetensors"):
-    save_file({"weight": np.full(16, value, np.float32)}, directory / name)
-
-
-@pytest.fixture
-def model(tmp_path, monkeypatch):
-    # The CPU platform would insist on Triton, and no kernel runs here.
-    monkeypatch.setattr(type(current_platform), "check_and_update_config", lambda *_: None)
-    (path := tmp_path / "model").mkdir()
-    (path / "config.json").write_text(json.dumps(CONFIG))
-    write_weights(path, 1)
-    return path
-
-
-def config_of(model, **arguments):
-    defaults = {"model": str(model), "skip_tokenizer_init": True, "dtype": "bfloat16", "enforce_eager": True}
-    return EngineArgs(**defaults | arguments).create_engine_config()
-
-
-def namespace(model, settings=None, block=16, chunk=64, **arguments):
-    geometry = Geometry(chunk, block, 0, {0: Group(block, chunk // block, None, False)})
-    return engine_namespace(config_of(model, **arguments), Settings.of(settings or {}), geometry)
-
-
-def differences(one, other):
-    names = {
-        name for name in one.facts.keys() | other.facts.keys() if one.facts.get(name) != other.facts.get(name)
-    }
-    assert bool(names) == (one.id != other.id)
-    return names
+from tests.connector.configs import config_of, differences, loaded, namespace, write_weights
 
 
 @pytest.mark.parametrize(
@@ -133,12 +87,6 @@ def starting(model, **arguments):
     return pickle.loads(pickle.dumps(config_of(model, kv_transfer_config=transfer, **arguments)))
 
 
-def loaded(config, **settings):
-    return engine_namespace(
-        config, Settings.of(settings), Geometry(64, 16, 0, {0: Group(16, 4, None, False)})
-    )
-
-
 @pytest.mark.parametrize("change", ["overwritten", "repointed", "swapped", "removed"])
 def test_weights_that_change_while_an_engine_starts_are_private(model, tmp_path, change):
     write_weights(newer := shutil.copytree(model, tmp_path / "newer"), 2)
@@ -195,6 +143,54 @@ def test_a_download_is_known_by_the_commit_that_was_loaded_though_its_branch_mov
     assert not differences(loaded(config), namespace(model))
 
 
+@pytest.mark.parametrize(
+    ("names", "formats"),
+    [
+        (["model.safetensors", "consolidated.safetensors"], ["hf", "mistral"]),
+        (["model.safetensors", "consolidated.safetensors"], ["safetensors", "auto"]),
+        (["pytorch_model.bin", "model.pt"], ["auto", "pt"]),
+    ],
+    ids=str,
+)
+def test_of_two_formats_in_one_directory_the_one_that_is_read_counts(model, names, formats):
+    (model / "model.safetensors").unlink()
+    for value, name in enumerate(names):
+        write_weights(model, value, name)
+    one, other = (namespace(model, load_format=each, config_format="hf") for each in formats)
+    assert differences(one, other) == {"weights"}
+
+
+def test_shards_that_an_index_places_in_a_sub_folder_count(model):
+    (shards := model / "shards").mkdir()
+    (model / "model.safetensors").rename(shards / "1.safetensors")
+    (model / "model.safetensors.index.json").write_text('{"weight_map": {"weight": "shards/1.safetensors"}}')
+    before = namespace(model)
+    write_weights(shards, 2, "1.safetensors")
+    assert differences(before, namespace(model)) == {"weights"}
+
+
+@pytest.mark.parametrize("place", ["sub-folder", "repository", "pattern"])
+def test_weights_that_a_model_loads_from_elsewhere_count(model, tmp_path, place):
+    (folder := tmp_path / "tower" if place == "repository" else model / "tower").mkdir()
+    source = {
+        "sub-folder": WeightSource(str(model), None, "tower", ()),
+        "repository": WeightSource(str(folder), None, None, ()),
+        "pattern": WeightSource(None, None, None, ("t*/*.safetensors",)),
+    }[place]
+
+    def with_tower(**settings):
+        return with_other_weights(namespace(model), config_of(model), Settings.of(settings), [source])
+
+    write_weights(folder, 1)
+    before = with_tower()
+    assert not differences(before, with_tower())
+    write_weights(folder, 2)
+    assert differences(before, with_tower()) == {"other_weights"}
+    (folder / "model.safetensors").unlink()
+    assert "private" in with_tower().facts
+    assert "private" not in with_tower(weights_id="v1").facts
+
+
 def test_a_digest_holds_no_address():
     class Plain:
         def __init__(self, base):
@@ -212,9 +208,8 @@ def adapter(tmp_path):
     return path
 
 
-def salt(adapters, path, number=1):
-    adapters.saw(request := LoRARequest("a", number, str(path)))
-    return adapters.salt(request)
+def identity(config, path, name="a", number=1, **fields):
+    return AdapterFiles(config).identify(LoRARequest(name, number, str(path), **fields)).result()
 
 
 def rewrite(adapter, value):
@@ -224,32 +219,38 @@ def rewrite(adapter, value):
         write_weights(adapter, value, file.name)
 
 
-def test_an_adapter_is_known_by_its_content(model, adapter):
+def test_an_adapter_is_known_by_its_content_and_not_by_its_name_or_path(model, adapter, tmp_path):
     config = config_of(model)
-    first = salt(Adapters(config), adapter)
-    assert salt(Adapters(config), adapter, number=7) == first is not None
+    first = identity(config, adapter)
+    assert identity(config, shutil.copytree(adapter, tmp_path / "copy"), "b", 7) == first is not None
+    assert identity(config, adapter, is_3d_lora_weight=True) not in (first, None)
     rewrite(adapter, 2)
-    assert salt(Adapters(config), adapter) not in (first, None)
+    assert identity(config, adapter) not in (first, None)
+    assert identity(config, tmp_path / "absent") is None
 
 
-def test_an_adapter_that_changes_under_an_engine_leaves_the_pool(model, adapter):
-    adapters = Adapters(config_of(model))
-    assert salt(adapters, adapter)
+def test_an_adapters_files_are_read_again_once_they_change(model, adapter):
+    files, request = AdapterFiles(config_of(model)), LoRARequest("a", 1, str(adapter))
+    first = files.identify(request).result()
+    assert files.identity_if_current(request) == first
     rewrite(adapter, 2)
-    assert not adapters.unchanged(LoRARequest("a", 1, str(adapter)))
-    assert salt(adapters, adapter) is None
+    assert files.identity_if_current(request) is None
+    assert files.identify(request).result() not in (first, None)
 
 
-def test_an_adapter_written_after_the_start_is_private(model, adapter):
-    config = config_of(model)
-    engines = Adapters(config), Adapters(config)
-    rewrite(adapter, 2)
-    assert len({salt(each, adapter) for each in (*engines, Adapters(config))} - {None}) == 3
-
-
-def test_requests_stop_saving_when_their_adapter_id_is_given_to_another(model, adapter, tmp_path):
-    other = shutil.copytree(adapter, tmp_path / "other")
-    adapters = Adapters(config_of(model))
-    assert salt(adapters, adapter)
-    assert salt(adapters, other)
-    assert not adapters.unchanged(LoRARequest("a", 1, str(adapter)))
+@pytest.mark.parametrize(
+    ("setting", "changes"),
+    [
+        ({"enable_lora_embedding_modules": True}, True),
+        ({"enable_moe_shared_loras": True}, True),
+        ({"enable_mixed_moe_lora_format": True}, True),
+        ({"lora_target_modules": ["qkv_proj"]}, True),
+        ({"lora_dtype": "float16"}, True),
+        ({"max_loras": 4, "max_lora_rank": 64}, False),
+    ],
+    ids=str,
+)
+def test_the_settings_that_change_how_an_adapter_is_applied_are_part_of_it(model, adapter, setting, changes):
+    usual, other = (config_of(model, enable_lora=True, **each) for each in ({}, setting))
+    assert (identity(usual, adapter) != identity(other, adapter)) == changes
+    assert not differences(loaded(usual), loaded(other))

@@ -7,6 +7,7 @@ import random
 import time
 from collections import Counter, deque
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
@@ -15,6 +16,7 @@ from vllm.utils.hashing import get_hash_fn_by_name
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.executor.uniproc_executor import UniProcExecutor
 from vllm.v1.outputs import DraftTokenIds
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
@@ -159,6 +161,15 @@ class Engine:
 
     def forget(self):
         assert self.scheduler.reset_prefix_cache(), "Some blocks are still in use."
+
+    def reload_weights(self, weights):
+        """Replaces the weights through the executor, as `collective_rpc("reload_weights")` does."""
+        executor = UniProcExecutor.__new__(UniProcExecutor)
+        executor.vllm_config = self.config
+        executor.driver_worker = SimpleNamespace(
+            reload_weights=lambda: [rank.load_weights(weights) for rank in self.ranks]
+        )
+        executor.collective_rpc("reload_weights")
 
     def handshake(self):
         """At start-up and on every wake. Like vLLM, it keeps one of the ranks that differ only in PCP."""

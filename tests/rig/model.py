@@ -15,6 +15,8 @@ from tests.rig.setups import VOCABULARY
 
 REJECTED = 0x5EED
 """Added to a prefix's number where the KV comes from a draft token that will not be accepted."""
+FINITE = np.uint32(0xBFBFBFBF)
+"""Clears an exponent bit in each byte of a word, so that it holds no NaN in any floating-point type."""
 
 
 class WrongBytes(AssertionError):
@@ -150,7 +152,7 @@ class Pages:
         per, ranks = self._spec.tokens_per_state, self._ranks
         tokens = (np.arange(start // per + self._index, end // per, ranks) + 1) * per - 1
         tokens = [end - 1] if self.layer.is_state else tokens + lookahead * self.layer.config.is_draft
-        return text.marks(end + lookahead)[tokens][:, None, None] + self._signature(weights)
+        return text.marks(end + lookahead)[tokens][:, None, None] + self._signature(weights) & FINITE
 
     def zero(self, blocks, count):
         for view in () if self.layer.is_state else self._views:
@@ -195,7 +197,8 @@ class Pages:
         first = 0
         for view in self._views:
             last = first + view.shape[3]
-            yield view, *np.divmod(slots, view.shape[2]), marks[:, None, None] + signatures[:, first:last]
+            words = marks[:, None, None] + signatures[:, first:last] & FINITE
+            yield view, *np.divmod(slots, view.shape[2]), words
             first = last
 
     def _tokens(self, rows, lookahead):

@@ -243,11 +243,16 @@ class Scenario:
             engine.abort(result)
 
     def _reset(self, engine):
-        kind = self.random.choice(["cache"] * 4 + ["preempt"] * 4 + ["connector", "weights", "sleep"])
+        kind = self.random.choice(
+            ["cache"] * 4 + ["preempt"] * 4 + ["connector", "weights", "sleep", "reload"]
+        )
         self._note(f"reset: {kind}")
         emptied = False
         with suppress(RuntimeError):  # vLLM refuses while any block is in use.
             emptied = engine.scheduler.reset_prefix_cache(kind != "cache", kind in ("connector", "weights"))
+        if emptied and kind == "reload" and not engine.in_flight:
+            engine.reload_weights(self.random.choice([0, 1, 2]))
+            self._counts["weight updates and wakes"] += 1
         if emptied and kind in ("weights", "sleep") and not engine.in_flight:
             if kind == "weights" or self._chance(0.5):
                 weights = self.random.choice([0, 1, 2])

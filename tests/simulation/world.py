@@ -64,7 +64,7 @@ class World(ExitStack):
         clock = SimpleNamespace(monotonic=lambda: self.now, time=lambda: self.now, time_ns=time.time_ns)
         for module in _clock_readers():
             self._patch(module, "time", clock)
-        self._patch(kvpool.connector.lookups, "Lane", self._lane)
+        self._patch(kvpool.connector.scheduler, "Lane", self._lane)
         self._patch(kvpool.transfer.transfers, "Lane", self._lane)
         self._patch(kvpool.connector.worker, "open_device", lambda s: Device(s, self, self._streams[-1]))
         self._patch(kvpool.remote.store, "Link", SimulatedLink)

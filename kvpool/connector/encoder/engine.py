@@ -1,14 +1,15 @@
 """What the encoder cache needs to know of an engine and its requests."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
 from typing import Any
 
 from vllm.config import VllmConfig
 
 from kvpool.config import Settings
-from kvpool.connector.identity import model_namespace
+from kvpool.connector.identity import model_namespace, with_other_weights
 from kvpool.connector.startup import settings_of
+from kvpool.connector.weight_files import WeightSource
 from kvpool.errors import UnsupportedError
 from kvpool.namespace import Namespace
 from kvpool.store import Role
@@ -33,7 +34,9 @@ def check_supported(config: VllmConfig) -> None:
         )
 
 
-def encoder_namespace(config: VllmConfig, settings: Settings) -> Namespace:
+def encoder_namespace(
+    config: VllmConfig, settings: Settings, sources: Sequence[WeightSource] = ()
+) -> Namespace:
     """The model's namespace, less where media is decoded: vLLM picks that by the instance's role."""
     config = copy(config)
     config.model_config = copy(config.model_config)
@@ -46,8 +49,8 @@ def encoder_namespace(config: VllmConfig, settings: Settings) -> Namespace:
         if "device" in video:
             video = {k: v for k, v in video.items() if k not in ("device", "backend")}
         media.media_io_kwargs = {**media.media_io_kwargs, "video": video}
-    base = model_namespace(config, settings)
-    return Namespace({**base.facts, "content": "encodings"}, base.model)
+    namespace = with_other_weights(model_namespace(config, settings), config, settings, sources)
+    return namespace.with_facts(content="encodings")
 
 
 def worker_role(config: VllmConfig, settings: Settings) -> Role:

@@ -129,8 +129,12 @@ def read(store: Store, stem: Stem, manifest: Manifest, tensor: torch.Tensor) -> 
         digest.update(data)
         yield len(data)
     if digest.digest() != manifest.digest:
-        store.remove([manifest_key(stem), *pieces])
+        remove(store, stem, manifest)
         raise StoreError("an encoding does not match its digest, and was removed")
+
+
+def remove(store: Store, stem: Stem, manifest: Manifest) -> None:
+    store.remove([manifest_key(stem), *manifest.piece_keys(stem)])
 
 
 def _put(store: Store, keys: list[Key], data: memoryview) -> int:

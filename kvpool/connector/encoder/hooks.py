@@ -1,7 +1,6 @@
 """`KVPoolECConnector`: vLLM's hooks, each handed to the scheduler's side or the worker's."""
 
 import atexit
-import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -19,10 +18,9 @@ from kvpool.connector.encoder.messages import EncoderJobs, EncoderReports
 from kvpool.connector.encoder.metrics import EncoderPromMetrics
 from kvpool.connector.encoder.scheduler import Scheduler
 from kvpool.connector.encoder.worker import EncoderCache, Worker
-from kvpool.connector.greeting import check_one_pool
 from kvpool.connector.messages import Handshake
 from kvpool.connector.metrics import PoolStats
-from kvpool.connector.startup import callers, one_message, settings_of
+from kvpool.connector.startup import callers, model_runner, one_message, settings_of
 from kvpool.stats import Stats
 
 
@@ -40,8 +38,7 @@ class KVPoolECConnector(ECConnectorBase):
             settings = settings_of(vllm_config.ec_transfer_config.ec_connector_extra_config)
             check_supported(vllm_config)
             if role is ECConnectorRole.SCHEDULER:
-                self.scheduler = Scheduler(vllm_config, settings, self._stats)
-                check_one_pool(settings, self.scheduler.store.info(), _handshakes())
+                self.scheduler = Scheduler(vllm_config, settings, self._stats, _handshakes())
             elif (rank := parallel.rank % parallel.world_size) < encoder_ranks(vllm_config):
                 self.worker = Worker(vllm_config, settings, self._stats, rank)
                 # An engine in the caller's own process is often never shut down, and its last saves count.
@@ -84,14 +81,13 @@ class KVPoolECConnector(ECConnectorBase):
 
     def has_pending_push_work(self) -> bool:
         # Jobs and reports travel only with steps.
-        return len(self.scheduler.ledger) > 0
+        return len(self.scheduler.ledger) > 0 or self.scheduler.model.is_being_checked
 
     # The worker's side.
 
     def start_worker_services(self) -> None:
-        runners = callers(lambda caller: hasattr(type(caller), "get_model"))
-        if self.worker and runners:
-            self.worker.watch(runners[0].get_model())
+        if self.worker:
+            self.worker.watch(model_runner())
 
     def bind_connector_metadata(self, connector_metadata: EncoderJobs) -> None:
         super().bind_connector_metadata(connector_metadata)
@@ -122,11 +118,6 @@ class KVPoolECConnector(ECConnectorBase):
     def reset(self) -> None:
         if self.role is ECConnectorRole.SCHEDULER:
             self.scheduler.reset()
-        # At start-up vLLM resets a worker's cache only to be rid of what its profiling encoded.
-        elif self.worker and not any(
-            f.f_code.co_name == "profile_run" for f, _ in traceback.walk_stack(None)
-        ):
-            self.worker.doubt_weights()
 
     def get_ec_connector_stats(self) -> PoolStats | None:
         data = self._stats.take()
@@ -159,4 +150,6 @@ def _handshakes() -> list[Handshake]:
 def _handshake(_: object) -> Handshake | None:
     """Runs on each rank."""
     worker = getattr(get_ec_transfer(), "worker", None)
-    return Handshake(worker.rank, [], worker.store.info().place) if isinstance(worker, Worker) else None
+    if not isinstance(worker, Worker):
+        return None
+    return Handshake(worker.rank, [], worker.store.info().place, worker.monitor.weight_sources)

@@ -6,6 +6,7 @@ from vllm.distributed.ec_transfer.ec_connector.utils import PlaceholderMetadataR
 from vllm.multimodal.inputs import MultiModalFeatureSpec
 from vllm.v1.request import Request
 
+from kvpool.connector.content import RequestContent
 from kvpool.connector.encoder.lifecycle import Claim
 
 
@@ -28,10 +29,10 @@ class Item:
 @dataclass(eq=False)
 class Tracked:
     request: Request
-    salt: bytes | None = b""
-    """None if the request must not use the pool."""
-    salt_deadline: float | None = None
-    """Set while a lookup thread reads the adapter's files."""
+    content: RequestContent | None = None
+    """None while another thread reads the request's adapter or media."""
+    reading_deadline: float = 0.0
+    """When the request stops waiting for that."""
     places: list[Item] = field(default_factory=list)
     """By index in the request's `mm_features`."""
     items: dict[str, Item] = field(default_factory=dict)

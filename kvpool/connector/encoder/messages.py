@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorMetadata, ECConnectorWorkerMetadata
 
 from kvpool.connector.encoder.lifecycle import HoldEntry
+from kvpool.connector.messages import AdapterUse, ModelCheck, ModelReport
 from kvpool.keys import Stem
 from kvpool.transfer import Report
 
@@ -17,26 +18,27 @@ class SaveEntry:
     identifier: str
     stem: Stem
     rows: int
+    adapter: AdapterUse | None = None
+    """The adapter that took part in the encoding, if one did."""
 
 
 @dataclass
 class EncoderJobs(ECConnectorMetadata):
     """The jobs that start with one step, the same for every rank."""
 
+    step: int = 0
     loads: dict[str, int] = field(default_factory=dict)
     """By identifier, the hold to copy into the engine's encoder cache. Loads come before releases."""
     releases: list[int] = field(default_factory=list)
     holds: list[HoldEntry] = field(default_factory=list)
     saves: list[SaveEntry] = field(default_factory=list)
-    weights_check: int | None = None
-    """A job that succeeds if the weights are still those that the engine started with."""
+    model_check: ModelCheck | None = None
 
 
 @dataclass
 class EncoderReports(ECConnectorWorkerMetadata):
     by_rank: list[tuple[int, Report]]
-    was_reset: bool
-    """A rank's weights may have changed, and no check has been asked for."""
+    models: list[ModelReport]
 
     def aggregate(self, other: "EncoderReports") -> "EncoderReports":
-        return EncoderReports(self.by_rank + other.by_rank, self.was_reset or other.was_reset)
+        return EncoderReports(self.by_rank + other.by_rank, self.models + other.models)

@@ -9,6 +9,7 @@ ENCODER_METRICS = {
     "hits": Metric("counters", "Items that the model took from the pool."),
     "misses": Metric("counters", "Items that a request needed and the pool did not supply.", "reason", _ENDS),
     "saves": Metric("counters", "Items that were stored, or found to be there."),
+    "not_finite": Metric("counters", "Encodings with NaN or infinity, which are not saved."),
     "bytes": Metric("counters", "Bytes of encodings moved, over all ranks.", "direction", ("load", "save")),
     "load_seconds": Metric("samples", "Time to hold an item on its slowest rank."),
     "save_seconds": Metric("samples", "Time of a save, from the end of its encoder."),

@@ -1,33 +1,38 @@
 """The scheduler's side of the encoder cache: it turns requests into claims, and each step into jobs.
 
 Every method runs on the scheduler's thread, except those that say otherwise. The lookup threads talk to the
-store and read adapters' files, and hand their results back through a deque.
+store and read adapters and media, and hand their results back through a deque.
 """
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from vllm.config import VllmConfig
 from vllm.distributed.ec_transfer.ec_connector.utils import PlaceholderMetadataResolver
 from vllm.multimodal.utils import get_mm_features_in_window
+from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
 from kvpool.config import Settings
-from kvpool.connector.adapters import Adapters
+from kvpool.connector.content import ContentReader, RequestContent
 from kvpool.connector.encoder import entries
 from kvpool.connector.encoder.engine import encoder_namespace, encoder_ranks
 from kvpool.connector.encoder.items import Item, Tracked
 from kvpool.connector.encoder.lifecycle import ENDS, Claim, Lifecycle, State, Transfer
 from kvpool.connector.encoder.messages import EncoderJobs, EncoderReports, SaveEntry
+from kvpool.connector.engine_caches import EngineCaches
+from kvpool.connector.greeting import check_one_pool
 from kvpool.connector.ledger import Ledger
+from kvpool.connector.loaded_model import LoadedModel
 from kvpool.connector.lookups import THREADS
+from kvpool.connector.messages import AdapterUse, Handshake
+from kvpool.connector.worker_calls import CallEffect
 from kvpool.errors import StoreError
 from kvpool.keys import Stem
 from kvpool.log import Log
-from kvpool.namespace import Namespace
 from kvpool.records import Recorder
 from kvpool.stats import Stats
 from kvpool.store import Client, Role, open_store
@@ -41,19 +46,24 @@ class Scheduler:
     cached_rows: Callable[[Request, int], int | None] = staticmethod(lambda request, index: None)
     """What the engine's own encoder cache has of an item."""
 
-    def __init__(self, config: VllmConfig, settings: Settings, stats: Stats) -> None:
+    def __init__(
+        self, config: VllmConfig, settings: Settings, stats: Stats, workers: Sequence[Handshake]
+    ) -> None:
         self._settings, self._stats = settings, stats
         transfer, lora = config.ec_transfer_config, config.lora_config
         self._produces, self._consumes = transfer.is_ec_producer, transfer.is_ec_consumer
         lookahead = max(config.num_lookahead_tokens + 1, config.num_prefill_lookahead_tokens)
         self._step_tokens = config.scheduler_config.max_num_batched_tokens + lookahead
-        self._adapters = Adapters(config) if lora and lora.enable_tower_connector_lora else None
         self.resolver = PlaceholderMetadataResolver(config.model_config)
-        self._shared = encoder_namespace(config, settings)
-        self.namespace: Namespace | None = self._shared
-        """None from a reset until the workers have checked their weights."""
+        self.model = LoadedModel(config, encoder_ranks(config), self)
+        self.model.start(
+            encoder_namespace(config, settings, [s for each in workers for s in each.weight_sources])
+        )
         self.store = open_store(Client(settings, Role.LOOKUP, stats, ranks=config.parallel_config.world_size))
         self._lane = Lane("encoder-lookup", THREADS)
+        adapters_matter = bool(lora and lora.enable_tower_connector_lora)
+        self._reader = ContentReader(config, settings, self.model, self._lane, adapters_matter)
+        self._engine_caches = EngineCaches(self.model, self._reader)
         self._recorder = Recorder(self.store, self._lane.submit)
         self._results: deque[Callable[[], None]] = deque()
         self.ledger = Ledger(encoder_ranks(config))
@@ -63,26 +73,28 @@ class Scheduler:
         self._steps = 0
         self._jobs = EncoderJobs()
         self._saving: set[Stem] = set()
-        self._weights_check: int | None = None
+        self._has_deferred_for_doubt = False
         info = self.store.info()
-        log.info("kvpool encoder cache: namespace %s, in %s.", self._shared.id.hex(), info.description)
+        check_one_pool(settings, info, workers)
+        log.info(
+            "kvpool encoder cache: namespace %s, in %s.", self.model.namespace.id.hex(), info.description
+        )
         for warning in info.warnings:
             log.warning("%s", warning)
 
     def arrived(self, request: Request) -> Tracked:
         """Starts the lookups, so that they overlap the request's time in the queue."""
-        tracked = self.requests[request.request_id] = Tracked(request)
+        tracked = self.requests[request.request_id] = Tracked(request, self._reader.known(request))
         now = time.monotonic()
-        if self._adapters and request.lora_request:
-            self._adapters.saw(request.lora_request)
-            tracked.salt, tracked.salt_deadline = None, now + self._settings.job_timeout
-            self._lane.submit(partial(self._identify, self._adapters, tracked))
+        if tracked.content is None:
+            tracked.reading_deadline = now + self._settings.job_timeout
+            self._reader.read(request, partial(self._on_content, tracked))
         tracked.catch_up(self.resolver)
-        if self._keyed(tracked, now) and self._consumes:
+        if tracked.content and self._consumes:
             for item in tracked.items.values():
                 self._claim(tracked, item, now)
             self._look_up(now)
-        self._recorder.tend(self.namespace, now)
+        self._recorder.tend(self.model.namespace, now)
         return tracked
 
     def admits(self, request: Request, computed: int) -> bool:
@@ -94,10 +106,8 @@ class Scheduler:
             return True
         self._take_results()
         tracked.catch_up(self.resolver)
-        if self.namespace is None and self._weights_check is None:
-            # No sooner: a request can arrive while the weights are off the device, or yet to be replaced.
-            self._weights_check = self._jobs.weights_check = self.ledger.open(self._weights_checked)
-        if not self._keyed(tracked, now):
+        self._has_deferred_for_doubt |= self.model.in_doubt
+        if self.model.in_doubt or (tracked.content is None and now < tracked.reading_deadline):
             return False
         for item in [item for item in tracked.claims if item.last < first or not item.shareable]:
             self.lifecycle.drop(tracked.claims.pop(item))
@@ -132,6 +142,7 @@ class Scheduler:
         """vLLM calls this both for an item that `holds` promised and for one that it will encode."""
         tracked = self.requests[request.request_id]
         item = tracked.places[index]
+        self._engine_caches.record(request, tracked.content, [index])
         if (claim := tracked.claims.pop(item, None)) is None:
             return
         if claim.state is State.READY and claim.transfer.hold is not None:
@@ -150,6 +161,11 @@ class Scheduler:
                 if tracked := self.requests.get(request_id):
                     self._offer(tracked, tokens)
         jobs, self._jobs = self._jobs, EncoderJobs()
+        jobs.step, jobs.model_check = (
+            self._steps,
+            self.model.take_check(self._steps, self._has_deferred_for_doubt),
+        )
+        self._has_deferred_for_doubt = False
         for identifier in output.free_encoder_mm_hashes:
             jobs.loads.pop(identifier, None)  # Its request was preempted, and nothing would free it again.
         self._stats.count("hits", len(jobs.loads))
@@ -159,8 +175,7 @@ class Scheduler:
     def heard(self, reports: EncoderReports) -> None:
         for rank, report in reports.by_rank:
             self.ledger.record(rank, report)
-        if reports.was_reset and self.namespace:
-            self.reset()
+        self.model.on_reports(reports.models)
 
     def finished(self, request: Request) -> None:
         if tracked := self.requests.pop(request.request_id, None):
@@ -168,36 +183,50 @@ class Scheduler:
                 self.lifecycle.drop(claim)
 
     def reset(self) -> None:
-        """The weights may have changed. Nothing is loaded or saved until the workers have checked them."""
-        self.namespace = self._weights_check = None
-        self.lifecycle.clear()
+        """vLLM has emptied its encoder cache, so the weights may have changed, and will be checked."""
+        self.model.doubt()
+        self._cancel_transfers()
+
+    def on_weights_changed(self) -> None:
+        self._cancel_transfers()
+
+    def on_adapter_loaded(self, adapter_id: int, identity: str | None) -> None:
         for tracked in self.requests.values():
-            tracked.claims.clear()
+            adapter = self._reader.adapter_of(tracked.request)
+            if adapter and adapter.lora_int_id == adapter_id and tracked.content:
+                self._engine_caches.record(tracked.request, tracked.content)
+
+    def on_step_failed(self) -> None:
+        """An encoder that fails leaves no encoding to save."""
+
+    def on_cache_emptied(self, effect: CallEffect, cache_manager: KVCacheManager | None) -> None:
+        if effect is CallEffect.EMPTIES_ENCODER_CACHE:
+            self._engine_caches.forget_encodings()
 
     def close(self) -> None:
         self._lane.close()
         self.store.close()
 
-    def _keyed(self, tracked: Tracked, now: float) -> bool:
-        """Whether it is known under which keys this request's items lie."""
-        reading = tracked.salt_deadline is not None and now < tracked.salt_deadline
-        return self.namespace is not None and not reading
-
-    def _weights_checked(self, report: Report) -> None:
-        if report.job == self._weights_check:
-            self.namespace = self._shared if report.ok else self._shared.private("weights changed")
-            if not report.ok:
-                log.warning(
-                    "The weights have changed, so kvpool shares this engine's encodings with no other."
-                )
+    def _cancel_transfers(self) -> None:
+        self.lifecycle.clear()
+        for tracked in self.requests.values():
+            tracked.claims.clear()
 
     def _stem(self, tracked: Tracked, item: Item) -> Stem | None:
-        adapter = tracked.request.lora_request
-        if self.namespace is None or tracked.salt is None or not item.shareable:
+        """Returns the item's key, or None if the item must not use the pool."""
+        request, content = tracked.request, tracked.content
+        if not (content and item.shareable and self._reader.adapter_is_as_read(request, content)):
             return None
-        if self._adapters and adapter and not self._adapters.unchanged(adapter):
+        is_read = item.last < len(content.media)  # A streaming session gains items later.
+        name = (
+            content.media[item.last]
+            if is_read
+            else self._reader.media.trusted(request.mm_features[item.last])
+        )
+        if name is None or content.adapter is None:
             return None
-        return entries.entry_stem(self.namespace.id, item.identifier, item.modality, item.rows, tracked.salt)
+        salt = content.adapter.encode()
+        return entries.entry_stem(self.model.namespace.id, name, item.modality, item.rows, salt)
 
     def _claim(self, tracked: Tracked, item: Item, now: float, even_if_cached: bool = False) -> Claim | None:
         """The request's claim on an item, unless the engine has the item or the pool cannot.
@@ -209,10 +238,10 @@ class Scheduler:
         if cached and not even_if_cached:
             if claim := tracked.claims.pop(item, None):
                 self.lifecycle.drop(claim)
-        elif item not in tracked.claims and self.namespace and (stem := self._stem(tracked, item)):
+        elif item not in tracked.claims and (stem := self._stem(tracked, item)):
             # An instance that encodes for itself expects a producer only if the request speaks of one.
             expected = not self._produces or not item.can_encode or bool(request.ec_transfer_params)
-            waits = expected and not cached and "private" not in self.namespace.facts
+            waits = expected and not cached and "private" not in self.model.namespace.facts
             tracked.claims[item] = self.lifecycle.claim(
                 stem, item.rows, now, waits=waits, can_encode=item.can_encode
             )
@@ -236,19 +265,35 @@ class Scheduler:
             if item.pooled or self.cached_rows(request, item.last) != item.rows:
                 continue
             item.pooled = True
+            self._engine_caches.record(request, tracked.content, [item.last])
+            if self.model.in_doubt or not self._engine_caches.encoding_is_sound(item.identifier):
+                continue
             stem = self._stem(tracked, item)
             if stem and stem not in self._saving and item.identifier not in self._jobs.loads:
                 self._saving.add(stem)
                 job = self.ledger.open(partial(self._saved, stem))
-                self._jobs.saves.append(SaveEntry(job, item.identifier, stem, item.rows))
+                self._jobs.saves.append(
+                    SaveEntry(job, item.identifier, stem, item.rows, self._adapter_use(tracked))
+                )
+
+    def _adapter_use(self, tracked: Tracked) -> AdapterUse | None:
+        adapter, identity = (
+            self._reader.adapter_of(tracked.request),
+            tracked.content and tracked.content.adapter,
+        )
+        return AdapterUse(adapter.lora_int_id, identity, self._steps) if adapter and identity else None
 
     def _saved(self, stem: Stem, report: Report) -> None:
         self._saving.remove(stem)
         if report.ok:
             self._stats.count("saves")
             self._stats.observe("save_seconds", report.seconds)
-        else:
+        elif not report.reason:
             self._stats.count("failures", label="save")
+
+    def _on_content(self, tracked: Tracked, content: RequestContent) -> None:
+        """On a lookup thread."""
+        tracked.content = content
 
     def _take_results(self) -> None:
         for _ in range(len(self._results)):
@@ -272,10 +317,3 @@ class Scheduler:
             self._results.append(
                 lambda: self.lifecycle.looked_up(transfer, manifest, time.monotonic(), failed)
             )
-
-    def _identify(self, adapters: Adapters, tracked: Tracked) -> None:
-        """On a lookup thread."""
-        try:
-            tracked.salt = adapters.salt(tracked.request.lora_request)
-        finally:
-            tracked.salt_deadline = None

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from vllm.config import VllmConfig
@@ -20,14 +21,18 @@ from kvpool.connector.encoder import entries
 from kvpool.connector.encoder.engine import worker_role
 from kvpool.connector.encoder.lifecycle import HoldEntry
 from kvpool.connector.encoder.messages import EncoderJobs, EncoderReports, SaveEntry
+from kvpool.connector.model_monitor import ModelMonitor
 from kvpool.errors import KVPoolError, StoreError
-from kvpool.fingerprint import fingerprint
+from kvpool.log import Log
 from kvpool.stats import Stats
 from kvpool.store import Client, open_store
 from kvpool.transfer import Report
+from kvpool.transfer.finite import is_finite
 from kvpool.transfer.lane import Lane
 from kvpool.transfer.run import Run
 from kvpool.transfer.transfers import CLOSE_SECONDS
+
+log = Log(__name__)
 
 EncoderCache = dict[str, torch.Tensor]
 
@@ -43,7 +48,7 @@ class Worker:
     pool, and be larger than the staging memory."""
 
     def __init__(self, config: VllmConfig, settings: Settings, stats: Stats, rank: int) -> None:
-        self._settings, self._stats, self.rank = settings, stats, rank
+        self._config, self._settings, self._stats, self.rank = config, settings, stats, rank
         parallel, kind = config.parallel_config, current_platform.device_type
         self._module = torch.get_device_module(kind)
         index = None if kind == "cpu" else self._module.current_device()
@@ -65,23 +70,14 @@ class Worker:
         self.held: dict[int, _Held] = {}
         self._unsaved_bytes: dict[int, int] = {}
         self._reports: deque[Report] = deque()
-        self._model: torch.nn.Module | None = None
-        self._weights: str | None = None
-        self._weights_in_doubt = False
+        self.monitor = ModelMonitor(config, rank, None, with_drafter=False)
 
-    def watch(self, model: torch.nn.Module) -> None:
-        self._model, self._weights = model, fingerprint(model)
-
-    def doubt_weights(self) -> None:
-        """Holds stay, since the scheduler may have promised them."""
-        self._weights_in_doubt = True
+    def watch(self, runner: Any) -> None:
+        """Begins to follow the model, which vLLM has loaded by now."""
+        self.monitor = ModelMonitor(self._config, self.rank, runner, with_drafter=False)
 
     def begin_step(self, jobs: EncoderJobs) -> None:
-        if jobs.weights_check is not None:
-            with gpu_sync_allowed():
-                now = fingerprint(self._model) if self._model else None
-            self._reports.append(Report(jobs.weights_check, now is not None and now == self._weights))
-            self._weights_in_doubt = False
+        self.monitor.begin_step(jobs.step, jobs.model_check)
 
     def load(self, jobs: EncoderJobs, cache: EncoderCache) -> None:
         for identifier, hold in jobs.loads.items():
@@ -109,7 +105,8 @@ class Worker:
         reports = [(self.rank, self._reports.popleft()) for _ in range(len(self._reports))]
         for _, report in reports:
             self._unsaved_bytes.pop(report.job, None)
-        return EncoderReports(reports, self._weights_in_doubt) if reports or self._weights_in_doubt else None
+        models = self.monitor.take_reports()
+        return EncoderReports(reports, models) if reports or models else None
 
     def close(self) -> None:
         """Gives the saves under way a short while to end."""
@@ -124,7 +121,11 @@ class Worker:
         return Run(job, self._settings.job_timeout, self._reports.append)
 
     def _begin_save(self, job: SaveEntry, tensor: torch.Tensor | None, run: Run) -> None:
-        if tensor is None or len(tensor) != job.rows or self._weights_in_doubt:
+        if (
+            tensor is None
+            or len(tensor) != job.rows
+            or not self.monitor.has_used(filter(None, [job.adapter]))
+        ):
             run.cancel()
             return
         backlog = sum(self._unsaved_bytes.values())
@@ -145,12 +146,20 @@ class Worker:
         fence()
         with self._module.stream(self._stream), torch.inference_mode():
             host = tensor.detach().cpu().contiguous()
+        if not is_finite(host):
+            self._stats.count("not_finite")
+            log.fault("The encoder produced NaN or infinity, which kvpool does not save.")
+            return run.cancel("not_finite")
         batches = entries.write(self.store, job.stem, host)
         run.spread(self._sending, [partial(self._move, run, batches, "save")], job.id)
 
     def _read(self, job: HoldEntry, held: _Held) -> None:
         tensor = entries.empty(job.manifest)
         self._move(held.run, entries.read(self.store, job.stem, job.manifest, tensor), "load")
+        if held.run.ok and not is_finite(tensor):
+            self._stats.count("checksum_rejections")
+            entries.remove(self.store, job.stem, job.manifest)
+            raise StoreError("the pool had an encoding with NaN or infinity, which has now been removed")
         if held.run.ok:
             held.tensor = tensor
 

@@ -1,0 +1,75 @@
+"""Chooses the bytes of a section that are scanned for NaN and infinity.
+
+A NaN in one layer reaches the KV of every later one, so the last layer stands for all. A drafter does not
+read every layer of its model, so each of the two has a last layer of its own.
+"""
+
+import math
+import re
+from collections.abc import Mapping
+
+import torch
+from vllm.config import VllmConfig
+from vllm.platforms import current_platform
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheSpec, MambaSpec
+
+from kvpool.layout import Section
+from kvpool.transfer.finite import NON_FINITE_BITS, FiniteCheck, FloatRange
+
+
+def finite_check(
+    config: VllmConfig, section: Section, specs: Mapping[str, KVCacheSpec]
+) -> FiniteCheck | None:
+    """Returns the check for a section, or None if its pages are packed in a way that hides their values."""
+    model_layers = config.model_config.get_total_num_hidden_layers()
+    last: dict[tuple[str, bool], FloatRange] = {}
+    for index, layer in enumerate(section.layers):
+        spec = specs[layer.name]
+        if isinstance(spec, MambaSpec):
+            found = _recurrent_state(section, index, spec)
+        else:
+            found = _attention_values(config, section, index, spec)
+        if found and found.dtype in NON_FINITE_BITS:
+            # A drafter's layers have another prefix than the model's, or numbers past the model's last.
+            prefix, *numbers = re.split(r"(\d+)", layer.name)
+            last[prefix, bool(numbers) and int(numbers[0]) >= model_layers] = found
+    return FiniteCheck(section, list(last.values())) if last else None
+
+
+def _attention_values(
+    config: VllmConfig, section: Section, index: int, spec: KVCacheSpec
+) -> FloatRange | None:
+    """Returns all of a layer, if its pages hold nothing but K and V in one floating-point type."""
+    if not isinstance(spec, AttentionSpec) or spec.tokens_per_state != 1:
+        return None
+    if spec.num_head_slots is not None or spec.state_content_bytes is not None:
+        return None
+    fp8_types = {"fp8": current_platform.fp8_dtype(), "fp8_e5m2": torch.float8_e5m2}
+    fp8_types["fp8_e4m3"] = fp8_types["fp8"]
+    if not spec.kv_quant_mode and spec.dtype == config.model_config.dtype:
+        dtype = spec.dtype
+    elif spec.kv_quant_mode.name == "FP8_PER_TENSOR" and spec.cache_role is None:
+        dtype = fp8_types.get(config.cache_config.cache_dtype)
+    else:
+        return None
+    size = section.layers[index].block_bytes * section.blocks_per_object
+    return FloatRange(index, 0, size, dtype) if dtype else None
+
+
+def _recurrent_state(section: Section, index: int, spec: MambaSpec) -> FloatRange | None:
+    """Returns the recurrent state of a Mamba layer, which is the largest of its states.
+
+    The others, such as the convolution's, have slots that may never be written and can hold anything.
+    """
+    if len(spec.shapes) < 2:
+        return None
+    sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in zip(spec.shapes, spec.dtypes, strict=True)]
+    state = max(range(1, len(sizes)), key=sizes.__getitem__)
+    layer = section.layers[index]
+    if len(layer.regions) == len(sizes):  # vllm-ascend registers each state as a tensor of its own.
+        offset = layer.regions[state].offset
+    else:
+        offset = sum(-(-size // spec.state_alignment) * spec.state_alignment for size in sizes[:state])
+    if offset + sizes[state] > layer.block_bytes:
+        return None
+    return FloatRange(index, offset, sizes[state], spec.dtypes[state])

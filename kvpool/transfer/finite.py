@@ -1,0 +1,119 @@
+"""Keeps KV with NaN or infinity out of the pool, and out of an engine if the pool has some already.
+
+One bad forward pass would otherwise spoil a prefix for every engine, for as long as its objects last. Only
+some layers are scanned, which whoever knows the model chooses: a NaN in one layer reaches all later ones.
+"""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from kvpool import plugins
+from kvpool.device import Copy, Device
+from kvpool.layout import SKIP, Section
+from kvpool.store import Arena
+
+NON_FINITE_BITS = {
+    torch.float32: (0x7F800000, 0x7F800000),
+    torch.bfloat16: (0x7F80, 0x7F80),
+    torch.float16: (0x7C00, 0x7C00),
+    torch.float8_e5m2: (0x7C, 0x7C),
+    torch.float8_e4m3fn: (0x7F, 0x7F),
+    torch.float8_e4m3fnuz: (0xFF, 0x80),
+    torch.float8_e5m2fnuz: (0xFF, 0x80),
+}
+"""By type: a mask, and what the masked bits of a NaN or an infinity equal."""
+SCRATCH_BYTES = 2**23
+_OBJECT_ALIGNMENT = 64
+
+
+class FloatRange(NamedTuple):
+    """Values of one type among the bytes that one layer has in an object."""
+
+    layer: int
+    offset: int
+    size: int
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True, eq=False)
+class FiniteCheck:
+    """Which bytes of a section's objects are scanned. It has at most one range for each layer."""
+
+    section: Section
+    ranges: Sequence[FloatRange]
+
+    def bad_chunks(self, arena: Arena, offsets: NDArray[np.int64]) -> list[int]:
+        """Returns the numbers of the chunks that hold a NaN or an infinity. `offsets` are as in a loan."""
+        found = _find_non_finite(arena.memory, offsets.ravel(), self._spans)
+        return sorted({index // self.section.shards for index in found})
+
+    @cached_property
+    def narrowed(self) -> "FiniteCheck":
+        """The same check, for objects that hold the scanned layers alone."""
+        layers = tuple(self.section.layers[each.layer] for each in self.ranges)
+        ranges = [each._replace(layer=index) for index, each in enumerate(self.ranges)]
+        return FiniteCheck(replace(self.section, layers=layers), ranges)
+
+    @cached_property
+    def _spans(self) -> list[tuple[int, ...]]:
+        starts = self.section.layer_offsets
+        return [_span(starts[each.layer] + each.offset, each.size, each.dtype) for each in self.ranges]
+
+
+class PageScanner:
+    """Scans pages that a direct store moves, by copying their scanned layers to host memory.
+
+    The device must have been opened with each check's `narrowed` section. The lock guards the scratch memory.
+    """
+
+    def __init__(self, device: Device, checks: Sequence[FiniteCheck]) -> None:
+        self._device = device
+        size = max([SCRATCH_BYTES, *(_stride(check.narrowed.section) for check in checks)])
+        memory = np.empty(size + _OBJECT_ALIGNMENT, np.uint8)
+        self._scratch = Arena(memory[-memory.ctypes.data % _OBJECT_ALIGNMENT :][:size])
+        self._lock = threading.Lock()
+
+    def bad_chunks(self, check: FiniteCheck, blocks: NDArray[np.int64]) -> list[int]:
+        """Returns the rows of `blocks` whose pages hold a NaN or an infinity. The section is opaque."""
+        section, bad = check.narrowed.section, []
+        stride = _stride(section)
+        count = self._scratch.memory.size // stride
+        for first in range(0, len(blocks), count):
+            rows = blocks[first : first + count]
+            offsets = np.arange(len(rows), dtype=np.int64)[:, None] * stride
+            with self._lock:
+                if (rows == SKIP).any():
+                    self._scratch.memory[: len(rows) * stride] = 0
+                self._device.gather(Copy(section, rows, self._scratch, offsets, range(len(section.layers))))
+                bad += [first + row for row in check.narrowed.bad_chunks(self._scratch, offsets)]
+        return bad
+
+
+def is_finite(tensor: torch.Tensor) -> bool:
+    """Returns whether a contiguous host tensor is free of NaN and infinity."""
+    if tensor.dtype not in NON_FINITE_BITS:
+        return True
+    data = tensor.view(-1).view(torch.uint8).numpy()
+    return not _find_non_finite(data, np.zeros(1, np.int64), [_span(0, len(data), tensor.dtype)])
+
+
+def _span(offset: int, size: int, dtype: torch.dtype) -> tuple[int, ...]:
+    return offset, size, dtype.itemsize, *NON_FINITE_BITS[dtype]
+
+
+def _stride(section: Section) -> int:
+    return -(-section.object_bytes // _OBJECT_ALIGNMENT) * _OBJECT_ALIGNMENT
+
+
+def _find_non_finite(
+    memory: NDArray[np.uint8], offsets: NDArray[np.int64], spans: Sequence[tuple[int, ...]]
+) -> list[int]:
+    found: list[int] = plugins.load("devices", "cpu").find_non_finite(memory, offsets, spans)
+    return found
