@@ -1,10 +1,10 @@
-"""Finds stores, devices and commands by entry point. Ours are found the same way as anyone's."""
+"""Finds stores, devices, commands and native routines by entry point. Ours are found the same way as anyone's."""
 
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any, Literal
 
-Kind = Literal["stores", "devices", "commands"]
+Kind = Literal["stores", "devices", "commands", "routines"]
 
 
 @cache

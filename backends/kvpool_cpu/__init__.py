@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from kvpool.device import Copy, Device
 from kvpool.layout import Section
-from kvpool_cpu._copy import Plan, available_stores, find_non_finite
+from kvpool_cpu._copy import Plan, available_stores
 
 MAX_THREADS = 4
 """For all copies of one process together. A host runs several ranks, and they share its memory bus."""
@@ -18,9 +18,6 @@ def plan(section: Section) -> Plan:
 
 class CpuDevice(Device):
     """The model's thread has finished whatever it started, so there is nothing to fence."""
-
-    find_non_finite = staticmethod(find_non_finite)
-    """Scans objects in host memory, whichever device they came from."""
 
     def __init__(self, sections: Sequence[Section]) -> None:
         super().__init__(sections)

@@ -115,5 +115,5 @@ def _stride(section: Section) -> int:
 def _find_non_finite(
     memory: NDArray[np.uint8], offsets: NDArray[np.int64], spans: Sequence[tuple[int, ...]]
 ) -> list[int]:
-    found: list[int] = plugins.load("devices", "cpu").find_non_finite(memory, offsets, spans)
+    found: list[int] = plugins.load("routines", "find_non_finite")(memory, offsets, spans)
     return found

@@ -37,6 +37,7 @@ BASE = {
 }
 FAMILIES = {
     "llama": {"model_type": "llama"},
+    "granite": {"model_type": "granite"},
     "mla": {
         "model_type": "deepseek_v2",
         "num_hidden_layers": 2,
@@ -77,10 +78,25 @@ FAMILIES = {
         "position_embedding_type": "rope",
     },
 }
+FAMILIES |= {
+    # vLLM's own code and Transformers' order the channels of its K differently.
+    "deepseek_v3": FAMILIES["mla"] | {"model_type": "deepseek_v3", "q_lora_rank": 128},
+    # Each layer's experts are fused in one tensor.
+    "moe": {
+        "model_type": "granitemoe",
+        "num_hidden_layers": 2,
+        "intermediate_size": 64,
+        "num_local_experts": 16,
+        "num_experts_per_tok": 8,
+    },
+    # Its prompts attend both ways.
+    "hrm": {"model_type": "hrm_text", "head_dim": 32, "num_key_value_heads": 4, "H_cycles": 1, "L_cycles": 1},
+}
 
 
 def checkpoint(family, seed=0):
-    """The directory of a model of `FAMILIES`, of `llava`, or of `lora`, an adapter for `llama`.
+    """The directory of a model of `FAMILIES`, of `llava`, or of an adapter for `llama`: `lora`, or
+    `embedding_lora`, which changes the input embeddings too.
 
     It is kept between runs, so copy it before changing it.
     """
@@ -115,8 +131,8 @@ def _write(family, seed, path):
     torch.manual_seed(seed)
     if family == "llava":
         _write_llava(path)
-    elif family == "lora":
-        _write_adapter(path)
+    elif family in ("lora", "embedding_lora"):
+        _write_adapter(path, embeddings=family == "embedding_lora")
     else:
         config = AutoConfig.for_model(**BASE | FAMILIES[family])
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(path)
@@ -175,7 +191,7 @@ def _write_llava(path):
     save_file(tensors, file, metadata={"format": "pt"})
 
 
-def _write_adapter(path):
+def _write_adapter(path, embeddings):
     """It changes K and V, so that another adapter's pages are wrong pages."""
     import torch
     from safetensors.torch import save_file
@@ -189,6 +205,10 @@ def _write_adapter(path):
         for target in targets
         for half, shape in (("A", (rank, width)), ("B", (kv_width, rank)))
     }
+    if embeddings:
+        targets.append("embed_tokens")
+        for half, shape in (("A", (rank, VOCABULARY)), ("B", (width, rank))):
+            tensors[f"base_model.model.model.embed_tokens.lora_embedding_{half}"] = 0.3 * torch.randn(shape)
     save_file(tensors, path / "adapter_model.safetensors")
     config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": targets}
     (path / "adapter_config.json").write_text(json.dumps(config))

@@ -1,16 +1,18 @@
-"""Which engines share KV, and when an engine stops sharing."""
+"""Which engines share KV, by their checkpoints and their settings."""
 
 import json
+import os
 import shutil
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
-from tests.engine.harness import Engine, Server, check, checkpoint, connector, prompt, reference, saved
+from tests.engine.harness import Engine, EngineError, check, checkpoint, connector, prompt, reference, saved
 
 pytestmark = pytest.mark.engine
 
 TOKENS = prompt(200)
-LORA = {"enable_lora": True, "max_lora_rank": 8}
 TRAINER = """
 import os
 from vllm.v1.core.sched.scheduler import Scheduler
@@ -61,88 +63,100 @@ def test_an_override_of_the_model_config_misses(neighbour):
     assert reference("llama", TOKENS, engine=overridden) != reference("llama", TOKENS)
 
 
-def test_after_a_reset_an_engine_is_served_nothing_old_and_its_neighbour_loses_nothing(neighbour):
-    with Engine(kv_transfer_config=connector()) as engine:
+def assert_apart(first, second):
+    """Each argument is a model and its engine's arguments. The two answer differently, and neither is served
+    the other's KV, while each is served its own."""
+    answers = []
+    for model, arguments in (first, second):
+        with Engine(model, kv_transfer_config=connector(), **arguments) as engine:
+            computed = engine.generate(TOKENS)
+        with Engine(model, kv_transfer_config=connector(), **arguments) as engine:
+            loaded = engine.generate(TOKENS)
+        assert (computed.pooled, loaded.pooled, loaded.tokens) == (0, 192, computed.tokens)
+        answers.append(computed.tokens)
+    return answers
+
+
+def test_vllms_own_model_and_the_transformers_one_stay_apart(runtime_dir):
+    assert_apart(("deepseek_v3", {}), ("deepseek_v3", {"model_impl": "transformers"}))
+
+
+def test_naming_the_implementation_that_is_the_default_keeps_sharing(neighbour):
+    with Engine(kv_transfer_config=connector(), model_impl="transformers") as engine:
         check(engine.generate(TOKENS), 192, TOKENS)
-        engine.drain()
-        assert engine.call("reset_prefix_cache", reset_connector=True)
-        check(engine.generate(TOKENS), 0, TOKENS)
-        engine.forget()
-        check(engine.generate(TOKENS), 192, TOKENS)
-    neighbour.forget()
-    check(neighbour.generate(TOKENS), 192, TOKENS)
 
 
-def test_an_engine_that_wakes_hits_again_unless_its_weights_have_changed(neighbour):
-    def retrain(model):
-        for name, weight in model.named_parameters():
-            if "qkv_proj" in name:
-                weight.data.neg_()
-
-    with Engine(kv_transfer_config=connector()) as engine, Engine() as plain:
-        engine.call("sleep")
-        engine.call("wake_up")
-        check(engine.generate(TOKENS), 192, TOKENS)
-
-        engine.call("sleep")
-        engine.call("wake_up")
-        for each in (engine, plain):
-            each.call("apply_model", retrain)
-        output = engine.generate(TOKENS)
-        assert (output.pooled, output.tokens) == (0, plain.generate(TOKENS).tokens)
-        assert output.tokens != reference("llama", TOKENS)
+def test_two_weight_formats_in_one_directory_stay_apart(runtime_dir, tmp_path):
+    install(checkpoint("llama"), tmp_path)
+    shutil.copy(checkpoint("llama", seed=1) / "model.safetensors", tmp_path / "consolidated.safetensors")
+    formats = [{"load_format": each, "config_format": "hf"} for each in ("hf", "mistral")]
+    write_index(tmp_path)
+    one, other = assert_apart((tmp_path, formats[0]), (tmp_path, formats[1]))
+    assert (one, other) == (reference("llama", TOKENS), reference(checkpoint("llama", seed=1), TOKENS))
 
 
-def expected(seed):
-    """The output with one of the adapters."""
-    lora = {"lora_name": f"{seed}", "lora_int_id": seed + 1, "lora_path": str(checkpoint("lora", seed))}
-    return reference("llama", TOKENS, engine=LORA, lora=lora)
+def write_index(path):
+    names = dict.fromkeys(load_file(path / "model.safetensors"), "model.safetensors")
+    (path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": names}))
 
 
-def test_an_adapter_hits_across_engines_and_misses_once_reloaded_with_other_weights(neighbour, tmp_path):
-    assert len({str(tokens) for tokens in (expected(0), expected(1), reference("llama", TOKENS))}) == 3
-    lora = {"lora_name": "ours", "lora_int_id": 1, "lora_path": str(install(checkpoint("lora"), tmp_path))}
-    with Engine(kv_transfer_config=connector(), **LORA) as first:
-        saved(first, TOKENS, lora=lora)
-        check(first.generate(TOKENS), 192, TOKENS)  # The base model's KV is still its own.
+TOWER = """
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+from vllm.model_executor.models.granite import GraniteForCausalLM
 
-    with Engine(kv_transfer_config=connector(), **LORA) as second:
-        output = second.generate(TOKENS, lora=lora)
-        assert (output.pooled, output.tokens) == (192, expected(0))
-        second.forget()
-        install(checkpoint("lora", seed=1), tmp_path)
-        second.run(lambda llm: llm.llm_engine.remove_lora(1))
-        output = second.generate(TOKENS, lora=lora)
-        assert (output.pooled, output.tokens) == (0, expected(1))
-
-    with Engine(kv_transfer_config=connector(), **LORA) as third:
-        saved(third, TOKENS, lora=lora)
-        output = third.generate(TOKENS, lora=lora)
-        assert (output.pooled, output.tokens) == (192, expected(1))
+class WithTower(GraniteForCausalLM):
+    def __init__(self, *, vllm_config, prefix=""):
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        model = vllm_config.model_config.model
+        self.secondary_weights = [DefaultModelLoader.Source(model, None, subfolder="tower")]
+"""
 
 
-def test_an_adapter_replaced_over_http_misses(runtime_dir, tmp_path):
-    flags = ["--enable-lora", "--max-lora-rank", 8, "--kv-transfer-config", json.dumps(connector())]
-    with Server("llama", *flags, env={"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}) as server:
-        for seed, hits in ((0, (0, 192)), (1, (0,))):
-            path = install(checkpoint("lora", seed), tmp_path)
-            adapter = {"lora_name": "ours", "lora_path": str(path), "load_inplace": bool(seed)}
-            server.post("/v1/load_lora_adapter", adapter)
-            for hit in hits:
-                output = server.generate(TOKENS, model="ours")
-                assert (output.pooled, output.tokens) == (hit, expected(seed))
-                server.forget()
+def test_weights_in_a_sub_folder_count(runtime_dir, tmp_path):
+    """The model loads them as Kimi-Audio does."""
+    (tmp_path / "tower_model.py").write_text(TOWER)
+    arguments = {"model_class_overrides": {"GraniteForCausalLM": "tower_model:WithTower"}}
+    engines = []
+    for seed in (0, 1):
+        path = install(checkpoint("granite"), tmp_path / str(seed))
+        (path / "tower").mkdir()
+        name = "model.layers.0.mlp.down_proj.weight"
+        tensor = load_file(checkpoint("llama", seed) / "model.safetensors")[name]
+        save_file({name: tensor.clone()}, path / "tower" / "model.safetensors")
+        engines.append((path, arguments | {"env": {"PYTHONPATH": tmp_path}}))
+    one, other = assert_apart(*engines)
+    assert one != other
 
 
-def test_an_image_is_part_of_a_prompts_identity():
-    from PIL import Image
+def make_large(path):
+    """Adds a sparse file that vLLM does not load, after which kvpool samples the checkpoint."""
+    write_index(path)
+    header = json.dumps({"unused": {"dtype": "U8", "shape": [2**30], "data_offsets": [0, 2**30]}}).encode()
+    (path / "unused.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    os.truncate(path / "unused.safetensors", 8 + len(header) + 2**30)
+    return path
 
-    text = " ".join(f"w{token}" for token in prompt(130))
-    red, blue = (
-        {"prompt": f"<image> {text}", "multi_modal_data": {"image": Image.new("RGB", (56, 56), colour)}}
-        for colour in ("red", "blue")
-    )
-    with Engine("llava", kv_transfer_config=connector()) as engine:
-        saved(engine, red)
-        check(engine.generate(blue), 0, blue, "llava")
-        check(engine.generate(red), 128, red, "llava")
+
+def test_one_retrained_expert_of_a_large_checkpoint_counts(runtime_dir, tmp_path):
+    usual, tuned = (make_large(install(checkpoint("moe"), tmp_path / name)) for name in ("usual", "tuned"))
+    tensors = {name: tensor.clone() for name, tensor in load_file(tuned / "model.safetensors").items()}
+    fused = max((name for name in tensors if "layers.0." in name), key=lambda name: tensors[name].numel())
+    assert tensors[fused].shape[0] == 16
+    tensors[fused][3] = 10 * torch.randn(tensors[fused].shape[1:], generator=torch.manual_seed(0))
+    save_file(tensors, tuned / "model.safetensors", metadata={"format": "pt"})
+    one, other = assert_apart((usual, {}), (tuned, {}))
+    assert one != other
+
+
+def test_an_engine_with_simulated_routing_shares_nothing(runtime_dir):
+    simulated = {"env": {"VLLM_MOE_ROUTING_SIMULATION_STRATEGY": "uniform_random"}}
+    for _ in range(2):
+        with Engine("moe", kv_transfer_config=connector(), **simulated) as engine:
+            assert engine.generate(TOKENS).pooled == 0
+    with Engine("moe", kv_transfer_config=connector()) as engine:
+        check(engine.generate(TOKENS), 0, TOKENS, "moe")
+
+
+def test_a_model_whose_prompts_attend_both_ways_is_refused():
+    with pytest.raises(EngineError, match="its attention is not causal"):
+        Engine("hrm", kv_transfer_config=connector())

@@ -1,4 +1,6 @@
-"""vLLM's CPU worker, with Mamba kernels in plain torch."""
+"""vLLM's CPU worker, with Mamba and expert kernels in plain torch."""
+
+import importlib
 
 from vllm.v1.worker import cpu_worker
 from vllm.v1.worker.mm_encoder_model_runner import MMEncoderModelRunner
@@ -19,6 +21,8 @@ class Worker(cpu_worker.CPUWorker):
     def init_device(self):
         if self.model_config.is_hybrid:
             mamba.install()
+        if self.model_config.is_moe:
+            importlib.import_module("torchcpu.experts").install()
         if self.vllm_config.is_mm_encoder_only:
             cpu_worker.CPUModelRunner = EncoderOnlyRunner
         super().init_device()
