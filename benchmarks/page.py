@@ -154,7 +154,7 @@ def draw(results: Results, path: Path) -> None:
     axes.set_yticks(range(len(cases)), cases)
     axes.invert_yaxis()
     axes.grid(alpha=0.3)
-    axes.set_xlabel("Speed of a hit against vLLM's MooncakeStoreConnector (CPU and loopback TCP)")
+    axes.set_xlabel("Speed of a hit against vLLM's MooncakeStoreConnector, on a CPU")
     if hits:
         canvas.legend(loc="outside upper center", ncols=2, frameon=False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "kvpool"}):
