@@ -28,6 +28,7 @@ BENCHMARKS = (
     "scatter_lists",
     "stores",
     "threads",
+    "release",
     "engine",
     "declining",
     "contention",

@@ -4,15 +4,16 @@ import json
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from benchmarks.ab import PEER_TUNING
+from benchmarks.hollow.served import Served
 from benchmarks.models import Model
 from kvpool_mooncake.options import TUNING
 from tests.engine.harness import Engine, connector
 from tests.local.server import node_server
+from tests.released.release import TimedReleasedEngine
 from tests.stores.servers import Master, StorageNode
 
 T = TypeVar("T")
@@ -21,6 +22,8 @@ MOONCAKE, PEER = "Mooncake", "peer"
 """kvpool and vLLM's `MooncakeStoreConnector`, each with its KV on a storage node, across TCP."""
 LOCAL, EMBEDDED_PEER = "local pool", "embedded peer"
 """The same two, each with its KV in this machine's memory, which is the default of both."""
+RELEASED = "released kvpool"
+"""The local pool, with the connector of the last release."""
 K = 1024
 STEP_TOKENS = 8 * K
 LEAST_POOL = 2**29
@@ -47,21 +50,6 @@ def peer_files(master: Master, own_memory: int = 0) -> dict[str, Any]:
     sizes = {"mode": mode, "global_segment_size": own_memory, "local_buffer_size": 2**24}
     (directory / "mooncake.json").write_text(json.dumps(network | sizes))
     return {"MOONCAKE_CONFIG_PATH": directory / "mooncake.json", "VLLM_RPC_BASE_PATH": directory}
-
-
-@dataclass
-class Served:
-    """What became of one request. Times are in seconds from its arrival."""
-
-    hit: int
-    tables: list[list[int]]
-    ready: float
-    """Until its first step reached the model."""
-    done: float
-    """Until the engine had nothing left to do, saves included."""
-    in_scheduler: float
-    in_model: float
-    """What the connector took of these two threads meanwhile."""
 
 
 class Hollow:
@@ -113,12 +101,13 @@ class Stage(ExitStack):
         if contender == MOONCAKE:
             return self.kvpool(backend="mooncake", mooncake=self._cluster().section, **settings)
         server = self.enter_context(node_server(max(int(1.05 * self._bytes), LEAST_POOL)))
-        return self.kvpool(**server.settings, **settings)
+        kind = TimedReleasedEngine if contender == RELEASED else Engine
+        return self.kvpool(kind, **server.settings, **settings)
 
-    def kvpool(self, **settings: Any) -> Hollow:
+    def kvpool(self, kind: type[Engine] = Engine, **settings: Any) -> Hollow:
         # A cache that one prompt fills, and no compute to pace it, would meet the bound on held blocks.
         given = {"byte_format": "canonical", "max_held_fraction": 1, "job_timeout": 300} | settings
-        return self._engine(connector(**given))
+        return self._engine(connector(**given), kind=kind)
 
     def _peer(self, extra: dict[str, Any], env: dict[str, Any]) -> Hollow:
         config = {"kv_connector": "MooncakeStoreConnector", "kv_role": "kv_both"}
@@ -129,8 +118,13 @@ class Stage(ExitStack):
         self._master = self._master or self.enter_context(cluster(self._segment_bytes))
         return self._master
 
-    def _engine(self, kv_transfer_config: dict[str, Any], env: dict[str, Any] | None = None) -> Hollow:
-        engine = Engine(
+    def _engine(
+        self,
+        kv_transfer_config: dict[str, Any],
+        env: dict[str, Any] | None = None,
+        kind: type[Engine] = Engine,
+    ) -> Hollow:
+        engine = kind(
             self._directory,
             env={"VLLM_KV_CACHE_LAYOUT": self._model.layout} | (env or {}),
             worker_cls="benchmarks.hollow.worker.Worker",

@@ -1,4 +1,4 @@
-"""Finds stores, devices, commands and native routines by entry point. Ours are found the same way as anyone's."""
+"""Finds stores, devices, commands and native routines by entry point, ours as well as anyone's."""
 
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points

@@ -10,9 +10,9 @@ from vllm import SamplingParams
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.v1.request import Request
 
-from benchmarks.contenders import Served
 from benchmarks.figures import require
 from benchmarks.hollow.pages import Pages
+from benchmarks.hollow.served import Served
 from benchmarks.hollow.stopwatch import Stopwatch
 
 VOCABULARY = 256
@@ -110,6 +110,10 @@ class Bench:
 
     def forget(self) -> None:
         require(self.scheduler.reset_prefix_cache(), "the engine still holds blocks")
+        # kvpool checks the weights at the first request after a reset, which only the benchmark needed.
+        request = self.add(self.request_of([0]))
+        self.run()
+        self.outcome(request)
 
     def empty_store(self) -> None:
         if store := self._store():

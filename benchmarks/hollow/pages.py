@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.contenders import Served
 from benchmarks.figures import require
+from benchmarks.hollow.served import Served
 
 WORD_BITS, PAGE_BITS, SALT_BITS = 18, 26, 8
 

@@ -5,15 +5,18 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import torch
 from vllm.v1.request import RequestStatus
 
 from kvpool import plugins
 from kvpool.backend import Backend, Read
 from kvpool.connector import KVPoolConnector
+from kvpool.connector.caches import translate
 from kvpool.errors import KVPoolError
 from kvpool.keys import CHUNK
 from tests.local.server import node_server
 from tests.rig import Engine, Setup, pool, prompt
+from tests.rig.setups import altered
 from tests.simulation.world import Device, Injected, simulated
 
 TOKENS = prompt(100)
@@ -300,3 +303,40 @@ def test_an_engine_that_started_before_its_node_server_hits_in_a_tier_that_it_ne
         with Engine(Setup(), connector) as engine:
             node.start()
             assert engine.generate(TOKENS).external == engine.counters["hit_tokens", "disk"] == 64
+
+
+@pytest.mark.parametrize(
+    ("setup", "layer"),
+    [
+        (Setup("dense", tp=2), "model.layers.1.attn"),
+        (Setup("dense", ascend="NHD"), "model.layers.1.attn"),
+        (Setup("dense", pp=2), "model.layers.0.attn"),
+        (Setup("dense", speculation="eagle"), "model.layers.1.attn"),
+        (Setup("dense", speculation="eagle"), "model.layers.2.draft"),
+        (Setup("sparse"), "model.layers.1.attn"),
+        (Setup("mixed"), "model.layers.1.attn"),
+        (Setup("mamba_only"), "model.layers.1.mixer"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else value.family,
+)
+def test_a_nan_in_the_last_layer_of_a_model_or_its_drafter_is_found(world, setup, layer):
+    engine = world.engine(setup, simulated(chunk_tokens=16), model=False)
+    engine.warm(prompt(100, 1))
+    assert engine.counters["saved_tokens"] > 0 == engine.counters["dropped_tokens"]
+    rank = next(rank for rank in reversed(engine.ranks) if layer in rank.caches)
+    cache = rank.caches[layer]
+    (cache[-1] if isinstance(cache, tuple) else cache).view(torch.uint8).fill_(0xFF)
+    engine.warm(prompt(100))
+    assert engine.counters["dropped_tokens", "not_finite"] > 0
+    assert engine.warm(prompt(100)).external == 0
+
+
+@pytest.mark.parametrize(
+    ("cache_dtype", "dtype"), [("fp8", "e4m3fn"), ("fp8_e5m2", "e5m2"), ("fp8_ds_mla", None)]
+)
+def test_an_fp8_cache_is_scanned_in_its_own_type_unless_it_is_packed(world, cache_dtype, dtype):
+    rank = world.engine(Setup("mixed")).ranks[0]
+    config = altered(rank.config, cache_config=altered(rank.config.cache_config, cache_dtype=cache_dtype))
+    shares, _ = translate(config, rank.cache_config, rank.connector.plan.geometry, rank.caches, "auto")
+    scanned = {str(each.dtype) for share in shares if share.check for each in share.check.ranges}
+    assert scanned - {"torch.bfloat16"} == ({f"torch.float8_{dtype}"} if dtype else set())

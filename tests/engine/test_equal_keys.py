@@ -86,7 +86,12 @@ class Trial:
         kind = pick([("lora", 0), ("lora", 1), ("embedding_lora", 0), ("embedding_lora", 0)])
         path = shutil.copytree(checkpoint(*kind), self._directory.parent / "adapter", dirs_exist_ok=True)
         self.history.append(kind)
-        lora = {"lora_name": "ours", "lora_int_id": 1, "lora_path": str(path), "load_inplace": pick([True, False])}
+        lora = {
+            "lora_name": "ours",
+            "lora_int_id": 1,
+            "lora_path": str(path),
+            "load_inplace": pick([True, False]),
+        }
         return self._text(), {"lora": lora}
 
 

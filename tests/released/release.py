@@ -41,20 +41,20 @@ ARCHIVE = Path(__file__).with_name("kvpool-0.1.0.tar.xz")
 
 
 @functools.cache
-def installation():
+def installation(*, optimised):
     """The directory in which the release is installed. It is built once, and kept between runs."""
     digest = hashlib.sha256(ARCHIVE.read_bytes()).hexdigest()[:12]
-    target = CACHE / f"released-{digest}-{sysconfig.get_config_var('SOABI')}"
+    target = CACHE / f"released-{digest}-{sysconfig.get_config_var('SOABI')}{'-optimised' * optimised}"
     CACHE.mkdir(parents=True, exist_ok=True)
     with open(f"{target}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not target.exists():
             with tempfile.TemporaryDirectory(dir=CACHE) as sources:
-                _build(Path(sources)).rename(target)
+                _build(Path(sources), optimised).rename(target)
     return target
 
 
-def _build(sources):
+def _build(sources, optimised):
     subprocess.run(["tar", "-xf", ARCHIVE, "-C", sources], check=True)
     options = [
         "--quiet",
@@ -64,14 +64,14 @@ def _build(sources):
         "--target",
         sources / "installed",
     ]
-    # Compiled in one piece and without optimisation, it takes half the time, and is of no use to a benchmark.
-    options += ["-Ccmake.define.CMAKE_UNITY_BUILD=ON", "-Ccmake.build-type=Plain"]
+    if not optimised:  # In one piece and without optimisation, it compiles in half the time.
+        options += ["-Ccmake.define.CMAKE_UNITY_BUILD=ON", "-Ccmake.build-type=Plain"]
     subprocess.run([sys.executable, "-m", "pip", "install", *options, sources], check=True)
     return sources / "installed"
 
 
 @functools.cache
-def released_python():
+def released_python(*, optimised):
     """The command of an interpreter that has the release, and borrows every other package from ours.
 
     Python runs no `.pth` file of a borrowed directory, which leaves out the editable install's import hook.
@@ -81,7 +81,7 @@ def released_python():
     atexit.register(shutil.rmtree, prefix, ignore_errors=True)
     venv.create(prefix, symlinks=True)
     borrowed = [path for path in sys.path if Path(path).name in ("site-packages", "dist-packages")]
-    paths = [installation(), ROOT, ROOT / "tests/platform", *borrowed]
+    paths = [installation(optimised=optimised), ROOT, ROOT / "tests/platform", *borrowed]
     (packages,) = prefix.glob("lib/python*/site-packages")
     (packages / "released.pth").write_text("\n".join(map(str, paths)))
     return str(prefix / "bin/python"), "-P"  # Or the working directory would put the checkout first.
@@ -89,13 +89,16 @@ def released_python():
 
 def released_kvpool():
     """The release's `kvpool` command."""
-    return (*released_python(), "-I", str(installation() / "bin/kvpool"))
+    return (*released_python(optimised=False), "-I", str(installation(optimised=False) / "bin/kvpool"))
 
 
 class ReleasedProcess(Process):
     """A process in which `import kvpool` gives the release. The first of a run costs one import of vLLM."""
 
-    python = staticmethod(released_python)
+    optimised = False
+
+    def python(self):
+        return released_python(optimised=self.optimised)
 
     def __init__(self, env=None, netns=None, import_env=None):
         super().__init__(env, netns, {"PYTHONPATH": ""} | (import_env or {}))
@@ -111,7 +114,8 @@ class ReleasedProcess(Process):
             metadata = importlib.metadata.distribution("kvpool").locate_file("")
             return [str(metadata), *(module.__file__ for module in modules)]
 
-        foreign = [path for path in self.execute(locations) if not Path(path).is_relative_to(installation())]
+        release = installation(optimised=self.optimised)
+        foreign = [path for path in self.execute(locations) if not Path(path).is_relative_to(release)]
         if foreign:
             self.kill()
             raise AssertionError(f"A process that should run the release has loaded {foreign}")
@@ -123,3 +127,9 @@ class ReleasedEngine(Engine, ReleasedProcess):
     def ready(self):
         super().ready().assert_released()
         return self
+
+
+class TimedReleasedEngine(ReleasedEngine):
+    """The same with optimised native code, for benchmarks."""
+
+    optimised = True

@@ -83,7 +83,7 @@ def test_a_client_works_with_the_other_versions_node_server(runtime_dir, release
         owner, guest = (released, current) if released_server else (current, released)
         assert through_the_api(owner, settings, "save", seed=1) == (192, True)  # This starts the server.
         (server,) = servers_in(runtime_dir)
-        assert (psutil.Process(server).cmdline()[0] == released_python()[0]) == released_server
+        assert (psutil.Process(server).cmdline()[0] == released_python(optimised=False)[0]) == released_server
         assert {"node.sock", "node.sock.lock", "node.sock.log"} <= {
             f.name for f in runtime_dir.glob("kvpool/*")
         }

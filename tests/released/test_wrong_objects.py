@@ -41,7 +41,9 @@ def test_an_adapter_that_was_swapped_under_a_request(disk):
 
 
 def test_a_model_whose_two_implementations_had_one_namespace(disk):
-    with ReleasedEngine("deepseek_v3", kv_transfer_config=connector(**disk), model_impl="transformers") as old:
+    with ReleasedEngine(
+        "deepseek_v3", kv_transfer_config=connector(**disk), model_impl="transformers"
+    ) as old:
         old.generate(TOKENS)
     with Engine("deepseek_v3", kv_transfer_config=connector(**disk)) as new:
         check(new.generate(TOKENS), 0, TOKENS, "deepseek_v3")

@@ -10,6 +10,7 @@ import valkey
 from tests.engine.faults import generate_with
 from tests.engine.harness import Engine, Server, check, connector, prompt, reference, saved, wait_for_hit
 from tests.engine.process import wait_until
+from tests.engine.test_bad_bytes import spoil_once
 from tests.stores.servers import Master, Network, StorageNode, Valkey, is_alive
 
 pytestmark = [pytest.mark.engine, pytest.mark.usefixtures("isolated")]
@@ -207,3 +208,20 @@ def test_a_server_that_is_asked_to_stop_during_a_stuck_save_ends_within_ten_seco
             with within(10):
                 server._process.terminate()
                 wait_until(lambda: not any(map(is_alive, family)), "the engine's processes to end")
+
+
+def test_a_direct_transfer_saves_no_nan():
+    tokens, other = prompt(200), prompt(200, 1)
+    direct = {"transfer": "direct", "global_segment_size": "32MB"}
+    with (
+        Master() as master,
+        Engine(
+            kv_transfer_config=connector(backend="mooncake", mooncake=master.section | direct, **SMALL)
+        ) as engine,
+    ):
+        spoil_once(engine, "layers.0.mlp", rows=slice(0, 200))
+        engine.generate_all([tokens, other], max_tokens=1, prompt_logprobs=0)
+        engine.forget()
+        assert engine.metric("vllm:kvpool_dropped_tokens", reason="not_finite") == 192
+        check(engine.generate(other), 192, other)
+        check(engine.generate(tokens), 0, tokens)

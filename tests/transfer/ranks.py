@@ -63,7 +63,7 @@ class Gate:
 class Rank:
     """`cache` is `[layer, block, head, token, content]`, random, and token-major in memory."""
 
-    def __init__(self, store, heads=range(2), replica=0, replicas=1, batch_chunks=2, **settings):
+    def __init__(self, store, heads=range(2), replica=0, replicas=1, batch_chunks=2, check=None, **settings):
         shape = (LAYERS, BLOCKS, TOKENS, len(heads), WIDTH)
         self.cache = torch.randint(0, 256, shape, dtype=torch.uint8).transpose(2, 3)
         layers = (
@@ -71,7 +71,7 @@ class Rank:
         )
         section = Section(tuple(layers), PER_CHUNK)
         parts = [make_part(section.object_bytes, shard=head) for head in heads]
-        self.share = Share(section, 0, parts, replica, replicas)
+        self.share = Share(section, 0, parts, replica, replicas, check and check(section))
         self.store = Watched(store, batch_bytes=batch_chunks * self.share.chunk_bytes)
         self.device = Watched(open_device([section]))
         self.transfers = Transfers(self.store, self.device, [self.share], Settings.of(settings))
