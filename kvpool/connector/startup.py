@@ -99,7 +99,8 @@ def settings_of(extra_config: Mapping[str, Any]) -> Settings:
 
 def model_runner() -> Any:
     """Returns the model runner that is creating or calling a worker's connector, or None."""
-    return next(iter(callers(lambda caller: hasattr(type(caller), "get_model"))), None)
+    nearest = next(iter(callers(lambda caller: hasattr(type(caller), "get_model"))), None)
+    return getattr(nearest, "model_runner", nearest)  # The caller may be the worker that owns it.
 
 
 def callers(wanted: Callable[[object], bool]) -> list[Any]:

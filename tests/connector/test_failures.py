@@ -321,6 +321,9 @@ def test_an_engine_that_started_before_its_node_server_hits_in_a_tier_that_it_ne
 )
 def test_a_nan_in_the_last_layer_of_a_model_or_its_drafter_is_found(world, setup, layer):
     engine = world.engine(setup, simulated(chunk_tokens=16), model=False)
+    for cache in (cache for rank in engine.ranks for cache in rank.caches.values()):
+        for tensor in cache if isinstance(cache, tuple) else [cache]:
+            tensor.zero_()
     engine.warm(prompt(100, 1))
     assert engine.counters["saved_tokens"] > 0 == engine.counters["dropped_tokens"]
     rank = next(rank for rank in reversed(engine.ranks) if layer in rank.caches)

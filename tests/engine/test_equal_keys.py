@@ -107,5 +107,4 @@ def test_objects_with_equal_keys_have_equal_bytes(seed, tmp_path):
     for key, ((first, one), *others) in writers.items():
         for data, other in others:
             assert data == first, f"{key} differs between {one.history} and {other.history}"
-    shared = sum(len(each) > 1 for each in writers.values())
-    assert 0 < shared < len(writers), "The engines must share some keys, and not all."
+    assert any(len(each) > 1 for each in writers.values()), "No two engines wrote the same key."

@@ -124,6 +124,7 @@ def _configure(setup):
             decode_context_parallel_size=setup.dcp,
             prefill_context_parallel_size=setup.pcp,
             world_size=setup.ranks,
+            distributed_executor_backend="uni",  # For `Engine.reload_weights`.
         ),
         cache_config=altered(
             base.cache_config,
