@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import fcntl
 import mmap
 import os
 from collections.abc import Iterator
@@ -16,9 +17,11 @@ PAGED_BYTES = 2**18
 """Objects this large start on a page in staging memory, and a disk fills them directly, one at a time.
 Smaller ones would waste the memory and leave the disk idle."""
 _STEP_BYTES = 2**24
-_MADV_POPULATE_READ, MADV_POPULATE_WRITE, _MADV_COLLAPSE = 22, 23, 25
+_MADV_POPULATE_READ, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 22, 23, 25
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 _MAP_FAILED = ctypes.c_void_p(-1).value
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING, _MFD_HUGETLB = 1, 2, 4
+_F_ADD_SEALS, _F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1033, 1, 2, 4
 
 # Calls through ctypes release the GIL, which `mmap.madvise` does not.
 libc = ctypes.CDLL(None, use_errno=True)
@@ -27,6 +30,26 @@ libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, cty
 libc.mmap.restype = ctypes.c_void_p
 libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 libc.mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p]
+
+
+def create_memory_file(name: str, size: int, reserved_huge_pages: bool = False) -> int:
+    """Returns the descriptor of an anonymous file of at least `size` bytes, which nobody can resize.
+
+    It calls libc, because conda's and uv's Pythons are built without `memfd_create` and the seals.
+    """
+    flags = _MFD_CLOEXEC | _MFD_ALLOW_SEALING | (_MFD_HUGETLB if reserved_huge_pages else 0)
+    fd: int = libc.memfd_create(name.encode(), flags)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    try:
+        page = os.fstat(fd).st_blksize
+        os.ftruncate(fd, -(-size // page) * page)
+        # No process can then shrink the file under another's mapping.
+        fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW | _F_SEAL_SEAL)
+    except BaseException:
+        os.close(fd)
+        raise
+    return fd
 
 
 def map_file(fd: int, transparent_huge_pages: bool) -> NDArray[np.uint8]:
@@ -48,17 +71,28 @@ def populate(memory: NDArray[np.uint8], allocate: bool) -> Iterator[None]:
     """Takes the page faults ahead of use, a step at a time, without the GIL and without changing a byte."""
     for start in range(0, len(memory), _STEP_BYTES):
         step = memory[start : start + _STEP_BYTES]
-        advice = MADV_POPULATE_WRITE if allocate else _MADV_POPULATE_READ
+        advice = _MADV_POPULATE_WRITE if allocate else _MADV_POPULATE_READ
         if libc.madvise(step.ctypes.data, len(step), advice) and ctypes.get_errno() == errno.EINVAL:
             step[:: mmap.PAGESIZE].sum()  # Linux before 5.14
         yield
+
+
+def claim_pages(memory: NDArray[np.uint8], page_bytes: int) -> None:
+    """Allocates every page of a new mapping, which holds zeros, and raises `OSError` if one is refused.
+
+    The kernel writes a zero into each. It reports a failure where our own write would die of SIGBUS, and
+    unlike MADV_POPULATE_WRITE this works before Linux 5.14.
+    """
+    with open("/dev/zero", "rb", buffering=0) as zeros:
+        for start in range(0, len(memory), page_bytes):
+            zeros.readinto(memory[start : start + 1].data)
 
 
 def collapse(memory: NDArray[np.uint8]) -> bool:
     """Backs a mapping with transparent huge pages, and changes no byte. False if the kernel ran out."""
     for page in range(len(memory) // HUGE_PAGE_BYTES):
         start = memory.ctypes.data + page * HUGE_PAGE_BYTES
-        libc.madvise(start, mmap.PAGESIZE, MADV_POPULATE_WRITE)  # The kernel needs one page to start from.
+        libc.madvise(start, mmap.PAGESIZE, _MADV_POPULATE_WRITE)  # The kernel needs one page to start from.
         if libc.madvise(start, HUGE_PAGE_BYTES, _MADV_COLLAPSE) and ctypes.get_errno() != errno.EAGAIN:
             return False
     return len(memory) >= HUGE_PAGE_BYTES

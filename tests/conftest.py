@@ -1,6 +1,7 @@
 """Keeps every test away from the user's own settings and node server. Imports nothing heavy."""
 
 import contextlib
+import ctypes
 import os
 import select
 import shutil
@@ -11,6 +12,8 @@ import tempfile
 from pathlib import Path
 
 import pytest
+
+SYS_PIDFD_OPEN = 434  # conda's Python has no `os.pidfd_open`.
 
 
 def servers_in(directory):
@@ -26,9 +29,12 @@ def servers_in(directory):
 
 def kill(pid):
     """Kills a process, which need not be a child, and waits until it has gone."""
-    with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(pid), "rb", buffering=0) as process:
-        signal.pidfd_send_signal(process.fileno(), signal.SIGKILL)
-        select.select([process], [], [], 30)
+    descriptor = ctypes.CDLL(None).syscall(SYS_PIDFD_OPEN, pid, 0)
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGKILL)
+    if descriptor >= 0:
+        with open(descriptor, "rb", buffering=0) as process:
+            select.select([process], [], [], 30)
 
 
 @contextlib.contextmanager

@@ -4,7 +4,6 @@ It has no name in any file system, so the kernel frees it with the last process 
 """
 
 import ctypes
-import fcntl
 import os
 import platform
 import re
@@ -17,7 +16,7 @@ from numpy.typing import NDArray
 from kvpool.config import format_size
 from kvpool.errors import ConfigError
 from kvpool.log import Log
-from kvpool.pages import MADV_POPULATE_WRITE, libc, map_file
+from kvpool.pages import claim_pages, create_memory_file, libc, map_file
 from kvpool_local import host
 from kvpool_local.settings import LocalSettings
 
@@ -59,17 +58,12 @@ def create(settings: LocalSettings) -> tuple[int, NDArray[np.uint8], bool]:
 
 
 def _create(settings: LocalSettings, huge: bool) -> tuple[int, NDArray[np.uint8]]:
-    fd = os.memfd_create(NAME, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING | (os.MFD_HUGETLB if huge else 0))
+    fd = create_memory_file(NAME, settings.memory, reserved_huge_pages=huge)
     try:
-        page = os.fstat(fd).st_blksize
-        os.ftruncate(fd, -(-settings.memory // page) * page)
-        # No client can then shrink the file under the others' mappings.
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
         memory = map_file(fd, settings.huge_pages == "auto")
         _place(memory, settings)
-        # A container's limit on huge pages shows only when they are touched, and as SIGBUS if not here.
-        if huge and libc.madvise(memory.ctypes.data, len(memory), MADV_POPULATE_WRITE):
-            raise OSError(ctypes.get_errno(), "too few huge pages")
+        if huge:  # A container's limit on huge pages shows only when they are touched.
+            claim_pages(memory, os.fstat(fd).st_blksize)
     except BaseException:
         os.close(fd)
         raise

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from kvpool.config import format_size
 from kvpool.errors import StoreError
-from kvpool.pages import HUGE_PAGE_BYTES, PAGE, PAGED_BYTES, collapse, map_file, populate
+from kvpool.pages import HUGE_PAGE_BYTES, PAGE, PAGED_BYTES, collapse, create_memory_file, map_file, populate
 from kvpool.store import Arena
 
 LINE = 64
@@ -43,8 +43,7 @@ class Staging:
         # The arena starts and ends on a huge page's boundary, as registration with an Ascend link requires.
         self.size = _round_up(transfer_bytes + hold_bytes + hold_bytes * PAGE // PAGED_BYTES, HUGE_PAGE_BYTES)
         self.half = transfer_bytes // 2 // PAGE * PAGE
-        self.descriptor = os.memfd_create("kvpool-staging")
-        os.ftruncate(self.descriptor, self.size)
+        self.descriptor = create_memory_file("kvpool-staging", self.size)
         self.arena = Arena(map_file(self.descriptor, transparent_huge_pages=True))
         self.memory = self.arena.memory.data
         self._changed = threading.Condition()

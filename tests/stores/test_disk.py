@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kvpool.errors import ConfigError, StoreError
+from kvpool.pages import create_memory_file
 from kvpool.store import Role
 from kvpool.testing import eventually, load, make_keys, save
 from kvpool_disk import files
@@ -314,8 +315,7 @@ def test_ranks_that_read_the_same_files_go_through_the_page_cache(
 
 
 def test_a_page_is_known_to_be_cached_once_it_has_been_written():
-    with open(os.memfd_create("sparse"), "wb", buffering=0) as file:
-        file.truncate(4096)
+    with open(create_memory_file("sparse", 4096), "wb", buffering=0) as file:
         assert not files.is_cached(file.fileno())
         file.write(b"x")
         assert files.is_cached(file.fileno())
