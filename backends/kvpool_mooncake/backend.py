@@ -18,13 +18,14 @@ from kvpool.backend import Backend, Read, hide_secrets, name_of, prefix_of
 from kvpool.config import format_size
 from kvpool.errors import ConfigError, StoreError
 from kvpool.keys import Key
+from kvpool.log import Log
 from kvpool.store import Client, Role, Store, StoreInfo
 from kvpool_mooncake import options
 from kvpool_mooncake.address import own_address
 from kvpool_mooncake.ascend import uses_fabric_memory
 from kvpool_mooncake.process import ClientProcess
 from kvpool_mooncake.resident import ResidentClient
-from kvpool_mooncake.session import BAD_ARGUMENT, NOT_FOUND, NOT_READY, TRANSFER_FAILED
+from kvpool_mooncake.session import BAD_ARGUMENT, NO_SPACE, NOT_FOUND, NOT_READY, TRANSFER_FAILED
 from kvpool_mooncake.settings import MooncakeSettings
 
 PATIENCE = 1.0
@@ -36,6 +37,12 @@ NO_RDMA = (
     "mooncake.protocol is rdma, but there is no RDMA device in /dev/infiniband, so Mooncake falls back to "
     "TCP. Give this machine or container its devices, or set the protocol to tcp."
 )
+REFUSALS = {
+    BAD_ARGUMENT: "Mooncake rejects the arguments; check replica_num and the other placement settings",
+    TRANSFER_FAILED: "a storage node cannot be reached",
+}
+
+log = Log(__name__)
 
 
 class MooncakeBackend(Backend):
@@ -142,7 +149,9 @@ class MooncakeBackend(Backend):
     def put(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[bool]:
         if not self._moves_staged:
             return [False] * len(keys)
-        return [code == 0 for code in self._move(self._client(), "put", keys, buffers)]
+        codes = self._move(self._client(), "put", keys, buffers)
+        log_refusals(codes)
+        return [code == 0 for code in codes]
 
     def get(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[Read]:
         if not self._moves_staged:
@@ -215,6 +224,13 @@ class MooncakeBackend(Backend):
             process.kill()
             raise StoreError("; ".join([str(error), *process.errors()])) from None
         return process
+
+
+def log_refusals(codes: Sequence[int]) -> None:
+    """Logs why a put was refused, unless the cause is the usual one, a full cluster."""
+    if code := next((code for code in codes if code not in (0, NO_SPACE)), 0):
+        cause = REFUSALS.get(code, "set MC_LOG_LEVEL=INFO to see Mooncake's own log")
+        log.fault("A put to Mooncake failed with code %d, and not for lack of room: %s.", code, cause)
 
 
 def _address(buffer: memoryview) -> int:

@@ -14,7 +14,7 @@ from kvpool.keys import Key
 from kvpool.remote import RemoteStore
 from kvpool.remote.link import Lane
 from kvpool.store import DirectStore
-from kvpool_mooncake.backend import MooncakeBackend
+from kvpool_mooncake.backend import MooncakeBackend, log_refusals
 from kvpool_mooncake.session import NOT_FOUND, NOT_READY, TRANSFER_FAILED
 
 
@@ -32,6 +32,7 @@ class DirectMooncakeStore(RemoteStore, DirectStore):
         lacking = [index for index, found in enumerate(self.exists(keys)) if not found]
         if lacking:
             codes = self._move("put", [keys[index] for index in lacking], addresses[lacking], sizes)
+            log_refusals(codes)
             if refused := np.count_nonzero(codes):
                 self.backend.client.stats.count("store_errors", label="put")
                 raise StoreError(f"Mooncake refused {refused} of {len(lacking)} objects. It may be full.")

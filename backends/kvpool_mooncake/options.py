@@ -42,10 +42,12 @@ def placement(settings: MooncakeSettings, own_segment: str | bool) -> dict[str, 
     """The fields of Mooncake's `ReplicateConfig`. `own_segment` is True where the client itself lends it."""
     preferred = own_segment if settings.preferred_segment is True else settings.preferred_segment
     same_node = settings.prefer_alloc_in_same_node
+    if same_node is None:  # Mooncake refuses every put that has both this and a second copy.
+        same_node = settings.protocol == "ascend" and settings.replica_num == 1
     return {
         "replica_num": settings.replica_num,
         "preferred_segment": preferred or "",
-        "prefer_alloc_in_same_node": settings.protocol == "ascend" if same_node is None else same_node,
+        "prefer_alloc_in_same_node": same_node,
     }
 
 

@@ -60,7 +60,9 @@ class MooncakeSettings(Section):
         description="The segment to write to first: its name, or `true` for this rank's own.",
     )
     prefer_alloc_in_same_node: bool | None = Field(
-        None, description="Put the objects of one batch on one node. Unset: only with the `ascend` protocol."
+        None,
+        description="Mooncake's placement option of that name. It needs `replica_num: 1`. "
+        "Unset: only with the `ascend` protocol and one copy.",
     )
     tenant_id: str = Field("default", description="The tenant, on a master with `--enable_multi_tenants`.")
     enable_ssd_offload: bool = Field(False, description="Let the lent memory spill to `ssd_offload_path`.")
@@ -149,6 +151,11 @@ class MooncakeSettings(Section):
             raise ValueError("mode standalone-store lends no memory, so global_segment_size must be 0")
         if self.device_name and self.device_name_per_gpu:
             raise ValueError("set device_name or device_name_per_gpu, not both")
+        if self.prefer_alloc_in_same_node and self.replica_num > 1:
+            raise ValueError(
+                "Mooncake stores nothing with both prefer_alloc_in_same_node and a replica_num above 1; "
+                "leave one out"
+            )
         if self.enable_ssd_offload and not os.path.isabs(self.ssd_offload_path):
             raise ValueError("enable_ssd_offload needs an absolute path in ssd_offload_path")
         for key, field in type(self).model_fields.items():

@@ -14,6 +14,7 @@ from kvpool.backend import name_of
 from kvpool.errors import StoreError
 from kvpool.store import Role
 from kvpool.testing import eventually, load, make_keys, payload_of, save
+from kvpool_mooncake import backend, options
 from tests.stores.conftest import counted, works
 from tests.stores.servers import Master, Network, StorageNode, free_port, is_alive
 
@@ -138,6 +139,31 @@ def test_a_second_replica_outlives_the_death_of_a_node(connect):
         assert {len(set(copies)) for copies in replicas(master, keys)} == {2}
         node.kill()
         eventually(lambda: all(load(store, keys)))
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+def test_the_placement_for_ascend_stores_every_copy(connect, monkeypatch, copies):
+    placement = options.placement
+    monkeypatch.setattr(
+        options,
+        "placement",
+        lambda given, own: placement(given.model_copy(update={"protocol": "ascend"}), own),
+    )
+    with Master() as master, StorageNode(master, "32MB"), StorageNode(master, "32MB"):
+        store, keys = connect(master, replica_num=copies), make_keys(8)
+        assert save(store, keys) == 8 and all(load(store, keys))
+        assert {len(set(places)) for places in replicas(master, keys)} == {copies}
+
+
+def test_a_put_that_is_refused_for_its_arguments_says_so(connect, cluster, monkeypatch):
+    monkeypatch.setattr(
+        options, "placement", lambda *_: {"replica_num": 2, "prefer_alloc_in_same_node": True}
+    )
+    logged = []
+    monkeypatch.setattr(backend.log, "fault", lambda message, *values: logged.append(message % values))
+    with pytest.raises(StoreError, match="refused 4 of 4"):
+        save(connect(cluster), make_keys(4))
+    assert "code -600, and not for lack of room: Mooncake rejects the arguments" in logged[0]
 
 
 @pytest.mark.parametrize("call", ["get", "put"])

@@ -93,6 +93,7 @@ def test_keys_without_effect_are_reported(read, monkeypatch):
         ({"mode": "standalone-store", "global_segment_size": 1}, "must be 0"),
         ({"enable_ssd_offload": True, "ssd_offload_path": "ssd"}, "absolute path"),
         ({"device_name": "a", "device_name_per_gpu": ["b"]}, "not both"),
+        ({"replica_num": 2, "prefer_alloc_in_same_node": True}, "stores nothing with both"),
     ],
     ids=lambda value: repr(value)[:24],
 )
