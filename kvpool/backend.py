@@ -99,6 +99,11 @@ class Backend(ABC):
     def close(self) -> None:  # noqa: B027
         """Lets go of what outlives a connection. It follows the last `disconnect`."""
 
+    @property
+    def moves_objects(self) -> bool:
+        """False if this client can neither `put` nor `get`. A rank then does that for its scheduler."""
+        return True
+
     def info(self) -> StoreInfo:
         """Must not wait for the store."""
         return StoreInfo(self.name)

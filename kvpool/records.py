@@ -4,9 +4,11 @@ No store lists its keys, so the records lie in a table of well-known keys, all o
 the first free one of a few slots that its facts choose, or else the one that was written longest ago. Nothing
 is locked: an engine that loses a race for a slot finds that out when it reads back, and takes another.
 
-The scheduler's thread calls `Recorder.tend`. One task at a time, on a lane's thread, does the rest.
+The scheduler's thread calls `Recorder.tend`. One task at a time, on a lane's thread, does the rest. Where the
+scheduler's client cannot move objects, the namespace goes with a step to a rank, whose `Recorder` does that.
 """
 
+import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -150,20 +152,34 @@ def remove_record(store: Store, namespace: str) -> None:
         store.remove(keys)
 
 
+def _in_a_thread(task: Callable[[], None]) -> None:
+    threading.Thread(target=task, name="kvpool-record", daemon=True).start()
+
+
 class Recorder:
     """Keeps one engine's record in the table, through evictions and restarts of the store."""
 
-    def __init__(self, store: Store, submit: Callable[[Callable[[], None]], None]) -> None:
+    def __init__(self, store: Store, submit: Callable[[Callable[[], None]], None] = _in_a_thread) -> None:
         self._store, self._submit = store, submit
         self._namespace: Namespace | None = None
+        self._for_a_rank: Namespace | None = None
         self._due = 0.0
         self._busy = self._compared = False
 
     def tend(self, namespace: Namespace | None, now: float) -> None:
         """Call it for each request. An idle engine leaves the store alone, and so starts no node server."""
         if namespace and not self._busy and (namespace is not self._namespace or now >= self._due):
-            self._namespace, self._due, self._busy = namespace, now + CHECK_SECONDS, True
-            self._submit(partial(self._renew, namespace))
+            self._namespace, self._due = namespace, now + CHECK_SECONDS
+            if self._store.moves_objects:
+                self._busy = True
+                self._submit(partial(self._renew, namespace))
+            else:
+                self._for_a_rank = namespace
+
+    def take_for_a_rank(self) -> Namespace | None:
+        """Returns the namespace whose record is due, if this client cannot write it."""
+        namespace, self._for_a_rank = self._for_a_rank, None
+        return namespace
 
     def _renew(self, namespace: Namespace) -> None:
         try:

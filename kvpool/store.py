@@ -170,6 +170,11 @@ class Store(ABC):
     def close(self) -> None:
         """Bounded in time, and harmless to repeat."""
 
+    @property
+    def moves_objects(self) -> bool:
+        """False for a client that can only look keys up, as a scheduler's on an Ascend link."""
+        return True
+
     def status(self) -> dict[str, Any]:
         """Use, hits and clients as JSON data, as far as the store can tell."""
         return {}

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 from kvpool.errors import UnsupportedError
@@ -20,6 +21,11 @@ Span = tuple[int, int]
 def uses_fabric_memory() -> bool:
     """In this mode the device's memory is reachable without registration."""
     return os.environ.get("ASCEND_ENABLE_USE_FABRIC_MEM") == "1"
+
+
+def device_for_commands() -> str:
+    """The device on which a command reads the pool: the link moves no byte without an NPU's context."""
+    return "npu:0" if find_spec("torch_npu") else "cpu"
 
 
 def process_engine() -> Any:

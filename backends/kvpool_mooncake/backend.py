@@ -11,6 +11,7 @@ import ctypes
 import glob
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -22,7 +23,7 @@ from kvpool.log import Log
 from kvpool.store import Client, Role, Store, StoreInfo
 from kvpool_mooncake import options
 from kvpool_mooncake.address import own_address
-from kvpool_mooncake.ascend import uses_fabric_memory
+from kvpool_mooncake.ascend import device_for_commands, uses_fabric_memory
 from kvpool_mooncake.process import ClientProcess
 from kvpool_mooncake.resident import ResidentClient
 from kvpool_mooncake.session import BAD_ARGUMENT, NO_SPACE, NOT_FOUND, NOT_READY, TRANSFER_FAILED
@@ -69,6 +70,8 @@ class MooncakeBackend(Backend):
         self._setup = options.setup_arguments(settings, client)
         self._lent = settings.global_segment_size if client.role is Role.WORKER else 0
         self._lending: dict[str, Any] = {"global_segment_size": self._lent}
+        if settings.protocol == "ascend" and client.role is Role.TOOL and client.device == "cpu":
+            client = replace(client, device=device_for_commands())
         self._on_ascend = settings.protocol == "ascend" and client.device != "cpu"
         if self._on_ascend and uses_fabric_memory() and self._lent % 2**30:
             raise ConfigError(
@@ -147,14 +150,14 @@ class MooncakeBackend(Backend):
         return found
 
     def put(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[bool]:
-        if not self._moves_staged:
+        if not self.moves_objects:
             return [False] * len(keys)
         codes = self._move(self._client(), "put", keys, buffers)
         log_refusals(codes)
         return [code == 0 for code in codes]
 
     def get(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[Read]:
-        if not self._moves_staged:
+        if not self.moves_objects:
             return [Read.ABSENT] * len(keys)
         codes: dict[int, int] = {}
         if self._lender and self.settings.protocol == "tcp":  # The lender copies these without a socket.
@@ -187,7 +190,7 @@ class MooncakeBackend(Backend):
         )
 
     @property
-    def _moves_staged(self) -> bool:
+    def moves_objects(self) -> bool:
         return self.resident.has_staging if self.resident else self._setup["protocol"] != "rpc_only"
 
     def _client(self) -> ClientProcess | ResidentClient:

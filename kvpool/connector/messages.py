@@ -10,6 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 
 from kvpool.connector.weight_files import WeightSource
 from kvpool.keys import Part
+from kvpool.namespace import Namespace
 from kvpool.transfer import Hold, Load, Report, Save
 
 
@@ -80,6 +81,8 @@ class StepJobs(KVConnectorMetadata):
     """The first step that may have computed any of the KV to save."""
     save_adapters: set[AdapterUse] = field(default_factory=set)
     model_check: ModelCheck | None = None
+    record: Namespace | None = None
+    """For the first rank to record in the pool, where the scheduler's client cannot."""
 
 
 @dataclass

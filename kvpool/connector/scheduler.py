@@ -222,6 +222,7 @@ class Scheduler:
         jobs, self.context.jobs = self.context.jobs, StepJobs()
         jobs.step = self._step
         saves.fill(jobs)
+        jobs.record = self._recorder.take_for_a_rank()
         serves_requests = self._has_deferred_for_doubt or output.total_num_scheduled_tokens > 0
         jobs.model_check, self._has_deferred_for_doubt = (
             self.model.take_check(self._step, serves_requests),

@@ -3,6 +3,8 @@
 Every method runs on the model's thread. Only a layer-wise load, or a check of the weights, makes it wait.
 """
 
+import time
+
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 from vllm.v1.kv_cache_interface import KVCacheConfig
@@ -16,6 +18,7 @@ from kvpool.device import open_device
 from kvpool.errors import KVPoolError, UnsupportedError
 from kvpool.layout import allocations
 from kvpool.log import Log
+from kvpool.records import Recorder
 from kvpool.stats import Stats
 from kvpool.store import Client, DirectStore, Role, open_store
 from kvpool.transfer import Report, Transfers
@@ -60,6 +63,7 @@ class Worker:
             replicas=max(share.replicas for share in self._shares),
         )
         self.store = open_store(client)
+        self._recorder = Recorder(self.store)
         checks = [share.check for share in self._shares if share.check]
         scanned = [check.narrowed.section for check in checks if isinstance(self.store, DirectStore)]
         self._device = open_device([*(share.section for share in self._shares), *scanned])
@@ -98,6 +102,8 @@ class Worker:
             self._abandon_step(jobs.step - 1)
         self._step, self._step_is_open = jobs, True
         self._monitor.begin_step(jobs.step, jobs.model_check)
+        if jobs.record and self._rank == 0:
+            self._recorder.tend(jobs.record, time.monotonic())
         for hold in jobs.holds:
             self.transfers.hold(hold)
         for released in jobs.releases:

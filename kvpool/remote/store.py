@@ -145,6 +145,10 @@ class RemoteStore(Store):
         down = f"The {self.backend.name} store is unavailable: {self.link.problem}"
         return replace(info, warnings=(*info.warnings, down))
 
+    @property
+    def moves_objects(self) -> bool:
+        return self.backend.moves_objects
+
     def status(self) -> dict[str, Any]:
         return self.link.call("status", self.backend.status)
 

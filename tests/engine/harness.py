@@ -80,9 +80,14 @@ def _path(model):
 
 
 class Engine(Process):
-    """vLLM's `LLM`. With `wait=False` it starts in the background, until `ready()`."""
+    """vLLM's `LLM`. With `wait=False` it starts in the background, until `ready()`.
 
-    def __init__(self, model="llama", *, env=None, netns=None, import_env=None, wait=True, **arguments):
+    `prepare` is called in the engine's process before the `LLM` is made.
+    """
+
+    def __init__(
+        self, model="llama", *, env=None, netns=None, import_env=None, prepare=None, wait=True, **arguments
+    ):
         arguments = DEFAULTS | {"model": _path(model), "disable_log_stats": False} | arguments
         env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"} | (env or {})
         if arguments.get("async_scheduling"):
@@ -90,6 +95,8 @@ class Engine(Process):
         super().__init__(env, netns, import_env)
 
         def start(child):
+            if prepare:
+                prepare()
             child.engine = Driver(arguments)
             child.idle = child.engine.step_if_busy
 

@@ -7,6 +7,7 @@ from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorMetadata, 
 from kvpool.connector.encoder.lifecycle import HoldEntry
 from kvpool.connector.messages import AdapterUse, ModelCheck, ModelReport
 from kvpool.keys import Stem
+from kvpool.namespace import Namespace
 from kvpool.transfer import Report
 
 
@@ -33,6 +34,8 @@ class EncoderJobs(ECConnectorMetadata):
     holds: list[HoldEntry] = field(default_factory=list)
     saves: list[SaveEntry] = field(default_factory=list)
     model_check: ModelCheck | None = None
+    record: Namespace | None = None
+    """For the first rank to record in the pool, where the scheduler's client cannot."""
 
 
 @dataclass

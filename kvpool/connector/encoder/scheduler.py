@@ -170,6 +170,7 @@ class Scheduler:
             jobs.loads.pop(identifier, None)  # Its request was preempted, and nothing would free it again.
         self._stats.count("hits", len(jobs.loads))
         jobs.releases, jobs.holds = self.lifecycle.take_jobs()
+        jobs.record = self._recorder.take_for_a_rank()
         return jobs
 
     def heard(self, reports: EncoderReports) -> None:

@@ -5,6 +5,7 @@ device, so that a slow store never keeps device memory. The two lanes' threads t
 reports back through a deque. A hold's tensor is a receiving thread's until the report, and read-only after.
 """
 
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ from kvpool.connector.encoder.messages import EncoderJobs, EncoderReports, SaveE
 from kvpool.connector.model_monitor import ModelMonitor
 from kvpool.errors import KVPoolError, StoreError
 from kvpool.log import Log
+from kvpool.records import Recorder
 from kvpool.stats import Stats
 from kvpool.store import Client, open_store
 from kvpool.transfer import Report
@@ -62,6 +64,7 @@ class Worker:
             replicas=parallel.tensor_parallel_size,
         )
         self.store = open_store(client)
+        self._recorder = Recorder(self.store)
         self._stream = self._module.Stream()
         """For copies off the device, which on the default stream could hold up the model's kernels."""
         self._copying = Lane("encoder-copy", 1)
@@ -78,6 +81,8 @@ class Worker:
 
     def begin_step(self, jobs: EncoderJobs) -> None:
         self.monitor.begin_step(jobs.step, jobs.model_check)
+        if jobs.record and self.rank == 0:
+            self._recorder.tend(jobs.record, time.monotonic())
 
     def load(self, jobs: EncoderJobs, cache: EncoderCache) -> None:
         for identifier, hold in jobs.loads.items():

@@ -1,0 +1,65 @@
+"""Real engines whose scheduler cannot move objects, as with Mooncake's `ascend` protocol.
+
+The scheduler has the very client that it has on Ascend. Those of the ranks run over TCP.
+"""
+
+import re
+
+import pytest
+
+from tests.encoder.instances import Instance, ec_connector
+from tests.encoder.models import about, image
+from tests.engine.harness import Engine, check, connector, prompt, saved, wait_until
+from tests.ops.commands import config_file, kvpool
+from tests.stores.servers import Master, StorageNode
+
+pytestmark = pytest.mark.engine
+
+
+def over_tcp():
+    from kvpool_mooncake import options
+
+    setup_arguments = options.setup_arguments
+
+    def with_tcp(*arguments):
+        setup = setup_arguments(*arguments)
+        return setup | {"protocol": "tcp"} if setup["protocol"] == "ascend" else setup
+
+    options.setup_arguments = with_tcp
+
+
+@pytest.fixture
+def master(isolated):
+    with Master() as master, StorageNode(master, "64MB"):
+        yield master
+
+
+def settings(master, **section):
+    mooncake = master.section | {"protocol": "ascend"} | section
+    return {"backend": "mooncake", "mooncake": mooncake, "staging_memory": "16MiB"}
+
+
+def wait_for_record(engine, master, directory):
+    namespace = re.search(r"kvpool.* namespace (\w+)[:,]", engine.log)[1]
+    file = config_file(directory, **settings(master, protocol="tcp"))
+    wait_until(lambda: namespace in kvpool("explain", "-c", file).out, "the engine's record")
+
+
+@pytest.mark.parametrize("transfer", ["staged", "direct"])
+def test_a_rank_records_the_kv_namespace_and_warns_of_a_twin(master, tmp_path, transfer):
+    config = connector(**settings(master, transfer=transfer))
+    with Engine(kv_transfer_config=config, prepare=over_tcp) as engine:
+        tokens = saved(engine, prompt(200))
+        check(engine.generate(tokens), 192, tokens)
+        wait_for_record(engine, master, tmp_path)
+        assert engine.metric("vllm:kvpool_store_errors") == 0
+    with Engine(kv_transfer_config=config, prepare=over_tcp, block_size=32) as twin:
+        check(twin.generate(tokens), 0, tokens)
+        wait_until(lambda: "block_size is 32 here and 16 there" in twin.log, "the warning")
+
+
+def test_a_rank_records_the_encoders_namespace(master, tmp_path):
+    with Instance(ec_connector("ec_both", **settings(master)), prepare=over_tcp) as instance:
+        instance.check(about(image(1)), encoded=1)
+        wait_for_record(instance, master, tmp_path)
+        assert instance.count("store_errors") == 0
