@@ -45,9 +45,8 @@ def wait_for_record(engine, master, directory):
     wait_until(lambda: namespace in kvpool("explain", "-c", file).out, "the engine's record")
 
 
-@pytest.mark.parametrize("transfer", ["staged", "direct"])
-def test_a_rank_records_the_kv_namespace_and_warns_of_a_twin(master, tmp_path, transfer):
-    config = connector(**settings(master, transfer=transfer))
+def test_a_rank_records_the_kv_namespace_and_warns_of_a_twin(master, tmp_path):
+    config = connector(**settings(master))
     with Engine(kv_transfer_config=config, prepare=over_tcp) as engine:
         tokens = saved(engine, prompt(200))
         check(engine.generate(tokens), 192, tokens)
@@ -58,8 +57,12 @@ def test_a_rank_records_the_kv_namespace_and_warns_of_a_twin(master, tmp_path, t
         wait_until(lambda: "block_size is 32 here and 16 there" in twin.log, "the warning")
 
 
-def test_a_rank_records_the_encoders_namespace(master, tmp_path):
-    with Instance(ec_connector("ec_both", **settings(master)), prepare=over_tcp) as instance:
-        instance.check(about(image(1)), encoded=1)
+def test_a_rank_records_the_encoders_namespace_and_reads_its_manifests(master, tmp_path):
+    config, picture = ec_connector("ec_both", **settings(master)), about(image(1))
+    with Instance(config, prepare=over_tcp, tensor_parallel_size=2) as instance:
+        instance.check(picture, encoded=1)
         wait_for_record(instance, master, tmp_path)
-        assert instance.count("store_errors") == 0
+        instance.drain()
+        instance.reset()
+        instance.check(picture, encoded=0)
+        assert (instance.count("hits"), instance.count("store_errors")) == (1, 0)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorMetadata, ECConnectorWorkerMetadata
 
+from kvpool.connector.encoder.entries import Manifest
 from kvpool.connector.encoder.lifecycle import HoldEntry
 from kvpool.connector.messages import AdapterUse, ModelCheck, ModelReport
 from kvpool.keys import Stem
@@ -23,6 +24,15 @@ class SaveEntry:
     """The adapter that took part in the encoding, if one did."""
 
 
+@dataclass(frozen=True)
+class FindEntry:
+    """Read an entry's manifest for a scheduler whose client cannot move objects."""
+
+    id: int
+    stem: Stem
+    rows: int
+
+
 @dataclass
 class EncoderJobs(ECConnectorMetadata):
     """The jobs that start with one step, the same for every rank."""
@@ -32,6 +42,7 @@ class EncoderJobs(ECConnectorMetadata):
     """By identifier, the hold to copy into the engine's encoder cache. Loads come before releases."""
     releases: list[int] = field(default_factory=list)
     holds: list[HoldEntry] = field(default_factory=list)
+    finds: list[FindEntry] = field(default_factory=list)
     saves: list[SaveEntry] = field(default_factory=list)
     model_check: ModelCheck | None = None
     record: Namespace | None = None
@@ -42,6 +53,10 @@ class EncoderJobs(ECConnectorMetadata):
 class EncoderReports(ECConnectorWorkerMetadata):
     by_rank: list[tuple[int, Report]]
     models: list[ModelReport]
+    manifests: dict[int, Manifest] = field(default_factory=dict)
+    """By job, what the first rank has found."""
 
     def aggregate(self, other: "EncoderReports") -> "EncoderReports":
-        return EncoderReports(self.by_rank + other.by_rank, self.models + other.models)
+        return EncoderReports(
+            self.by_rank + other.by_rank, self.models + other.models, self.manifests | other.manifests
+        )

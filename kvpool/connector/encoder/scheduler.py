@@ -22,7 +22,7 @@ from kvpool.connector.encoder import entries
 from kvpool.connector.encoder.engine import encoder_namespace, encoder_ranks
 from kvpool.connector.encoder.items import Item, Tracked
 from kvpool.connector.encoder.lifecycle import ENDS, Claim, Lifecycle, State, Transfer
-from kvpool.connector.encoder.messages import EncoderJobs, EncoderReports, SaveEntry
+from kvpool.connector.encoder.messages import EncoderJobs, EncoderReports, FindEntry, SaveEntry
 from kvpool.connector.engine_caches import EngineCaches
 from kvpool.connector.greeting import check_one_pool
 from kvpool.connector.ledger import Ledger
@@ -72,6 +72,7 @@ class Scheduler:
         self._admitted: Tracked | None = None
         self._steps = 0
         self._jobs = EncoderJobs()
+        self._manifests: dict[int, entries.Manifest] = {}
         self._saving: set[Stem] = set()
         self._has_deferred_for_doubt = False
         info = self.store.info()
@@ -174,6 +175,7 @@ class Scheduler:
         return jobs
 
     def heard(self, reports: EncoderReports) -> None:
+        self._manifests |= reports.manifests
         for rank, report in reports.by_rank:
             self.ledger.record(rank, report)
         self.model.on_reports(reports.models)
@@ -307,14 +309,31 @@ class Scheduler:
 
     def _find(self, transfer: Transfer) -> None:
         """On a lookup thread."""
-        manifest, failed = None, True
+        answer = partial(self._looked_up, transfer, None, failed=True)
         try:
-            if transfer.state is State.WAITING:
-                manifest, failed = entries.find(self.store, transfer.stem, transfer.rows), False
+            if transfer.state is not State.WAITING:
+                return
+            if self.store.moves_objects:
+                manifest = entries.find(self.store, transfer.stem, transfer.rows)
+                answer = partial(self._looked_up, transfer, manifest)
+            elif any(self.store.exists([entries.manifest_key(transfer.stem)])):
+                answer = partial(self._ask_a_rank, transfer)
+            else:
+                answer = partial(self._looked_up, transfer, None)
         except StoreError as error:
             self._stats.count("failures", label="lookup")
             log.fault("A kvpool lookup of an encoding failed: %s", error)
         finally:
-            self._results.append(
-                lambda: self.lifecycle.looked_up(transfer, manifest, time.monotonic(), failed)
-            )
+            self._results.append(answer)
+
+    def _looked_up(self, transfer: Transfer, manifest: entries.Manifest | None, failed: bool = False) -> None:
+        self.lifecycle.looked_up(transfer, manifest, time.monotonic(), failed)
+
+    def _ask_a_rank(self, transfer: Transfer) -> None:
+        job = self.ledger.open(partial(self._rank_answered, transfer))
+        self._jobs.finds.append(FindEntry(job, transfer.stem, transfer.rows))
+
+    def _rank_answered(self, transfer: Transfer, report: Report) -> None:
+        if not report.ok:
+            self._stats.count("failures", label="lookup")
+        self._looked_up(transfer, self._manifests.pop(report.job, None), failed=not report.ok)

@@ -21,7 +21,7 @@ from kvpool.config import Settings
 from kvpool.connector.encoder import entries
 from kvpool.connector.encoder.engine import worker_role
 from kvpool.connector.encoder.lifecycle import HoldEntry
-from kvpool.connector.encoder.messages import EncoderJobs, EncoderReports, SaveEntry
+from kvpool.connector.encoder.messages import EncoderJobs, EncoderReports, FindEntry, SaveEntry
 from kvpool.connector.model_monitor import ModelMonitor
 from kvpool.errors import KVPoolError, StoreError
 from kvpool.log import Log
@@ -73,6 +73,7 @@ class Worker:
         self.held: dict[int, _Held] = {}
         self._unsaved_bytes: dict[int, int] = {}
         self._reports: deque[Report] = deque()
+        self._manifests: dict[int, entries.Manifest] = {}
         self.monitor = ModelMonitor(config, rank, None, with_drafter=False)
 
     def watch(self, runner: Any) -> None:
@@ -83,6 +84,10 @@ class Worker:
         self.monitor.begin_step(jobs.step, jobs.model_check)
         if jobs.record and self.rank == 0:
             self._recorder.tend(jobs.record, time.monotonic())
+        for job in jobs.finds:
+            run = self._start(job.id)
+            run.spread(self._receiving, [partial(self._find, job)] if self.rank == 0 else [], 0)
+            run.end_step()
 
     def load(self, jobs: EncoderJobs, cache: EncoderCache) -> None:
         for identifier, hold in jobs.loads.items():
@@ -108,10 +113,13 @@ class Worker:
 
     def take_reports(self) -> EncoderReports | None:
         reports = [(self.rank, self._reports.popleft()) for _ in range(len(self._reports))]
+        found = {}
         for _, report in reports:
             self._unsaved_bytes.pop(report.job, None)
+            if manifest := self._manifests.pop(report.job, None):
+                found[report.job] = manifest
         models = self.monitor.take_reports()
-        return EncoderReports(reports, models) if reports or models else None
+        return EncoderReports(reports, models, found) if reports or models else None
 
     def close(self) -> None:
         """Gives the saves under way a short while to end."""
@@ -157,6 +165,10 @@ class Worker:
             return run.cancel("not_finite")
         batches = entries.write(self.store, job.stem, host)
         run.spread(self._sending, [partial(self._move, run, batches, "save")], job.id)
+
+    def _find(self, job: FindEntry) -> None:
+        if manifest := entries.find(self.store, job.stem, job.rows):
+            self._manifests[job.id] = manifest
 
     def _read(self, job: HoldEntry, held: _Held) -> None:
         tensor = entries.empty(job.manifest)
