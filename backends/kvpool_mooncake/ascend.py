@@ -1,4 +1,4 @@
-"""What Mooncake's `ascend` protocol asks of its client. The rules are those of vllm-ascend 0.35."""
+"""What Mooncake's `ascend` protocol asks of its client. The rules are vllm-ascend's."""
 
 import os
 import sys
@@ -13,6 +13,9 @@ ALIGNMENT = 2 * 2**20
 """HCCS registers only memory that starts on such a boundary. vllm-ascend allocates the KV cache so."""
 MAX_REGIONS = 256
 """HCCL's limit. The staging memory takes one."""
+GIVE_UP_SECONDS = 55.0
+"""A transfer that fails sooner was ended by the link, which drops that peer. After 60 s Mooncake only stops
+waiting for it."""
 ENGINE_MODULE = "vllm_ascend.distributed.kv_transfer.utils.mooncake_transfer_engine"
 
 Span = tuple[int, int]
@@ -42,8 +45,14 @@ def process_engine() -> Any:
 def borrow(holder: Any, address: str) -> dict[str, Any]:
     """The arguments of Mooncake's `setup` that make a store client use the process's engine."""
     engine = holder.get_transfer_engine(address, device_name=None)
-    host = holder.initialization_args[0]
+    # Another connector may have made the engine on another address, which only newer holders record.
+    host = getattr(holder, "initialization_args", [address])[0]
     return {"engine": engine.get_engine(), "local_hostname": f"{host}:{engine.get_rpc_port()}"}
+
+
+def can_disconnect(holder: Any) -> bool:
+    """Whether the shared engine can be cut off from its peers. Mooncake 0.3.13's Ascend build cannot."""
+    return all(hasattr(each, "disconnect_all_peers") for each in (holder, holder.transfer_engine))
 
 
 def regions(spans: Sequence[Span]) -> list[Span]:

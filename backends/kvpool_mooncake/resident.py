@@ -51,6 +51,8 @@ class ResidentClient:
         self._enter_device()
         if self._holder:
             setup = setup | ascend.borrow(self._holder, setup["local_hostname"])
+            if not ascend.can_disconnect(self._holder):
+                patience = ascend.GIVE_UP_SECONDS
         with self._lock:
             self._session = session = Session(setup, placement, patience)
             try:
@@ -75,10 +77,12 @@ class ResidentClient:
                 self._register_cache(self._session)
 
     def settle(self) -> None:
-        """Returns once no transfer can touch memory any more."""
+        """Returns once no transfer can touch memory any more, and raises if it cannot make sure of that."""
         if session := self._session:
             session.drain()
             if session.tainted and self._holder:
+                if not ascend.can_disconnect(self._holder):
+                    raise StoreError("a transfer may still be under way, and this Mooncake cannot end it")
                 self._enter_device()
                 self._holder.disconnect_all_peers()  # The engine outlives the client, and so would its queue.
                 session.tainted = False

@@ -57,9 +57,16 @@ _NO_EFFECT = {
     "a layer-wise load starts from bytes already in host memory": (
         "layerwise_prefetch_layers",
         "layerwise_max_transfer_blocks",
+        "layerwise_max_transfer_bytes",
+        "h2d_stagger_us",
         "layerwise_independent_layers",
     ),
-    "it tunes MemCache": ("store_lease_ttl_ms", "coalesce_prefix_reads", "shared_pool_prefetch"),
+    "it tunes MemCache": (
+        "store_lease_ttl_ms",
+        "coalesce_prefix_reads",
+        "shared_pool_prefetch",
+        "memcache_dp_init_barrier",
+    ),
     "kvpool registers its own memory": ("register_buffer", "custom_mem_pool"),
     "kvpool does not use this feature of Mooncake": (
         "enable_group_semantics",
