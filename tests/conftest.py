@@ -16,6 +16,18 @@ import pytest
 SYS_PIDFD_OPEN = 434  # conda's Python has no `os.pidfd_open`.
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    """Keeps the Ascend tests on one worker. Each further one would import both releases again."""
+    from xdist.scheduler import LoadFileScheduling
+
+    class AscendTogether(LoadFileScheduling):
+        def _split_scope(self, nodeid):
+            return "tests/ascend" if nodeid.startswith("tests/ascend/") else super()._split_scope(nodeid)
+
+    return AscendTogether(config, log) if config.getvalue("dist") == "loadfile" else None
+
+
 def servers_in(directory):
     """The ids of the processes that listen on a Unix socket under `directory`."""
     found = set()

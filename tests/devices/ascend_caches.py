@@ -1,8 +1,8 @@
 """One layer's cache as vllm-ascend 0.35 hands it to `register_kv_caches`, but full of noise.
 
-Each is a tuple of strided views over one int8 allocation. test_ascend_wheels.py holds these builders to the
-ones in the published wheel. `pages` is the number of kernel blocks to a scheduler block, `tokens` the length
-of a kernel block, and `padding` the unused bytes after each.
+Each is a tuple of strided views over one int8 allocation. tests/ascend/test_cache_shapes.py holds these
+builders to those of vllm-ascend. `pages` is the number of kernel blocks to a scheduler block, `tokens` the
+length of a kernel block, and `padding` the unused bytes after each.
 """
 
 from math import prod

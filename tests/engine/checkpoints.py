@@ -7,15 +7,12 @@ import functools
 import hashlib
 import importlib.metadata
 import json
-import os
 import shutil
 import tempfile
 from pathlib import Path
 
 from tests.engine.process import Process
-
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kvpool-tests"
-"""What the tests keep between runs."""
+from tests.support.cache import CACHE
 
 VOCABULARY = 1024
 SPECIAL_TOKENS = ["<pad>", "<s>", "</s>", "<image>"]

@@ -22,8 +22,8 @@ import cloudpickle
 CLONE_NEWNET = 0x40000000
 
 PRELOADED = [
-    "torchcpu.worker",  # First: it patches functions that the others bind by name.
-    "torchcpu.attention",
+    # The platform comes first: it patches functions that the others bind by name.
+    *os.environ.get("PLATFORM_MODULES", "torchcpu.worker torchcpu.attention").split(),
     "vllm.entrypoints.llm",
     "vllm.entrypoints.cli.serve",
     "vllm.model_executor.layers.quantization.online.base",

@@ -6,6 +6,7 @@ There is no NPU here. The Ascend tests record what is asked of a real Mooncake, 
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,7 +15,7 @@ import pytest
 from kvpool.errors import ConfigError, StoreError, UnsupportedError
 from kvpool.store import Role
 from kvpool.testing import eventually, make_keys
-from kvpool_mooncake import ascend, resident
+from kvpool_mooncake import ascend, resident, session
 from kvpool_mooncake.session import TRANSFER_FAILED, Session
 from tests.stores.conftest import works
 from tests.stores.servers import Master, StorageNode
@@ -132,7 +133,7 @@ def test_pages_are_held_for_as_long_as_a_write_can_arrive(connect, ending):
         store, pages = connect(master=master, timeout=0.5), Pages(size=2**16)
         store.register([pages.span])
         eventually(lambda: store.put_pages(pages.keys, *pages.pieces) == 0)
-        session = store.backend.resident._session
+        client = store.backend.resident._session
         node.freeze()
         loading = thread.submit(store.get_pages, pages.keys, *pages.pieces)
         try:
@@ -147,9 +148,9 @@ def test_pages_are_held_for_as_long_as_a_write_can_arrive(connect, ending):
         eventually(lambda: store.exists(pages.keys))
         assert not pages.bytes.any()
         if ending == "kill":
-            assert store.backend.resident._session is not session
+            assert store.backend.resident._session is not client
             with pytest.raises(ConnectionError, match="closed"):  # Mooncake itself would crash.
-                session.exists(["name"])
+                client.exists(["name"])
         else:
             eventually(lambda: pages.come_back(store))
         store.close()
@@ -160,12 +161,17 @@ class ProcessEngine:
 
     def __init__(self):
         self.engine, self.registered, self.disconnects = None, [], 0
+        self.can_disconnect = True
 
     def get_transfer_engine(self, hostname, device_name):
         from mooncake.engine import TransferEngine
 
+        class WithDisconnect(TransferEngine):
+            disconnect_all_peers = None
+
         if self.engine is None:
-            self.engine, self.initialization_args = TransferEngine(), (hostname, device_name)
+            self.engine = self.transfer_engine = (WithDisconnect if self.can_disconnect else TransferEngine)()
+            self.initialization_args = hostname, device_name
             assert self.engine.initialize(hostname, "P2PHANDSHAKE", "tcp", "") == 0
         return self.engine
 
@@ -218,6 +224,22 @@ def test_on_ascend_the_processes_engine_is_shared_and_regions_start_on_2_mib(npu
     store.backend.resident._session.tainted = True
     store.backend.disconnect()
     assert npu.holder.disconnects == 1 and pages.come_back(store)
+
+
+@pytest.mark.parametrize("seconds", [10, 60])
+def test_an_engine_that_cannot_disconnect_relies_on_the_link_until_mooncake_stops_waiting(
+    npu, monkeypatch, seconds
+):
+    npu.holder.can_disconnect = False
+    store = npu.connect()
+    client, clock = store.backend.resident._session, iter([0, seconds])
+    with monkeypatch.context() as patch, suppress(ConnectionError):
+        patch.setattr(session, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+        patch.setattr(client, "_client", SimpleNamespace(batch_get_into=lambda *_: [TRANSFER_FAILED]))
+        client.get(["name"], [0], [1])
+    with pytest.raises(StoreError, match="cannot end it") if seconds == 60 else nullcontext():
+        store.backend.disconnect()
+    assert npu.holder.disconnects == 0
 
 
 def test_staged_transfers_on_ascend_leave_the_engines_one_registration_to_other_connectors(npu):

@@ -5,20 +5,21 @@ import os
 import tempfile
 from pathlib import Path
 
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kvpool-tests"
+
 
 def cached_directory(name, fill):
     """Returns the directory called `name`, which `fill(directory)` makes on first use.
 
     Processes that ask at the same time wait for one of them, and none ever sees it half made.
     """
-    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kvpool-tests")
-    root.mkdir(parents=True, exist_ok=True)
-    with open(root / f"{name}.lock", "w") as lock:
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with open(CACHE / f"{name}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (root / name).exists():
-            with tempfile.TemporaryDirectory(dir=root) as scratch:
+        if not (CACHE / name).exists():
+            with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
                 draft = Path(scratch, name)
                 draft.mkdir()
                 fill(draft)
-                draft.rename(root / name)
-    return root / name
+                draft.rename(CACHE / name)
+    return CACHE / name
