@@ -155,7 +155,7 @@ class Pool:
             "sections": digest(shapes),
         }
         self.namespace = Namespace(facts, model)
-        device = open_device([section])
+        device = open_device([section], self.settings.device, self.store)
         self._cleanup.callback(device.close)
         if isinstance(self.store, DirectStore):
             self.store.register(allocations([section]))

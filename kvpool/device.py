@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,8 +10,19 @@ import torch
 from numpy.typing import NDArray
 
 from kvpool import plugins
+from kvpool.config.settings import DeviceSettings
 from kvpool.layout import SKIP, Section
-from kvpool.store import Arena
+from kvpool.store import Arena, Store
+
+_opening: ContextVar[DeviceSettings | None] = ContextVar("device settings", default=None)
+
+
+def settings_in_effect() -> DeviceSettings:
+    """The `device` settings for the plug-in that `open_device` is constructing, and otherwise the defaults.
+
+    They are no argument of the constructor, so they reach a base class through any plug-in's constructor.
+    """
+    return _opening.get() or DeviceSettings.parse({})
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +80,9 @@ class Device(ABC):
     def attach(self, arena: Arena) -> None:  # noqa: B027
         """Starts to prepare an arena for fast copies. Copies work without it, and attach what they meet."""
 
+    def prove_store(self, store: Store) -> None:  # noqa: B027
+        """Tries the copies on the store's own memory, at start-up, while nothing else uses the cache."""
+
     def close(self) -> None:  # noqa: B027
         """Lets go of streams, buffers and pinned memory. Harmless to repeat."""
 
@@ -91,6 +106,23 @@ def device_class(kind: str) -> type[Device]:
     return TorchDevice
 
 
-def open_device(sections: Sequence[Section]) -> Device:
-    """Opens the device on which these sections lie."""
-    return device_class(sections[0].device.type)(sections)
+def open_device(
+    sections: Sequence[Section], settings: DeviceSettings | None = None, store: Store | None = None
+) -> Device:
+    """Opens the device on which these sections lie.
+
+    Nothing else may use the cache meanwhile: an accelerator tries its copies on a few blocks, and restores
+    them. Given the `store`, it tries them on the store's memory too.
+    """
+    token = _opening.set(settings)
+    try:
+        device = device_class(sections[0].device.type)(sections)
+    finally:
+        _opening.reset(token)
+    try:
+        if store is not None:
+            device.prove_store(store)
+    except BaseException:
+        device.close()
+        raise
+    return device

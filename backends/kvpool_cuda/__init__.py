@@ -10,19 +10,25 @@ from numpy.typing import NDArray
 
 from kvpool.accelerator import AcceleratorDevice, Slot
 from kvpool.accelerator.waves import Ints
+from kvpool.device import settings_in_effect
 from kvpool.layout import Section
-from kvpool_cuda.driver import Driver
+from kvpool.log import Log
+from kvpool_cuda.driver import CudaDriver
 from kvpool_cuda.kernel import TritonRepacker
+
+log = Log(__name__)
 
 
 class CudaDevice(AcceleratorDevice):
+    """Repacks with a Triton kernel, and crosses the link with plain asynchronous copies."""
+
     repacker = TritonRepacker
     direct_bytes = 512 << 10  # The kernel costs so little that only long runs are better off without it.
     stream_priority = -1  # The kernel is brief, and the link idles while it waits behind the model's.
 
     def __init__(self, sections: Sequence[Section], module: Any = None) -> None:
-        self._driver = None if torch.version.hip else Driver()
-        self.batched = self._driver is not None and self._driver.has_batches
+        self._driver = None if torch.version.hip else CudaDriver()
+        self.batched = self._may_batch(sections[0].device)
         self._model_thread = threading.current_thread()
         super().__init__(sections, module)
 
@@ -44,3 +50,13 @@ class CudaDevice(AcceleratorDevice):
         self.module.mem_get_info(self.device)
         if self._driver and threading.current_thread() is not self._model_thread:
             self._driver.ignore_captures()
+
+    def _may_batch(self, device: torch.device) -> bool:
+        """Batches are used only on request: some drivers fault on them, and CUDA never recovers from that."""
+        settings = settings_in_effect()
+        if not (settings.batch and self._driver and self._driver.has_batches):
+            return False
+        if settings.pin and not self._driver.takes_host_pointers(device.index):
+            log.warning("This GPU maps pinned memory at other addresses, on which batched copies fault.")
+            return False
+        return True

@@ -8,6 +8,9 @@ from numpy.typing import NDArray
 
 from kvpool.errors import KVPoolError
 
+MAX_BATCH = 256
+"""The most copies in one call. Drivers are reported to crash on batches of thousands."""
+_HOST_POINTERS = 91  # CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM
 _IN_STREAM_ORDER = 1  # CU_MEMCPY_SRC_ACCESS_ORDER_STREAM
 _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
@@ -18,7 +21,9 @@ class _Attributes(ctypes.Structure):
     _fields_ = (("source_order", c_uint), ("hints", c_int * 4), ("flags", c_uint))
 
 
-class Driver:
+class CudaDriver:
+    """The driver's library, called through ctypes."""
+
     def __init__(self, library: str = "libcuda.so.1") -> None:
         self._library = ctypes.CDLL(library)
         # Drivers have this symbol from CUDA 12.8 on. CUDA 13 adds a _v2 and keeps this one as it was.
@@ -31,6 +36,13 @@ class Driver:
     def has_batches(self) -> bool:
         return self._copy is not None
 
+    def takes_host_pointers(self, index: int) -> bool:
+        """Whether the device with this index reaches registered memory at the host's own addresses."""
+        device, answer = c_int(), c_int()
+        failed = self._library.cuDeviceGet(byref(device), index)
+        failed = failed or self._library.cuDeviceGetAttribute(byref(answer), _HOST_POINTERS, device)
+        return not failed and bool(answer.value)
+
     def ignore_captures(self) -> None:
         """Otherwise this thread's waits and pinning would break a graph that another thread is capturing."""
         status = self._library.cuThreadExchangeStreamCaptureMode(byref(c_int(_RELAXED)))
@@ -40,17 +52,20 @@ class Driver:
         self, targets: NDArray[np.int64], sources: NDArray[np.int64], sizes: NDArray[np.int64], stream: int
     ) -> None:
         assert self._copy is not None
-        arrays = [np.ascontiguousarray(array, np.int64) for array in (targets, sources, sizes)]
-        status = self._copy(
-            *(array.ctypes.data for array in arrays),
-            len(sizes),
-            byref(_Attributes(_IN_STREAM_ORDER)),
-            byref(c_size_t(0)),  # these attributes hold from the first copy on
-            1,
-            byref(c_size_t()),  # receives the index of a copy that fails
-            stream,
-        )
-        _check("cuMemcpyBatchAsync", status)
+        for first in range(0, len(sizes), MAX_BATCH):
+            arrays = [
+                np.ascontiguousarray(a[first:][:MAX_BATCH], np.int64) for a in (targets, sources, sizes)
+            ]
+            status = self._copy(
+                *(array.ctypes.data for array in arrays),
+                len(arrays[0]),
+                byref(_Attributes(_IN_STREAM_ORDER)),
+                byref(c_size_t(0)),  # these attributes hold from the first copy on
+                1,
+                byref(c_size_t()),  # receives the index of a copy that fails
+                stream,
+            )
+            _check("cuMemcpyBatchAsync", status)
 
 
 def _check(call: str, status: int) -> None:

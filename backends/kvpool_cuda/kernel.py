@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from kvpool.accelerator import Repacker, Slot, Wave, alignment
+from kvpool.accelerator.repack import WHOLE_OBJECTS
 from kvpool.accelerator.waves import Ints
 from kvpool.layout import SKIP, Section
 
@@ -51,7 +52,10 @@ def repack(  # type: ignore[no-untyped-def]
 
 
 class TritonRepacker(Repacker):
-    stretch = 1 << 40  # whole objects, for the fewest and longest copies
+    """Repacks a wave in one launch of `repack`."""
+
+    description = "the Triton kernel"
+    stretch = WHOLE_OBJECTS
 
     def __init__(self, section: Section) -> None:
         self.section = section

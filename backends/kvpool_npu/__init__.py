@@ -14,20 +14,21 @@ from kvpool.accelerator.waves import Ints
 from kvpool.errors import UnsupportedError
 from kvpool.layout import Section
 from kvpool.store import Arena
-from kvpool_npu import private_format
-
-MAX_BATCH = 2047
-"""The most copies in one call that vllm-ascend itself trusts the driver with."""
-_TO_DEVICE, _TO_HOST = 0, 1
+from kvpool_npu import operators, private_format
+from kvpool_npu.transpose import TransposingRepacker
 
 
 class NpuDevice(AcceleratorDevice):
     """vllm-ascend's operators are private, and missing from some builds. Without them it is only slower."""
 
+    repacker = TransposingRepacker
+    slot_bytes = 64 << 20  # A store's batch is then one wave, however badly a model's chunks divide it.
+    direct_bytes = 16 << 10  # Repacking costs a copy per page as well, or else several operators per layer.
+
     def __init__(self, sections: Sequence[Section], module: Any = None) -> None:
         with suppress(ImportError):
             import_module("vllm_ascend.vllm_ascend_C")  # registers the operators
-        self.batched = hasattr(torch.ops._C_ascend, "swap_blocks_batch")
+        self.batched = operators.has_batches()
         super().__init__(sections, module)
 
     def attach(self, arena: Arena) -> None:
@@ -40,7 +41,7 @@ class NpuDevice(AcceleratorDevice):
 
     def pin(self, memory: NDArray[np.uint8]) -> None:
         if not hasattr(torch.ops._C_ascend, "supports_eccpu_offload"):
-            raise UnsupportedError("vllm-ascend's compiled operators are not installed")
+            raise UnsupportedError("this vllm-ascend has no compiled operator for pinning")
         if not torch.ops._C_ascend.supports_eccpu_offload():
             raise UnsupportedError("this CANN release cannot pin shared memory")
         torch.ops._C_ascend.register_pinned_host_mmap(torch.from_numpy(memory))
@@ -49,11 +50,7 @@ class NpuDevice(AcceleratorDevice):
         torch.ops._C_ascend.unregister_pinned_host_mmap(torch.from_numpy(memory))
 
     def copy_batch(self, slot: Slot, targets: Ints, sources: Ints, sizes: Ints, to_device: bool) -> None:
-        for first in range(0, len(sizes), MAX_BATCH):
-            columns = (
-                torch.from_numpy(column[first : first + MAX_BATCH]) for column in (sources, targets, sizes)
-            )
-            torch.ops._C_ascend.swap_blocks_batch(*columns, _TO_DEVICE if to_device else _TO_HOST)
+        operators.copy_batch(targets, sources, sizes, operators.TO_DEVICE if to_device else operators.TO_HOST)
 
     @staticmethod
     def read_private_format(tensor: torch.Tensor) -> Iterator[torch.Tensor] | None:

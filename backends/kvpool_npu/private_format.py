@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import torch
+
+from kvpool_npu import operators
 
 PLAIN_FORMATS = {0, 1, 2, 30}
 """NCHW, NHWC, ND and NCDHW, as CANN numbers them. Their bytes lie as the tensor's strides say."""
 PIECE_BYTES = 2**22
-_WITHIN_DEVICE = 2
 
 
 def is_private(tensor: torch.Tensor) -> bool:
@@ -25,7 +27,6 @@ def raw_pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     buffer = torch.empty(min(PIECE_BYTES, storage.nbytes()), dtype=torch.uint8, device=tensor.device)
     for start in range(0, storage.nbytes(), PIECE_BYTES):
         size = min(PIECE_BYTES, storage.nbytes() - start)
-        copy = storage.data_ptr() + start, buffer.data_ptr(), size
-        columns = (torch.tensor([value], dtype=torch.int64, device="cpu") for value in copy)
-        torch.ops._C_ascend.swap_blocks_batch(*columns, _WITHIN_DEVICE)
+        targets, sources, sizes = np.array([[buffer.data_ptr()], [storage.data_ptr() + start], [size]])
+        operators.copy_batch(targets, sources, sizes, operators.ON_DEVICE)
         yield buffer[:size]

@@ -1,44 +1,40 @@
 """Copies between an accelerator's KV cache and host memory, on torch's streams and events.
 
-The model's thread only records fences. A thread that copies waits for its fence, then borrows slots from its
-direction's pool, one for each wave in flight. A slot has its own stream, so one wave is repacked while
-another crosses the link, saves never queue ahead of loads, and nothing waits for the whole device.
+The model's thread only records fences. A thread that copies waits for its fence, and then runs the copy on
+the pipeline, by the path that start-up has proven for its section.
 """
 
 import threading
 from abc import abstractmethod
-from collections import deque
 from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
-from queue import Empty, SimpleQueue
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvpool.accelerator.pinning import Pins
+from kvpool.accelerator.access import BOUNCED, ArenaAccess
+from kvpool.accelerator.dma import DmaQueue
+from kvpool.accelerator.paths import PathChooser, describe
+from kvpool.accelerator.pinning import ArenaPinner
+from kvpool.accelerator.pipeline import WavePipeline
+from kvpool.accelerator.proof import LEAST_OBJECT, spare_loan
 from kvpool.accelerator.repack import Repacker
 from kvpool.accelerator.slot import Slot
-from kvpool.accelerator.waves import MAX_ITEMS, Ints, PageRuns, Runs, Wave, waves
-from kvpool.device import Copy, Device
+from kvpool.accelerator.waves import MAX_ITEMS, Ints
+from kvpool.config import format_size
+from kvpool.device import Copy, Device, settings_in_effect
 from kvpool.errors import KVPoolError
 from kvpool.layout import Section
 from kvpool.log import Log
-from kvpool.store import Arena
+from kvpool.store import Arena, Store
 
 log = Log(__name__)
 
 
-@dataclass(eq=False)
-class _Flight:
-    slot: Slot
-    unbounce: Runs | None = None
-    """What is still to be copied from the bounce buffer into the arena, once the stream is done."""
-
-
 class AcceleratorDevice(Device):
+    """The copy path of a device that torch has streams and events for. It proves each path before its use."""
+
     slot_bytes = 32 << 20
     """One slot keeps the link busy while Python refills the other, so it must take longer than that."""
     slots_per_direction = 2
@@ -48,34 +44,26 @@ class AcceleratorDevice(Device):
     direct_bytes = 64 << 10
     """Where a section's runs are this long on average, batched DMA takes them straight from the cache."""
     repacker: type[Repacker] = Repacker
+    """The plug-in's own repacker, which `device.kernel` turns off."""
     batched = False
-    """Whether the plug-in has a `copy_batch`. It is tried once at start-up, and not used if that fails."""
+    """Whether the plug-in has a `copy_batch`. After start-up: whether that is in use."""
 
     def __init__(self, sections: Sequence[Section], module: Any = None) -> None:
         """`module` has the device's streams and events, as `torch.cuda` does."""
         super().__init__(sections)
         self.device = sections[0].device
         self.module = module or torch.get_device_module(self.device)
+        self._settings = settings_in_effect()
         self._thread = threading.local()
         self._lock = threading.Lock()  # guards the three below
-        self._pins: dict[Arena, Pins] = {}
+        self._arenas: dict[Arena, ArenaAccess] = {}
         self._serving = self._closed = False
-        layers = [(section, layer) for section in sections for layer in section.layers]
-        self._room = max(self.slot_bytes, *(s.blocks_per_object * layer.block_bytes for s, layer in layers))
-        items = max(MAX_ITEMS, *(section.blocks_per_object for section in sections))
-        words = 4 * items + 16 * sum(len(layer.regions) for _, layer in layers)
-        slots = [
-            Slot(self.module, self.device, self._room, words, self.stream_priority)
-            for _ in range(2 * self.slots_per_direction)
-        ]
+        self._enter()
+        self._queues = [DmaQueue(self.module)]
+        self._pipeline = WavePipeline(self._make_slots(), self._queues[0])
         # The allocator may have handed us memory that work queued on the model's stream still uses.
-        self.wait(self._record())
-        self.batched = self.batched and self._batches_work(slots[0])
-        self._direct = {s: PageRuns.of(s, self.direct_bytes) if self.batched else None for s in sections}
-        self._repackers = {s: self._warm_repacker(s, slots[0]) for s in sections if self._direct[s] is None}
-        self._free: dict[bool, SimpleQueue[Slot | None]] = {False: SimpleQueue(), True: SimpleQueue()}
-        for index, slot in enumerate(slots):
-            self._free[index % 2 == 0].put(slot)
+        self._wait_for_model()
+        self._choose_paths()
 
     @abstractmethod
     def pin(self, memory: NDArray[np.uint8]) -> None:
@@ -92,9 +80,12 @@ class AcceleratorDevice(Device):
         """Called once in each thread that uses the device, before it does."""
         self.module.set_device(self.device)
 
+    def free_memory(self) -> int | None:
+        """The device's free bytes, or None if it cannot tell."""
+        return int(self.module.mem_get_info(self.device)[0]) if hasattr(self.module, "mem_get_info") else None
+
     def fence(self) -> object:
-        if not self._serving:
-            self._begin_pinning()
+        self._begin_pinning()
         return self._record()
 
     def wait(self, fence: Any) -> None:
@@ -110,64 +101,75 @@ class AcceleratorDevice(Device):
 
     def attach(self, arena: Arena) -> None:
         if arena.memory.size:
-            self._pins_of(arena)
+            self._access_to(arena)
 
     def settle(self, arena: Arena) -> float:
-        """Waits for an arena to be pinned, and returns the share of it that is."""
+        """Pins an arena without pauses, and returns the share of it that is pinned."""
         self._begin_pinning()
-        pins = self._pins_of(arena)
-        pins.settled.wait()
-        return float(np.diff(pins.borders)[pins.pinned].sum() / arena.memory.size)
+        pinner = self._access_to(arena).pinner
+        pinner.pin_now(range(len(pinner.pinned)))
+        return pinner.pinned_bytes / arena.memory.size
+
+    def prove_store(self, store: Store) -> None:
+        """Whatever this cannot prove, the first copy in each direction does, as it does for a new arena."""
+        chooser, arena = PathChooser(self._pipeline, self._wait_for_model), None
+        for section, path in self._paths.items():
+            with spare_loan(store, section.object_bytes, section.shards) as loan:
+                if loan:
+                    chooser.prove_chunk(loan, self._access_to(arena := loan.arena), section, path)
+        if arena is None:
+            with spare_loan(store, LEAST_OBJECT, 1) as loan:
+                if loan:
+                    chooser.prove_link(loan, self._access_to(arena := loan.arena))
+        later = "" if arena else " The store is down or full, so the first copies will prove its memory."
+        log.info("kvpool has proven its copy path on %s: %s.%s", self.device, self.describe(arena), later)
+
+    def describe(self, arena: Arena | None = None) -> str:
+        """The path that copies take at present, in words."""
+        repacking = " and ".join(dict.fromkeys(map(describe, self._paths.values())))
+        if arena is None:
+            return f"{repacking}, {self._queues[0].description}"
+        access = self._access_to(arena)
+        if access.queue is None or not access.pinner.pinned.any():
+            return f"{repacking}, {self._queues[0].description} through {BOUNCED}"
+        return f"{repacking}, {access.queue.description} on pinned memory"
 
     def close(self) -> None:
         with self._lock:
             if self._closed:
                 return
             self._closed = True
-            pins = list(self._pins.values())
-        for free in self._free.values():
-            for _ in range(self.slots_per_direction):
-                free.get()
-            free.put(None)
-        for arena_pins in pins:
-            arena_pins.stop()
+            arenas = list(self._arenas.values())
+        self._pipeline.close()
+        for access in arenas:
+            access.pinner.stop()
 
-    def _batches_work(self, slot: Slot) -> bool:
-        """A driver can export the call and still refuse it, as in some virtual machines."""
-        size, bounce = np.array([64]), slot.bounce.numpy()
-        bounce[:128] = np.arange(128)
-        host, device = np.array([slot.bounce.data_ptr()]), np.array([slot.staging.data_ptr()])
-        try:
-            for targets, sources, to_device in (device, host, True), (host + size, device, False):
-                with self.module.stream(slot.stream):
-                    self.copy_batch(slot, targets, sources, size, to_device)
-                slot.drain()
-            if not np.array_equal(bounce[:64], bounce[64:128]):
-                raise KVPoolError("the bytes did not arrive")
-        except Exception as error:
-            log.warning(
-                "Batched copies do not work here (%s). kvpool uses single ones, which are slower.", error
-            )
-            return False
-        return True
+    def _make_slots(self) -> list[Slot]:
+        count, size, free = 2 * self.slots_per_direction, self.slot_bytes, self.free_memory()
+        if free is not None and free < self._settings.keep_free + 2 * count * size:
+            size //= 8
+            message = "The device has only %s free, so kvpool stages %s at a time, which is slower."
+            log.warning(message, format_size(free), format_size(size))
+        layers = [(section, layer) for section in self.sections for layer in section.layers]
+        room = max(size, *(s.shards * s.blocks_per_object * layer.block_bytes for s, layer in layers))
+        items = max(MAX_ITEMS, *(section.blocks_per_object for section in self.sections))
+        words = 4 * items + 16 * sum(len(layer.regions) for _, layer in layers)
+        return [Slot(self.module, self.device, room, words, self.stream_priority) for _ in range(count)]
 
-    def _warm_repacker(self, section: Section, slot: Slot) -> Repacker:
-        def warm(kind: type[Repacker]) -> Repacker:
-            repacker = kind(section)
-            try:
-                with self.module.stream(slot.stream):
-                    repacker.warm_up(slot)
-            finally:
-                slot.drain()
-            return repacker
+    def _choose_paths(self) -> None:
+        settings, chooser = self._settings, PathChooser(self._pipeline, self._wait_for_model)
+        if settings.batch and not self.batched:
+            log.warning("device.batch is set, but this driver has no batched copies that kvpool can use.")
+        batches = DmaQueue(self.module, self.copy_batch)
+        self.batched = self.batched and settings.batch is not False and chooser.batches_work(batches)
+        if self.batched:
+            self._queues.insert(0, batches)
+            self._pipeline.queue = batches
+        repacker = self.repacker if settings.kernel else None
+        self._paths = {each: chooser.choose(each, self.direct_bytes, repacker) for each in self.sections}
 
-        try:
-            return warm(self.repacker)
-        except Exception as error:
-            if self.repacker is Repacker:
-                raise
-            log.warning("kvpool could not build its copy kernel (%s). Plain torch copies are slower.", error)
-            return warm(Repacker)
+    def _wait_for_model(self) -> None:
+        self.wait(self._record())
 
     def _record(self) -> object:
         event = self.module.Event(blocking=True)
@@ -180,107 +182,33 @@ class AcceleratorDevice(Device):
             self._thread.entered = True
 
     def _begin_pinning(self) -> None:
-        """Pinning would break graph capture, so it waits until the engine serves requests."""
-        with self._lock:
-            self._serving = True
-            for pins in self._pins.values():
-                pins.begin()
+        """Pinning in the background could break graph capture, so it waits until the engine serves."""
+        if not self._serving:
+            with self._lock:
+                self._serving = True
+                for access in self._arenas.values():
+                    access.pinner.begin()
 
-    def _pins_of(self, arena: Arena) -> Pins:
+    def _access_to(self, arena: Arena) -> ArenaAccess:
         with self._lock:
             if self._closed:
                 raise KVPoolError("The device is closed.")
-            if arena not in self._pins:
-                self._pins[arena] = pins = Pins(arena, self, lambda: self._forget(arena))
-                arena.on_close(pins.stop)
+            if arena not in self._arenas:
+                pinner = ArenaPinner(arena, self, self._settings, lambda: self._forget(arena))
+                self._arenas[arena] = ArenaAccess(arena, pinner, self._queues)
+                arena.on_close(pinner.stop)
                 if self._serving:
-                    pins.begin()
-            return self._pins[arena]
+                    pinner.begin()
+            return self._arenas[arena]
 
     def _forget(self, arena: Arena) -> None:
         with self._lock:
-            self._pins.pop(arena, None)
+            self._arenas.pop(arena, None)
 
-    @torch.inference_mode()
     def _copy(self, copy: Copy, after: object, to_device: bool) -> None:
         self._enter()
-        if not self._serving:
-            self._begin_pinning()
+        self._begin_pinning()
         # On the host, not in a stream: a copy that waits for a forward pass must not keep a slot from others.
         self.wait(after)
-        flights: deque[_Flight] = deque()
-        repacker = self._repackers.get(copy.section)
-        try:
-            for wave in waves(copy, self._room, repacker.stretch if repacker else self._room):
-                pins = self._pins_of(copy.arena)
-                flights.append(_Flight(self._borrow(flights, copy.arena, to_device)))
-                self._launch(flights[-1], wave, copy.arena, pins, to_device)
-        finally:
-            with ExitStack() as landings:  # lands every one, even if some raise
-                for flight in reversed(flights):
-                    landings.callback(self._land, flight, copy.arena, to_device)
-
-    def _borrow(self, flights: deque[_Flight], arena: Arena, to_device: bool) -> Slot:
-        """Blocks only while this thread holds no slot, so threads cannot wait for each other in a ring."""
-        while True:
-            try:
-                slot = self._free[to_device].get(block=not flights)
-            except Empty:
-                self._land(flights.popleft(), arena, to_device)
-                continue
-            if slot is None:
-                self._free[to_device].put(None)
-                raise KVPoolError("The device is closed.")
-            return slot
-
-    def _launch(self, flight: _Flight, wave: Wave, arena: Arena, pins: Pins, to_device: bool) -> None:
-        slot, direct = flight.slot, self._direct[wave.section]
-        runs = wave.direct_runs(direct) if direct else wave.staged_runs(slot.staging.data_ptr()).merged()
-        runs = runs.cut(pins.borders)
-        pinned = pins.pinned[pins.borders.searchsorted(runs.host, "right") - 1]
-        bounced = None if pinned.all() else runs.where(~pinned)
-        if bounced and to_device:
-            _bounce(bounced, slot, arena, to_device)
-        with self.module.stream(slot.stream):
-            # The table goes first. Behind the wave, it could wait for the other slot's wave as well.
-            repack = None if direct else self._repackers[wave.section].prepare(slot, wave, to_device)
-            if repack and not to_device:
-                repack()
-            self._cross(runs, pinned, slot, arena, to_device)
-            if repack and to_device:
-                repack()
-        if not to_device:
-            flight.unbounce = bounced
-
-    def _cross(
-        self, runs: Runs, pinned: NDArray[np.bool_], slot: Slot, arena: Arena, to_device: bool
-    ) -> None:
-        """Queues the DMA, with the bounce buffer standing in for whatever is not pinned."""
-        if self.batched:
-            host = np.where(pinned, runs.host, slot.bounce.data_ptr() + runs.staged)
-            targets, sources = (runs.device, host) if to_device else (host, runs.device)
-            slot.arguments = targets, sources, runs.size
-            self.copy_batch(slot, targets, sources, runs.size, to_device)
-            return
-        memory = torch.from_numpy(arena.memory)
-        columns = runs.staged, runs.host - arena.address, runs.size, pinned
-        for staged, start, size, is_pinned in zip(*(column.tolist() for column in columns), strict=True):
-            near = slot.staging[staged : staged + size]
-            far = memory[start : start + size] if is_pinned else slot.bounce[staged : staged + size]
-            target, source = (near, far) if to_device else (far, near)
-            target.copy_(source, non_blocking=True)
-
-    def _land(self, flight: _Flight, arena: Arena, to_device: bool) -> None:
-        try:
-            flight.slot.drain()
-            if flight.unbounce:
-                _bounce(flight.unbounce, flight.slot, arena, to_device)
-        finally:
-            self._free[to_device].put(flight.slot)
-
-
-def _bounce(runs: Runs, slot: Slot, arena: Arena, to_device: bool) -> None:
-    bounce = slot.bounce.numpy()
-    for staged, start, size in np.stack([runs.staged, runs.host - arena.address, runs.size], 1).tolist():
-        near, far = bounce[staged : staged + size], arena.memory[start : start + size]
-        np.copyto(*((near, far) if to_device else (far, near)))
+        if copy.arena.memory.size:
+            self._pipeline.run(copy, self._paths[copy.section], self._access_to(copy.arena), to_device)

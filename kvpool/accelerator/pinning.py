@@ -1,96 +1,196 @@
 """Pins an arena in pieces, so that the device can reach it by DMA.
 
-One thread per arena makes every driver call: it pins piece after piece, sleeps, and unpins when told to stop.
-Transfer threads only read which pieces are pinned. A piece stays pinned until `stop`, which is called when no
-copy can be using it.
+One thread per arena makes every driver call, so an error that the driver remembers per thread never reaches
+the model's. Other threads read which pieces are pinned, and ask for the ones that they use; the condition
+guards those requests. A piece stays pinned until `stop`, which is called when no copy can be using it.
 """
 
 import mmap
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kvpool.config import format_size
+from kvpool.config.settings import DeviceSettings
 from kvpool.log import Log
 from kvpool.store import Arena
 
 log = Log(__name__)
 
+# Pinning holds the driver's lock, without which the model cannot launch kernels.
+SHARE_FOR_USED = 0.10
+"""The most of the time that goes to pinning pieces that copies have used."""
+SHARE_FOR_UNUSED = 0.02
+"""The same, for the rest of the arena."""
+LONGEST_PAUSE = 5.0
+"""Seconds. One call that was held up must not put off the others for minutes."""
+_MOST_PER_PIECE = 4 << 20
+"""Device memory that went beyond this while one piece was pinned is the engine's doing, not a page table."""
 
-class Driver(Protocol):
+
+class PinningDriver(Protocol):
+    """What `ArenaPinner` needs of a device."""
+
     piece_bytes: int
 
     def enter_thread(self) -> None: ...
+    def free_memory(self) -> int | None: ...
     def pin(self, memory: NDArray[np.uint8]) -> None: ...
     def unpin(self, memory: NDArray[np.uint8]) -> None: ...
 
 
-class Pins:
-    def __init__(self, arena: Arena, driver: Driver, on_stop: Callable[[], object]) -> None:
-        self._memory, self._address, self._driver, self._on_stop = (
-            arena.memory,
-            arena.address,
-            driver,
-            on_stop,
-        )
+class ArenaPinner:
+    """Pins the pieces that copies use first, and the rest slowly, within the limits of the settings."""
+
+    def __init__(
+        self, arena: Arena, driver: PinningDriver, settings: DeviceSettings, on_stop: Callable[[], object]
+    ) -> None:
+        self._memory, self._address = arena.memory, arena.address
+        self._driver, self._settings, self._on_stop = driver, settings, on_stop
         # Drivers pin whole pages. The arena's ragged ends, if it has any, make two pieces that stay unpinned.
         first = -(-arena.address // mmap.PAGESIZE) * mmap.PAGESIZE
         last = max(first, (arena.address + arena.memory.size) // mmap.PAGESIZE * mmap.PAGESIZE)
         self.borders = np.array([0, *range(first, last, driver.piece_bytes), last, 2**63 - 1], np.int64)
         self.pinned = np.zeros(len(self.borders) - 1, np.bool_)
         """Per piece. Piece `i` lies between borders `i` and `i + 1`."""
-        self.settled = threading.Event()
-        """Set once every piece is pinned, or pinning has failed."""
-        self._begin, self._stop = threading.Event(), threading.Event()
+        self._changed = threading.Condition()
+        self._pending: dict[int, None] = dict.fromkeys(range(1, len(self.pinned) - 1) if settings.pin else ())
+        self._used: dict[int, None] = {}
+        """The pending pieces that copies have used, in the order of their first use."""
+        self._waiters = 0
+        self._begun = self._stopping = False
+        self._ended = not self._pending
+        self._device_bytes = 0
         self._thread = threading.Thread(target=self._run, name="kvpool-pin", daemon=True)
         self._thread.start()
 
+    @property
+    def pinned_bytes(self) -> int:
+        return int(np.diff(self.borders)[self.pinned].sum())
+
+    def piece_of(self, addresses: NDArray[np.int64]) -> NDArray[np.int64]:
+        return self.borders.searchsorted(addresses, "right") - 1
+
     def begin(self) -> None:
-        self._begin.set()
+        """Lets pinning go on in the background. Until then, only what somebody waits for is pinned."""
+        with self._changed:
+            self._begun = True
+            self._changed.notify_all()
+
+    def note_use(self, pieces: Iterable[int]) -> None:
+        """Moves these pieces ahead of those that no copy has used."""
+        with self._changed:
+            if new := [piece for piece in pieces if piece in self._pending and piece not in self._used]:
+                self._used.update(dict.fromkeys(new))
+                self._changed.notify_all()
+
+    def pin_now(self, pieces: Iterable[int]) -> None:
+        """Pins these pieces without pauses. Returns once they are pinned, or pinning has ended."""
+        with self._changed:
+            self.note_use(pieces)
+            self._waiters += 1
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._ended or (self._pending and not self._used))
+            self._waiters -= 1
+
+    def give_up(self) -> None:
+        """Pins nothing more."""
+        with self._changed:
+            self._pending.clear()
+            self._used.clear()
+            self._changed.notify_all()
 
     def stop(self) -> None:
         """Returns once nothing is pinned. Harmless to repeat."""
-        self._stop.set()
-        self._begin.set()
+        with self._changed:
+            self._stopping = True
+            self.give_up()
         self._thread.join()
         self._memory = np.empty(0, np.uint8)
         self._on_stop()
 
     def _run(self) -> None:
-        self._begin.wait()
-        try:
-            self._pin_all()
-        except Exception as error:
-            log.fault(
-                "Pinned only %d of %d MiB of the pool (%s). The rest goes through a bounce buffer, which is "
-                "slower. Raise the locked-memory limit (ulimit -l), or make the pool smaller.",
-                np.diff(self.borders)[self.pinned].sum() >> 20,
-                self._memory.size >> 20,
-                error,
-            )
-        self.settled.set()
-        self._stop.wait()
-        for piece in np.flatnonzero(self.pinned):
+        if not self._ended:
+            self._pin_and_report()
+        with self._changed:
+            self._ended = True
+            self.give_up()
+            self._changed.wait_for(lambda: self._stopping)
+        for piece in np.flatnonzero(self.pinned).tolist():
             self.pinned[piece] = False
             try:
-                self._driver.unpin(self._piece(int(piece)))
+                self._driver.unpin(self._piece(piece))
             except Exception as error:
                 log.fault("Could not unpin a piece of the pool: %s", error)
 
-    def _pin_all(self) -> None:
-        self._driver.enter_thread()
-        pause = 0.0
-        for piece in range(1, len(self.pinned) - 1):
-            if self._stop.wait(pause):
-                return
-            started = time.monotonic()
+    def _pin_and_report(self) -> None:
+        try:
+            obstacle = self._pin_all()
+        except Exception as error:
+            obstacle = (
+                f"The driver refused more ({error}). Raise the locked-memory limit (ulimit -l), "
+                "or make the pool smaller."
+            )
+        sizes = format_size(self.pinned_bytes), format_size(self._memory.size)
+        if obstacle:
+            message = "kvpool has pinned only %s of the pool's %s, and copies the rest more slowly. %s"
+            log.warning(message, *sizes, obstacle)
+        elif not self._stopping:
+            message = "kvpool has finished pinning: %s of the pool's %s, for %s of device memory."
+            log.info(message, *sizes, format_size(self._device_bytes))
+
+    def _pin_all(self) -> str | None:
+        """Pins piece after piece. Returns the reason, if a limit stopped it."""
+        began = ended = 0.0
+        while (piece := self._next_piece(began, ended)) is not None:
+            if not began:
+                self._driver.enter_thread()
+            began = time.monotonic()
+            free = self._driver.free_memory()
+            if obstacle := self._obstacle(free):
+                return obstacle
             self._driver.pin(self._piece(piece))
             self.pinned[piece] = True
-            # Pinning holds the driver's lock, without which the model cannot launch kernels.
-            pause = 3 * (time.monotonic() - started)
+            if free is not None:
+                self._device_bytes += min(max(free - (self._driver.free_memory() or 0), 0), _MOST_PER_PIECE)
+            ended = time.monotonic()
+            with self._changed:
+                self._pending.pop(piece, None)
+                self._used.pop(piece, None)
+                self._changed.notify_all()
+        return None
+
+    def _next_piece(self, began: float, ended: float) -> int | None:
+        """Pauses after the call that took from `began` to `ended`. Returns None if no piece is left."""
+        with self._changed:
+            while self._pending:
+                piece = next(iter(self._used or self._pending))
+                if self._used and self._waiters:
+                    return piece
+                share = SHARE_FOR_USED if self._used else SHARE_FOR_UNUSED
+                pause = min(began + (ended - began) / share, ended + LONGEST_PAUSE) - time.monotonic()
+                if self._begun and pause <= 0:
+                    return piece
+                self._changed.wait(pause if self._begun else None)
+            return None
+
+    def _obstacle(self, free: int | None) -> str | None:
+        """Why no more may be pinned. The device keeps page tables for pinned memory in its own memory."""
+        if free is not None and free < self._settings.keep_free + _MOST_PER_PIECE:
+            return (
+                f"The device has {format_size(free)} free, and device.keep_free is "
+                f"{format_size(self._settings.keep_free)}. Lower the engine's --gpu-memory-utilization."
+            )
+        if self._device_bytes >= self._settings.page_table_memory:
+            return (
+                f"Pinning has taken {format_size(self._device_bytes)} of device memory. Raise "
+                "device.page_table_memory, and lower the engine's --gpu-memory-utilization to match."
+            )
+        return None
 
     def _piece(self, index: int) -> NDArray[np.uint8]:
         return self._memory[self.borders[index] - self._address : self.borders[index + 1] - self._address]

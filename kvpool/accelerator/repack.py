@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, partial
+from itertools import product
 from math import gcd
 
 import numpy as np
@@ -10,6 +11,9 @@ import torch
 from kvpool.accelerator.slot import Slot
 from kvpool.accelerator.waves import Wave
 from kvpool.layout import Region, Section
+
+WHOLE_OBJECTS = 1 << 40
+"""A `Repacker.stretch` that gives the fewest and longest copies."""
 
 
 def alignment(section: Section, region: Region) -> int:
@@ -27,8 +31,17 @@ class Repacker:
     view. That is slow, and writing such a copy back would undo what the model wrote meanwhile.
     """
 
+    description = "torch indexing"
+    """What the log calls it."""
     stretch = 512 << 10
     """How much of each object a wave should take. Every layer costs calls here, so it takes few layers."""
+    whole_chunks = False
+    """Whether each wave must have all shards of its chunks, side by side."""
+
+    @classmethod
+    def fits(cls, section: Section) -> bool:
+        """Whether this repacker is meant for the section's layout."""
+        return True
 
     def __init__(self, section: Section) -> None:
         self.section = section
@@ -67,6 +80,35 @@ class Repacker:
                     cells.cache.index_copy_(0, in_cache, staging.index_select(0, in_staging))
                 else:
                     staging.index_copy_(0, in_staging, cells.cache.index_select(0, in_cache))
+
+
+class SlicingRepacker(Repacker):
+    """Copies each block of each region by itself. It is the slowest way, and needs only `Tensor.copy_`."""
+
+    description = "one torch copy per block"
+    stretch = WHOLE_OBJECTS
+
+    def __init__(self, section: Section) -> None:
+        self.section = section
+
+    def warm_up(self, slot: Slot) -> None:
+        pass
+
+    def prepare(self, slot: Slot, wave: Wave, to_cache: bool) -> Callable[[], None]:
+        return partial(self._copy_blocks, slot, wave, to_cache)
+
+    def _copy_blocks(self, slot: Slot, wave: Wave, to_cache: bool) -> None:
+        edges = self.section.layer_offsets
+        items = np.stack([wave.block, wave.shard, wave.staged, wave.column], axis=1).tolist()
+        for index, (block, shard, staged, column) in product(wave.layers, items):
+            layer = self.section.layers[index]
+            start = staged + edges[index] - edges[wave.layers.start] + column * layer.block_bytes
+            for region in layer.regions:
+                in_cache = region.view[block, :, shard]
+                strides = in_cache.shape[1] * region.pitch, region.pitch, 1
+                in_staging = slot.staging[start + region.offset :].as_strided(in_cache.shape, strides)
+                target, source = (in_cache, in_staging) if to_cache else (in_staging, in_cache)
+                target.copy_(source)
 
 
 class _Cells:

@@ -1,5 +1,6 @@
 """A stream with the buffers that only it uses. One thread holds a slot at a time."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,8 @@ from numpy.typing import NDArray
 
 
 class Slot:
+    """A stream, a staging buffer on the device, and a pinned bounce buffer of the same size."""
+
     def __init__(self, module: Any, device: torch.device, size: int, table_words: int, priority: int) -> None:
         pin = device.type != "cpu"
         self.stream = module.Stream(device, priority=priority)
@@ -19,6 +22,11 @@ class Slot:
         self.arguments: object = None
         """Whatever a queued call may still read."""
 
+    @cached_property
+    def scratch(self) -> torch.Tensor:
+        """A second buffer on the device. A repacker that needs it asks for it first in its warm-up."""
+        return torch.empty_like(self.staging)
+
     def upload(self, words: NDArray[np.int64]) -> torch.Tensor:
         """Queues a copy of a flat table to the device. There is room for one between calls of `drain`.
 
@@ -27,6 +35,10 @@ class Slot:
         host, device = self._host_table[: len(words)], self._table[: len(words)]
         host.numpy()[:] = words
         return device.copy_(host, non_blocking=True)
+
+    def keep(self, *arguments: object) -> None:
+        """Keeps the arguments of a queued call alive until the next `drain`."""
+        self.arguments = self.arguments, arguments
 
     def drain(self) -> None:
         """Sleeps until the stream is empty. `stream.synchronize()` would spin."""

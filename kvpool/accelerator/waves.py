@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvpool.device import Copy
-from kvpool.layout import SKIP, Section
+from kvpool.layout import SKIP, Layer, Section
 
 Ints = NDArray[np.int64]
 
@@ -71,20 +71,29 @@ class Wave:
     whole: bool
     """No block is skipped."""
 
-    def staged_runs(self, staging: int) -> Runs:
-        """Between the arena and a staging buffer at this address."""
+    def staged_runs(self, staging: int, with_skipped: bool = False) -> Runs:
+        """The runs between the arena and a staging buffer at this address.
+
+        An object is one run if none of its blocks is skipped, or if `with_skipped` lets those travel too.
+        """
         edges = np.array(self.section.layer_offsets[self.layers.start : self.layers.stop + 1])
         edges -= edges[0]
         per_object = self.section.blocks_per_object
-        if self.whole:
-            staged = self.staged[::per_object]
-            return Runs(staging + staged, staged, self.host[::per_object], np.full(len(staged), edges[-1]))
+        _, first, blocks = np.unique(self.staged, return_index=True, return_counts=True)
+        entire = (blocks == per_object) | with_skipped
+        staged = self.staged[first[entire]]
+        objects = Runs(staging + staged, staged, self.host[first[entire]], np.full(len(staged), edges[-1]))
+        if entire.all():
+            return objects
         size = np.diff(edges) // per_object
         within = edges[:-1] + self.column[:, None] * size
-        return self._runs(staging + self.staged[:, None] + within, within, size)
+        parts = self._runs(staging + self.staged[:, None] + within, within, size)
+        parts = parts.where(np.repeat(~entire, blocks * len(size)))
+        runs = Runs(*(np.concatenate(pair) for pair in zip(objects, parts, strict=True)))
+        return runs.where(runs.staged.argsort())
 
     def direct_runs(self, pages: "PageRuns") -> Runs:
-        """Between the arena and the cache itself."""
+        """The runs between the arena and the cache itself."""
         rows = pages.table[pages.first[self.layers.start] : pages.first[self.layers.stop]]
         address, block_stride, shard_stride, offset, column_stride, size = rows.T
         within = offset - self.section.layer_offsets[self.layers.start] + self.column[:, None] * column_stride
@@ -105,44 +114,73 @@ class PageRuns(NamedTuple):
 
     @classmethod
     def of(cls, section: Section, min_mean: int) -> "PageRuns | None":
-        """None if the runs are shorter than this on average."""
-        table: list[tuple[int, ...]] = []
+        """The section's runs, or None if they are shorter than `min_mean` bytes on average."""
+        table: list[_PageRun] = []
         first = [0]
         for layer, start in zip(section.layers, section.layer_offsets, strict=False):
-            for region in layer.regions:
-                _, pages, _, rows, width = region.view.shape
-                block_stride, page_stride, shard_stride, row_stride, _ = region.view.stride()
-                step = rows if row_stride == region.pitch == width else 1
-                for page in range(pages):
-                    for row in range(0, rows, step):
-                        address = region.view.data_ptr() + page * page_stride + row * row_stride
-                        offset = start + region.offset + (page * rows + row) * region.pitch
-                        table.append(
-                            (address, block_stride, shard_stride, offset, layer.block_bytes, step * width)
-                        )
+            for run in _runs_of(layer, start):
+                if len(table) > first[-1] and table[-1].is_followed_by(run):
+                    table[-1] = table[-1]._replace(size=table[-1].size + run.size)
+                else:
+                    table.append(run)
             if len(table) * min_mean * section.blocks_per_object > section.object_bytes:
                 return None
             first.append(len(table))
         return cls(np.array(table, np.int64), first)
 
 
-def waves(copy: Copy, room: int, stretch: int) -> Iterator[Wave]:
-    """`room` is the size of a staging buffer, and holds at least any one layer of an object.
+class _PageRun(NamedTuple):
+    """A row of `PageRuns.table`: a run of block 0 and shard 0, with the steps to those of the others."""
 
-    A wave takes up to `stretch` bytes of each object, and more if that leaves room.
+    address: int
+    block_stride: int
+    shard_stride: int
+    offset: int
+    column_stride: int
+    size: int
+
+    def is_followed_by(self, other: "_PageRun") -> bool:
+        end = self._replace(address=self.address + self.size, offset=self.offset + self.size)
+        return other == end._replace(size=other.size)
+
+
+def _runs_of(layer: Layer, start: int) -> Iterator[_PageRun]:
+    for region in layer.regions:
+        _, pages, shards, rows, width = region.view.shape
+        block_stride, page_stride, shard_stride, row_stride, _ = region.view.stride()
+        step = rows if row_stride == region.pitch == width else 1
+        for page in range(pages):
+            for row in range(0, rows, step):
+                yield _PageRun(
+                    region.view.data_ptr() + page * page_stride + row * row_stride,
+                    block_stride,
+                    shard_stride if shards > 1 else 0,
+                    start + region.offset + (page * rows + row) * region.pitch,
+                    layer.block_bytes,
+                    step * width,
+                )
+
+
+def waves(copy: Copy, room: int, stretch: int, whole_chunks: bool = False) -> Iterator[Wave]:
+    """Cuts a copy into waves for a staging buffer of `room` bytes, which holds any one layer of a chunk.
+
+    A wave takes up to `stretch` bytes of each object, and more if that leaves room. With `whole_chunks`, all
+    shards of a chunk lie side by side in one wave, and a shard that is left out keeps its place.
     """
     section, edges = copy.section, copy.section.layer_offsets
-    chunks, shards = np.nonzero((copy.offsets >= 0) & (copy.blocks != SKIP).any(axis=1, keepdims=True))
-    stretch = min(room, max(stretch, room // max(1, len(chunks))))
+    wanted = (copy.offsets >= 0) & (copy.blocks != SKIP).any(axis=1, keepdims=True)
+    together = section.shards if whole_chunks else 1
+    chunks, shards = np.nonzero(wanted | wanted.any(axis=1, keepdims=True) if whole_chunks else wanted)
+    stretch = min(room // together, max(stretch, room // max(1, len(chunks))))
     start = copy.layers.start
     while start < copy.layers.stop:
         stop = min(copy.layers.stop, max(start + 1, bisect_right(edges, edges[start] + stretch) - 1))
         span = edges[stop] - edges[start]
-        count = max(1, min(room // span, MAX_ITEMS // section.blocks_per_object))
+        count = together * max(1, min(room // span, MAX_ITEMS // section.blocks_per_object) // together)
         for first in range(0, len(chunks), count):
             chunk, shard = chunks[first : first + count], shards[first : first + count]
             blocks = copy.blocks[chunk]
-            place, column = np.nonzero(blocks != SKIP)
+            place, column = np.nonzero((blocks != SKIP) & wanted[chunk, shard][:, None])
             host = copy.arena.address + edges[start] + copy.offsets[chunk, shard]
             yield Wave(
                 section,

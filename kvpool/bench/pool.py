@@ -20,6 +20,7 @@ from kvpool.config import Settings, format_size
 from kvpool.device import open_device
 from kvpool.errors import ConfigError, KVPoolError, StoreError
 from kvpool.keys import CHUNK_BYTES, make_stems
+from kvpool.layout import SKIP
 from kvpool.transfer import Chunks, Load, Save, Transfers
 
 WARM_UP_ROUNDS = 2
@@ -30,12 +31,16 @@ DIRECTIONS = ("save", "load")
 
 @dataclass(frozen=True)
 class Case:
+    """One prompt to measure."""
+
     shape: Shape
     block_tokens: int
     size: int
     """Bytes of KV in the prompt, at most."""
     rounds: int
     device: str = "cpu"
+    skipped: int = 0
+    """Leading blocks that a load leaves out, as it does when the engine's own cache has them."""
 
     def chunk(self, settings: Settings) -> tuple[int, int]:
         """Blocks in a chunk of one cache group, and bytes in a chunk of all groups."""
@@ -45,6 +50,8 @@ class Case:
     def check(self, settings: Settings) -> None:
         if self.size < (least := self.chunk(settings)[1]):
             raise ConfigError(f"--size must hold a chunk of {self.shape.description}: {format_size(least)}.")
+        if self.skipped >= (blocks := self.size // least * self.chunk(settings)[0]):
+            raise ConfigError(f"--skip-blocks must leave some of the prompt's {blocks} blocks to load.")
         if MEMORY_PER_BYTE * self.size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
             need = format_size(MEMORY_PER_BYTE * self.size)
             raise ConfigError(f"--size {format_size(self.size)} needs {need} of memory, more than there is.")
@@ -57,8 +64,9 @@ class Case:
 
 
 class _Sample(NamedTuple):
-    """Seconds."""
+    """The bytes of one transfer, and its times in seconds."""
 
+    size: int
     flat: float
     wall: float
     cpu: float
@@ -73,12 +81,15 @@ def measure(case: Case, target: Target) -> dict[str, Any]:
     size, used = chunks * chunk_bytes, shape.groups * chunks * per_object
     cache = shape.allocate(2 * used, case.block_tokens, case.device)
     sources, targets = np.random.default_rng(0).permutation(2 * used).reshape(2, shape.groups, chunks, -1)
+    loaded = targets.copy()
+    loaded.reshape(shape.groups, -1)[:, : case.skipped] = SKIP
+    sizes = {"save": size, "load": size * int((loaded != SKIP).sum()) // used}
     shares = shape.shares(cache, per_object)
-    baseline, flat_copies = _flat_copies(size, cache.device)
+    baseline, flat_copies = _flat_copies(sizes["save"], sizes["load"], cache[0].device)
     samples: dict[str, list[_Sample]] = {direction: [] for direction in DIRECTIONS}
 
     with (
-        closing(open_device([share.section for share in shares])) as device,
+        closing(open_device([share.section for share in shares], settings.device, store)) as device,
         closing(Transfers(store, device, shares, settings)) as transfers,
     ):
         arena = store.arena()
@@ -89,16 +100,20 @@ def measure(case: Case, target: Target) -> dict[str, Any]:
             if job == WARM_UP_ROUNDS + case.rounds - 1:
                 for layer in cache:
                     layer[targets.ravel()] = 0
-            for direction, blocks, flat_copy in zip(DIRECTIONS, (sources, targets), flat_copies, strict=True):
+            for direction, blocks, flat_copy in zip(DIRECTIONS, (sources, loaded), flat_copies, strict=True):
                 work = {group: Chunks(stems, table) for group, table in enumerate(blocks)}
                 device.wait(device.fence())
                 flat = _timed(flat_copy, None)[0]
                 kind = Save if direction == "save" else Load
                 times = _timed(partial(_transfer, transfers, kind(job, work), settings), server)
                 if job >= WARM_UP_ROUNDS:
-                    samples[direction].append(_Sample(flat, *times))
-    if not all(torch.equal(layer[sources.ravel()], layer[targets.ravel()]) for layer in cache):
-        raise KVPoolError("The bytes that were loaded differ from those that were saved.")
+                    samples[direction].append(_Sample(sizes[direction], flat, *times))
+        path = device.describe(arena) if isinstance(device, AcceleratorDevice) else None
+    for layer in cache:
+        wanted = layer[sources.ravel()]
+        wanted[np.flatnonzero(loaded == SKIP)] = 0
+        if not torch.equal(wanted, layer[targets.ravel()]):
+            raise KVPoolError("The bytes that were loaded differ from those that were saved.")
 
     def each(summary: Callable[[Sequence[float]], Any], figure: Callable[[_Sample], float]) -> dict[str, Any]:
         return {name: summary([round(figure(row), 4) for row in rows]) for name, rows in samples.items()}
@@ -110,13 +125,15 @@ def measure(case: Case, target: Target) -> dict[str, Any]:
         "tokens": chunks * per_object * case.block_tokens,
         "bytes": size,
         "rounds": case.rounds,
-        "device": f"{cache.device} ({type(device).__name__})",
+        "device": f"{cache[0].device} ({type(device).__name__})",
+        "skipped_blocks": case.skipped,
+        "path": path,
         "pinned_share": pinned,
         "baseline": baseline,
         f"ratio_to_{baseline}": each(median, lambda s: s.flat / s.wall),
         "spread": each(lambda ratios: [min(ratios), max(ratios)], lambda s: s.flat / s.wall),
-        "gb_per_second": each(median, lambda s: size / s.wall / 1e9),
-        "baseline_gb_per_second": each(median, lambda s: size / s.flat / 1e9),
+        "gb_per_second": each(median, lambda s: s.size / s.wall / 1e9),
+        "baseline_gb_per_second": each(median, lambda s: s.size / s.flat / 1e9),
         "cpu_seconds": each(median, lambda s: s.cpu),
         "server_cpu_seconds": each(median, lambda s: s.server_cpu) if server else None,
         "threads": {
@@ -137,14 +154,14 @@ def _transfer(transfers: Transfers, job: Save | Load, settings: Settings) -> Non
         raise StoreError("A transfer failed; the warning above says why. A smaller --size may fit the store.")
 
 
-def _flat_copies(size: int, device: torch.device) -> tuple[str, list[Callable[[], object]]]:
+def _flat_copies(size: int, loaded: int, device: torch.device) -> tuple[str, list[Callable[[], object]]]:
     """The name of the baseline, and its copy for saves and for loads: the same bytes, in one piece."""
     if device.type == "cpu":
         one, other = np.ones(size, np.uint8), np.ones(size, np.uint8)
-        return "memcpy", [lambda: np.copyto(one, other), lambda: np.copyto(other, one)]
+        return "memcpy", [lambda: np.copyto(one, other), lambda: np.copyto(other[:loaded], one[:loaded])]
     near = torch.ones(size, dtype=torch.uint8, device=device)
     far = torch.ones(size, dtype=torch.uint8, pin_memory=True)
-    return "pinned_copy", [lambda: far.copy_(near), lambda: near.copy_(far)]
+    return "pinned_copy", [lambda: far.copy_(near), lambda: near[:loaded].copy_(far[:loaded])]
 
 
 def _timed(call: Callable[[], object], server: int | None) -> tuple[float, float, float]:

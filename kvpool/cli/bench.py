@@ -13,10 +13,15 @@ def bench(
     file: ConfigFile = None,
     as_json: AsJson = False,
     shape: Annotated[
-        str, typer.Option(help="llama-8b, llama-8b-tp8, deepseek-v3, window-hybrid, or all.")
+        str,
+        typer.Option(
+            help="llama-8b, llama-8b-tp8, deepseek-v3, window-hybrid, or all of those. In vllm-ascend's "
+            "layout: ascend-llama-8b, ascend-qwen3-32b-tp8, ascend-deepseek-v3, or ascend for all three."
+        ),
     ] = "llama-8b",
     block_tokens: Annotated[
-        list[int] | None, typer.Option(min=1, help="Tokens per block. Repeat it for several. Default: 64.")
+        list[int] | None,
+        typer.Option(min=1, help="Tokens per block; repeatable. Default: 64, or 128 on Ascend."),
     ] = None,
     size: Annotated[
         str, typer.Option(help="KV in the prompt. The run needs six times as much memory.")
@@ -26,6 +31,9 @@ def bench(
     configured: Annotated[
         bool, typer.Option("--configured", help="Measure the configured store. This can evict its data.")
     ] = False,
+    skip_blocks: Annotated[
+        int, typer.Option(min=0, help="Leading blocks that each load leaves out, as after a partial hit.")
+    ] = 0,
 ) -> None:
     """Measure saves and loads through a private local pool, beside a flat copy of the same bytes."""
     settings = load_settings(file)
@@ -36,15 +44,17 @@ def bench(
     if find_spec("torch") is None:
         raise UnsupportedError("kvpool bench needs torch. Run it where the engine is installed.")
     from kvpool.bench.pool import Case, measure
-    from kvpool.bench.shapes import SHAPES
+    from kvpool.bench.shapes import ASCEND_SHAPES, SHAPES, Shape
     from kvpool.bench.stores import configured_store, private_pool
 
-    if shape not in (*SHAPES, "all"):
-        raise ConfigError(f"--shape must be {', '.join(SHAPES)} or all, not {shape!r}.")
+    choices: dict[str, list[Shape]] = {name: [each] for name, each in (SHAPES | ASCEND_SHAPES).items()}
+    choices |= {"ascend": [*ASCEND_SHAPES.values()], "all": [*SHAPES.values()]}
+    if shape not in choices:
+        raise ConfigError(f"--shape must be {', '.join([*choices][:-1])} or all, not {shape!r}.")
     cases = [
-        Case(SHAPES[name], tokens, prompt_bytes, rounds, device)
-        for name in (SHAPES if shape == "all" else [shape])
-        for tokens in block_tokens or [64]
+        Case(each, tokens, prompt_bytes, rounds, device, skip_blocks)
+        for each in choices[shape]
+        for tokens in block_tokens or [each.default_block_tokens]
     ]
     for case in cases:
         case.check(settings)
@@ -67,6 +77,8 @@ def _print(results: list[dict[str, Any]]) -> None:
         print(
             f"\n{result['shape']}, {result['block_tokens']}-token blocks, {result['tokens']:,} tokens, {size}"
         )
+        if result["path"]:
+            print(f"  by {result['path']}")
         for way, ratio in result[f"ratio_to_{baseline}"].items():
             low, high = result["spread"][way]
             server = result["server_cpu_seconds"]

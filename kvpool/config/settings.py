@@ -24,6 +24,20 @@ class EncoderSettings(Section):
     wait_timeout: Seconds = Field(5.0, description="How long a consumer waits for an encoder instance.")
 
 
+class DeviceSettings(Section):
+    """The copies between an accelerator's KV cache and host memory."""
+
+    batch: bool | None = Field(
+        None, description="Hand the driver many copies in one call. Unset: off on CUDA, on on Ascend."
+    )
+    pin: bool = Field(True, description="Pin the pool's memory. Off, every byte is copied once more.")
+    kernel: bool = Field(True, description="Repack with the plug-in's own code. Off, torch indexing does it.")
+    keep_free: Size = Field(2**29, description="Pinning stops when less device memory than this is free.")
+    page_table_memory: Size = Field(
+        2**28, description="Pinning stops when it has taken this much device memory on a rank."
+    )
+
+
 def _belongs_in(key: str) -> str:
     """The remedy for a store's key that stands outside its section, as `memory` or `local.memory`."""
     named, _, name = key.rpartition(".")
@@ -71,6 +85,7 @@ class Settings(Section):
         0.5, gt=0, le=1, description="No save starts while saves hold this share of the engine's blocks."
     )
     threads: Annotated[Count, Field(le=64)] = Field(2, description="Transfer threads per rank and direction.")
+    device: DeviceSettings = DeviceSettings.parse({})
     encoder: EncoderSettings = EncoderSettings.parse({})
 
     _given: dict[str, Any] = PrivateAttr(default_factory=dict)

@@ -66,7 +66,8 @@ class Worker:
         self._recorder = Recorder(self.store)
         checks = [share.check for share in self._shares if share.check]
         scanned = [check.narrowed.section for check in checks if isinstance(self.store, DirectStore)]
-        self._device = open_device([*(share.section for share in self._shares), *scanned])
+        copied = [*(share.section for share in self._shares), *scanned]
+        self._device = open_device(copied, settings.device, self.store)
         if not checks and self._rank == 0:
             log.info("This cache's pages are packed, so kvpool cannot scan them for NaN and infinity.")
         self.transfers = Transfers(self.store, self._device, self._shares, settings, stats)

@@ -66,7 +66,7 @@ class World(ExitStack):
             self._patch(module, "time", clock)
         self._patch(kvpool.connector.scheduler, "Lane", self._lane)
         self._patch(kvpool.transfer.transfers, "Lane", self._lane)
-        self._patch(kvpool.connector.worker, "open_device", lambda s: Device(s, self, self._streams[-1]))
+        self._patch(kvpool.connector.worker, "open_device", lambda s, *_: Device(s, self, self._streams[-1]))
         self._patch(kvpool.remote.store, "Link", SimulatedLink)
         self._patch(kvpool.remote.staging.Staging, "prefault", lambda staging: None)
         self._patch(SimulatedBackend, "world", self)
