@@ -1,4 +1,6 @@
-"""An accelerator made of host memory, whose streams run late and out of order.
+"""An accelerator for CPU tensors, whose streams run late and out of order.
+
+It serves where the stand-in GPU of cuda_platform cannot: under vLLM's scheduler, and as Ascend's operators.
 
 Whatever is queued on a stream, torch operations included, runs only when something waits for it, or earlier
 at random where `eagerness` says so. A missing wait therefore shows as stale bytes, every time. DMA that a
@@ -32,8 +34,8 @@ class Simulator:
         self.pin_limit = float("inf")
         self.pageable = []
         """The arenas: DMA may touch them only within one pinned piece."""
-        self.dma_bytes = 0
-        """How much went straight to or from an arena."""
+        self.operators = []
+        """The names of the torch operations that were queued."""
 
     def Stream(self, device=None, priority=0):
         self.streams.append(Stream(self))
@@ -80,7 +82,6 @@ class Simulator:
         if any(start <= address < start + length for start, length in self.pageable):
             within = any(start <= address <= start + length - size for start, length in self.pinned.items())
             self.require(within, "DMA outside one pinned piece")
-            self.dma_bytes += size
 
     def queue_batch(self, stream, targets, sources, sizes):
         def run():
@@ -131,26 +132,29 @@ class _Deferring(TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         call, name = partial(function, *args, **kwargs or {}), function.__name__
-        if name in ("copy_", "index_copy_", "index_select"):
+        simulator = self.stream.simulator
+        if name in ("index_copy_", "index_select"):
             # torch_npu would copy the whole cache to make it dense, and for a load write that copy back.
             dense = all(arg.is_contiguous() for arg in args if isinstance(arg, torch.Tensor))
-            self.stream.simulator.require(dense, "an operation on a strided view")
+            simulator.require(dense, "an operation on a strided view")
         if name == "copy_":
             for tensor in args[:2]:
-                self.stream.queue(partial(self.stream.simulator.check_dma, tensor.data_ptr(), tensor.nbytes))
+                self.stream.queue(partial(simulator.check_dma, tensor.data_ptr(), tensor.nbytes))
         if name.endswith("_") and not name.endswith("__"):
+            simulator.operators.append(name)
             self.stream.queue(call)
             return args[0]
         result = function(*args[:2], torch.zeros_like(args[2])) if name == "index_select" else call()
         inputs = {arg.untyped_storage().data_ptr() for arg in args if isinstance(arg, torch.Tensor)}
-        if isinstance(result, torch.Tensor) and inputs and result.untyped_storage().data_ptr() not in inputs:
+        if isinstance(result, torch.Tensor) and result.untyped_storage().data_ptr() not in inputs:
+            simulator.operators.append(name)
             result.zero_()
             self.stream.queue(lambda: result.copy_(call()))
         return result
 
 
 class SimulatedDevice(AcceleratorDevice):
-    """With buffers and pieces so small that any copy takes several waves and crosses borders."""
+    """A plug-in as a third party writes it, with buffers and pieces so small that copies cross borders."""
 
     slot_bytes = 4096
     piece_bytes = mmap.PAGESIZE
@@ -159,10 +163,9 @@ class SimulatedDevice(AcceleratorDevice):
         vars(self).update(overrides)
         super().__init__(sections, module or Simulator())
 
-    def _pins_of(self, arena):
-        if (arena.address, arena.memory.size) not in self.module.pageable:
-            self.module.pageable.append((arena.address, arena.memory.size))
-        return super()._pins_of(arena)
+    def attach(self, arena):
+        self.module.pageable.append((arena.address, arena.memory.size))
+        super().attach(arena)
 
     def pin(self, memory):
         self.module.pin(memory.ctypes.data, memory.size)

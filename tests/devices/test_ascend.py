@@ -1,54 +1,25 @@
 """The Ascend plug-in on a simulated device, with caches shaped as vllm-ascend builds them."""
 
 import sys
-from contextlib import closing, contextmanager
-from types import SimpleNamespace
+from contextlib import closing
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
-import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-import kvpool_npu
-from kvpool.layout import Section, opaque_layer
+from kvpool.accelerator import Repacker
+from kvpool.layout import SKIP, Section, canonical_layer, opaque_layer
 from kvpool_cpu import CpuDevice
-from kvpool_npu import NpuDevice
+from kvpool_npu import NpuDevice, operators
+from kvpool_npu.transpose import TransposingRepacker
 from tests.devices import ascend_caches as ascend
 from tests.devices.reference import Shape, arena_of, check, copy_of, section_of
 from tests.devices.round_trips import ASCEND, GQA, check_across_engines, check_opaque
-from tests.devices.simulated import Simulator
+from tests.devices.simulated_npu import open_npu
 
-
-class Npu(Simulator):
-    """The simulator, with vllm-ascend's compiled operators."""
-
-    def __init__(self):
-        super().__init__()
-        self.batches = []
-
-    def supports_eccpu_offload(self):
-        return True
-
-    def register_pinned_host_mmap(self, tensor):
-        self.pin(tensor.data_ptr(), tensor.nbytes)
-
-    def unregister_pinned_host_mmap(self, tensor):
-        self.unpin(tensor.data_ptr())
-
-    def swap_blocks_batch(self, sources, targets, sizes, direction):
-        assert all(t.dtype == torch.int64 and t.is_contiguous() for t in (sources, targets, sizes))
-        self.batches.append((direction, sizes.tolist()))
-        self.queue_batch(self.current_stream(), targets.numpy(), sources.numpy(), sizes.numpy())
-
-
-@contextmanager
-def open_npu(section, operators=True):
-    npu = Npu()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch.ops, "_C_ascend", npu if operators else SimpleNamespace())
-        with closing(NpuDevice([section], npu)) as device:
-            npu.batches.clear()
-            yield device
-    assert npu.idle and not npu.pinned and not npu.violations
+TRANSPOSED = "transposition and page copies, batched copies"
 
 
 def open_plain_npu(section):
@@ -71,15 +42,105 @@ def test_gqa_crosses_to_a_cuda_shaped_cache_and_back(open_device, options):
     check_across_engines(open_device, open_cpu, options)
 
 
-def test_whole_pages_go_straight_to_pinned_memory_in_one_batch():
-    section = Section((opaque_layer("layer", ascend.mla(4), 4),), 1)
-    copy = copy_of(section, [3, 1])
+def gqa_section(layers, blocks, order="NHD", **options):
+    caches = (ascend.by_head(ascend.gqa(blocks, order=order, **options), order) for _ in range(layers))
+    return Section(tuple(canonical_layer("layer", kv, blocks) for kv in caches), 1)
+
+
+@pytest.mark.parametrize("options", GQA, ids=str)
+def test_a_wave_of_gqa_takes_three_operators_in_each_of_vllm_ascends_layouts(options):
+    section = gqa_section(layers=12, blocks=3, heads=2, **options)
+    copy = copy_of(section, [2, 0])
+    with open_npu(section, pin=False) as device:  # Pinned memory would have its trial first.
+        assert device.describe() == TRANSPOSED
+        device.gather(copy)
+        device.scatter(copy)
+    assert device.module.operators == ["swap_blocks_batch", "copy_", "swap_blocks_batch"] * 2
+
+
+@settings(max_examples=60, deadline=None, derandomize=True, suppress_health_check=["too_slow"])
+@given(data=st.data(), to_cache=st.booleans())
+def test_the_transposition_matches_numpy_whatever_is_left_out(data, to_cache):
+    pages, rows, shards, per_object, sides, layers = data.draw(st.tuples(*[st.integers(1, 3)] * 6))
+    order = data.draw(st.sampled_from([(0, 1, 2, 3), (0, 1, 3, 2), (1, 0, 3, 2)]))
+    width, gap = data.draw(st.sampled_from([64, 6])), data.draw(st.sampled_from([0, 10]))
+    shape = Shape(pages, rows, (width,) * sides, order, gaps=(gap, gap, 0, 0, gap))
+    section = section_of([shape] * layers, 4 * per_object + 1, shards, per_object)
+    copy = copy_of(section, data.draw(st.permutations(range(section.num_blocks)))[1:])
+    for table in copy.blocks, copy.offsets:
+        table.flat[data.draw(st.lists(st.integers(0, table.size - 1), max_size=3))] = SKIP
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(NpuDevice, "slot_bytes", data.draw(st.sampled_from([512, 4096, 65536])))
+        with open_npu(section) as device:
+            assert device.describe() == TRANSPOSED
+            check(device, copy, to_cache)
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [Shape(1, 4, (96, 64))],
+        [Shape(1, 4, (64, 64)), Shape(1, 2, (64, 64))],
+        [Shape(1, 4, (64, 64), gaps=(0, 0, 0, 16, 0))],
+    ],
+    ids=["K wider than V", "unlike layers", "gaps in a page"],
+)
+def test_other_layouts_are_indexed_without_a_warning(shapes, caplog):
+    section = section_of(shapes, num_blocks=4, shards=2)
+    with open_npu(section) as device:
+        assert device.describe() == "torch indexing, batched copies" and not caplog.text
+        check(device, copy_of(section, [3, 1]), to_cache=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "path"),
+    [
+        ({"batch": False}, "transposition and page copies, single copies"),
+        ({"kernel": False}, "torch indexing, batched copies"),
+        ({"operators": False}, "torch indexing, single copies"),
+    ],
+)
+def test_the_settings_and_the_operators_choose_the_path(options, path):
+    section = section_of([Shape(1, 4, (64, 64))], num_blocks=4, shards=2)
+    with open_npu(section, **options) as device:
+        assert device.describe() == path
+        check(device, copy_of(section, [3, 1]), to_cache=True)
+
+
+def test_no_repacker_that_fails_to_warm_up_stops_the_engine(monkeypatch, caplog):
+    for kind in TransposingRepacker, Repacker:
+        monkeypatch.setattr(kind, "warm_up", Mock(side_effect=RuntimeError("aclnn is unwell")))
+    section = section_of([Shape(1, 4, (64, 64))], num_blocks=4, shards=2)
+    with open_npu(section) as device:
+        assert device.describe() == "one torch copy per block, batched copies"
+        for to_cache in False, True:
+            check(device, copy_of(section, [3, 1]), to_cache)
+    assert "torch indexing failed (aclnn is unwell). It uses one torch copy per block" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("cache", "page"), [(ascend.mla(4), 147456), (ascend.gqa(4, heads=1), 65536)], ids=["mla", "gqa"]
+)
+def test_an_opaque_page_goes_straight_to_pinned_memory_as_one_copy(cache, page):
+    section = Section((opaque_layer("layer", cache, 4),), 1)
+    copy = copy_of(section, [3, 1], arena_of(4 * page))
+    copy.offsets[:] += 4096
     with open_npu(section) as device:
         assert device.settle(copy.arena) > 0.95
-        check(device, copy, to_cache=False)
-        check(device, copy, to_cache=True)
-    assert [direction for direction, _ in device.module.batches] == [1, 0]
-    assert all(131072 in sizes and 16384 in sizes for _, sizes in device.module.batches)
+        for to_cache in False, True:
+            check(device, copy, to_cache)
+            assert device.module.batches[-1] == (0 if to_cache else 1, [page, page])
+
+
+@pytest.mark.parametrize("skipped", [[0], [0, 1, 2], [1, 3, 6], [0, 2, 4, 6], [4, 5, 6, 7]], ids=str)
+def test_skipped_blocks_take_copies_away_from_a_load_straight_to_the_pages(skipped):
+    section = Section(tuple(opaque_layer("layer", ascend.mla(9), 9) for _ in range(3)), 4)
+    copy = copy_of(section, [8, 6, 4, 2, 0, 7, 5, 3])
+    copy.blocks.flat[skipped] = SKIP
+    with open_npu(section) as device:
+        device.scatter(copy)
+    [(_, sizes)] = device.module.batches
+    assert sizes == [147456] * 3 * (8 - len(skipped))
 
 
 def test_vllm_ascend_is_told_not_to_migrate_the_pool(monkeypatch):
@@ -90,8 +151,8 @@ def test_vllm_ascend_is_told_not_to_migrate_the_pool(monkeypatch):
 
 
 def test_a_batch_is_never_longer_than_the_driver_takes():
-    section = section_of([Shape(1, 1, (32,))], num_blocks=300, shards=8)
-    with open_npu(section) as device:
-        check(device, copy_of(section, range(300)), to_cache=False)
+    section = section_of([Shape(1, 1, (32,))], num_blocks=2400, shards=1)
+    with open_npu(section, pin=False) as device:
+        check(device, copy_of(section, np.arange(2400)[::-1]), to_cache=False)
     lengths = [len(sizes) for _, sizes in device.module.batches]
-    assert lengths == [kvpool_npu.MAX_BATCH, 2400 - kvpool_npu.MAX_BATCH]
+    assert lengths == [operators.MAX_BATCH, 2400 - operators.MAX_BATCH] * 2

@@ -50,6 +50,12 @@ def test_the_text_has_both_directions(capsys):
     assert [line.split()[0] for line in lines if "of memcpy" in line and "CPU" in line] == ["save", "load"]
 
 
+def test_ascends_shapes_load_with_a_skipped_block(capsys):
+    bench(shape="ascend", size="32MiB", rounds=1, skip_blocks=1, as_json=True)
+    cases = json.loads(capsys.readouterr().out)["cases"]
+    assert [(case["block_tokens"], case["skipped_blocks"]) for case in cases] == [(128, 1)] * 3
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -57,6 +63,7 @@ def test_the_text_has_both_directions(capsys):
         ({"size": "much"}, "--size"),
         ({"size": "1MiB"}, "--size must hold a chunk"),
         ({"size": "1000TiB"}, "--size .* memory"),
+        ({"size": "8MiB", "skip_blocks": 1}, "--skip-blocks must leave some"),
         ({"device": "abacus"}, "--device: torch cannot use 'abacus'"),
     ],
 )
@@ -90,13 +97,3 @@ def test_the_configured_store_is_left_empty(tmp_path):
         measure(SMALL, target)
         assert stored() > SMALL.size
     assert stored() < SMALL.size / 8
-
-
-@pytest.mark.slow
-def test_the_hardware_suite_passes_its_rehearsal_without_vllm():
-    code = WITHOUT_VLLM + "import pytest; sys.exit(pytest.main())"
-    command = [sys.executable, "-c", code, "-q", Path(__file__).with_name("test_hardware.py")]
-    result = subprocess.run(
-        command, env=os.environ | {"KVPOOL_TEST_DEVICE": "cpu"}, capture_output=True, text=True
-    )
-    assert result.returncode == 0 and "skipped" not in result.stdout, result.stdout

@@ -14,6 +14,11 @@ from kvpool_cpu._copy import available_stores
 from tests.devices.reference import Shape, check, copies, copy_of, section_of
 from tests.devices.simulated import MODES, SimulatedDevice, Simulator
 
+DESCRIPTIONS = {
+    "plain": "torch indexing, single copies",
+    "batched": "torch indexing, batched copies",
+    "direct": "DMA straight to the pages, batched copies",
+}
 examples = settings(max_examples=60, deadline=None, derandomize=True, suppress_health_check=["too_slow"])
 
 
@@ -49,8 +54,10 @@ def test_the_accelerator_path_matches_numpy(mode, copy, to_cache, pinned, seed):
     simulator = Simulator(eagerness=seed / 4, seed=seed)
     simulator.pin_limit = pinned
     with closing(SimulatedDevice([copy.section], simulator, **MODES[mode])) as device:
-        for repacker in device._repackers.values():
-            repacker.stretch = 1 << 4 * seed
+        assert device.describe() == DESCRIPTIONS[mode]
+        if mode != "direct":
+            device._paths[copy.section].stretch = 1 << 4 * seed
+        device.attach(copy.arena)
         device.settle(copy.arena)
         check(device, copy, to_cache)
     assert simulator.idle and not simulator.pinned and not simulator.violations

@@ -1,5 +1,7 @@
 """vLLM's scheduler and the connector over a device whose writes land only when an event is waited for."""
 
+from functools import partial
+
 import pytest
 
 from kvpool.accelerator import AcceleratorDevice
@@ -39,7 +41,7 @@ class LateStream:
 def two_passes(patch, count, layerwise):
     """The tokens that the pool supplied to each prompt of the second pass, and the pages read wrong."""
     stream = LateStream()
-    patch.setattr("kvpool.connector.worker.open_device", lambda s: SimulatedDevice(s, stream.simulator))
+    patch.setattr("kvpool.device.device_class", lambda _: partial(SimulatedDevice, module=stream.simulator))
     patient = dict.fromkeys(("timeout", "lookup_timeout", "hold_timeout"), 60)
     settings = pool(layerwise=layerwise, decline_slow_hits=False, local={"memory": "16MiB"}, **patient)
     with Engine(Setup(batch_tokens=48), settings, stream=lambda: stream) as engine:
