@@ -75,7 +75,7 @@ class Device(ABC):
         """Copies from objects into the cache, once the work before the fence `after` has ended."""
 
     def wait(self, fence: object) -> None:  # noqa: B027
-        """Blocks until the work before `fence` has ended, for a store that moves the pages itself."""
+        """Blocks until the work before `fence` has ended."""
 
     def attach(self, arena: Arena) -> None:  # noqa: B027
         """Starts to prepare an arena for fast copies. Copies work without it, and attach what they meet."""

@@ -74,7 +74,9 @@ class Settings(Section):
     )
     timeout: Deadline = Field(3.0, description="Deadline of one call to the store.")
     lookup_timeout: Deadline = Field(1.0, description="How long a request waits for its lookup.")
-    job_timeout: Deadline = Field(30.0, description="Deadline of a whole load or save.")
+    job_timeout: Deadline = Field(
+        30.0, description="Deadline of a whole load, or of a save from when its bytes have been computed."
+    )
     hold_timeout: Deadline = Field(5.0, description="How long a request waits for its hit to be held.")
     handover_timeout: Seconds = Field(5.0, description="How long a decode waits for a prefill's saves.")
     hold_memory: Size = Field(2**30, description="Host memory per rank for hits that are held before use.")

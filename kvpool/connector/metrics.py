@@ -49,7 +49,7 @@ METRICS = {
     ),
     "lookup_seconds": Metric("samples", "Time of a lookup."),
     "load_seconds": Metric("samples", "Time of a load on its slowest rank."),
-    "save_seconds": Metric("samples", "Time of a save on its slowest rank, from the start of its step."),
+    "save_seconds": Metric("samples", "Time of a save on its slowest rank, from the end of its step."),
     "held_blocks": Metric("gauges", "Blocks of the engine's cache that saves hold."),
     "breaker_open": Metric("gauges", "1 while this process treats the store as down.", "process"),
 }

@@ -21,16 +21,27 @@ log = Log(__name__)
 class Run:
     """It starts with one step open, for whoever plans the others."""
 
-    def __init__(self, job: int, timeout: float, on_end: Callable[[Report], None]) -> None:
+    def __init__(
+        self, job: int, timeout: float, on_end: Callable[[Report], None], is_save: bool = False
+    ) -> None:
+        """A save has no deadline until `start_clock`: the model may take any time to compute its bytes."""
         self.job = job
         self.ok = True
         self.reason = ""
         self.not_finite: set[Stem] = set()
-        self._started = time.monotonic()
+        self._started = None if is_save else time.monotonic()
         self._timeout = timeout
         self._on_end = [on_end]
         self._open = 1
         self._lock = threading.Lock()
+
+    @property
+    def seconds(self) -> float:
+        """How long the job's clock has run."""
+        return 0.0 if self._started is None else time.monotonic() - self._started
+
+    def start_clock(self) -> None:
+        self._started = time.monotonic()
 
     def before_report(self, callback: Callable[[Report], None]) -> None:
         self._on_end.insert(0, callback)
@@ -48,8 +59,7 @@ class Run:
             self._open -= 1
             if self._open:
                 return
-        seconds = time.monotonic() - self._started
-        report = Report(self.job, self.ok, seconds, self.reason, frozenset(self.not_finite))
+        report = Report(self.job, self.ok, self.seconds, self.reason, frozenset(self.not_finite))
         callbacks, self._on_end = self._on_end, []
         for callback in callbacks:
             with self.guard():
@@ -70,7 +80,7 @@ class Run:
     def attempt(self, task: Task) -> None:
         """Runs `task` unless the job has failed or is out of time."""
         with self.guard():
-            if self.ok and time.monotonic() - self._started > self._timeout:
+            if self.ok and self.seconds > self._timeout:
                 raise StoreError(f"it was not done after {self._timeout:g} s (job_timeout)")
             if self.ok:
                 task()

@@ -2,7 +2,10 @@
 
 The model's thread says which layers are computed, and sending threads copy them. A whole-chunk save hears of
 all layers at once; a layer-wise one hears of them one by one. Each batch has a lock, so that one thread at a
-time advances it, and no sending thread ever waits for the model.
+time advances it, and no sending thread ever waits for the model's thread.
+
+A save's clock starts when the device has finished its step. One thread waits for the fences and does nothing
+else, so that the clock still runs for a save that queues behind a slow store.
 """
 
 import threading
@@ -28,8 +31,8 @@ class _Writing:
 
 
 class Saving:
-    def __init__(self, rank: Rank, lane: Lane, job: Save, run: Run) -> None:
-        self._rank, self._lane, self._job, self._run = rank, lane, job, run
+    def __init__(self, rank: Rank, lane: Lane, fence_lane: Lane, job: Save, run: Run) -> None:
+        self._rank, self._lane, self._fence_lane, self._job, self._run = rank, lane, fence_lane, job, run
         self._writings: list[_Writing] | None = None
         self._early: dict[Share, _Writing] = {}
         self._computed: dict[Share, int] = {}
@@ -51,7 +54,10 @@ class Saving:
         fence = None
         with self._run.guard():
             fence = self._rank.device.fence()
-        self._lane.submit(partial(self._finish, fence), self._job.id)
+        if fence is None:
+            self._start_after(None)
+        else:
+            self._fence_lane.submit(partial(self._start_after, fence))
 
     def abandon(self, reason: str) -> None:
         """Ends the save with nothing stored. Called in place of `step_computed`."""
@@ -62,6 +68,12 @@ class Saving:
         return [
             _Writing(batch) for batch in self._rank.to_save(stems_of(self._job.chunks), self._job.id, limit)
         ]
+
+    def _start_after(self, fence: object) -> None:
+        if fence is not None:
+            self._run.attempt(partial(self._rank.device.wait, fence))
+        self._run.start_clock()
+        self._lane.submit(partial(self._finish, fence), self._job.id)
 
     def _finish(self, fence: object) -> None:
         with self._run.guard():
@@ -98,7 +110,6 @@ class Saving:
         rank, batch = self._rank, writing.batch
         store, section = rank.store, batch.share.section
         if isinstance(store, DirectStore):
-            rank.device.wait(fence)
             blocks = batch.blocks(self._job.chunks)
             if bad := rank.not_finite(batch, blocks):
                 return self._write_without(batch, bad, fence)

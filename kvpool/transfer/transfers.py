@@ -44,6 +44,7 @@ class Transfers:
         self._timeout = settings.job_timeout
         self._receiving = Lane("receive", settings.threads)
         self._sending = Lane("send", settings.threads, behind=self._receiving)
+        self._fences = Lane("fence", 1)
         self._runs: dict[int, Run] = {}
         self._holds: dict[int, tuple[list[Batch], Holding]] = {}
         self._reports: deque[Report] = deque()
@@ -58,7 +59,8 @@ class Transfers:
 
     def save(self, job: Save) -> Saving:
         """Nothing is copied until the caller tells the result what has been computed."""
-        return Saving(self._rank, self._sending, job, self._start(job.id, self._timeout))
+        run = self._start(job.id, self._timeout, is_save=True)
+        return Saving(self._rank, self._sending, self._fences, job, run)
 
     def hold(self, job: Hold) -> None:
         run = self._start(job.id, self._timeout)
@@ -110,7 +112,8 @@ class Transfers:
     def wait_idle(self, timeout: float) -> bool:
         """Waits until the threads have nothing left to do."""
         deadline = time.monotonic() + timeout
-        return all(lane.wait_idle(deadline - time.monotonic()) for lane in (self._receiving, self._sending))
+        lanes = self._receiving, self._fences, self._sending
+        return all(lane.wait_idle(deadline - time.monotonic()) for lane in lanes)
 
     def close(self) -> None:
         """Gives the jobs under way a short while to end, and cancels the rest."""
@@ -120,11 +123,11 @@ class Transfers:
             for run in self._runs.values():
                 run.cancel()
             self.wait_idle(1.0)
-        self._receiving.close()
-        self._sending.close()
+        for lane in self._receiving, self._fences, self._sending:
+            lane.close()
 
-    def _start(self, job: int, timeout: float, bounded: bool = True) -> Run:
-        run = self._runs[job] = Run(job, timeout, self._reports.append)
+    def _start(self, job: int, timeout: float, bounded: bool = True, is_save: bool = False) -> Run:
+        run = self._runs[job] = Run(job, timeout, self._reports.append, is_save)
         if bounded and len(self._runs) > MAX_JOBS:
             run.cancel()
         return run

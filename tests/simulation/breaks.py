@@ -38,7 +38,7 @@ def a_save_holds_no_blocks(original, saves, *args):
     saves._pool = SimpleNamespace(blocks=saves._pool.blocks, touch=len, free_blocks=list)
 
 
-@breaks(Saving, "_finish")
+@breaks(Saving, "_start_after")
 def a_save_skips_its_fence(original, saving, fence):
     original(saving, None)
 

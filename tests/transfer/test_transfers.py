@@ -1,4 +1,5 @@
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -163,6 +164,43 @@ def test_a_job_past_its_deadline_starts_no_more_batches(rank, saved):
     reader.transfers.load(Load(1, placed(saved[0], 1)))
     assert reader.reports() == [(1, False)]
     assert len(reader.store.calls["acquire"]) <= 1
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The jobs' clock, which moves only when a test adds to `now`."""
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr("kvpool.transfer.run.time", clock)
+    return clock
+
+
+@pytest.mark.parametrize("layerwise", [False, True])
+def test_a_slow_forward_pass_drops_no_save(rank, clock, layerwise):
+    """The first step is slow both to queue and to run, and the second waits behind it on the device."""
+    writer, device_is_busy = rank(job_timeout=30), Gate()
+    writer.device.fence, writer.device.before["wait"] = object, device_is_busy
+    first = writer.transfers.save(Save(0, placed(new_stems(4), 0)))
+    clock.now += 100
+    if layerwise:
+        first.layer_computed(writer.share, 0)
+    first.step_computed()
+    writer.transfers.save(Save(1, placed(new_stems(4), 1))).step_computed()
+    device_is_busy.wait_for()
+    clock.now += 100
+    device_is_busy.open()
+    assert sorted(writer.reports()) == [(0, True), (1, True)]
+    assert sum(writer.store.exists(writer.keys_asked("reserve"))) == 2 * 4 * len(writer.share.parts)
+
+
+def test_a_save_that_queues_behind_a_stalled_store_runs_out_of_time(rank, clock):
+    writer, store_is_stalled = rank(threads=1, job_timeout=30), Gate()
+    writer.store.before["commit"] = store_is_stalled
+    for job in range(2):
+        writer.transfers.save(Save(job, placed(new_stems(1), job))).step_computed()
+    store_is_stalled.wait_for()
+    clock.now += 100
+    store_is_stalled.open()
+    assert writer.reports() == [(0, True), (1, False)]
 
 
 def test_a_job_past_the_bound_fails_and_the_others_go_on(rank, saved, monkeypatch):

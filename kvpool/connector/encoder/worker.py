@@ -106,7 +106,7 @@ class Worker:
     def save(self, jobs: EncoderJobs, cache: EncoderCache) -> None:
         """Every rank has the same encodings, so the first one saves them."""
         for job in jobs.saves:
-            run = self._start(job.id)
+            run = self._start(job.id, is_save=True)
             if self.rank == 0:
                 run.attempt(partial(self._begin_save, job, cache.get(job.identifier), run))
             run.end_step()
@@ -130,8 +130,8 @@ class Worker:
             lane.close()
         self.store.close()
 
-    def _start(self, job: int) -> Run:
-        return Run(job, self._settings.job_timeout, self._reports.append)
+    def _start(self, job: int, is_save: bool = False) -> Run:
+        return Run(job, self._settings.job_timeout, self._reports.append, is_save)
 
     def _begin_save(self, job: SaveEntry, tensor: torch.Tensor | None, run: Run) -> None:
         if (
@@ -157,6 +157,7 @@ class Worker:
     def _copy_out(self, job: SaveEntry, tensor: torch.Tensor, fence: Callable[[], object], run: Run) -> None:
         self._module.set_device(self._device)
         fence()
+        run.start_clock()
         with self._module.stream(self._stream), torch.inference_mode():
             host = tensor.detach().cpu().contiguous()
         if not is_finite(host):
