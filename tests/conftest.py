@@ -81,3 +81,13 @@ def runtime_dir():
     """A default node server for this test alone."""
     with _private_runtime_dir() as directory:
         yield directory
+
+
+@pytest.fixture
+def shows(record_property):
+    """Notes a cell of the table in docs/compatibility.md. It counts only if the test passes."""
+
+    def note(vllm, device, column, outcome="stand-in"):
+        record_property("shows", f"{vllm},{device},{column},{outcome}")
+
+    return note

@@ -2,7 +2,6 @@
 
 import logging
 import platform
-import re
 import resource
 import time
 from collections.abc import Iterator
@@ -16,10 +15,10 @@ from kvpool import plugins
 from kvpool.cli._reports import working
 from kvpool.cli._trips import TripError, device_trip, host_trip
 from kvpool.config import Settings, format_size, load_settings
+from kvpool.connector import compat
 from kvpool.errors import ConfigError, KVPoolError
 from kvpool.store import Role
 
-TESTED_VLLM = (0, 35)
 LEAST_LENT, MOST_LENT = 2**27, 2**30
 MEND_SETTINGS = "Mend that; `kvpool config` then shows what is in effect."
 
@@ -68,15 +67,15 @@ def _versions() -> Check:
         with suppress(PackageNotFoundError):
             found[name] = version(name)
     detail = ", ".join(f"{name} {number}" for name, number in found.items())
-    release = tuple(map(int, re.findall(r"\d+", found.get("vllm", ""))[:2]))
-    if not release:
+    if "vllm" not in found:
         return Check(
             "versions", "warning", detail, "vLLM is not installed here. Only a node server needs none."
         )
-    if (0, 1) < release < TESTED_VLLM:
-        return Check("versions", "failed", detail, "Upgrade to vLLM 0.35.")
-    if release != TESTED_VLLM:
-        return Check("versions", "warning", detail, "kvpool is tested with vLLM 0.35.")
+    support = compat.support_of(found["vllm"])
+    if support is compat.Support.TOO_OLD:
+        return Check("versions", "failed", detail, f"Upgrade to vLLM {compat.RANGE}.")
+    if support is compat.Support.UNTESTED:
+        return Check("versions", "warning", detail, f"kvpool is tested with vLLM {compat.RANGE}.")
     return Check("versions", "ok", detail)
 
 

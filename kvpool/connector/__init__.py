@@ -27,7 +27,16 @@ def register() -> None:
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from kvpool.connector.startup import check_vllm
+    from kvpool.connector import compat, startup
 
-    check_vllm()
-    return getattr(import_module(_MODULES[name]), name)
+    with startup.one_message():
+        compat.check_vllm()
+        try:
+            connector = getattr(import_module(_MODULES[name]), name)
+        except ImportError as error:
+            if not str(error.name).startswith("vllm"):
+                raise
+            raise compat.lacks(f"a name ({error.msg})") from error
+    # vLLM asks for the class as it builds its configuration, which is before any worker reads the weights.
+    import_module("kvpool.connector.weight_files").note_weights()
+    return connector

@@ -8,6 +8,7 @@ import torch
 from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
+from kvpool.connector import compat
 from kvpool.connector.float_ranges import finite_check
 from kvpool.connector.formats import Formats
 from kvpool.connector.geometry import Geometry
@@ -30,7 +31,7 @@ def translate(
     shares: list[Share] = []
     facts = []
     for number, group in geometry.groups.items():
-        specs = cache.kv_cache_groups[number].kv_cache_specs
+        specs = compat.cache_group(config, cache, number).specs
         formats.check_causal(specs)
         alike: dict[tuple[str, Slice, int], list[Layer]] = {}
         for name, tensors in _distinct(specs, caches).items():

@@ -58,12 +58,14 @@ class ChunkKeyBuilder:
 
     def block_hashes(self, request: Request) -> Sequence[bytes]:
         """Returns the hashes to make stems from, for all the tokens that the request has by now."""
+        ahead = self._geometry.hashes_ahead
         if (renamed := self._renamed) is None:
-            return request.block_hashes  # type: ignore[no-any-return]
+            return request.block_hashes[ahead:] if ahead else request.block_hashes  # type: ignore[no-any-return]
         if request.num_tokens > renamed.num_tokens:
             renamed._all_token_ids.extend(request._all_token_ids[renamed.num_tokens :])
             renamed.update_block_hashes()
-        return renamed.block_hashes[: max(self.token_limit, 0) // self._geometry.hash_tokens]  # type: ignore[no-any-return]
+        count = max(self.token_limit, 0) // self._geometry.hash_tokens
+        return renamed.block_hashes[ahead : ahead + count]  # type: ignore[no-any-return]
 
     def stems(self, hashes: Sequence[bytes], chunks: range) -> list[Stem]:
         """Returns the stems of these chunks, as far as the hashes reach."""

@@ -13,6 +13,7 @@ from collections.abc import Hashable, Iterable
 from cachetools import LRUCache
 from vllm.v1.request import Request
 
+from kvpool.connector import compat
 from kvpool.connector.content import ContentReader, RequestContent
 from kvpool.connector.loaded_model import LoadedModel
 
@@ -64,7 +65,7 @@ class EngineCaches:
         weights, adapter = self._model.namespace.id, self._reader.adapter_of(request)
         identity: str | None = ""
         if adapter:
-            name = adapter.lora_name, adapter.lora_path
+            name = compat.adapter_name_in_hashes(adapter.lora_name, adapter.lora_path)
             self._names_of_adapter[adapter.lora_int_id].add(name)
             identity = content.adapter if content else None
             if adapter.lora_int_id in self._model.adapters and not adapter.load_inplace:
@@ -99,7 +100,7 @@ class EngineCaches:
         """Returns whether any hit of this recorded request in vLLM's prefix cache is what its keys say."""
         names: list[Hashable] = [_WEIGHTS, *(("media", each.identifier) for each in request.mm_features)]
         if adapter := self._reader.adapter_of(request):
-            names.append((adapter.lora_name, adapter.lora_path))
+            names.append(compat.adapter_name_in_hashes(adapter.lora_name, adapter.lora_path))
         return not any(map(self._prefixes.is_mixed, names))
 
     def encoding_is_sound(self, identifier: str) -> bool:

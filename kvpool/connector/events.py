@@ -10,15 +10,15 @@ from collections.abc import Mapping
 from contextlib import suppress
 from itertools import groupby
 
-from vllm.distributed.kv_events import BlockRemoved, BlockStored, KVCacheEvent
+from vllm.distributed.kv_events import BlockRemoved, KVCacheEvent
 from vllm.v1.core.kv_cache_utils import (
     ExternalBlockHash,
     generate_block_hash_extra_keys,
     maybe_convert_block_hash,
-    to_event_extra_keys,
 )
 from vllm.v1.request import Request
 
+from kvpool.connector import compat
 from kvpool.connector.geometry import Geometry
 from kvpool.errors import StoreError
 from kvpool.keys import STEM, Key, Stem
@@ -73,7 +73,8 @@ class Events:
 
     def _stored_run(self, request: Request, run: list[tuple[int, Stem]]) -> None:
         geometry, group = self._geometry, self._geometry.groups[self._group]
-        block, per_chunk, lookahead = group.block_tokens, group.blocks_per_chunk, geometry.lookahead_tokens
+        block, per_chunk = group.block_tokens, group.blocks_per_chunk
+        lookahead = 0 if geometry.hashes_ahead else geometry.lookahead_tokens  # What vLLM's hashes cover.
         start, end = run[0][0] * geometry.chunk_tokens, (run[-1][0] + 1) * geometry.chunk_tokens
         if len(request.block_hashes) * geometry.hash_tokens < end:
             return
@@ -88,7 +89,7 @@ class Events:
             extras.append(keys)
         lora = request.lora_request
         self._events.append(
-            BlockStored(
+            compat.block_stored(
                 block_hashes=hashes,
                 parent_block_hash=hash_at(start) if start else None,
                 token_ids=list(request.all_token_ids[start:end]),
@@ -96,7 +97,7 @@ class Events:
                 lora_id=lora.adapter_id if lora else None,
                 medium=self._medium,
                 lora_name=lora.name if lora else None,
-                extra_keys=to_event_extra_keys(extras),
+                extra_keys=extras,
                 group_idx=self._group,
                 lookahead_token_ids=[list(request.all_token_ids[at : at + lookahead]) for at in ends]
                 if lookahead

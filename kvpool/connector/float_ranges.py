@@ -13,6 +13,7 @@ from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheSpec, MambaSpec
 
+from kvpool.connector import compat
 from kvpool.layout import Section
 from kvpool.transfer.finite import NON_FINITE_BITS, FiniteCheck, FloatRange
 
@@ -48,7 +49,7 @@ def _attention_values(
     fp8_types["fp8_e4m3"] = fp8_types["fp8"]
     if not spec.kv_quant_mode and spec.dtype == config.model_config.dtype:
         dtype = spec.dtype
-    elif spec.kv_quant_mode.name == "FP8_PER_TENSOR" and spec.cache_role is None:
+    elif spec.kv_quant_mode.name == "FP8_PER_TENSOR" and not compat.has_sparse_role(spec):
         dtype = fp8_types.get(config.cache_config.cache_dtype)
     else:
         return None
@@ -69,7 +70,8 @@ def _recurrent_state(section: Section, index: int, spec: MambaSpec) -> FloatRang
     if len(layer.regions) == len(sizes):  # vllm-ascend registers each state as a tensor of its own.
         offset = layer.regions[state].offset
     else:
-        offset = sum(-(-size // spec.state_alignment) * spec.state_alignment for size in sizes[:state])
+        alignment = compat.state_alignment(spec)
+        offset = sum(-(-size // alignment) * alignment for size in sizes[:state])
     if offset + sizes[state] > layer.block_bytes:
         return None
     return FloatRange(index, offset, sizes[state], spec.dtypes[state])

@@ -3,9 +3,7 @@
 import dataclasses
 import os
 import platform
-from collections.abc import Iterable, Sequence
-from functools import cache
-from importlib.metadata import PackageNotFoundError, version
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +11,7 @@ import vllm
 from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheSpec, MLAAttentionSpec
 
+from kvpool.connector import compat
 from kvpool.errors import UnsupportedError
 from kvpool.layout import Layer, canonical_layer, opaque_layer
 from kvpool.namespace import digest
@@ -43,26 +42,11 @@ PLAIN_MLA = {
     _VLLM + "mla.triton_mla.TritonMLABackend",
 }
 """Backends that write each token's latent and then its RoPE part, with vLLM's common kernel."""
-_PLAIN_SPECS = {
-    "vllm.v1.kv_cache_interface.AttentionSpec": PLAIN_GQA,
-    "vllm.v1.kv_cache_interface.MLAAttentionSpec": PLAIN_MLA,
-    "vllm_ascend.core.kv_cache_compat.FullAttentionSpec": PLAIN_GQA,
-    "vllm_ascend.core.kv_cache_compat.SlidingWindowSpec": PLAIN_GQA,
-}
-"""By exact class, since a subclass may mean another page format."""
+_PLAIN_SPECS = dict.fromkeys(compat.PLAIN_GQA_SPECS, PLAIN_GQA) | dict.fromkeys(
+    compat.PLAIN_MLA_SPECS, PLAIN_MLA
+)
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _SCALES = ("_k_scale", "_v_scale")
-_ASCEND_SETTINGS = (
-    "enable_kv_nz",
-    "enable_mlapo",
-    "enable_sparse_li_c4",
-    "enable_sparse_li_c8",
-    "enable_sparse_sfa_c8",
-    "enable_sparse_sfa_turboquant",
-    "fp8_mode",
-    "sfa_dcp_force_tmajor_restore",
-)
-"""What changes a page's bytes, and not its shape, in vllm-ascend 0.35. In any other version, anything may."""
 _LAYOUT_VARIABLES = ("VLLM_SSM_CONV_STATE_LAYOUT", "VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT")
 
 
@@ -89,10 +73,10 @@ class Formats:
         form = f"canonical {kind} {spec.dtype} {spec.head_size}+{spec.head_size_v}".replace("torch.", "")
         return canonical_layer(name, views, self._cache.num_blocks), form
 
-    def check_causal(self, names: Iterable[str]) -> None:
-        """Raises if one of these layers attends both ways. vLLM says so only through the layer's backend."""
-        for name in names:
-            if "EncoderOnlyAttention" in self._backend(name):
+    def check_causal(self, specs: Mapping[str, KVCacheSpec]) -> None:
+        """Raises if one of these layers attends both ways, which may show only in the layer's backend."""
+        for name, spec in specs.items():
+            if "EncoderOnlyAttention" in self._backend(name) or compat.is_marked_non_causal(spec):
                 raise UnsupportedError(
                     f"This engine cannot use a KV pool: its attention is not causal in layer {name}, so a "
                     "prefix's KV depends on what follows."
@@ -143,13 +127,7 @@ class Formats:
         return self._layout in ("HND", "LBHNC", "BLHNC")
 
     def _opaque_facts(self, name: str, spec: KVCacheSpec, tensors: Sequence[torch.Tensor]) -> list[Any]:
-        parallel, extra, ascend = (
-            self._config.parallel_config,
-            self._config.additional_config,
-            _ascend_version(),
-        )
-        if ascend.startswith("0.35.") and isinstance(extra, dict):
-            extra = {setting: extra.get(setting) for setting in _ASCEND_SETTINGS}
+        parallel = self._config.parallel_config
         return [
             self._backend(name),
             type(spec).__name__,
@@ -161,9 +139,9 @@ class Formats:
             ],
             (parallel.tensor_parallel_size, parallel.prefill_context_parallel_size),
             (parallel.decode_context_parallel_size, parallel.cp_kv_cache_interleave_size),
-            (vllm.__version__, ascend),
+            (compat.vllm_version(), compat.ascend_version()),
             _hardware(tensors[0].device),
-            extra,
+            compat.page_settings(self._config.additional_config),
             [os.environ.get(variable) for variable in _LAYOUT_VARIABLES],
         ]
 
@@ -173,20 +151,13 @@ def _is_plain(spec: AttentionSpec) -> bool:
         spec.dtype in _FLOATS
         and not spec.kv_quant_mode
         and spec.tokens_per_state == 1
-        and spec.num_head_slots is spec.state_content_bytes is spec.cache_role is None
+        and spec.num_head_slots is spec.state_content_bytes is None
+        and not compat.has_sparse_role(spec)
     )
 
 
 def _memory_order(tensor: torch.Tensor) -> list[int]:
     return sorted((dim for dim in range(tensor.dim()) if tensor.shape[dim] > 1), key=tensor.stride)
-
-
-@cache
-def _ascend_version() -> str:
-    try:
-        return version("vllm-ascend")
-    except PackageNotFoundError:
-        return ""
 
 
 def _hardware(device: torch.device) -> str:

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 from vllm.config import VllmConfig
 from vllm.v1.core import single_type_kv_cache_manager as managers
-from vllm.v1.core.kv_cache_utils import resolve_dcp_kv_block_size, resolve_kv_cache_block_sizes
-from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup
+from vllm.v1.core.kv_cache_utils import resolve_kv_cache_block_sizes
+from vllm.v1.kv_cache_interface import KVCacheConfig
 
+from kvpool.connector import compat
+from kvpool.connector.compat import CacheGroup
 from kvpool.errors import UnsupportedError
 
 _REFUSED = {
@@ -43,8 +45,11 @@ class Geometry:
     chunk_tokens: int
     hash_tokens: int
     lookahead_tokens: int
+    """How many tokens after a chunk its key covers, because a drafter's KV in the chunk depends on them."""
     groups: Mapping[int, Group]
     """The groups that are stored, by vLLM's id."""
+    hashes_ahead: int = 0
+    """Where vLLM's hashes cover no such tokens, a chunk is keyed by the hash that comes so many later."""
 
     @property
     def has_state(self) -> bool:
@@ -58,29 +63,31 @@ class Geometry:
 def geometry_of(config: VllmConfig, cache: KVCacheConfig, chunk_tokens: int) -> Geometry:
     _check_engine(config, cache)
     block, hash_tokens = resolve_kv_cache_block_sizes(cache, config)
-    stored = {number: cache.kv_cache_groups[number] for number in cache.prefix_cacheable_group_ids}
-    states = {
-        number for number, group in stored.items() if issubclass(group.manager_cls, managers.MambaManager)
+    stored = {
+        number: compat.cache_group(config, cache, number) for number in cache.prefix_cacheable_group_ids
     }
+    states = {number for number, group in stored.items() if issubclass(group.manager, managers.MambaManager)}
     if states and not config.cache_config.enable_prefix_caching:
         raise UnsupportedError(
             "vLLM keeps Mamba state for reuse only with prefix caching. Add --enable-prefix-caching."
         )
     # vLLM picks the block boundaries at which it keeps state, so each of them has to end a chunk.
     chunk_tokens = block if states else _round_up(chunk_tokens, block, stored.values())
-    groups = {}
-    for number, group in stored.items():
-        tokens = resolve_dcp_kv_block_size(group, config.parallel_config.decode_context_parallel_size)
-        groups[number] = Group(tokens, chunk_tokens // tokens, _reach(group), number in states)
-    return Geometry(chunk_tokens, hash_tokens, config.num_hash_lookahead_tokens, groups)
+    groups = {
+        number: Group(group.block_tokens, chunk_tokens // group.block_tokens, _reach(group), number in states)
+        for number, group in stored.items()
+    }
+    ahead = -(-compat.unhashed_lookahead_tokens(config) // hash_tokens)
+    lookahead = ahead * hash_tokens or compat.hashed_lookahead_tokens(config)
+    return Geometry(chunk_tokens, hash_tokens, lookahead, groups, ahead)
 
 
-def _round_up(tokens: int, block: int, groups: Iterable[KVCacheGroup]) -> int:
+def _round_up(tokens: int, block: int, groups: Iterable[CacheGroup]) -> int:
     """Chunked attention frees each span as it ends, so a chunk that straddled two could never be saved."""
     spans = [
         _reach(group) or 1
         for group in groups
-        if issubclass(group.manager_cls, managers.ChunkedLocalAttentionManager)
+        if issubclass(group.manager, managers.ChunkedLocalAttentionManager)
     ]
     tokens = -(-tokens // block) * block
     while any(span % tokens and tokens % span for span in spans):
@@ -88,17 +95,17 @@ def _round_up(tokens: int, block: int, groups: Iterable[KVCacheGroup]) -> int:
     return tokens
 
 
-def _reach(group: KVCacheGroup) -> int | None:
-    manager = group.manager_cls
+def _reach(group: CacheGroup) -> int | None:
+    manager = group.manager
     for ancestor in manager.__mro__:
         if reason := _REFUSED.get(ancestor.__name__):
             raise UnsupportedError(f"kvpool cannot store a cache that {ancestor.__name__} manages: {reason}.")
     if issubclass(manager, managers.FullAttentionManager):
         return None
     if issubclass(manager, managers.SlidingWindowManager):
-        return max(1, int(group.sliding_window_reach))
+        return max(1, int(group.policy.sliding_window - 1 + group.policy.extra_retained_tokens))
     if issubclass(manager, managers.ChunkedLocalAttentionManager):
-        return int(group.manager_config.params.attention_chunk_size)
+        return int(group.policy.attention_chunk_size)
     if issubclass(manager, managers.MambaManager):
         return 1
     raise UnsupportedError(f"kvpool does not know which blocks of a prefix {manager.__name__} needs.")

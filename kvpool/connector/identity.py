@@ -12,14 +12,13 @@ from vllm.config import LoadConfig, ModelConfig, VllmConfig
 
 from kvpool.checkpoint import content_digest
 from kvpool.config import Settings
+from kvpool.connector import compat
 from kvpool.connector.geometry import Geometry
-from kvpool.connector.messages import SectionFacts
-from kvpool.connector.startup import engine_generation
+from kvpool.connector.messages import Handshake, SectionFacts
 from kvpool.connector.vllm_settings import sort_settings
 from kvpool.connector.weight_files import (
     FILE_LOADERS,
-    WeightSource,
-    changed_since_noted,
+    changed_during_start,
     checkpoint_of,
     format_read,
     source_files,
@@ -60,7 +59,7 @@ def model_namespace(config: VllmConfig, settings: Settings) -> Namespace:
     model, load = config.model_config, config.load_config
     facts = {
         "tag": settings.namespace,
-        "vllm": engine_generation(),
+        "vllm": compat.engine_generation(),
         "model_config": digest(_architecture(model)),
         "dtype": str(model.dtype).removeprefix("torch."),
         "quantization": f"{model.quantization} {digest(model.quantization_config)}"
@@ -72,7 +71,7 @@ def model_namespace(config: VllmConfig, settings: Settings) -> Namespace:
     if model_class := _model_class(model):
         facts["model_class"] = model_class
     base = _with_settings(Namespace(facts, str(model.served_model_name)), config)
-    return _with_weights(base, "weights", model, load, settings)
+    return _with_weights(base, "weights", config, model, load, settings)
 
 
 def engine_namespace(config: VllmConfig, settings: Settings, geometry: Geometry) -> Namespace:
@@ -99,12 +98,12 @@ def engine_namespace(config: VllmConfig, settings: Settings, geometry: Geometry)
     draft = speculation and speculation.draft_model_config
     if not draft or (draft is config.model_config and not geometry.lookahead_tokens):
         return Namespace(facts, base.model)
-    drafter = digest([_architecture(draft), draft.quantization, speculation.speculator_options])
+    drafter = digest([_architecture(draft), draft.quantization, compat.speculator_options(config)])
     facts["drafter"] = f"{speculation.method} {geometry.lookahead_tokens} {drafter}"
     if draft is not config.model_config and (model_class := _model_class(draft)):
         facts["drafter_class"] = model_class
     load = speculation.draft_load_config or config.load_config
-    return _with_weights(Namespace(facts, base.model), "drafter_weights", draft, load, settings)
+    return _with_weights(Namespace(facts, base.model), "drafter_weights", config, draft, load, settings)
 
 
 def with_sections(namespace: Namespace, sections: Sequence[SectionFacts], direct: bool) -> Namespace:
@@ -120,12 +119,17 @@ def with_sections(namespace: Namespace, sections: Sequence[SectionFacts], direct
 
 
 def with_other_weights(
-    namespace: Namespace, config: VllmConfig, settings: Settings, sources: Sequence[WeightSource]
+    namespace: Namespace, config: VllmConfig, settings: Settings, workers: Sequence[Handshake]
 ) -> Namespace:
     """Adds the weights that the model's code loads from a sub-folder or another repository."""
-    if not sources or "private" in namespace.facts or config.load_config.load_format not in FILE_LOADERS:
-        return namespace
     model, load = config.model_config, config.load_config
+    if "private" in namespace.facts or load.load_format not in FILE_LOADERS:
+        return namespace
+    if model.is_multimodal_model and all(worker.weight_sources is None for worker in workers):
+        unseen = ValueError("the model was not found, and one for media may have more weights elsewhere")
+        return _with_unreadable(namespace, "other_weights", unseen, settings)
+    if not (sources := [source for worker in workers for source in worker.weight_sources or ()]):
+        return namespace
     try:
         known = set(weight_files(*checkpoint_of(model), load))
         others = [sorted(set(source_files(source, model, load)) - known) for source in dict.fromkeys(sources)]
@@ -146,7 +150,7 @@ def with_loaded_weights(namespace: Namespace, fingerprint: str) -> Namespace:
 
 
 def _with_weights(
-    base: Namespace, fact: str, model: ModelConfig, load: LoadConfig, settings: Settings
+    base: Namespace, fact: str, config: VllmConfig, model: ModelConfig, load: LoadConfig, settings: Settings
 ) -> Namespace:
     if load.load_format == "dummy":
         log.info("The weights are random, so kvpool shares this engine's KV with no other until they change.")
@@ -161,7 +165,7 @@ def _with_weights(
         )
     except _UNREADABLE as error:
         named = _with_unreadable(base, fact, error, settings)
-    if fact in named.facts and changed_since_noted(model, load):
+    if fact in named.facts and changed_during_start(config, model, load):
         log.warning(
             "The files in %s changed while this engine started, so kvpool cannot tell which weights it "
             "loaded and shares this engine's KV with no other. To share it, restart the engine.",

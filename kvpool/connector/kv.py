@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from vllm.config import KVTransferConfig, VllmConfig
-from vllm.config.kv_transfer import KVCacheAccess
 from vllm.distributed.kv_events import KVCacheEvent
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
@@ -16,11 +15,11 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from kvpool.config import Settings
+from kvpool.connector import compat
 from kvpool.connector.caches import Caches
 from kvpool.connector.messages import Handshake, Reports, StepJobs
 from kvpool.connector.metrics import PoolPromMetrics, PoolStats
@@ -28,16 +27,13 @@ from kvpool.connector.model_monitor import ModelMonitor
 from kvpool.connector.plan import is_direct, plan_for
 from kvpool.connector.scheduler import Scheduler
 from kvpool.connector.sharding import Sharding
-from kvpool.connector.startup import callers, model_runner, one_message, settings_of
-from kvpool.connector.weight_files import note_weights
+from kvpool.connector.startup import one_message, settings_of
 from kvpool.connector.worker import Worker
 from kvpool.log import Log
 from kvpool.stats import Stats
 from kvpool.store import check_store
 
 log = Log(__name__)
-
-_SOURCES = {"memory": CacheHitSource.HOST, "disk": CacheHitSource.DISK}
 
 
 def _settings(extra_config: Mapping[str, Any]) -> Settings:
@@ -58,13 +54,11 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
         self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
     ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        wrappers = callers(lambda caller: isinstance(caller, KVConnectorBase_V1) and caller is not self)
-        self.plan = plan_for(
-            vllm_config, kv_cache_config, wrappers[-1]._kv_transfer_config if wrappers else None
-        )
+        self.plan = plan_for(vllm_config, kv_cache_config, compat.outer_transfer_config(self))
         self._stats, self._layerwise = Stats(), self.plan.settings.layerwise
         if role is not KVConnectorRole.SCHEDULER:
             return
+        compat.warn_if_untested()
         if self.plan.switches_policy:
             self._kv_transfer_config.kv_load_failure_policy = "recompute"
             log.info(
@@ -96,10 +90,8 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
         return True
 
     @classmethod
-    def kv_cache_access(cls, kv_transfer_config: KVTransferConfig) -> KVCacheAccess:
-        note_weights()  # The one hook that vLLM always calls before the weights are loaded.
-        direct = is_direct(_settings(kv_transfer_config.kv_connector_extra_config))
-        return KVCacheAccess.REGISTERS if direct else KVCacheAccess.IN_PROCESS
+    def kv_cache_access(cls, kv_transfer_config: KVTransferConfig) -> object:
+        return compat.kv_cache_access(is_direct(_settings(kv_transfer_config.kv_connector_extra_config)))
 
     @classmethod
     def only_restores_canonical_kv(cls, kv_transfer_config: KVTransferConfig) -> bool:
@@ -127,7 +119,7 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
 
     def may_load_async(self, request: Request) -> bool:
         long_enough = request.num_tokens > self.plan.geometry.chunk_tokens
-        return bool(self.plan.settings.load and long_enough and not request.skip_reading_external_kv)
+        return bool(self.plan.settings.load and long_enough and not compat.skips_external_kv(request))
 
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
@@ -139,13 +131,9 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
     ) -> None:
         self.scheduler.allocated(request, blocks, num_external_tokens)
 
-    def get_external_cache_hit_sources(
-        self, request: Request, num_external_tokens: int
-    ) -> dict[CacheHitSource, int]:
+    def get_external_cache_hit_sources(self, request: Request, num_external_tokens: int) -> dict[object, int]:
         tier = self.scheduler.requests[request.request_id].tier
-        return (
-            {_SOURCES.get(tier, self._cache_hit_source): num_external_tokens} if num_external_tokens else {}
-        )
+        return {compat.cache_hit_source(tier): num_external_tokens} if num_external_tokens else {}
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> StepJobs:
         return self.scheduler.step(scheduler_output)
@@ -181,7 +169,7 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
         config = self._vllm_config
         # A monitor outlasts a second registration, by which time the weights may not be the first ones.
         self._monitor = self._monitor or ModelMonitor(
-            config, Sharding(config).rank, model_runner(), with_drafter=True
+            config, Sharding(config).rank, compat.model_runner(), with_drafter=True
         )
         self.worker = Worker(config, self._kv_cache_config, self.plan, self._stats, kv_caches, self._monitor)
         # An engine in the caller's own process is often never shut down, and its last saves still count.

@@ -8,8 +8,8 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
-from vllm.v1.kv_cache_interface import get_reusable_prefix_length
 
+from kvpool.connector import compat
 from kvpool.connector.context import Context
 from kvpool.connector.geometry import Group
 from kvpool.connector.holds import Held, Holds, stems_to_load
@@ -59,7 +59,7 @@ class Loads:
         if attempt.asked is None:
             attempt.asked = now
         lookup = attempt.lookup
-        no_load = "skipped" if tracked.request.skip_reading_external_kv else tracked.no_load
+        no_load = "skipped" if compat.skips_external_kv(tracked.request) else tracked.no_load
         if lookup is None or no_load or limit <= start:
             attempt.miss = no_load or "not_ready"
             return True
@@ -127,8 +127,8 @@ class Loads:
 
     def _limit(self, tracked: Tracked) -> int:
         """The last chunk boundary that leaves the engine something to compute."""
-        lookahead = self._plan.geometry.lookahead_tokens
-        return int(get_reusable_prefix_length(tracked.request.num_tokens, lookahead)) // self._chunk
+        computed_anew = max(self._plan.geometry.lookahead_tokens, 1)
+        return max(int(tracked.request.num_tokens) - computed_anew, 0) // self._chunk
 
     def _offer(self, tracked: Tracked, attempt: Attempt, offer: Offer, now: float) -> bool:
         if self._plan.may_decline and not attempt.hold:

@@ -56,7 +56,7 @@ class Lookups:
         )
         if lookup.content:
             lookup.keying = keying
-            self.lane.submit(partial(self._run, lookup, keying, request.block_hashes[:], needs))
+            self.lane.submit(partial(self._run, lookup, keying, list(keying.block_hashes(request)), needs))
         else:
             self._reader.read(
                 request, partial(self._rename_and_run, lookup, keying, snapshot(request), needs)

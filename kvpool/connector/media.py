@@ -13,6 +13,7 @@ from vllm.config import VllmConfig
 from vllm.multimodal.inputs import MultiModalFeatureSpec
 
 from kvpool.config import Settings
+from kvpool.connector.compat import MediaInspector
 
 _COUNTED = re.compile(r"renderer\d+-mm-\d+-\w+-\d+")
 _CLIENT_TAG = "uuid:"
@@ -24,6 +25,7 @@ class MediaNames:
     def __init__(self, config: VllmConfig, settings: Settings) -> None:
         media = config.model_config.multimodal_config
         has_cache = bool(media and media.mm_processor_cache_gb)
+        self.inspector = MediaInspector(config)
         self._trusts_clients = settings.trust_media_uuids
         self._counts_items = not has_cache and not config.cache_config.enable_prefix_caching
         # With a cache in shared memory, a request carries only the address of its item.
@@ -42,7 +44,7 @@ class MediaNames:
         if name := self.trusted(feature):
             return name
         fields = {name: field.data for name, field in sorted((feature.data or {}).items())}
-        if not (self._sees_content and fields) or feature.is_metadata_only:
+        if not (self._sees_content and fields) or self.inspector.is_metadata_only(feature):
             return None
         if any(value is None for value in fields.values()):
             return None

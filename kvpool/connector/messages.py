@@ -31,7 +31,8 @@ class Handshake(KVConnectorHandshakeMetadata):
     sections: list[SectionFacts]
     place: str | None
     """See `StoreInfo.place`."""
-    weight_sources: list[WeightSource]
+    weight_sources: list[WeightSource] | None
+    """None if the rank has not found its model."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,8 @@ class StepJobs(KVConnectorMetadata):
 
     step: int = 0
     """Counts from 1, so that a rank can tell when one never reached it."""
+    computes: bool = True
+    """The step has a forward pass."""
     holds: list[Hold] = field(default_factory=list)
     releases: list[int] = field(default_factory=list)
     loads: list[tuple[str, Load]] = field(default_factory=list)

@@ -45,7 +45,9 @@ class ModelMonitor:
         self._has_new_adapters = False
 
     @property
-    def weight_sources(self) -> list[WeightSource]:
+    def weight_sources(self) -> list[WeightSource] | None:
+        if self._runner is None:
+            return None
         return [source for model in self._models() for source in weight_sources(model)]
 
     def begin_step(self, step: int, check: ModelCheck | None) -> None:

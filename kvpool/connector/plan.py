@@ -7,6 +7,7 @@ from vllm.platforms import current_platform
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from kvpool.config import Settings
+from kvpool.connector import compat
 from kvpool.connector.geometry import Geometry, geometry_of
 from kvpool.connector.startup import settings_of
 from kvpool.errors import ConfigError
@@ -57,15 +58,16 @@ def plan_for(config: VllmConfig, cache: KVCacheConfig, outer: KVTransferConfig |
         must_hold=settings.load and not (recomputes or switches),
         # vLLM copies Mamba state into its running slot before a synchronous load can start, and it cuts
         # hits short for auxiliary outputs, after which the held chunks could be the wrong ones.
-        loads_layerwise=settings.layerwise
-        and not geometry.has_state
-        and not config.aux_output_config.enabled,
+        loads_layerwise=settings.layerwise and not geometry.has_state and not compat.has_aux_outputs(config),
         saves_prompts=not consumer,
         saves_decode=own.kv_role == "kv_both" if settings.save_decode is None else settings.save_decode,
         may_decline=settings.decline_slow_hits and not consumer,
         # When an expert-parallel peer dies, the pass completes without its experts, and vLLM raises later.
         confirms_steps=parallel.enable_fault_tolerance
         or (parallel.data_parallel_size > 1 and config.model_config.is_moe),
+    )
+    compat.check_kv_connector(
+        config, direct=plan.direct, layerwise=settings.layerwise, has_state=geometry.has_state
     )
     if plan.direct and settings.layerwise:
         raise ConfigError("layerwise: true needs transfer: staged, because a direct transfer holds no bytes.")

@@ -1,10 +1,9 @@
 """What the scheduler's side remembers of one request."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import TypeAdapter, ValidationError
-from vllm.distributed.kv_transfer.kv_connector.utils import get_max_offload_tokens
+from pydantic import NonNegativeInt, Strict, TypeAdapter, ValidationError
 from vllm.v1.request import Request
 
 from kvpool.connector.lookups import Lookup
@@ -18,6 +17,7 @@ HANDOVER = "kvpool_tokens"
 
 _FLAG = TypeAdapter(bool)
 _COUNT = TypeAdapter(int)
+_LIMIT: TypeAdapter[int] = TypeAdapter(Annotated[NonNegativeInt, Strict()])
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,8 @@ class Attempt:
     wants_hold_since: float | None = None
     gave_up_holding: bool = False
     idle_refusals: int = 0
+    is_answered: bool = False
+    """vLLM had an answer when it last asked. If it asks again, it has found no room for the request."""
 
 
 @dataclass(eq=False, slots=True)
@@ -93,7 +95,7 @@ class Tracked:
 
 def track(request: Request, now: float, loads: bool) -> Tracked:
     params = request.kv_transfer_params if isinstance(request.kv_transfer_params, dict) else {}
-    limit = 0 if _read(params, "skip_save", _FLAG) else get_max_offload_tokens(params)
+    limit = 0 if _read(params, "skip_save", _FLAG) else _read(params, "max_offload_tokens", _LIMIT)
     skips = not loads or _read(params, "skip_load", _FLAG)
     return Tracked(
         request,

@@ -138,8 +138,8 @@ class Saves:
             if not (lookup.found and lookup.found.head_stored):
                 tracked.next_chunk = self._first_chunk(tracked)
         # A token is hashed once it is verified, so the hashes keep out drafts and placeholders.
-        limit = self._limit(tracked)
-        end = min(min(computed, limit) // size, len(request.block_hashes) // self._geometry.hashes_per_chunk)
+        limit, hashes = self._limit(tracked), len(request.block_hashes) - self._geometry.hashes_ahead
+        end = min(min(computed, limit) // size, hashes // self._geometry.hashes_per_chunk)
         if end > tracked.next_chunk:
             if self.held < self._bound and lookup.keying:
                 self._add(tracked, lookup, lookup.keying, range(tracked.next_chunk, end))

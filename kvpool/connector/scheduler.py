@@ -14,7 +14,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
-from kvpool.connector import encoder
+from kvpool.connector import compat, encoder
 from kvpool.connector.content import ContentReader
 from kvpool.connector.context import Context
 from kvpool.connector.engine_caches import EngineCaches
@@ -71,6 +71,7 @@ class Scheduler:
         self._has_deferred_for_doubt = False
         self._quiet_steps = 0
         self._idle = False
+        self._keeps_waiting_order = compat.keeps_waiting_order()
         self._in_callers_process = not envs.VLLM_ENABLE_V1_MULTIPROCESSING
         self._last_empty_step = -PAUSE_SECONDS
         self._prefills: dict[Tracked, tuple[float, int, int]] = {}
@@ -98,8 +99,7 @@ class Scheduler:
             }
             for worker in workers
         ]
-        sources = [source for worker in workers for source in worker.weight_sources]
-        namespace = with_other_weights(self._unshaped, self._config, self._plan.settings, sources)
+        namespace = with_other_weights(self._unshaped, self._config, self._plan.settings, workers)
         context.namespace = with_sections(namespace, sections, self._plan.direct)
         self.model.start(context.namespace)
         self._recorder.tend(context.namespace, time.monotonic())
@@ -149,12 +149,7 @@ class Scheduler:
         tracked = self.requests[request.request_id] = track(
             request, time.monotonic(), self._plan.settings.load
         )
-        local = 0
-        if self._manager.prefix_cache_lookup_enabled(request):
-            limit = request.get_max_cache_hit_length()
-            local = self._manager.coordinator.find_longest_cache_hit(
-                request.block_hashes, limit, request.num_tokens
-            )[1]
+        local = compat.local_hit_tokens(self._manager, request)
         assert tracked.attempt is not None
         self.loads.look_up(tracked, tracked.attempt, local)
         self._recorder.tend(self.context.namespace, tracked.arrived)
@@ -170,8 +165,11 @@ class Scheduler:
                 # It still heads vLLM's queue of requests with blocks, and may now need those of the ones
                 # behind it, as a window model does. Being deferred once moves it out of their way.
                 return None, False
-        if self.model.in_doubt and not request.skip_reading_external_kv:
+        if self.model.in_doubt and not compat.skips_external_kv(request):
             self._has_deferred_for_doubt = True
+            return None, False
+        if self._blocks_loaded_requests(tracked.attempt):
+            tracked.attempt.is_answered = False
             return None, False
         if tracked.attempt.offer and not tracked.attempt.offer.layerwise:
             # vLLM admits a load only beside the blocks that it has reserved for others, and never gives up
@@ -182,6 +180,7 @@ class Scheduler:
                 tracked.no_load = "unused"
         if not self.loads.settle(tracked, tracked.attempt, local_tokens):
             return None, False
+        tracked.attempt.is_answered = True
         if offer := tracked.attempt.offer:
             return offer.end * self._plan.geometry.chunk_tokens - local_tokens, not offer.layerwise
         return 0, False
@@ -202,8 +201,8 @@ class Scheduler:
         now, requests, saves = time.monotonic(), self.requests, self.saves
         self._step += 1
         self._time_prefills(self._prefills, now)
-        for new in output.scheduled_new_reqs:
-            if tracked := requests.get(new.req_id):
+        for request_id in compat.admitted_requests(output):
+            if tracked := requests.get(request_id):
                 request = tracked.request
                 self._on_first_step(tracked)
                 tokens = request.num_tokens - request.num_computed_tokens
@@ -220,10 +219,10 @@ class Scheduler:
                 for state in states if request_id in requests else ():
                     saves.add_state(requests[request_id], *state)
         jobs, self.context.jobs = self.context.jobs, StepJobs()
-        jobs.step = self._step
+        jobs.step, jobs.computes = self._step, output.total_num_scheduled_tokens > 0
         saves.fill(jobs)
         jobs.record = self._recorder.take_for_a_rank()
-        serves_requests = self._has_deferred_for_doubt or output.total_num_scheduled_tokens > 0
+        serves_requests = self._has_deferred_for_doubt or jobs.computes
         jobs.model_check, self._has_deferred_for_doubt = (
             self.model.take_check(self._step, serves_requests),
             False,
@@ -263,6 +262,14 @@ class Scheduler:
     def close(self) -> None:
         self.lookups.lane.close()
         self.store.close()
+
+    def _blocks_loaded_requests(self, attempt: Attempt) -> bool:
+        """Returns whether a request that found no room keeps vLLM from starting others that are loaded.
+
+        Nothing else would free blocks, so it must be deferred for a step to let those pass.
+        """
+        is_stuck = self._keeps_waiting_order and self._idle and attempt.is_answered
+        return is_stuck and any(not (each.attempt or each.computing) for each in self.requests.values())
 
     def _save_the_rest(self, tracked: Tracked) -> dict[str, Any] | None:
         """Returns what a decode instance needs to know, where one takes over."""
@@ -311,7 +318,7 @@ class Scheduler:
 
     def _others_load(self, output: SchedulerOutput) -> bool:
         """Whether a request starts with more computed tokens than its local hit and our own load explain."""
-        started = (self.requests.get(new.req_id) for new in output.scheduled_new_reqs)
+        started = map(self.requests.get, compat.admitted_requests(output))
         return any(t and t.request.num_computed_tokens > t.vouched_tokens for t in started)
 
     def _time_prefills(self, candidates: Iterable[Tracked], now: float) -> None:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from vllm.config import ModelConfig, VllmConfig
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheSpec, MambaSpec
 
+from kvpool.connector import compat
+
 _KV_HEADS = re.compile(r"kv_heads?$|key_value_heads|query_groups|attention_groups")
 
 
@@ -21,7 +23,7 @@ class Slice:
 
 class Sharding:
     def __init__(self, config: VllmConfig) -> None:
-        parallel = config.parallel_config
+        self._config, parallel = config, config.parallel_config
         self._tp = parallel.tensor_parallel_size
         self._pcp = parallel.prefill_context_parallel_size
         self._dcp = parallel.decode_context_parallel_size
@@ -32,7 +34,7 @@ class Sharding:
         self._head_counts = _head_counts(config.model_config) | (_head_counts(draft) if draft else set())
 
     def splits_tokens(self, spec: KVCacheSpec) -> bool:
-        return bool(self._dcp > 1 and spec.dcp_sharded)
+        return bool(self._dcp > 1 and compat.is_dcp_sharded(spec))
 
     def slice_of(self, spec: KVCacheSpec) -> Slice:
         """Where it is not certain that two ranks hold the same bytes, they count as different."""
@@ -55,8 +57,8 @@ class Sharding:
             return int(self._tp) if spec.tp_replicated else 1
         if not isinstance(spec, AttentionSpec):
             return 1
-        if spec.max_tp_shards:
-            return max(1, int(self._tp // spec.max_tp_shards))
+        if shards := compat.max_tp_shards(self._config, spec):
+            return max(1, int(self._tp // shards))
         # A rank with one head may share it, but the spec does not say of how many it is one.
         possible = {heads for heads in self._head_counts if heads < 2 * self._tp}
         if spec.num_kv_heads == 1 and len(possible) == 1 and self._tp % min(possible) == 0:

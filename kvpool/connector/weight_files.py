@@ -11,7 +11,10 @@ from huggingface_hub import try_to_load_from_cache
 from vllm.config import LoadConfig, ModelConfig, VllmConfig
 
 from kvpool.checkpoint import INDEX, indexed_files
-from kvpool.connector.startup import callers
+from kvpool.connector import compat
+from kvpool.log import Log
+
+log = Log(__name__)
 
 FILE_LOADERS = {
     "auto",
@@ -109,7 +112,7 @@ def note_weights() -> None:
     They are hashed only after the load. The note travels to the scheduler in the configuration, and is
     compared with no clock. A download needs none: its commit is pinned.
     """
-    for config in callers(lambda caller: isinstance(caller, VllmConfig)):
+    for config in compat.configs_being_built():
         models = [(config.model_config, config.load_config)]
         if speculation := config.speculative_config:
             models.append(
@@ -122,12 +125,17 @@ def note_weights() -> None:
                     vars(model)[_NOTE] = {(socket.gethostname(), name): _stamps(name, load)}
 
 
-def changed_since_noted(model: ModelConfig, load: LoadConfig) -> bool:
-    """Returns whether a model's files differ from what `note_weights` saw."""
+def changed_during_start(config: VllmConfig, model: ModelConfig, load: LoadConfig) -> bool:
+    """Returns whether a model's files may have changed since the engine's configuration was built."""
     name = model.model_weights or model.model
+    if not os.path.exists(name):
+        return False
     # On another host, the same path may be another copy.
-    noted = vars(model).get(_NOTE, {}).get((socket.gethostname(), name))
-    return noted is not None and bool(noted != _stamps(name, load))
+    if (noted := vars(model).get(_NOTE, {}).get((socket.gethostname(), name))) is not None:
+        return bool(noted != _stamps(name, load))
+    log.info("kvpool has not seen the weights' files before the load, so it goes by when they last changed.")
+    entries = [stat for path in weight_files(name, None, load) for stat in (path.stat(), path.lstat())]
+    return any(entry.st_ctime_ns > compat.time_built_ns(config) for entry in entries)
 
 
 def _locate(name: str, revision: str | None, load: LoadConfig) -> Path:

@@ -9,6 +9,7 @@ from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
+from kvpool.connector import compat
 from kvpool.connector.caches import Caches, translate
 from kvpool.connector.messages import Handshake, Reports, StepJobs
 from kvpool.connector.model_monitor import ModelMonitor
@@ -79,7 +80,7 @@ class Worker:
         self._waiting: dict[int, str] = {}
         self._reports: list[Report] = []
         self._step: StepJobs | None = None
-        self._step_is_open = False
+        self._open_step: compat.StepWatch | None = None
         self._failed_step = -1
         self._saving: Saving | None = None
         self._loading: list[LayerwiseLoad] = []
@@ -99,9 +100,9 @@ class Worker:
             return
         if self._step is None:
             self._device.fence()  # Graph capture is over, so the device may begin to pin the pool's memory.
-        elif self._step_is_open or jobs.step > self._step.step + 1:
+        elif self._open_step or jobs.step > self._step.step + 1:
             self._abandon_step(jobs.step - 1)
-        self._step, self._step_is_open = jobs, True
+        self._step, self._open_step = jobs, compat.StepWatch()
         self._monitor.begin_step(jobs.step, jobs.model_check)
         if jobs.record and self._rank == 0:
             self._recorder.tend(jobs.record, time.monotonic())
@@ -126,6 +127,8 @@ class Worker:
             self._loading = [self.transfers.load_layerwise(load, order) for load in jobs.layerwise_loads]
             if silent:
                 self._wait_for(silent[-1])
+        if not jobs.computes:
+            self.end_step()  # Not every release of vLLM ends such a step.
 
     def before_layer(self, name: str) -> None:
         if self._in_forward and name in self._layers:
@@ -147,7 +150,9 @@ class Worker:
 
     def end_step(self) -> None:
         """The forward pass and any drafting are queued, so the step's save may be copied and committed."""
-        if self._in_forward or self._loading:
+        if self._step and self._open_step and self._open_step.has_raised:
+            self._abandon_step(self._step.step)
+        elif self._in_forward or self._loading:
             self.end_forward()
         if (jobs := self._step) and (saving := self._saving):
             # The scheduler planned the steps that were in flight before it could hear of a failure.
@@ -158,7 +163,7 @@ class Worker:
                 saving.abandon("adapter_changed")
             else:
                 saving.step_computed()
-        self._saving, self._step_is_open = None, False
+        self._saving = self._open_step = None
 
     def take_results(self) -> KVConnectorTransferResults:
         results = KVConnectorTransferResults()

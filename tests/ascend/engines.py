@@ -22,8 +22,6 @@ STAND_IN = Path(__file__).parent / "standin"
 
 RELEASES = {"0.35.0rc1": "0.35.0", "0.30.0rc2": "0.30.0"}
 """By release of vllm-ascend, the vLLM that it runs on."""
-KVPOOL_RELEASES = ["0.35.0rc1"]
-"""Those that kvpool supports. Every test of kvpool on Ascend runs on each."""
 WITHOUT_A_WHEEL = {"0.30.0rc2"}
 
 BLOCK = 128

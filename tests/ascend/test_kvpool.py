@@ -4,14 +4,15 @@ import threading
 
 import pytest
 
-from tests.ascend.engines import BLOCK, HIT, KVPOOL_RELEASES, NEW_TOKENS, PROMPT, AscendEngine
+from tests.ascend.engines import BLOCK, HIT, NEW_TOKENS, PROMPT, RELEASES, AscendEngine
+from tests.compat.releases import on
 from tests.engine.faults import evict_one_object, generate_with
 from tests.engine.harness import Engine, check, connector, reference, saved
 
 pytestmark = [
     pytest.mark.engine,
     pytest.mark.usefixtures("runtime_dir"),
-    pytest.mark.parametrize("release", KVPOOL_RELEASES),
+    pytest.mark.parametrize("release", RELEASES),
 ]
 
 HOLDS = "kvpool promises only hits that it holds"
@@ -24,7 +25,7 @@ def pool(**settings):
 @pytest.mark.parametrize(
     ("family", "form"), [("llama", "canonical"), ("window", "canonical"), ("mla", "opaque")]
 )
-def test_a_prefix_comes_back_and_a_failed_load_is_recomputed(release, family, form):
+def test_a_prefix_comes_back_and_a_failed_load_is_recomputed(release, family, form, shows):
     with AscendEngine(release, family, kv_transfer_config=pool()) as engine:
         saved(engine, PROMPT)
         assert engine.check(HIT).waited
@@ -32,6 +33,7 @@ def test_a_prefix_comes_back_and_a_failed_load_is_recomputed(release, family, fo
         output = generate_with(evict_one_object, engine, PROMPT)
         engine.check(0, output)
         assert (HOLDS in engine.log, form in engine.log) == (family == "window", True)
+    shows(RELEASES[release], "Ascend", family)
 
 
 @pytest.mark.parametrize("family", ["llama", "window", "mla"])
@@ -41,15 +43,17 @@ def test_a_prefix_comes_back_layer_by_layer(release, family):
         assert not engine.check(HIT).waited
 
 
-def test_two_ranks_share_with_one_rank_in_another_layout_and_with_another_device(release):
+def test_two_ranks_share_with_one_rank_in_another_layout_and_with_another_device(release, shows):
     with AscendEngine(release, kv_transfer_config=pool(), tensor_parallel_size=2) as engine:
         saved(engine, PROMPT)
         engine.check(HIT)
         assert engine.call("collective_rpc", lambda worker: str(worker.device)) == ["npu:0", "npu:1"]
     with AscendEngine(release, kv_transfer_config=pool(), env={"VLLM_KV_CACHE_LAYOUT": "HND"}) as engine:
         engine.check(HIT)
-    with Engine(kv_transfer_config=pool(byte_format="canonical"), block_size=BLOCK) as engine:
+    on_the_cpu = {"kv_transfer_config": pool(byte_format="canonical"), "block_size": BLOCK}
+    with Engine(**on_the_cpu, **on(RELEASES[release])) as engine:
         check(engine.generate(PROMPT, max_tokens=NEW_TOKENS), HIT, PROMPT, max_tokens=NEW_TOKENS)
+    shows(RELEASES[release], "Ascend", "tp2")
 
 
 def fingerprints_around_a_change(worker):

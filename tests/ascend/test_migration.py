@@ -11,7 +11,6 @@ import pytest
 from kvpool.config import migration
 from tests.ascend.engines import (
     HIT,
-    KVPOOL_RELEASES,
     PROMPT,
     RELEASES,
     AscendEngine,
@@ -80,15 +79,7 @@ def command(*arguments):
 
 
 @pytest.mark.engine
-@pytest.mark.parametrize("release", [release for release in RELEASES if release not in KVPOOL_RELEASES])
-def test_their_connector_hits_where_kvpool_cannot_follow_yet(release, cluster):
-    with TheirEngine(release) as old:
-        saved(old, PROMPT)
-        old.check(HIT)
-
-
-@pytest.mark.engine
-@pytest.mark.parametrize("release", KVPOOL_RELEASES)
+@pytest.mark.parametrize("release", RELEASES)
 def test_moving_over_and_rolling_back_on_one_cluster(release, cluster, patient):
     with TheirEngine(release) as old, AscendEngine(release, kv_transfer_config=renamed(theirs())) as new:
         saved(old, PROMPT)
@@ -123,7 +114,7 @@ def test_the_doctor_checks_their_cluster_through_an_npu(cluster, patient):
 
 
 @pytest.mark.engine
-@pytest.mark.parametrize("release", KVPOOL_RELEASES)
+@pytest.mark.parametrize("release", RELEASES)
 def test_a_renamed_child_of_multi_connector_hits_and_a_consumer_looks_up(release, cluster, patient):
     def wrapped(role):
         children = {"connectors": [renamed(theirs(role))]}

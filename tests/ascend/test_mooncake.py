@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.ascend.engines import HIT, KVPOOL_RELEASES, PROMPT, AscendEngine
+from tests.ascend.engines import HIT, PROMPT, RELEASES, AscendEngine
 from tests.engine.harness import connector, saved
 
-pytestmark = [pytest.mark.engine, pytest.mark.parametrize("release", KVPOOL_RELEASES)]
+pytestmark = [pytest.mark.engine, pytest.mark.parametrize("release", RELEASES)]
 
 
 def pool(**section):

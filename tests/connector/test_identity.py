@@ -8,12 +8,13 @@ import time
 
 import pytest
 from huggingface_hub import ResolvedRevision
-from vllm.config import KVTransferConfig
+from vllm.config import KVTransferConfig, MultiModalConfig
 from vllm.lora.request import LoRARequest
 
 from kvpool.config import Settings
 from kvpool.connector.adapters import AdapterFiles
 from kvpool.connector.identity import with_other_weights
+from kvpool.connector.messages import Handshake
 from kvpool.connector.weight_files import WeightSource
 from kvpool.namespace import digest
 from tests.connector.configs import config_of, differences, loaded, namespace, write_weights
@@ -178,8 +179,10 @@ def test_weights_that_a_model_loads_from_elsewhere_count(model, tmp_path, place)
         "pattern": WeightSource(None, None, None, ("t*/*.safetensors",)),
     }[place]
 
+    worker = Handshake(0, [], None, [source])
+
     def with_tower(**settings):
-        return with_other_weights(namespace(model), config_of(model), Settings.of(settings), [source])
+        return with_other_weights(namespace(model), config_of(model), Settings.of(settings), [worker])
 
     write_weights(folder, 1)
     before = with_tower()
@@ -254,3 +257,22 @@ def test_the_settings_that_change_how_an_adapter_is_applied_are_part_of_it(model
     usual, other = (config_of(model, enable_lora=True, **each) for each in ({}, setting))
     assert (identity(usual, adapter) != identity(other, adapter)) == changes
     assert not differences(loaded(usual), loaded(other))
+
+
+def test_without_a_note_of_the_files_their_time_tells_whether_they_changed_during_the_start(model):
+    config = config_of(model)  # With no KV connector, vLLM never asks for our class.
+    assert "private" not in loaded(config).facts
+    time.sleep(0.05)  # A file's time is as coarse as the kernel's tick.
+    write_weights(model, 2)
+    assert loaded(config).facts["private"].startswith("changed weights")
+
+
+def test_a_model_for_media_that_no_worker_has_found_needs_a_weights_id(model):
+    config, blind = config_of(model), [Handshake(0, [], None, None)]
+
+    def is_private(**settings):
+        return "private" in with_other_weights(loaded(config), config, Settings.of(settings), blind).facts
+
+    assert not is_private()
+    config.model_config.multimodal_config = MultiModalConfig()
+    assert (is_private(), is_private(weights_id="v1")) == (True, False)

@@ -26,22 +26,26 @@ def config_classes(annotation, found):
     return found
 
 
-def test_every_field_of_vllms_config_classes_is_classed():
+def unclassed_fields():
     classes = config_classes(VllmConfig, [])
     assert len(classes) > 25
-    unclassed = [
+    return [
         f"{each.__name__}.{field.name}"
         for each in classes
         for field in dataclasses.fields(each)
         if field.name not in table().get(each.__name__, {})
     ]
-    assert unclassed == [], "Say in kvpool/connector/vllm_settings.yaml whether these change KV."
 
 
-def test_every_variable_of_vllm_is_classed():
+def unclassed_variables():
     names = [name for name in envs.environment_variables if name.startswith("VLLM_")]
     assert len(names) > 200
-    assert [name for name in names if name not in table()[ENVIRONMENT]] == []
+    return [name for name in names if name not in table()[ENVIRONMENT]]
+
+
+@pytest.mark.parametrize("unclassed", [unclassed_fields, unclassed_variables])
+def test_every_setting_of_vllm_is_classed(unclassed):
+    assert unclassed() == [], "Say in kvpool/connector/vllm_settings.yaml whether these change KV."
 
 
 def test_the_table_has_only_known_effects():

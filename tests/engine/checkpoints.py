@@ -92,8 +92,8 @@ FAMILIES |= {
 
 
 def checkpoint(family, seed=0):
-    """The directory of a model of `FAMILIES`, of `llava`, or of an adapter for `llama`: `lora`, or
-    `embedding_lora`, which changes the input embeddings too.
+    """The directory of a model of `FAMILIES`, of `llava`, of the drafter `eagle`, or of an adapter for
+    `llama`: `lora`, or `embedding_lora`, which changes the input embeddings too.
 
     It is kept between runs, so copy it before changing it.
     """
@@ -128,6 +128,8 @@ def _write(family, seed, path):
     torch.manual_seed(seed)
     if family == "llava":
         _write_llava(path)
+    elif family == "eagle":
+        _write_eagle(path)
     elif family in ("lora", "embedding_lora"):
         _write_adapter(path, embeddings=family == "embedding_lora")
     else:
@@ -186,6 +188,20 @@ def _write_llava(path):
         for name, tensor in load_file(file).items()
     }
     save_file(tensors, file, metadata={"format": "pt"})
+
+
+def _write_eagle(path):
+    """One layer, which reads the model's last hidden state and the next token."""
+    import torch
+    import transformers
+    from safetensors.torch import save_file
+
+    config = transformers.LlamaConfig(**BASE | {"num_hidden_layers": 1}, architectures=["LlamaForCausalLM"])
+    layer = transformers.LlamaModel(config).layers[0].state_dict()
+    tensors = {f"layers.0.{name}": each for name, each in layer.items() if "input_layernorm" not in name}
+    tensors["fc.weight"] = 0.1 * torch.randn(config.hidden_size, 2 * config.hidden_size)
+    save_file(tensors, path / "model.safetensors")
+    config.save_pretrained(path)
 
 
 def _write_adapter(path, embeddings):

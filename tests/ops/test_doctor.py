@@ -129,7 +129,9 @@ def test_bad_settings_end_it_with_status_2(tmp_path, settings, message):
     assert message in failed["settings"]["detail"]
 
 
-@pytest.mark.parametrize(("vllm", "status"), [("0.35.1", "ok"), ("0.34.0", "failed"), ("0.36.0", "warning")])
+@pytest.mark.parametrize(
+    ("vllm", "status"), [("0.35.1", "ok"), ("0.30.0", "ok"), ("0.29.0", "failed"), ("0.36.0", "warning")]
+)
 def test_the_version_of_vllm_is_judged(monkeypatch, vllm, status):
     monkeypatch.setattr(_checks, "version", lambda name: vllm)
     assert next(_checks.run_checks(None, None)).status == status

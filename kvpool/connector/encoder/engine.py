@@ -7,9 +7,10 @@ from typing import Any
 from vllm.config import VllmConfig
 
 from kvpool.config import Settings
+from kvpool.connector import compat
 from kvpool.connector.identity import model_namespace, with_other_weights
+from kvpool.connector.messages import Handshake
 from kvpool.connector.startup import settings_of
-from kvpool.connector.weight_files import WeightSource
 from kvpool.errors import UnsupportedError
 from kvpool.namespace import Namespace
 from kvpool.store import Role
@@ -22,6 +23,7 @@ def encoder_ranks(config: VllmConfig) -> int:
 
 
 def check_supported(config: VllmConfig) -> None:
+    compat.check_encoder_connector(config)
     if config.model_config.is_encoder_decoder:
         raise UnsupportedError(
             "vLLM keeps no encoder cache for an encoder-decoder model. Leave out --ec-transfer-config."
@@ -35,9 +37,12 @@ def check_supported(config: VllmConfig) -> None:
 
 
 def encoder_namespace(
-    config: VllmConfig, settings: Settings, sources: Sequence[WeightSource] = ()
+    config: VllmConfig, settings: Settings, workers: Sequence[Handshake] | None = None
 ) -> Namespace:
-    """The model's namespace, less where media is decoded: vLLM picks that by the instance's role."""
+    """The model's namespace, less where media is decoded: vLLM picks that by the instance's role.
+
+    Given the `workers`' handshakes, it includes the weights that only they know of.
+    """
     config = copy(config)
     config.model_config = copy(config.model_config)
     if media := copy(config.model_config.multimodal_config):
@@ -49,7 +54,9 @@ def encoder_namespace(
         if "device" in video:
             video = {k: v for k, v in video.items() if k not in ("device", "backend")}
         media.media_io_kwargs = {**media.media_io_kwargs, "video": video}
-    namespace = with_other_weights(model_namespace(config, settings), config, settings, sources)
+    namespace = model_namespace(config, settings)
+    if workers is not None:
+        namespace = with_other_weights(namespace, config, settings, workers)
     return namespace.with_facts(content="encodings")
 
 

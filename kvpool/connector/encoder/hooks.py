@@ -12,6 +12,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import ECConnectorOutput
 from vllm.v1.request import Request
 
+from kvpool.connector import compat
 from kvpool.connector.encoder import deferred
 from kvpool.connector.encoder.engine import check_supported, encoder_ranks
 from kvpool.connector.encoder.messages import EncoderJobs, EncoderReports
@@ -20,7 +21,7 @@ from kvpool.connector.encoder.scheduler import Scheduler
 from kvpool.connector.encoder.worker import EncoderCache, Worker
 from kvpool.connector.messages import Handshake
 from kvpool.connector.metrics import PoolStats
-from kvpool.connector.startup import callers, model_runner, one_message, settings_of
+from kvpool.connector.startup import one_message, settings_of
 from kvpool.stats import Stats
 
 
@@ -38,7 +39,13 @@ class KVPoolECConnector(ECConnectorBase):
             settings = settings_of(vllm_config.ec_transfer_config.ec_connector_extra_config)
             check_supported(vllm_config)
             if role is ECConnectorRole.SCHEDULER:
-                self.scheduler = Scheduler(vllm_config, settings, self._stats, _handshakes())
+                compat.warn_if_untested()
+                query = compat.encoder_cache_query()
+                # vLLM has no handshake for this kind of connector.
+                workers = [answer for answer in compat.ask_workers(_handshake) if answer]
+                self.scheduler = Scheduler(vllm_config, settings, self._stats, workers)
+                if query:
+                    self.bind_encoder_cache_query(query)
             elif (rank := parallel.rank % parallel.world_size) < encoder_ranks(vllm_config):
                 self.worker = Worker(vllm_config, settings, self._stats, rank)
                 # An engine in the caller's own process is often never shut down, and its last saves count.
@@ -62,6 +69,9 @@ class KVPoolECConnector(ECConnectorBase):
         # After a no, vLLM encodes the item, or fails its request alone if that came without the media.
         return self.scheduler.holds(identifier)
 
+    def take_unavailable_requests(self) -> set[str]:
+        return self.scheduler.take_failed()
+
     def update_state_after_alloc(self, request: Request, index: int) -> None:
         self.scheduler.allocated(request, index)
 
@@ -77,17 +87,13 @@ class KVPoolECConnector(ECConnectorBase):
         self.scheduler.finished(request)
         if not (self.is_producer and request.mm_features):
             return False, None
-        return False, collect_ec_item_metadata(request.mm_features, self.scheduler.resolver)
+        return False, collect_ec_item_metadata(request.mm_features, self.scheduler.inspector.resolver)
 
     def has_pending_push_work(self) -> bool:
         # Jobs and reports travel only with steps.
         return len(self.scheduler.ledger) > 0 or self.scheduler.model.is_being_checked
 
     # The worker's side.
-
-    def start_worker_services(self) -> None:
-        if self.worker:
-            self.worker.watch(model_runner())
 
     def bind_connector_metadata(self, connector_metadata: EncoderJobs) -> None:
         super().bind_connector_metadata(connector_metadata)
@@ -140,16 +146,10 @@ class KVPoolECConnector(ECConnectorBase):
             worker.close()
 
 
-def _handshakes() -> list[Handshake]:
-    """vLLM has no handshake for this kind of connector, so we ask through the engine that is starting us."""
-    cores = callers(lambda caller: hasattr(caller, "model_executor"))
-    answers = cores[0].model_executor.collective_rpc(_handshake) if cores else []
-    return [answer for answer in answers if answer]
-
-
-def _handshake(_: object) -> Handshake | None:
-    """Runs on each rank."""
+def _handshake(engine_worker: Any) -> Handshake | None:
+    """Runs on each rank, once its model is loaded."""
     worker = getattr(get_ec_transfer(), "worker", None)
     if not isinstance(worker, Worker):
         return None
+    worker.watch(engine_worker.model_runner)
     return Handshake(worker.rank, [], worker.store.info().place, worker.monitor.weight_sources)

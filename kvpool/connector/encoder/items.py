@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from vllm.distributed.ec_transfer.ec_connector.utils import PlaceholderMetadataResolver
 from vllm.multimodal.inputs import MultiModalFeatureSpec
 from vllm.v1.request import Request
 
+from kvpool.connector.compat import MediaInspector
 from kvpool.connector.content import RequestContent
 from kvpool.connector.encoder.lifecycle import Claim
 
@@ -41,21 +41,21 @@ class Tracked:
     last_step: int = -2
     """The latest step for which vLLM has considered it."""
 
-    def catch_up(self, resolver: PlaceholderMetadataResolver) -> None:
+    def catch_up(self, inspector: MediaInspector) -> None:
         """A streaming session gains items as it goes."""
         for feature in self.request.mm_features[len(self.places) :]:
             kind = feature.modality, feature.mm_position.get_num_embeds()
             item = self.items.setdefault(feature.identifier, Item(feature.identifier, *kind))
             item.last = len(self.places)
             # vLLM asks by identifier alone, so one that a client gave to unlike items has no right answer.
-            item.shareable &= kind == (item.modality, item.rows) and _is_encoded(feature)
-            item.can_encode &= resolver.has_encoder_input(feature)
+            item.shareable &= kind == (item.modality, item.rows) and _is_encoded(feature, inspector)
+            item.can_encode &= inspector.has_encoder_input(feature)
             self.places.append(item)
 
 
-def _is_encoded(feature: MultiModalFeatureSpec) -> bool:
+def _is_encoded(feature: MultiModalFeatureSpec, inspector: MediaInspector) -> bool:
     """False for an item that brings its own embeddings, or has none: there is nothing to share."""
     given = feature.modality == "prompt_embeds" or any(
         name.endswith("_embeds") and value.data is not None for name, value in (feature.data or {}).items()
     )
-    return (feature.is_metadata_only or not given) and feature.mm_position.get_num_embeds() > 0
+    return (inspector.is_metadata_only(feature) or not given) and feature.mm_position.get_num_embeds() > 0

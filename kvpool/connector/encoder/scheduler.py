@@ -10,13 +10,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from vllm.config import VllmConfig
-from vllm.distributed.ec_transfer.ec_connector.utils import PlaceholderMetadataResolver
 from vllm.multimodal.utils import get_mm_features_in_window
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
 from kvpool.config import Settings
+from kvpool.connector import compat
 from kvpool.connector.content import ContentReader, RequestContent
 from kvpool.connector.encoder import entries
 from kvpool.connector.encoder.engine import encoder_namespace, encoder_ranks
@@ -52,17 +52,15 @@ class Scheduler:
         self._settings, self._stats = settings, stats
         transfer, lora = config.ec_transfer_config, config.lora_config
         self._produces, self._consumes = transfer.is_ec_producer, transfer.is_ec_consumer
-        lookahead = max(config.num_lookahead_tokens + 1, config.num_prefill_lookahead_tokens)
+        lookahead = max(config.num_lookahead_tokens + 1, compat.prefill_lookahead_tokens(config))
         self._step_tokens = config.scheduler_config.max_num_batched_tokens + lookahead
-        self.resolver = PlaceholderMetadataResolver(config.model_config)
         self.model = LoadedModel(config, encoder_ranks(config), self)
-        self.model.start(
-            encoder_namespace(config, settings, [s for each in workers for s in each.weight_sources])
-        )
+        self.model.start(encoder_namespace(config, settings, workers))
         self.store = open_store(Client(settings, Role.LOOKUP, stats, ranks=config.parallel_config.world_size))
         self._lane = Lane("encoder-lookup", THREADS)
         adapters_matter = bool(lora and lora.enable_tower_connector_lora)
         self._reader = ContentReader(config, settings, self.model, self._lane, adapters_matter)
+        self.inspector = self._reader.media.inspector
         self._engine_caches = EngineCaches(self.model, self._reader)
         self._recorder = Recorder(self.store, self._lane.submit)
         self._results: deque[Callable[[], None]] = deque()
@@ -75,6 +73,7 @@ class Scheduler:
         self._manifests: dict[int, entries.Manifest] = {}
         self._saving: set[Stem] = set()
         self._has_deferred_for_doubt = False
+        self._failed: set[str] = set()
         info = self.store.info()
         check_one_pool(settings, info, workers)
         log.info(
@@ -90,7 +89,7 @@ class Scheduler:
         if tracked.content is None:
             tracked.reading_deadline = now + self._settings.job_timeout
             self._reader.read(request, partial(self._on_content, tracked))
-        tracked.catch_up(self.resolver)
+        tracked.catch_up(self.inspector)
         if tracked.content and self._consumes:
             for item in tracked.items.values():
                 self._claim(tracked, item, now)
@@ -106,7 +105,7 @@ class Scheduler:
         if first == len(features) and not tracked.claims:
             return True
         self._take_results()
-        tracked.catch_up(self.resolver)
+        tracked.catch_up(self.inspector)
         self._has_deferred_for_doubt |= self.model.in_doubt
         if self.model.in_doubt or (tracked.content is None and now < tracked.reading_deadline):
             return False
@@ -128,7 +127,15 @@ class Scheduler:
             if claim and item in needed:
                 claim = self._last_chance(tracked, item, now) or claim
                 settled &= claim.state is State.READY or claim.state in ENDS
+        if settled and any(self._cannot_be_supplied(tracked, item) for item in needed):
+            self._failed.add(request.request_id)
+            return False
         return settled
+
+    def take_failed(self) -> set[str]:
+        """Returns the requests that vLLM must fail, where it would not notice that itself."""
+        failed, self._failed = self._failed & self.requests.keys(), set()
+        return failed
 
     def holds(self, identifier: str) -> bool:
         """vLLM does not say for which request it asks, but it is always the last one it asked to admit."""
@@ -209,6 +216,12 @@ class Scheduler:
     def close(self) -> None:
         self._lane.close()
         self.store.close()
+
+    def _cannot_be_supplied(self, tracked: Tracked, item: Item) -> bool:
+        request = tracked.request
+        if item.can_encode or not self.inspector.would_end_the_engine(request.mm_features[item.last]):
+            return False
+        return self.cached_rows(request, item.last) is None and not self.holds(item.identifier)
 
     def _cancel_transfers(self) -> None:
         self.lifecycle.clear()

@@ -1,5 +1,7 @@
 """Mamba 2, token by token in plain torch, in place of four compiled kernels. Argument names are vLLM's."""
 
+from importlib import import_module
+from importlib.util import find_spec
 from itertools import pairwise
 
 import torch
@@ -71,8 +73,7 @@ def conv_update(x, state, weight, bias, activation, indices, query_start_loc, pa
 
 
 def install():
-    from vllm import _cpu_ops
-
+    _cpu_ops = import_module("vllm._cpu_ops" if find_spec("vllm._cpu_ops") else "vllm._custom_ops")
     _cpu_ops.causal_conv1d_weight_pack = lambda weight: weight[:, None]
     _cpu_ops.causal_conv1d_update_cpu_vec = conv_update
     _cpu_ops.selective_state_update_cpu = update

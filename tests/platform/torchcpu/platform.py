@@ -13,7 +13,7 @@ def _declare_operators():
     library = torch.library.Library("_C", "FRAGMENT")
     library.define("init_cpu_memory_env(int[] node_ids) -> ()")
     library.impl("init_cpu_memory_env", lambda node_ids: None, "CompositeExplicitAutograd")
-    for name in ("gelu_quick", "gelu_new", "gelu_fast", "gelu_and_mul", "gelu_tanh_and_mul"):
+    for name in ("gelu_quick", "gelu_new", "gelu_fast", "gelu_and_mul", "gelu_tanh_and_mul", "silu_and_mul"):
         library.define(f"{name}(Tensor(a!) out, Tensor x) -> ()")  # Layers look these up and never call them.
     return library
 

@@ -3,12 +3,13 @@
 import importlib
 
 from vllm.v1.worker import cpu_worker
+from vllm.v1.worker.cpu import model_runner
 from vllm.v1.worker.mm_encoder_model_runner import MMEncoderModelRunner
 
 from torchcpu import mamba
 
 
-class EncoderOnlyRunner(MMEncoderModelRunner, cpu_worker.CPUModelRunner):
+class EncoderOnlyRunner(MMEncoderModelRunner, model_runner.CPUModelRunner):
     """For `ec_producer`. A GPU's worker picks its like, and vLLM's CPU worker does not."""
 
 
@@ -24,5 +25,5 @@ class Worker(cpu_worker.CPUWorker):
         if self.model_config.is_moe:
             importlib.import_module("torchcpu.experts").install()
         if self.vllm_config.is_mm_encoder_only:
-            cpu_worker.CPUModelRunner = EncoderOnlyRunner
+            cpu_worker.CPUModelRunner = model_runner.CPUModelRunner = EncoderOnlyRunner
         super().init_device()
