@@ -25,6 +25,16 @@ def settings_in_effect() -> DeviceSettings:
     return _opening.get() or DeviceSettings.parse({})
 
 
+@dataclass(eq=False)
+class ScanRequest:
+    """Asks a device to look for NaN and infinity as it gathers. One that cannot do so cheaply ignores it."""
+
+    layers: dict[int, tuple[int, int, int]]
+    """By layer: the bytes of one value, a mask, and what the masked bits of such a value equal."""
+    bad_chunks: list[int] | None = None
+    """The device's answer."""
+
+
 @dataclass(frozen=True, eq=False)
 class Copy:
     """Some layers of some chunks of one section, and the objects that they go to or come from."""
@@ -36,6 +46,7 @@ class Copy:
     offsets: NDArray[np.int64]
     """`[chunks, shards]`: where each object starts in the arena. Those below zero are left out."""
     layers: range
+    scan: ScanRequest | None = None
 
     def __post_init__(self) -> None:
         section, chunks = self.section, len(self.blocks)

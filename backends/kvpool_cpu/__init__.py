@@ -32,7 +32,7 @@ class CpuDevice(Device):
         self._run(copy, to_cache=True)
 
     def _run(self, copy: Copy, to_cache: bool) -> None:
-        self._plans[copy.section].run(
+        bad_chunks = self._plans[copy.section].run(
             to_cache,
             copy.blocks,
             copy.arena.memory,
@@ -41,4 +41,7 @@ class CpuDevice(Device):
             copy.layers.stop,
             self.threads,
             self.stores,
+            copy.scan.layers if copy.scan else {},
         )
+        if copy.scan:
+            copy.scan.bad_chunks = bad_chunks

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import Enum
 
 import numpy as np
@@ -37,5 +37,10 @@ class Plan:
         stop_layer: int,
         threads: int,
         stores: Stores,
-    ) -> None:
-        """Copies without the GIL. Whatever is out of bounds raises ValueError before any byte moves."""
+        scanned: Mapping[int, tuple[int, int, int]] = ...,
+    ) -> list[int]:
+        """Copies without the GIL. Whatever is out of bounds raises ValueError before any byte moves.
+
+        It returns the chunks that have a NaN or an infinity in one of the `scanned` layers. Each of those has
+        the bytes of one value, a mask and a pattern, as in a span.
+        """

@@ -1,5 +1,6 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
@@ -20,6 +21,7 @@ using Memory = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Table = nb::ndarray<const int64_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Offsets = nb::ndarray<const int64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Spans = std::vector<std::tuple<int64_t, int64_t, int, uint32_t, uint32_t>>;
+using FloatTypes = std::map<int64_t, std::tuple<int, uint32_t, uint32_t>>;
 using Layers = std::vector<std::vector<std::tuple<View, int64_t, int64_t>>>;
 
 std::vector<std::vector<Region>> regions_of(const Layers& layers) {
@@ -46,8 +48,11 @@ struct OwningPlan {
     Layers views;  // keeps the cache alive
 };
 
-void run(const OwningPlan& self, bool to_cache, Table blocks, Memory arena, Table offsets, int64_t first_layer,
-         int64_t stop_layer, int threads, Stores stores) {
+std::vector<int64_t> run(const OwningPlan& self, bool to_cache, Table blocks, Memory arena, Table offsets,
+                         int64_t first_layer, int64_t stop_layer, int threads, Stores stores,
+                         const FloatTypes& scanned) {
+    std::map<int64_t, FloatType> types;
+    for (const auto& [layer, type] : scanned) types[layer] = {std::get<0>(type), std::get<1>(type), std::get<2>(type)};
     if (blocks.shape_ptr()[1] != self.plan.blocks_per_object() || offsets.shape_ptr()[1] != self.plan.shards())
         throw std::invalid_argument("A chunk has the wrong number of blocks or objects.");
     // The tables are copied, so that no other thread can change them once they are checked.
@@ -59,16 +64,17 @@ void run(const OwningPlan& self, bool to_cache, Table blocks, Memory arena, Tabl
                             first_layer,
                             stop_layer,
                             threads,
-                            stores};
+                            stores,
+                            types};
     nb::gil_scoped_release unlocked;
-    self.plan.run(transfer);
+    return self.plan.run(transfer);
 }
 
 std::vector<int64_t> scan(Memory arena, Offsets offsets, const Spans& given) {
     const std::vector<int64_t> objects(offsets.data(), offsets.data() + offsets.size());
     std::vector<FloatSpan> spans;
     for (const auto& [offset, size, value_bytes, mask, pattern] : given)
-        spans.push_back({offset, size, value_bytes, mask, pattern});
+        spans.push_back({offset, size, {value_bytes, mask, pattern}});
     nb::gil_scoped_release unlocked;
     return find_non_finite(arena.data(), static_cast<int64_t>(arena.size()), objects, spans);
 }
@@ -86,5 +92,5 @@ NB_MODULE(_copy, module) {
     nb::class_<OwningPlan>(module, "Plan")
         .def(nb::init<const Layers&, int64_t>(), "layers"_a.noconvert(), "blocks_per_object"_a)
         .def("run", &run, "to_cache"_a, "blocks"_a, "arena"_a.noconvert(), "offsets"_a, "first_layer"_a,
-             "stop_layer"_a, "threads"_a, "stores"_a);
+             "stop_layer"_a, "threads"_a, "stores"_a, "scanned"_a = FloatTypes());
 }

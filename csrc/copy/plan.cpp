@@ -123,6 +123,7 @@ void Plan::check(const Transfer& transfer) const {
     for (int64_t offset : transfer.offsets)
         require(offset < 0 || offset <= transfer.arena_bytes - object_bytes_,
                 "An object reaches past the end of its arena.");
+    for (const auto& [layer, type] : transfer.scanned) check_type(type);
     const auto& kinds = available_stores();
     require(std::count(kinds.begin(), kinds.end(), transfer.stores), "This processor lacks those stores.");
 }
@@ -139,7 +140,7 @@ void Plan::list_tiles(const Transfer& transfer, int64_t chunk, const Layer& laye
         }
 }
 
-void Plan::run(const Transfer& transfer) const {
+std::vector<int64_t> Plan::run(const Transfer& transfer) const {
     check(transfer);
     // A step is one layer of one chunk.
     const int64_t layers = transfer.stop_layer - transfer.first_layer;
@@ -148,14 +149,29 @@ void Plan::run(const Transfer& transfer) const {
     const int64_t steps_per_task = std::max<int64_t>(1, kTaskBytes / step_bytes);
     const int64_t threads = std::min(steps, steps * std::min(step_bytes, kBytesPerThread) / kBytesPerThread);
     std::atomic<int64_t> next{0};
+    std::vector<std::atomic<bool>> is_bad(transfer.offsets.size() / shards_);
     in_parallel(threads - 1, transfer.threads, [&] {
         std::vector<Tile> tiles;
         for (int64_t first; (first = next.fetch_add(steps_per_task)) < steps; tiles.clear()) {
-            for (int64_t step = first; step < std::min(steps, first + steps_per_task); ++step)
-                list_tiles(transfer, step / layers, layers_[transfer.first_layer + step % layers], tiles);
+            for (int64_t step = first; step < std::min(steps, first + steps_per_task); ++step) {
+                const int64_t chunk = step / layers, layer = transfer.first_layer + step % layers;
+                const size_t earlier = tiles.size();
+                list_tiles(transfer, chunk, layers_[layer], tiles);
+                const auto scanned = transfer.scanned.find(layer);
+                if (scanned == transfer.scanned.end()) continue;
+                // The copy brings the pages into the processor's cache, so the scan reads no memory of its own.
+                move(tiles, transfer.to_cache, transfer.stores);
+                for (size_t index = earlier; index < tiles.size(); ++index)
+                    if (page_has_non_finite(tiles[index], scanned->second)) is_bad[chunk] = true;
+                tiles.clear();
+            }
             move(tiles, transfer.to_cache, transfer.stores);
         }
     });
+    std::vector<int64_t> bad;
+    for (size_t chunk = 0; chunk < is_bad.size(); ++chunk)
+        if (is_bad[chunk]) bad.push_back(chunk);
+    return bad;
 }
 
 }  // namespace kvpool

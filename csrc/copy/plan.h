@@ -6,8 +6,10 @@
 
 #include <array>
 #include <cstdint>
+#include <map>
 #include <vector>
 
+#include "finite.h"
 #include "move.h"
 
 namespace kvpool {
@@ -30,13 +32,15 @@ struct Transfer {
     int64_t first_layer, stop_layer;
     int threads;  // helpers start only while fewer threads than this are copying in the whole process
     Stores stores;
+    std::map<int64_t, FloatType> scanned = {};  // by layer, those to scan for NaN and infinity as they are copied
 };
 
 class Plan {
 public:
     // Both throw std::invalid_argument, before any byte has moved, for whatever would reach out of bounds.
     Plan(const std::vector<std::vector<Region>>& layers, int64_t blocks_per_object);
-    void run(const Transfer& transfer) const;
+    // Returns the chunks in which a scanned layer has a value that is not finite.
+    std::vector<int64_t> run(const Transfer& transfer) const;
 
     int64_t blocks_per_object() const { return blocks_per_object_; }
     int64_t shards() const { return shards_; }

@@ -10,7 +10,7 @@ on engines where a step can turn out to have failed, until the step's output has
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from operator import attrgetter
 
 import numpy as np
@@ -61,7 +61,7 @@ class _Part:
     adapter: AdapterUse | None
     since_step: int
 
-    @property
+    @cached_property
     def blocks(self) -> list[KVCacheBlock]:
         return [block for rows in self.chunks.values() for row in rows.values() for block in row]
 
@@ -276,7 +276,7 @@ class Saves:
         draft = self._draft
         for group, rows in part.chunks.items():
             known = draft.chunks[group]
-            known.update((stem, blocks) for stem, blocks in rows.items() if stem not in known)
+            known.update({stem: rows[stem] for stem in rows if stem not in known} if known else rows)
         draft.blocks += part.blocks
         draft.prompts += [(part.tracked.request, part.stems)] if part.stems else []
         draft.adapters |= {part.adapter} if part.adapter else set()

@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 
 from kvpool import plugins
-from kvpool.device import Copy, Device
+from kvpool.device import Copy, Device, ScanRequest
 from kvpool.layout import SKIP, Section
 from kvpool.store import Arena
 
@@ -53,6 +53,13 @@ class FiniteCheck:
         """Returns the numbers of the chunks that hold a NaN or an infinity. `offsets` are as in a loan."""
         found = _find_non_finite(arena.memory, offsets.ravel(), self._spans)
         return sorted({index // self.section.shards for index in found})
+
+    def request(self) -> ScanRequest | None:
+        """Returns this check as a device can make it while it copies, if it covers only whole layers."""
+        starts = self.section.layer_offsets
+        if any(each.size != starts[each.layer + 1] - starts[each.layer] for each in self.ranges):
+            return None
+        return ScanRequest({r.layer: (r.dtype.itemsize, *NON_FINITE_BITS[r.dtype]) for r in self.ranges})
 
     @cached_property
     def narrowed(self) -> "FiniteCheck":

@@ -10,9 +10,10 @@ else, so that the clock still runs for a save that queues behind a slow store.
 
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
+from kvpool.device import ScanRequest
 from kvpool.errors import StoreError
 from kvpool.store import DirectStore, Loan
 from kvpool.transfer.jobs import Save
@@ -26,6 +27,7 @@ class _Writing:
     batch: Batch
     loan: Loan | None = None
     layers_copied: int = 0
+    scan: ScanRequest | None = None
     ended: bool = False
     lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -102,7 +104,9 @@ class Saving:
         loan = writing.loan = writing.loan or self._rank.store.reserve(writing.batch.keys())
         if layers > writing.layers_copied and (loan.offsets >= 0).any():
             copy = writing.batch.copy(self._job.chunks, loan, range(writing.layers_copied, layers))
-            self._rank.device.gather(copy, fence)
+            if (check := writing.batch.share.check) and len(copy.layers) == len(copy.section.layers):
+                writing.scan = check.request()
+            self._rank.device.gather(replace(copy, scan=writing.scan), fence)
             writing.layers_copied = layers
         return loan
 
@@ -116,7 +120,8 @@ class Saving:
             written, complete = store.put_pages(batch.keys(), *section.pieces(blocks)), True
         else:
             loan = self._copy(writing, len(section.layers), fence)
-            if bad := rank.not_finite(batch, loan):
+            seen = writing.scan.bad_chunks if writing.scan else None
+            if bad := rank.not_finite(batch, loan) if seen is None else seen:
                 store.release(loan)
                 return self._write_without(batch, bad, fence)
             written, complete = int((loan.offsets >= 0).sum()), loan.complete

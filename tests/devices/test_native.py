@@ -16,7 +16,10 @@ ENGINE = Path(__file__).parents[2] / "csrc/copy"
 
 
 def drive(tmp_path, compiler, flags, runner=()):
-    sources = [Path(__file__).with_name("driver.cpp"), ENGINE / "plan.cpp", ENGINE / "move.cpp"]
+    sources = [
+        Path(__file__).with_name("driver.cpp"),
+        *(ENGINE / f"{name}.cpp" for name in ("plan", "move", "finite")),
+    ]
     flags = ["-std=c++17", "-pthread", "-Wall", "-Wextra", "-Werror", f"-I{ENGINE}", *flags]
     subprocess.run([compiler, *flags, *sources, "-o", tmp_path / "driver"], check=True)
     command = [*runner, tmp_path / "driver"]

@@ -74,9 +74,14 @@ def stored(rank, stems):
     return [all(rank.store.exists([stem + part for part in rank.share.parts])) for stem in stems]
 
 
+@pytest.mark.parametrize("device_scans", [True, False])
 @pytest.mark.parametrize("bad", [[0], [7], [2, 3, 5], range(8)], ids=str)
-def test_a_save_leaves_out_the_bad_chunks_and_stores_the_others(rank, bad):
-    writer, reader, stems = rank(batch_chunks=4), rank(), new_stems(8)
+def test_a_save_leaves_out_the_bad_chunks_and_stores_the_others(rank, bad, device_scans, monkeypatch):
+    writer, reader, stems = rank(batch_chunks=4), rank(checked=False), new_stems(8)
+    if device_scans:
+        monkeypatch.delattr(FiniteCheck, "bad_chunks")
+    else:
+        monkeypatch.setattr(FiniteCheck, "request", lambda check: None)
     chunks = placed(stems, 0)
     for row in bad:
         spoil(writer, chunks, row)
