@@ -176,7 +176,7 @@ def check_kv_connector(config: VllmConfig, *, direct: bool, layerwise: bool, has
         "Use transfer: staged, or vLLM 0.33 or later",
     )
     _refuse_if(
-        has_state and config.cache_config.mamba_cache_mode == "all",
+        has_state and getattr(config.cache_config, "mamba_cache_mode", None) == "all",
         "--mamba-cache-mode all",
         "it tells a connector where Mamba state lies only in the mode align",
         "Use --mamba-cache-mode align",

@@ -36,6 +36,9 @@ AttentionConfig:
 AuxOutputConfig:
   harmless: enable_return_routed_experts max_bytes
 
+BaseDummyOptions:
+  harmless: count
+
 CacheConfig:
   covered: >-
     block_size cache_dtype enable_prefix_caching hash_block_size kv_cache_dtype_skip_layers kv_cache_layout

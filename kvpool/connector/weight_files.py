@@ -134,8 +134,9 @@ def changed_during_start(config: VllmConfig, model: ModelConfig, load: LoadConfi
     if (noted := vars(model).get(_NOTE, {}).get((socket.gethostname(), name))) is not None:
         return bool(noted != _stamps(name, load))
     log.info("kvpool has not seen the weights' files before the load, so it goes by when they last changed.")
-    entries = [stat for path in weight_files(name, None, load) for stat in (path.stat(), path.lstat())]
-    return any(entry.st_ctime_ns > compat.time_built_ns(config) for entry in entries)
+    times = [modified for _, _, modified in _stamps(name, load)]
+    links = (path for path in (Path(name), *Path(name).glob("*")) if path.is_symlink())
+    return max([0, *times, *(link.lstat().st_mtime_ns for link in links)]) > compat.time_built_ns(config)
 
 
 def _locate(name: str, revision: str | None, load: LoadConfig) -> Path:

@@ -7,8 +7,7 @@ import torch
 
 from tests.compat.releases import CHOSEN, on
 from tests.encoder.instances import Instance, ec_connector
-from tests.encoder.models import about, image
-from tests.engine import test_media as media
+from tests.encoder.models import about, image, model
 from tests.engine.faults import evict_one_object, generate_with
 from tests.engine.harness import (
     Engine,
@@ -116,13 +115,10 @@ def test_a_model_that_is_not_causal_is_refused(release, shows):
 
 def test_media_that_vllm_names_by_a_counter_is_keyed_by_content(release):
     counted = {"enable_prefix_caching": False, "mm_processor_cache_gb": 0} | on(release)
-    hits = []
-    for colour in ("red", "blue", "red"):
-        with Engine("llava", kv_transfer_config=connector(), **counted) as engine:
-            output = engine.generate(media.about(colour))
-        assert output.tokens == reference("llava", media.about(colour))
-        hits.append(output.pooled)
-    assert 0 == hits[0] <= hits[1] < hits[2]
+    for seed, pooled in (1, 0), (2, 0), (1, 64):
+        question = about(image(seed), after=" ".join(f"w{token}" for token in prompt(80)))
+        with Engine(model("vision"), kv_transfer_config=connector(), **counted) as engine:
+            check(engine.generate(question), pooled, question, model("vision"))
 
 
 def test_an_engine_leaves_the_shared_pool_with_new_weights_and_returns_with_the_old(release):

@@ -4,6 +4,7 @@ import pytest
 
 from tests.compat.releases import chosen_before, on
 from tests.encoder.instances import ec_connector
+from tests.encoder.models import model
 from tests.engine.harness import Engine, EngineError, check, connector, prompt, saved
 from tests.engine.test_bad_bytes import abort_all, fail_once
 from tests.engine.test_families import HITS, NGRAM
@@ -69,7 +70,7 @@ def test_runner_v1_saves_nothing_of_a_step_that_raised(release):
 REFUSED = {
     "the encoder cache on model runner V1": (
         "0.34.0",
-        {"model": "llava", "ec_transfer_config": ec_connector("ec_both"), **RUNNER_V1},
+        {"ec_transfer_config": ec_connector("ec_both"), **RUNNER_V1},
     ),
     "layerwise: true with speculative decoding on model runner V1": (
         "0.34.0",
@@ -87,8 +88,11 @@ REFUSED = {
     [(release, feature) for feature, (mended, _) in REFUSED.items() for release in chosen_before(mended)],
 )
 def test_what_a_release_cannot_do_safely_is_refused_by_name(release, feature):
+    arguments = REFUSED[feature][1]
+    if "ec_transfer_config" in arguments:
+        arguments = arguments | {"model": model("vision")}
     with pytest.raises(EngineError, match=f"On vLLM {release}, kvpool cannot use {feature}"):
-        Engine(**REFUSED[feature][1], **on(release))
+        Engine(**arguments, **on(release))
 
 
 @pytest.mark.parametrize("release", chosen_before("0.33.0"))
