@@ -18,7 +18,7 @@ import psutil
 
 from benchmarks import MODEL, page
 from benchmarks.figures import RESULTS_VARIABLE
-from tests.stores.servers import private_network
+from tests.support.servers import private_network
 
 ROOT = Path(__file__).parents[1]
 BENCHMARKS = (

@@ -36,7 +36,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from benchmarks.figures import duration, in_turns, note, report
 from kvpool.config import format_size, load_settings
 from kvpool.errors import ConfigError
-from kvpool_mooncake.options import TUNING
+from kvpool_backends.mooncake.options import TUNING
 
 CONNECTORS = {
     "kvpool": "KVPoolConnector",

@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 from benchmarks.ab import PEER_TUNING
 from benchmarks.hollow.served import Served
 from benchmarks.models import Model
-from kvpool_mooncake.options import TUNING
-from tests.engine.harness import Engine, connector
-from tests.local.server import node_server
-from tests.released.release import TimedReleasedEngine
-from tests.stores.servers import Master, StorageNode
+from kvpool_backends.mooncake.options import TUNING
+from tests.support.harness import Engine, connector
+from tests.support.node_server import node_server
+from tests.support.released_kvpool import TimedReleasedEngine
+from tests.support.servers import Master, StorageNode
 
 T = TypeVar("T")
 

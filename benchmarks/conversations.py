@@ -8,9 +8,9 @@ from benchmarks import MODEL
 from benchmarks.ab import NO_HITS
 from benchmarks.contenders import patient_master, peer_files
 from benchmarks.figures import require
-from tests.engine.harness import checkpoint
-from tests.engine.process import ROOT, environment
-from tests.local.server import node_server
+from tests.support.harness import checkpoint
+from tests.support.node_server import node_server
+from tests.support.process import ROOT, environment
 
 WORK = "--conversations=3 --turns=3 --first-tokens=512 --turn-tokens=64 --answer-tokens=4 --rounds=2"
 SMALL = "--conversations=2 --turns=2 --first-tokens=512 --turn-tokens=8 --answer-tokens=1 --rounds=1"

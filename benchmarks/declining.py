@@ -10,7 +10,7 @@ from benchmarks.contenders import K, Served, Stage
 from benchmarks.figures import duration, in_turns, note, report, require
 from benchmarks.models import LLAMA_TP8
 from benchmarks.relay import Relay
-from tests.stores.servers import Valkey
+from tests.support.servers import Valkey
 
 TOKENS = 2 * K
 COMPUTE_SECONDS = 0.2

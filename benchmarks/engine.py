@@ -10,9 +10,9 @@ from typing import Any
 from benchmarks import MODEL
 from benchmarks.figures import in_turns, note, report, require
 from benchmarks.relay import Relay
-from tests.engine.harness import Engine, connector, prompt
-from tests.local.server import node_server
-from tests.stores.servers import Valkey
+from tests.support.harness import Engine, connector, prompt
+from tests.support.node_server import node_server
+from tests.support.servers import Valkey
 
 DELAY = 0.05
 RUNNING = 4

@@ -9,7 +9,7 @@ from benchmarks.contenders import cluster
 from benchmarks.figures import duration, note, require
 from kvpool.backend import name_of
 from kvpool.testing import make_keys
-from kvpool_mooncake.session import Session
+from kvpool_backends.mooncake.session import Session
 
 BATCH, PAYLOAD = 512, 64
 

@@ -18,7 +18,7 @@ import psutil
 from benchmarks.figures import duration, in_turns, note, report, require
 from kvpool.keys import CHUNK, CHUNK_BYTES, KEY_BYTES, PARENT, PARENT_BYTES, Key, make_part, split_keys
 from kvpool.store import Role, Store
-from tests.local.server import node_server
+from tests.support.node_server import node_server
 
 OBJECT_BYTES = 64
 KEYS = 2000

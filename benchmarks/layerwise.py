@@ -16,14 +16,14 @@ import numpy as np
 import torch
 
 from benchmarks.figures import Figure, duration, in_turns, require
-from kvpool.bench.shapes import SHAPES
-from kvpool.bench.stores import Target, private_pool
 from kvpool.config import Settings
 from kvpool.device import Copy
 from kvpool.keys import CHUNK_BYTES, make_stems
 from kvpool.layout import Section
+from kvpool.tools.bench.shapes import SHAPES
+from kvpool.tools.bench.stores import Target, private_pool
 from kvpool.transfer import Chunks, Hold, Load, Save, Transfers
-from kvpool_cpu import CpuDevice
+from kvpool_backends.cpu import CpuDevice
 
 SHAPE = SHAPES["llama-8b"]
 BLOCK_TOKENS = 64

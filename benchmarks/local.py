@@ -9,10 +9,10 @@ from contextlib import ExitStack
 import numpy as np
 
 from benchmarks.figures import Figure, in_turns, report
-from kvpool.bench.pool import DIRECTIONS, Case, measure
-from kvpool.bench.shapes import SHAPES
-from kvpool.bench.stores import private_pool
 from kvpool.config import Settings
+from kvpool.tools.bench.pool import DIRECTIONS, Case, measure
+from kvpool.tools.bench.shapes import SHAPES
+from kvpool.tools.bench.stores import private_pool
 
 GOALS = {"llama-8b": 1.4}
 

@@ -18,8 +18,8 @@ from kvpool.layout import Section, canonical_layer
 from kvpool.store import Store
 from kvpool.testing import make_keys
 from kvpool.transfer import Chunks, Load, Save, Share, Transfers
-from kvpool_mooncake.options import TUNING
-from tests.stores.servers import Master, StorageNode
+from kvpool_backends.mooncake.options import TUNING
+from tests.support.servers import Master, StorageNode
 
 LAYERS, BLOCK_TOKENS, HEAD_BYTES = 32, 16, 512
 

@@ -23,7 +23,7 @@ from kvpool.keys import Key
 from kvpool.remote.header import HEADER_BYTES
 from kvpool.store import Client, Role, Store, open_store
 from kvpool.testing import eventually, make_keys, save
-from tests.stores.servers import Valkey
+from tests.support.servers import Valkey
 
 MIB = 2**20
 OBJECT_BYTES = MIB

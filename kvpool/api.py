@@ -22,12 +22,12 @@ from kvpool.device import open_device
 from kvpool.errors import ConfigError, KVPoolError, StoreError
 from kvpool.keys import Stem, make_part, make_stems
 from kvpool.layout import Section, allocations, canonical_layer, opaque_layer
-from kvpool.log import Log
 from kvpool.namespace import Namespace, digest
-from kvpool.prefix import Need, look_up
-from kvpool.records import Recorder
+from kvpool.namespace.registry import Recorder
 from kvpool.store import Client, DirectStore, Role, open_store
 from kvpool.transfer import Chunks, Load, Save, Share, Transfers
+from kvpool.transfer.prefix import Need, look_up
+from kvpool.utils.log import Log
 
 log = Log(__name__)
 

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvpool import plugins
 from kvpool.config.settings import DeviceSettings
 from kvpool.layout import SKIP, Section
 from kvpool.store import Arena, Store
+from kvpool.utils import plugins
 
 _opening: ContextVar[DeviceSettings | None] = ContextVar("device settings", default=None)
 
@@ -109,12 +109,10 @@ class Device(ABC):
 
 def device_class(kind: str) -> type[Device]:
     """Returns the plug-in named after a torch device type, or plain torch copies where there is none."""
-    if kind in plugins.installed("devices"):
-        plug_in: type[Device] = plugins.load("devices", kind)
-        return plug_in
-    from kvpool.torch_device import TorchDevice
-
-    return TorchDevice
+    plug_in: type[Device] = plugins.load(
+        "devices", kind if kind in plugins.installed("devices") else "generic"
+    )
+    return plug_in
 
 
 def open_device(

@@ -15,10 +15,11 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from kvpool import config, plugins
+from kvpool import config
 from kvpool.config import Section, Settings
 from kvpool.keys import Key, size_of
-from kvpool.stats import Stats
+from kvpool.utils import plugins
+from kvpool.utils.stats import Stats
 
 MISSING = -1
 """In `Loan.offsets`: nothing to read (`acquire`), or no room to write (`reserve`)."""

@@ -16,7 +16,7 @@ from benchmarks import __main__ as command
 from benchmarks import ab, page
 from benchmarks.figures import RESULTS_VARIABLE, Figure, in_turns, report
 from benchmarks.hollow.pages import as_finite
-from tests.stores.servers import private_network
+from tests.support.servers import private_network
 
 RESULTS = page.read(command.ROOT / "benchmarks/results.json")
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from kvpool import checkpoint
-from kvpool.checkpoint import content_digest
+from kvpool.namespace import weights as checkpoint
+from kvpool.namespace.weights import content_digest
 
 SIZES = {
     "model.embed_tokens.weight": 2**20,

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from kvpool.config import Settings, load_settings, parse_size
 from kvpool.errors import ConfigError
-from tests.local.server import KVPOOL
+from tests.support.node_server import KVPOOL
 
 CLEAN = """\
 backend: disk

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from kvpool import plugins
 from kvpool.config import Section, Settings, format_size
+from kvpool.utils import plugins
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "settings.md"

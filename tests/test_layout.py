@@ -10,7 +10,7 @@ import torch
 from kvpool.device import Copy
 from kvpool.errors import UnsupportedError
 from kvpool.layout import SKIP, Section, canonical_layer, opaque_layer
-from kvpool_cpu import CpuDevice
+from kvpool_backends.cpu import CpuDevice
 from tests.devices import ascend_caches as ascend
 from tests.devices.reference import arena_of, copy_of
 

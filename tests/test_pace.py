@@ -1,6 +1,6 @@
 import pytest
 
-from kvpool.pace import PROBE_SECONDS, Pace
+from kvpool.connector.scheduler.cost_model import PROBE_SECONDS, Pace
 from kvpool.transfer import Report
 from tests.rig import Engine, Setup, pool, prompt
 
@@ -88,16 +88,16 @@ def test_an_engine_declines_after_two_slow_loads_and_a_probe_brings_it_back(
     tokens = prompt(200)
     with Engine(Setup(), pool(**store)) as writer:
         hit(writer, tokens)
-    monkeypatch.setattr("kvpool.pace.PROBE_SECONDS", 3600)
+    monkeypatch.setattr("kvpool.connector.scheduler.cost_model.PROBE_SECONDS", 3600)
     with Engine(Setup(), pool(role, decline_slow_hits=declines, **store)) as engine:
         assert hit(engine, prompt(200, seed=1)) == 0
         with monkeypatch.context() as slow:
-            slow.setattr("kvpool.transfer.run.Report", lambda job, *_: Report(job, load_ends_well, 1000))
+            slow.setattr("kvpool.transfer.progress.Report", lambda job, *_: Report(job, load_ends_well, 1000))
             hits = [hit(engine, tokens) for _ in range(3)]
         assert hits == [192 * load_ends_well] * 2 + [third_hit]
         assert engine.counters["missed_tokens", "declined"] == 192 - third_hit
-        monkeypatch.setattr("kvpool.transfer.run.Report", lambda job, ok, *_: Report(job, ok, 0))
+        monkeypatch.setattr("kvpool.transfer.progress.Report", lambda job, ok, *_: Report(job, ok, 0))
         with monkeypatch.context() as later:
-            later.setattr("kvpool.pace.PROBE_SECONDS", 0)
+            later.setattr("kvpool.connector.scheduler.cost_model.PROBE_SECONDS", 0)
             assert hit(engine, tokens) == 192
         assert hit(engine, tokens) == 192

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import pytest
 
-from kvpool import pages
 from kvpool.config import Settings
-from kvpool_local import memory
+from kvpool.server import arena as memory
+from kvpool.utils import memory as pages
 from tests.ops.commands import WITHOUT_TORCH, config_file
-from tests.stores.servers import Master, StorageNode, Valkey, private_network
+from tests.support.servers import Master, StorageNode, Valkey, private_network
 
 ROOT = Path(__file__).parents[1]
 

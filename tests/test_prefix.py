@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvpool.prefix import Found, Need
+from kvpool.transfer.prefix import Found, Need
 
 FIRST, CHUNKS = 2, 8
 

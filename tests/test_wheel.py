@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from tests.conftest import servers_in
-from tests.engine.harness import DEFAULTS, checkpoint, connector, prompt, reference, wait_until
-from tests.engine.process import ROOT, environment
+from tests.support.harness import DEFAULTS, checkpoint, connector, prompt, reference, wait_until
+from tests.support.process import ROOT, environment
 
 pytestmark = pytest.mark.slow
 
@@ -63,12 +63,12 @@ def test_the_wheel_has_every_module_and_no_test_platform(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = set(archive.namelist())
         (entry_points,) = (archive.read(name) for name in names if name.endswith("entry_points.txt"))
-    packages = [ROOT / "kvpool", *(ROOT / "backends").glob("kvpool_*")]
+    packages = [ROOT / "kvpool", ROOT / "csrc/kvpool_native", *ROOT.glob("backends/**/kvpool_*")]
     modules = {str(file.relative_to(each.parent)) for each in packages for file in each.rglob("*.py")}
     assert {name for name in names if name.endswith(".py")} == modules
     assert {name.split("/")[0] for name in names if ".dist-info/" not in name} == {p.name for p in packages}
     extensions = sorted(name.split(".")[0] for name in names if name.endswith(".so"))
-    assert extensions == ["kvpool_cpu/_copy", "kvpool_eviction/_index"]
+    assert extensions == ["kvpool_native/_copy", "kvpool_native/_index"]
     assert b"vllm.platform_plugins" not in entry_points
 
 

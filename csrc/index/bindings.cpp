@@ -1,4 +1,4 @@
-// The Python module `kvpool_eviction._index`. Calls keep the GIL, which is what serialises them.
+// The Python module `kvpool_native._index`. Calls keep the GIL, which is what serialises them.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 

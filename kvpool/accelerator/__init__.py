@@ -2,7 +2,7 @@
 
 from kvpool.accelerator.device import AcceleratorDevice
 from kvpool.accelerator.repack import Repacker, alignment
-from kvpool.accelerator.slot import Slot
-from kvpool.accelerator.waves import Wave
+from kvpool.accelerator.stream_buffer import Slot
+from kvpool.accelerator.tiling import Wave
 
 __all__ = ["AcceleratorDevice", "Repacker", "Slot", "Wave", "alignment"]

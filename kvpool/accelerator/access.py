@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from kvpool.accelerator.dma import DmaQueue
 from kvpool.accelerator.pinning import ArenaPinner
 from kvpool.accelerator.proof import PathTrial
-from kvpool.accelerator.slot import Slot
-from kvpool.accelerator.waves import Ints, Runs
+from kvpool.accelerator.stream_buffer import Slot
+from kvpool.accelerator.tiling import Ints, Runs
 from kvpool.store import Arena
 
 BOUNCED = "a bounce buffer"

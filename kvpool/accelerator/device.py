@@ -20,14 +20,14 @@ from kvpool.accelerator.pinning import ArenaPinner
 from kvpool.accelerator.pipeline import WavePipeline
 from kvpool.accelerator.proof import LEAST_OBJECT, spare_loan
 from kvpool.accelerator.repack import Repacker
-from kvpool.accelerator.slot import Slot
-from kvpool.accelerator.waves import MAX_ITEMS, Ints
+from kvpool.accelerator.stream_buffer import Slot
+from kvpool.accelerator.tiling import MAX_ITEMS, Ints
 from kvpool.config import format_size
 from kvpool.device import Copy, Device, settings_in_effect
 from kvpool.errors import KVPoolError
 from kvpool.layout import Section
-from kvpool.log import Log
 from kvpool.store import Arena, Store
+from kvpool.utils.log import Log
 
 log = Log(__name__)
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvpool.accelerator.slot import Slot
-from kvpool.accelerator.waves import Ints, Runs
+from kvpool.accelerator.stream_buffer import Slot
+from kvpool.accelerator.tiling import Ints, Runs
 from kvpool.errors import KVPoolError
 from kvpool.store import Arena
 

@@ -16,7 +16,7 @@ from kvpool.accelerator.dma import DmaQueue
 from kvpool.accelerator.pipeline import SectionPath, WavePipeline
 from kvpool.accelerator.proof import PathTrial, prove_round_trip, trial_copy
 from kvpool.accelerator.repack import Repacker, SlicingRepacker
-from kvpool.accelerator.waves import PageRuns
+from kvpool.accelerator.tiling import PageRuns
 from kvpool.errors import KVPoolError
 from kvpool.layout import Section
 from kvpool.store import Loan

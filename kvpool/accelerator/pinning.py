@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from kvpool.config import format_size
 from kvpool.config.settings import DeviceSettings
-from kvpool.log import Log
 from kvpool.store import Arena
+from kvpool.utils.log import Log
 
 log = Log(__name__)
 

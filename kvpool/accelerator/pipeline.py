@@ -16,8 +16,8 @@ import torch
 from kvpool.accelerator.access import ArenaAccess, WaveRoute
 from kvpool.accelerator.dma import DmaQueue, copy_bounced
 from kvpool.accelerator.repack import Repacker
-from kvpool.accelerator.slot import Slot
-from kvpool.accelerator.waves import PageRuns, Runs, Wave, waves
+from kvpool.accelerator.stream_buffer import Slot
+from kvpool.accelerator.tiling import PageRuns, Runs, Wave, waves
 from kvpool.device import Copy
 from kvpool.errors import KVPoolError
 from kvpool.store import Arena

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvpool.accelerator.slot import Slot
+from kvpool.accelerator.stream_buffer import Slot
 from kvpool.device import Copy
 from kvpool.errors import KVPoolError, StoreError
 from kvpool.keys import CHUNK_BYTES, NAMESPACE_BYTES, make_part, make_stem
 from kvpool.layout import SKIP, Section
-from kvpool.log import Log
 from kvpool.store import Arena, Loan, Store
+from kvpool.utils.log import Log
 
 log = Log(__name__)
 

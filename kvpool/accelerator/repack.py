@@ -8,8 +8,8 @@ from math import gcd
 import numpy as np
 import torch
 
-from kvpool.accelerator.slot import Slot
-from kvpool.accelerator.waves import Wave
+from kvpool.accelerator.stream_buffer import Slot
+from kvpool.accelerator.tiling import Wave
 from kvpool.layout import Region, Section
 
 WHOLE_OBJECTS = 1 << 40

@@ -1,15 +1,27 @@
-"""The `kvpool` command. A subcommand is a module here, or a function under an entry point."""
+"""The `kvpool` command. A plug-in can add a subcommand under the entry-point group `kvpool.commands`."""
 
 import logging
-import pkgutil
 import sys
-from importlib import import_module, metadata
+from importlib import metadata
 from typing import Annotated
 
 import typer
 
-from kvpool import plugins
+from kvpool.cli import bench, clear, config, doctor, explain, serve, simulate, status
 from kvpool.errors import ConfigError, KVPoolError
+from kvpool.utils import plugins
+
+COMMANDS = (
+    bench.bench,
+    clear.clear,
+    config.config,
+    doctor.doctor,
+    explain.explain,
+    serve.serve,
+    simulate.simulate,
+    status.status,
+    serve.stop,
+)
 
 
 def _print_version(asked: bool) -> None:
@@ -35,9 +47,8 @@ def main() -> None:
         add_completion=False,
         pretty_exceptions_enable=False,
     )
-    for module in pkgutil.iter_modules(__path__):
-        if not module.name.startswith("_"):
-            app.command(module.name)(getattr(import_module(f"{__name__}.{module.name}"), module.name))
+    for command in COMMANDS:
+        app.command()(command)
     for name in plugins.installed("commands"):
         app.command(name)(plugins.load("commands", name))
     try:

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from kvpool.cli._options import AsJson, ConfigFile
+from kvpool.cli.options import AsJson, ConfigFile
 from kvpool.config import format_size, load_settings, parse_size
 from kvpool.errors import ConfigError, UnsupportedError
 
@@ -43,9 +43,9 @@ def bench(
         raise ConfigError(f"--size: {error}") from None
     if find_spec("torch") is None:
         raise UnsupportedError("kvpool bench needs torch. Run it where the engine is installed.")
-    from kvpool.bench.pool import Case, measure
-    from kvpool.bench.shapes import ASCEND_SHAPES, SHAPES, Shape
-    from kvpool.bench.stores import configured_store, private_pool
+    from kvpool.tools.bench.pool import Case, measure
+    from kvpool.tools.bench.shapes import ASCEND_SHAPES, SHAPES, Shape
+    from kvpool.tools.bench.stores import configured_store, private_pool
 
     choices: dict[str, list[Shape]] = {name: [each] for name, each in (SHAPES | ASCEND_SHAPES).items()}
     choices |= {"ascend": [*ASCEND_SHAPES.values()], "all": [*SHAPES.values()]}

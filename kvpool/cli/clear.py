@@ -5,12 +5,12 @@ from typing import Annotated
 
 import typer
 
-from kvpool.cli._options import AsJson, ConfigFile
-from kvpool.cli._reports import matching, open_pool, title, working
+from kvpool.cli.options import AsJson, ConfigFile
+from kvpool.cli.output import matching, open_pool, title, working
 from kvpool.config import load_settings
 from kvpool.errors import ConfigError, KVPoolError
 from kvpool.keys import NAMESPACE_BYTES
-from kvpool.records import Record, read_records, remove_record
+from kvpool.namespace.registry import Record, read_records, remove_record
 
 Name = Annotated[
     str, typer.Argument(help="An id from `kvpool explain`, its first digits, a tag or a model's name.")

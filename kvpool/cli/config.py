@@ -2,7 +2,7 @@ import json
 
 import yaml
 
-from kvpool.cli._options import AsJson, ConfigFile
+from kvpool.cli.options import AsJson, ConfigFile
 from kvpool.config import load_settings
 
 

@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from kvpool.cli._options import AsJson, ConfigFile
+from kvpool.cli.options import AsJson, ConfigFile
+from kvpool.cli.output import working
 
 Device = Annotated[
     str | None, typer.Option(help="A torch device, such as cuda:1. Default: the accelerator, else cpu.")
@@ -13,10 +14,10 @@ Device = Annotated[
 
 def doctor(file: ConfigFile = None, device: Device = None, as_json: AsJson = False) -> None:
     """Check versions, settings and the device, and make a round trip through every configured tier."""
-    from kvpool.cli._checks import run_checks
+    from kvpool.tools.doctor import run_checks
 
     checks = []
-    for check in run_checks(file, device):
+    for check in run_checks(file, device, working):
         checks.append(check)
         if not as_json:
             print(f"{check.status:<8}{check.name}: {check.detail}", flush=True)

@@ -6,12 +6,12 @@ from typing import Annotated, Any
 
 import typer
 
-from kvpool.cli._options import AsJson, ConfigFile
-from kvpool.cli._reports import matching, open_pool, title, working
+from kvpool.cli.options import AsJson, ConfigFile
+from kvpool.cli.output import matching, open_pool, title, working
 from kvpool.config import load_settings
-from kvpool.differences import REMEDIES, Difference, differences
 from kvpool.errors import ConfigError
-from kvpool.records import Record, read_records
+from kvpool.namespace.diff import REMEDIES, Difference, differences
+from kvpool.namespace.registry import Record, read_records
 
 Names = Annotated[
     list[str] | None,

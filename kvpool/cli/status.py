@@ -7,9 +7,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from kvpool.cli._options import AsJson, ConfigFile
+from kvpool.cli.options import AsJson, ConfigFile
 from kvpool.config import format_size, load_settings
-from kvpool.records import TABLE
+from kvpool.namespace.registry import TABLE
 from kvpool.store import Client, open_store
 
 _SIZES = {"capacity", "used", "free", "reserved", "leased", "backlog"}

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from kvpool import plugins
 from kvpool.config.values import spell
 from kvpool.errors import ConfigError
-from kvpool.log import Log
+from kvpool.utils import plugins
+from kvpool.utils.log import Log
 
 log = Log(__name__)
 

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PrivateAttr
 
-from kvpool import plugins
 from kvpool.config.values import Count, Name, Seconds, Section, Size, spell, suggest
 from kvpool.errors import ConfigError
+from kvpool.utils import plugins
 
 Deadline = Annotated[Seconds, Field(gt=0)]
 

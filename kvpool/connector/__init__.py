@@ -7,7 +7,10 @@ nothing until a connector is asked for by name.
 from importlib import import_module
 from typing import Any
 
-_MODULES = {"KVPoolConnector": "kvpool.connector.kv", "KVPoolECConnector": "kvpool.connector.encoder"}
+_MODULES = {
+    "KVPoolConnector": "kvpool.connector.connector",
+    "KVPoolECConnector": "kvpool.connector.encoder.connector",
+}
 _FACTORIES = {
     "KVPoolConnector": ("vllm.distributed.kv_transfer.kv_connector.factory", "KVConnectorFactory"),
     "KVPoolECConnector": ("vllm.distributed.ec_transfer.ec_connector.factory", "ECConnectorFactory"),
@@ -38,5 +41,5 @@ def __getattr__(name: str) -> Any:
                 raise
             raise compat.lacks(f"a name ({error.msg})") from error
     # vLLM asks for the class as it builds its configuration, which is before any worker reads the weights.
-    import_module("kvpool.connector.weight_files").note_weights()
+    import_module("kvpool.connector.identity.weight_files").note_weights()
     return connector

@@ -20,7 +20,7 @@ from importlib import import_module, metadata
 from typing import TYPE_CHECKING, Any
 
 from kvpool.errors import UnsupportedError
-from kvpool.log import Log
+from kvpool.utils.log import Log
 
 if TYPE_CHECKING:
     from vllm.config import KVTransferConfig, VllmConfig

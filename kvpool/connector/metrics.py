@@ -24,7 +24,7 @@ DROP_REASONS = ("adapter_changed", "blocks_held", "not_finite", "save_failed", "
 @dataclass(frozen=True)
 class Metric:
     kind: str
-    """Its place in the data of `kvpool.stats.Stats`."""
+    """Its place in the data of `kvpool.utils.stats.Stats`."""
     help: str
     label: str | None = None
     values: tuple[str, ...] = ()

@@ -15,8 +15,16 @@ from numpy.typing import NDArray
 
 from kvpool.config import format_size
 from kvpool.errors import StoreError
-from kvpool.pages import HUGE_PAGE_BYTES, PAGE, PAGED_BYTES, collapse, create_memory_file, map_file, populate
 from kvpool.store import Arena
+from kvpool.utils.memory import (
+    HUGE_PAGE_BYTES,
+    PAGE,
+    PAGED_BYTES,
+    collapse,
+    create_memory_file,
+    map_file,
+    populate,
+)
 
 LINE = 64
 

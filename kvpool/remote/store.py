@@ -15,11 +15,11 @@ import numpy as np
 from kvpool.backend import Backend, Read
 from kvpool.errors import StoreError
 from kvpool.keys import Key, size_of
-from kvpool.log import Log
 from kvpool.remote.header import HEADER_BYTES, is_intact, seal
-from kvpool.remote.link import Lane, Link
 from kvpool.remote.staging import Room, Staging
+from kvpool.remote.supervisor import Lane, Link
 from kvpool.store import MISSING, PRESENT, Arena, Client, Loan, Role, Store, StoreInfo
+from kvpool.utils.log import Log
 
 T = TypeVar("T")
 

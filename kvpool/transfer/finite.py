@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvpool import plugins
 from kvpool.device import Copy, Device, ScanRequest
 from kvpool.layout import SKIP, Section
 from kvpool.store import Arena
+from kvpool_native._copy import find_non_finite
 
 NON_FINITE_BITS = {
     torch.float32: (0x7F800000, 0x7F800000),
@@ -51,7 +51,7 @@ class FiniteCheck:
 
     def bad_chunks(self, arena: Arena, offsets: NDArray[np.int64]) -> list[int]:
         """Returns the numbers of the chunks that hold a NaN or an infinity. `offsets` are as in a loan."""
-        found = _find_non_finite(arena.memory, offsets.ravel(), self._spans)
+        found = find_non_finite(arena.memory, offsets.ravel(), self._spans)
         return sorted({index // self.section.shards for index in found})
 
     def request(self) -> ScanRequest | None:
@@ -69,7 +69,7 @@ class FiniteCheck:
         return FiniteCheck(replace(self.section, layers=layers), ranges)
 
     @cached_property
-    def _spans(self) -> list[tuple[int, ...]]:
+    def _spans(self) -> list[tuple[int, int, int, int, int]]:
         starts = self.section.layer_offsets
         return [_span(starts[each.layer] + each.offset, each.size, each.dtype) for each in self.ranges]
 
@@ -108,19 +108,12 @@ def is_finite(tensor: torch.Tensor) -> bool:
     if tensor.dtype not in NON_FINITE_BITS:
         return True
     data = tensor.view(-1).view(torch.uint8).numpy()
-    return not _find_non_finite(data, np.zeros(1, np.int64), [_span(0, len(data), tensor.dtype)])
+    return not find_non_finite(data, np.zeros(1, np.int64), [_span(0, len(data), tensor.dtype)])
 
 
-def _span(offset: int, size: int, dtype: torch.dtype) -> tuple[int, ...]:
+def _span(offset: int, size: int, dtype: torch.dtype) -> tuple[int, int, int, int, int]:
     return offset, size, dtype.itemsize, *NON_FINITE_BITS[dtype]
 
 
 def _stride(section: Section) -> int:
     return -(-section.object_bytes // _OBJECT_ALIGNMENT) * _OBJECT_ALIGNMENT
-
-
-def _find_non_finite(
-    memory: NDArray[np.uint8], offsets: NDArray[np.int64], spans: Sequence[tuple[int, ...]]
-) -> list[int]:
-    found: list[int] = plugins.load("routines", "find_non_finite")(memory, offsets, spans)
-    return found

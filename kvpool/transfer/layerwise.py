@@ -14,7 +14,7 @@ import numpy as np
 from kvpool.device import Copy, Device
 from kvpool.errors import KVPoolError
 from kvpool.layout import Section
-from kvpool.transfer.run import Run
+from kvpool.transfer.progress import Run
 
 
 class LayerwiseLoad:

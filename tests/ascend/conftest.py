@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.stores.servers import Master, StorageNode, private_network
+from tests.support.servers import Master, StorageNode, private_network
 
 
 @pytest.fixture

@@ -13,10 +13,10 @@ import subprocess
 from importlib.util import find_spec
 from pathlib import Path
 
-from tests.engine.harness import Engine, check, prompt
-from tests.engine.process import Process
 from tests.support.cache import cached_directory
-from tests.support.releases import unpacked
+from tests.support.downloads import unpacked
+from tests.support.harness import Engine, check, prompt
+from tests.support.process import Process
 
 STAND_IN = Path(__file__).parent / "standin"
 

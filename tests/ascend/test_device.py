@@ -6,7 +6,7 @@ import re
 import pytest
 
 from tests.ascend.engines import RELEASES, STAND_IN, on_the_device
-from tests.support.releases import unpacked
+from tests.support.downloads import unpacked
 
 pytestmark = pytest.mark.engine
 

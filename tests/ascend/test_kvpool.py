@@ -7,7 +7,7 @@ import pytest
 from tests.ascend.engines import BLOCK, HIT, NEW_TOKENS, PROMPT, RELEASES, AscendEngine
 from tests.compat.releases import on
 from tests.engine.faults import evict_one_object, generate_with
-from tests.engine.harness import Engine, check, connector, reference, saved
+from tests.support.harness import Engine, check, connector, reference, saved
 
 pytestmark = [
     pytest.mark.engine,
@@ -58,7 +58,7 @@ def test_two_ranks_share_with_one_rank_in_another_layout_and_with_another_device
 
 def fingerprints_around_a_change(worker):
     import torch_npu
-    from kvpool.fingerprint import fingerprint
+    from kvpool.connector.model.fingerprint import fingerprint
 
     model = worker.get_model()
     tiled = next(weight for weight in model.parameters() if torch_npu.get_npu_format(weight) == 29)

@@ -17,9 +17,9 @@ from tests.ascend.engines import (
     device_environment,
     vllm_ascend,
 )
-from tests.engine.harness import connector, prompt, saved
-from tests.local.server import KVPOOL
 from tests.ops.commands import config_file
+from tests.support.harness import connector, prompt, saved
+from tests.support.node_server import KVPOOL
 
 THEIR_SETTINGS = {"backend": "mooncake", "lookup_rpc_port": "0", "load_async": False}
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.ascend.engines import HIT, PROMPT, RELEASES, AscendEngine
-from tests.engine.harness import connector, saved
+from tests.support.harness import connector, saved
 
 pytestmark = [pytest.mark.engine, pytest.mark.parametrize("release", RELEASES)]
 

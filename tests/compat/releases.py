@@ -4,7 +4,7 @@ import os
 from importlib.metadata import version
 
 from kvpool.connector.compat import NEWEST, OLDEST
-from tests.support.releases import unpacked
+from tests.support.downloads import unpacked
 
 SUPPORTED = [f"0.{minor}.0" for minor in range(OLDEST[1], NEWEST[1] + 1)]
 VARIABLE = "KVPOOL_TEST_VLLM"

@@ -9,7 +9,8 @@ from tests.compat.releases import CHOSEN, on
 from tests.encoder.instances import Instance, ec_connector
 from tests.encoder.models import about, image, model
 from tests.engine.faults import evict_one_object, generate_with
-from tests.engine.harness import (
+from tests.engine.test_families import HITS
+from tests.support.harness import (
     Engine,
     EngineError,
     Server,
@@ -20,8 +21,7 @@ from tests.engine.harness import (
     reference,
     saved,
 )
-from tests.engine.process import Process, tracebacks
-from tests.engine.test_families import HITS
+from tests.support.process import Process, tracebacks
 
 pytestmark = [pytest.mark.engine, pytest.mark.usefixtures("runtime_dir")]
 

@@ -5,9 +5,9 @@ import pytest
 from tests.compat.releases import chosen_before, on
 from tests.encoder.instances import ec_connector
 from tests.encoder.models import model
-from tests.engine.harness import Engine, EngineError, check, connector, prompt, saved
 from tests.engine.test_bad_bytes import abort_all, fail_once
 from tests.engine.test_families import HITS, NGRAM
+from tests.support.harness import Engine, EngineError, check, connector, prompt, saved
 
 pytestmark = [pytest.mark.engine, pytest.mark.usefixtures("runtime_dir")]
 

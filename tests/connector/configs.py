@@ -5,8 +5,8 @@ from safetensors.numpy import save_file
 from vllm.engine.arg_utils import EngineArgs
 
 from kvpool.config import Settings
-from kvpool.connector.geometry import Geometry, Group
-from kvpool.connector.identity import engine_namespace
+from kvpool.connector.cache_groups import Geometry, Group
+from kvpool.connector.identity.namespace import engine_namespace
 
 CONFIG = {
     "architectures": ["LlamaForCausalLM"],

@@ -8,16 +8,16 @@ import pytest
 import torch
 from vllm.v1.request import RequestStatus
 
-from kvpool import plugins
 from kvpool.backend import Backend, Read
 from kvpool.connector import KVPoolConnector
-from kvpool.connector.caches import translate
+from kvpool.connector.worker.register import translate
 from kvpool.errors import KVPoolError
 from kvpool.keys import CHUNK
-from tests.local.server import node_server
+from kvpool.utils import plugins
 from tests.rig import Engine, Setup, pool, prompt
 from tests.rig.setups import altered
 from tests.simulation.world import Device, Injected, simulated
+from tests.support.node_server import node_server
 
 TOKENS = prompt(100)
 BY_BLOCK = simulated(chunk_tokens=16)

@@ -8,7 +8,7 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.sampling_params import SamplingParams
 from vllm.v1.request import Request
 
-from kvpool.connector.chunk_keys import ChunkKeyBuilder
+from kvpool.connector.scheduler.chunk_keys import ChunkKeyBuilder
 from kvpool.keys import CHUNK
 from tests.rig import Setup, prompt
 from tests.simulation.world import simulated
@@ -225,7 +225,7 @@ def test_nonsense_in_a_requests_transfer_parameters_harms_no_request(world, name
 def test_an_engine_that_polls_without_a_pause_is_given_one(world, monkeypatch, own_process, apart, pauses):
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", own_process)
     engine, slept = world.engine(Setup()), []
-    monkeypatch.setattr("kvpool.connector.scheduler.time.sleep", slept.append, raising=False)
+    monkeypatch.setattr("kvpool.connector.scheduler.scheduler.time.sleep", slept.append, raising=False)
     for _ in range(3):
         world.advance(apart)
         engine.scheduler.schedule()

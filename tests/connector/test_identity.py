@@ -12,10 +12,10 @@ from vllm.config import KVTransferConfig, MultiModalConfig
 from vllm.lora.request import LoRARequest
 
 from kvpool.config import Settings
-from kvpool.connector.adapters import AdapterFiles
-from kvpool.connector.identity import with_other_weights
-from kvpool.connector.messages import Handshake
-from kvpool.connector.weight_files import WeightSource
+from kvpool.connector.identity.lora import AdapterFiles
+from kvpool.connector.identity.namespace import with_other_weights
+from kvpool.connector.identity.weight_files import WeightSource
+from kvpool.connector.metadata import Handshake
 from kvpool.namespace import digest
 from tests.connector.configs import config_of, differences, loaded, namespace, write_weights
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.engine.harness import Engine, check, connector, prompt
+from tests.support.harness import Engine, check, connector, prompt
 
 pytestmark = pytest.mark.engine
 

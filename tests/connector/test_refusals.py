@@ -8,9 +8,9 @@ from vllm.config import KVTransferConfig, ModelConfig
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.kv_cache_interface import KVCacheGroup
 
-from kvpool.connector import greeting
-from kvpool.connector.geometry import geometry_of
-from kvpool.connector.plan import plan_for
+from kvpool.connector import handshake as greeting
+from kvpool.connector.cache_groups import geometry_of
+from kvpool.connector.config import plan_for
 from kvpool.errors import ConfigError, UnsupportedError
 from tests.rig import Setup, pool
 from tests.rig.setups import altered, plan
@@ -109,6 +109,6 @@ def test_only_an_engine_that_keeps_the_fail_policy_is_warned_of_its_cost(world, 
 def test_on_ascend_a_hybrid_keeps_the_fail_policy_and_holds_its_hits(family, switches):
     planned = plan(Setup(family))
     config = altered(planned.config, kv_transfer_config=KVTransferConfig(**pool()))
-    with mock.patch("kvpool.connector.plan.current_platform", mock.Mock(device_type="npu")):
+    with mock.patch("kvpool.connector.config.current_platform", mock.Mock(device_type="npu")):
         decided = plan_for(config, planned.scheduler_cache, None)
     assert (decided.switches_policy, decided.must_hold) == (switches, not switches)

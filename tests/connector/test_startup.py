@@ -84,7 +84,7 @@ def test_a_newer_vllm_that_lacks_a_hook_is_refused_by_its_name(version, monkeypa
 
 
 def test_a_vllm_that_lacks_an_imported_name_is_refused_by_that_name(monkeypatch):
-    monkeypatch.delitem(sys.modules, "kvpool.connector.kv", raising=False)
+    monkeypatch.delitem(sys.modules, "kvpool.connector.connector", raising=False)
     monkeypatch.delattr("vllm.distributed.kv_events.KVCacheEvent")
     with pytest.raises(SystemExit, match=r"^kvpool: vLLM .* lacks .*KVCacheEvent"):
         _ = kvpool.connector.KVPoolConnector

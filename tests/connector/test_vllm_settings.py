@@ -7,8 +7,8 @@ import pytest
 from vllm import envs
 from vllm.config import CacheConfig, VllmConfig
 
-from kvpool.connector.identity import with_loaded_weights
-from kvpool.connector.vllm_settings import ENVIRONMENT, sort_settings, table
+from kvpool.connector.identity.namespace import with_loaded_weights
+from kvpool.connector.identity.vllm_settings import ENVIRONMENT, sort_settings, table
 from tests.connector.configs import config_of, differences, loaded
 
 EFFECTS = {"covered", "changes_kv", "simulates", "adapter", "nested", "harmless"}
@@ -45,7 +45,7 @@ def unclassed_variables():
 
 @pytest.mark.parametrize("unclassed", [unclassed_fields, unclassed_variables])
 def test_every_setting_of_vllm_is_classed(unclassed):
-    assert unclassed() == [], "Say in kvpool/connector/vllm_settings.yaml whether these change KV."
+    assert unclassed() == [], "Say in kvpool/connector/identity/vllm_settings.yaml whether these change KV."
 
 
 def test_the_table_has_only_known_effects():

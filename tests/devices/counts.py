@@ -14,13 +14,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvpool.bench.pool import Case
-from kvpool.bench.shapes import ASCEND_SHAPES, SHAPES, AscendShape
-from kvpool.bench.stores import private_pool
 from kvpool.config import Settings
 from kvpool.device import open_device
 from kvpool.keys import CHUNK_BYTES, make_stems
 from kvpool.layout import SKIP
+from kvpool.tools.bench.pool import Case
+from kvpool.tools.bench.shapes import ASCEND_SHAPES, SHAPES, AscendShape
+from kvpool.tools.bench.stores import private_pool
 from kvpool.transfer import Chunks, Load, Transfers
 from tests.devices import cuda_platform
 from tests.devices.simulated_npu import open_npu

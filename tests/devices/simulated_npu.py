@@ -9,7 +9,7 @@ import torch
 
 from kvpool.config import Settings
 from kvpool.device import open_device
-from kvpool_npu import NpuDevice
+from kvpool_backends.npu import NpuDevice
 from tests.devices.simulated import Simulator
 
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvpool.accelerator import Repacker
-from kvpool.accelerator.waves import waves
+from kvpool.accelerator.tiling import waves
 from kvpool.config import Settings
 from kvpool.device import Copy, open_device
 from kvpool.errors import ConfigError

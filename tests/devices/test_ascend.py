@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from kvpool.accelerator import Repacker
 from kvpool.layout import SKIP, Section, canonical_layer, opaque_layer
-from kvpool_cpu import CpuDevice
-from kvpool_npu import NpuDevice, operators
-from kvpool_npu.transpose import TransposingRepacker
+from kvpool_backends.cpu import CpuDevice
+from kvpool_backends.npu import NpuDevice, operators
+from kvpool_backends.npu.transpose import TransposingRepacker
 from tests.devices import ascend_caches as ascend
 from tests.devices.reference import Shape, arena_of, check, copy_of, section_of
 from tests.devices.round_trips import ASCEND, GQA, check_across_engines, check_opaque

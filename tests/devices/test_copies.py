@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvpool import plugins
 from kvpool.device import open_device
-from kvpool.torch_device import TorchDevice
-from kvpool_cpu import CpuDevice
-from kvpool_cpu._copy import available_stores
+from kvpool.utils import plugins
+from kvpool_backends.cpu import CpuDevice
+from kvpool_backends.generic import TorchDevice
+from kvpool_native._copy import available_stores
 from tests.devices.reference import Shape, check, copies, copy_of, section_of
 from tests.devices.simulated import MODES, SimulatedDevice, Simulator
 

@@ -9,7 +9,7 @@ import pytest
 import triton
 from triton.backends.compiler import GPUTarget
 
-from kvpool_cuda import kernel
+from kvpool_backends.cuda import kernel
 
 pytestmark = pytest.mark.slow
 

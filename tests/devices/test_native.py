@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kvpool_cpu._copy import Plan, Stores, available_stores
+from kvpool_native._copy import Plan, Stores, available_stores
 
 ENGINE = Path(__file__).parents[2] / "csrc/copy"
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvpool.connector.formats import Formats
+from kvpool.connector.worker.byte_format import Formats
 from tests.rig import Engine, Setup, pool, prompt
 
 pytestmark = pytest.mark.slow

@@ -3,7 +3,7 @@
 import time
 
 from tests.encoder.models import model
-from tests.engine.harness import Engine, connector, reference, wait_until
+from tests.support.harness import Engine, connector, reference, wait_until
 
 PREFIX = "vllm:kvpool_encoder_"
 

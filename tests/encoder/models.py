@@ -10,8 +10,8 @@ import numpy as np
 from PIL import Image
 from safetensors.numpy import save_file
 
-from tests.engine.checkpoints import BASE, VOCABULARY, checkpoint
-from tests.engine.process import Process
+from tests.support.checkpoints import BASE, VOCABULARY, checkpoint
+from tests.support.process import Process
 
 MARKS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 MARKS += ["<|audio_bos|>", "<|audio_eos|>", "<|AUDIO|>"]

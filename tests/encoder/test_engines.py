@@ -7,7 +7,7 @@ import torch
 
 from tests.encoder.instances import Instance, ec_connector
 from tests.encoder.models import ROW_BYTES, about, adapter, image, sound, video
-from tests.engine.harness import connector, prompt, wait_until
+from tests.support.harness import connector, prompt, wait_until
 
 pytestmark = pytest.mark.engine
 

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from kvpool.config import Settings
-from kvpool.connector.encoder import entries
-from kvpool.connector.encoder.entries import PIECE_BYTES, Manifest, entry_stem, manifest_key
+from kvpool.connector.encoder import storage
+from kvpool.connector.encoder.storage import PIECE_BYTES, Manifest, entry_stem, manifest_key
 from kvpool.errors import StoreError
 from kvpool.store import Client, open_store
-from tests.local.server import node_server
+from tests.support.node_server import node_server
 
 NAMESPACE = b"n" * 12
 
@@ -44,12 +44,12 @@ def described(tensor):
 
 
 def put(store, stem, tensor):
-    return sum(entries.write(store, stem, tensor))
+    return sum(storage.write(store, stem, tensor))
 
 
 def get(store, stem, manifest):
-    tensor = entries.empty(manifest)
-    assert sum(entries.read(store, stem, manifest, tensor)) == tensor.nbytes
+    tensor = storage.empty(manifest)
+    assert sum(storage.read(store, stem, manifest, tensor)) == tensor.nbytes
     return tensor
 
 
@@ -74,10 +74,10 @@ def overwrite(store, key, data):
 )
 def test_any_size_and_dtype_comes_back_and_is_stored_once(store, stem, shape, dtype):
     tensor = noise(shape, dtype)
-    assert entries.find(store, stem, len(tensor)) is None
+    assert storage.find(store, stem, len(tensor)) is None
     assert [put(store, stem, tensor), put(store, stem, tensor)] == [tensor.nbytes, 0]
-    assert described(get(store, stem, entries.find(store, stem, len(tensor)))) == described(tensor)
-    assert entries.find(store, stem, len(tensor) + 1) is None
+    assert described(get(store, stem, storage.find(store, stem, len(tensor)))) == described(tensor)
+    assert storage.find(store, stem, len(tensor) + 1) is None
 
 
 def test_each_part_of_an_items_identity_changes_its_key():
@@ -90,33 +90,33 @@ def test_each_part_of_an_items_identity_changes_its_key():
 
 def test_two_producers_whose_results_differ_never_mix(store, stem):
     one, other = (noise((3, PIECE_BYTES // 4), seed=seed) for seed in (1, 2))
-    slow = entries.write(store, stem, one)
+    slow = storage.write(store, stem, one)
     next(slow)
     put(store, stem, other)
     list(slow)
-    assert described(get(store, stem, entries.find(store, stem, 3))) == described(other)
+    assert described(get(store, stem, storage.find(store, stem, 3))) == described(other)
 
 
 def test_an_entry_that_lost_a_piece_misses_until_any_producer_saves_it_again(store, stem):
     one, other = (noise((3, PIECE_BYTES // 4), seed=seed) for seed in (1, 2))
     put(store, stem, one)
-    manifest = entries.find(store, stem, 3)
+    manifest = storage.find(store, stem, 3)
     store.remove(manifest.piece_keys(stem)[1:2])
-    assert entries.find(store, stem, 3) is None
+    assert storage.find(store, stem, 3) is None
     with pytest.raises(StoreError, match="evicted"):
         get(store, stem, manifest)
     put(store, stem, other)
-    assert described(get(store, stem, entries.find(store, stem, 3))) == described(other)
+    assert described(get(store, stem, storage.find(store, stem, 3))) == described(other)
 
 
 def test_a_piece_with_other_bytes_is_refused_and_removed(store, stem):
     tensor = noise((4, 8))
     put(store, stem, tensor)
-    manifest = entries.find(store, stem, 4)
+    manifest = storage.find(store, stem, 4)
     overwrite(store, manifest.piece_keys(stem)[0], bytes(tensor.nbytes))
     with pytest.raises(StoreError, match="digest"):
         get(store, stem, manifest)
-    assert entries.find(store, stem, 4) is None
+    assert storage.find(store, stem, 4) is None
     assert put(store, stem, tensor) == tensor.nbytes
 
 
@@ -127,6 +127,6 @@ def test_a_manifest_that_makes_no_sense_is_a_miss_and_is_replaced(store, stem):
     packed = [manifest.pack() for manifest in (*bad, Manifest("torch.float32", (), digest))]
     for data in (*packed, b"\xff" * len(packed[0])):
         overwrite(store, manifest_key(stem), data)
-        assert entries.find(store, stem, 4) is None
+        assert storage.find(store, stem, 4) is None
         put(store, stem, tensor)
-        assert entries.find(store, stem, 4) == Manifest.of(tensor)
+        assert storage.find(store, stem, 4) == Manifest.of(tensor)

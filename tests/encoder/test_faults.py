@@ -5,13 +5,13 @@ from contextlib import closing
 import pytest
 
 from kvpool.config import Settings
-from kvpool.records import read_records
+from kvpool.namespace.registry import read_records
 from kvpool.store import Client, open_store
 from tests.encoder.instances import Instance, ec_connector
 from tests.encoder.models import ROW_BYTES, about, image
-from tests.engine.harness import connector, wait_until
-from tests.local.server import node_server
-from tests.stores.servers import Master, Network, StorageNode, Valkey
+from tests.support.harness import connector, wait_until
+from tests.support.node_server import node_server
+from tests.support.servers import Master, Network, StorageNode, Valkey
 
 pytestmark = pytest.mark.engine
 

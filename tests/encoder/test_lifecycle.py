@@ -7,11 +7,11 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from kvpool.config import Settings
 from kvpool.connector.encoder import lifecycle
-from kvpool.connector.encoder.entries import Manifest
 from kvpool.connector.encoder.lifecycle import ENDS, RECORD_SECONDS, Lifecycle, State
-from kvpool.connector.ledger import Ledger
-from kvpool.stats import Stats
+from kvpool.connector.encoder.storage import Manifest
+from kvpool.connector.job_tracker import Ledger
 from kvpool.transfer import Report
+from kvpool.utils.stats import Stats
 
 RANKS, BUDGET = 2, 10
 SIZES = {b"a": 3, b"b": 4, b"c": 5, b"d": 3, b"huge": 11}

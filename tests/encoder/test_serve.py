@@ -10,7 +10,7 @@ import pytest
 
 from tests.encoder.instances import PREFIX, ec_connector
 from tests.encoder.models import about, image, model
-from tests.engine.harness import Server, reference, wait_until
+from tests.support.harness import Server, reference, wait_until
 
 pytestmark = pytest.mark.engine
 

@@ -5,7 +5,7 @@ from copy import copy
 import pytest
 
 from tests.encoder.instances import Instance, ec_connector
-from tests.engine.harness import EngineError, connector
+from tests.support.harness import EngineError, connector
 
 pytestmark = pytest.mark.engine
 
@@ -75,7 +75,7 @@ def test_a_rank_lends_memory_through_one_connector_only(engine):
         from vllm.config import KVTransferConfig
 
         from kvpool.config import Settings
-        from kvpool.connector.encoder.engine import worker_role
+        from kvpool.connector.encoder.config import worker_role
 
         config, found = copy(llm.llm_engine.vllm_config), []
         for kv in configs:

@@ -1,6 +1,6 @@
 """Faults that strike between a lookup and its load, when the hit has been seen and not yet fetched."""
 
-from tests.engine.harness import wait_until
+from tests.support.harness import wait_until
 
 
 def _pool(scheduler):
@@ -14,7 +14,7 @@ def _lookup(scheduler):
 
 
 def _stop_the_clock(scheduler):
-    from kvpool.connector import loads
+    from kvpool.connector.scheduler import load as loads
 
     loads.STALE_SECONDS = float("inf")  # Or on a busy machine a second lookup could see the fault.
 

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.engine.harness import Engine, Server, check, checkpoint, connector, prompt, reference, saved
+from tests.support.harness import Engine, Server, check, checkpoint, connector, prompt, reference, saved
 
 pytestmark = pytest.mark.engine
 

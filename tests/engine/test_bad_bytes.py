@@ -3,8 +3,8 @@
 import pytest
 
 from tests.encoder.instances import ec_connector
-from tests.engine.harness import Engine, EngineError, check, connector, prompt, reference, saved
 from tests.engine.test_media import about
+from tests.support.harness import Engine, EngineError, check, connector, prompt, reference, saved
 
 pytestmark = pytest.mark.engine
 

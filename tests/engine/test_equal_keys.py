@@ -11,9 +11,9 @@ from collections import defaultdict
 
 import pytest
 
-from tests.engine.harness import Engine, checkpoint, connector, prompt
 from tests.engine.test_media import COUNTED, about
 from tests.engine.test_weight_updates import reload_weights
+from tests.support.harness import Engine, checkpoint, connector, prompt
 
 pytestmark = pytest.mark.engine
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.engine.harness import Engine, EngineError, check, checkpoint, connector, prompt, reference, saved
+from tests.support.harness import Engine, EngineError, check, checkpoint, connector, prompt, reference, saved
 
 pytestmark = pytest.mark.engine
 

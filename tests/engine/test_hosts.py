@@ -6,8 +6,8 @@ import json
 import pytest
 
 from tests.conftest import servers_in
-from tests.engine.harness import EngineError, Server, check, connector, prompt
-from tests.stores.servers import Master, Network, StorageNode, free_port
+from tests.support.harness import EngineError, Server, check, connector, prompt
+from tests.support.servers import Master, Network, StorageNode, free_port
 
 pytestmark = pytest.mark.engine
 

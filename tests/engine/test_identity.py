@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.engine.harness import Engine, EngineError, check, checkpoint, connector, prompt, reference, saved
+from tests.support.harness import Engine, EngineError, check, checkpoint, connector, prompt, reference, saved
 
 pytestmark = pytest.mark.engine
 

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from tests.encoder.instances import ec_connector
-from tests.engine.harness import Engine, Server, check, connector, prompt, reference, saved
+from tests.support.harness import Engine, Server, check, connector, prompt, reference, saved
 
 pytestmark = pytest.mark.engine
 

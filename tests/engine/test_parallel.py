@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.engine.harness import Engine, Server, check, connector, prompt, saved
+from tests.support.harness import Engine, Server, check, connector, prompt, saved
 
 pytestmark = pytest.mark.engine
 

@@ -3,9 +3,9 @@
 import pytest
 import torchcpu
 
-from tests.engine.checkpoints import FAMILIES
-from tests.engine.harness import Engine, checkpoint, prompt, reference
-from tests.engine.process import Process
+from tests.support.checkpoints import FAMILIES
+from tests.support.harness import Engine, checkpoint, prompt, reference
+from tests.support.process import Process
 
 
 def _transformers_tokens(path, tokens):

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 from tests.conftest import kill, servers_in
-from tests.engine.harness import Engine, check, connector, prompt, reference, saved, wait_for_hit, wait_until
+from tests.support.harness import Engine, check, connector, prompt, reference, saved, wait_for_hit, wait_until
 
 pytestmark = pytest.mark.engine
 

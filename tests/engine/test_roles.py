@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.engine.faults import evict_one_object, generate_with
-from tests.engine.harness import Engine, Server, check, connector, prompt, reference, saved, wait_until
-from tests.engine.process import ROOT
-from tests.stores.servers import Master, StorageNode, private_network
+from tests.support.harness import Engine, Server, check, connector, prompt, reference, saved, wait_until
+from tests.support.process import ROOT
+from tests.support.servers import Master, StorageNode, private_network
 
 pytestmark = pytest.mark.engine
 

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from tests.conftest import servers_in
-from tests.engine.harness import Engine, EngineError, Server, check, connector, prompt, wait_for_hit
-from tests.engine.process import ROOT, SHUTDOWN, tracebacks
+from tests.support.harness import Engine, EngineError, Server, check, connector, prompt, wait_for_hit
+from tests.support.process import ROOT, SHUTDOWN, tracebacks
 
 pytestmark = pytest.mark.engine
 
@@ -36,7 +36,7 @@ def test_with_no_settings_the_pool_starts_itself_and_survives_a_forced_shutdown(
 
 @pytest.mark.parametrize(
     ("file", "stopping", "counts"),
-    [(".venv/vllm/x.py", False, 1), (".venv/vllm/x.py", True, 0), ("backends/kvpool_local/x.py", True, 1)],
+    [(".venv/vllm/x.py", False, 1), (".venv/vllm/x.py", True, 0), ("backends/kvpool_backends/x.py", True, 1)],
 )
 def test_only_vllms_own_tracebacks_at_shutdown_are_excused(file, stopping, counts):
     log = f'{SHUTDOWN * stopping}\nTraceback (most recent call last):\n  File "{ROOT / file}", line 1\n'

@@ -6,8 +6,8 @@ import pytest
 
 from tests.conftest import kill, servers_in
 from tests.engine.faults import evict_one_object, generate_with
-from tests.engine.harness import Engine, check, connector, prompt, reference, saved, wait_for_hit
-from tests.stores.servers import Master, StorageNode, Valkey, private_network
+from tests.support.harness import Engine, check, connector, prompt, reference, saved, wait_for_hit
+from tests.support.servers import Master, StorageNode, Valkey, private_network
 
 pytestmark = pytest.mark.engine
 

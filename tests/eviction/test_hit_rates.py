@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvpool_eviction.replay import ceiling, replay, replay_lru
+from kvpool.tools.simulate.replay import ceiling, replay, replay_lru
 from tests.eviction.workloads import BLOCK, WORKLOADS, generate
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from kvpool.eviction import Policy
 from kvpool.keys import make_part, make_stem
 from kvpool.testing import make_keys
-from kvpool_eviction import Policy
-from kvpool_eviction._index import Index
+from kvpool_native._index import Index
 
 SIZE = 1024
 ONE, TWO = b"1" * 12, b"2" * 12

@@ -9,11 +9,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
+from kvpool.cli.simulate import simulate
 from kvpool.errors import ConfigError
-from kvpool_eviction import trace as traces
-from kvpool_eviction.commands import simulate
-from kvpool_eviction.model import bytes_per_token
-from kvpool_eviction.replay import ceiling, replay
+from kvpool.tools.simulate import trace as traces
+from kvpool.tools.simulate.model_size import bytes_per_token
+from kvpool.tools.simulate.replay import ceiling, replay
 
 # Of 5,000 tokens, the second request can hit two blocks and the fourth three: its last is not complete.
 REQUESTS = [(1600, [0, 1, 2, 3]), (1100, [0, 1, 4]), (700, [5, 6]), (1600, [0, 1, 2, 3])]

@@ -3,7 +3,7 @@
 import itertools
 import random
 
-from kvpool_eviction.trace import Request, Trace
+from kvpool.tools.simulate.trace import Request, Trace
 
 BLOCK = 512
 WORKLOADS = {}

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.local.server import node_server, settled
+from tests.support.node_server import node_server, settled
 
 
 @pytest.fixture(scope="session")

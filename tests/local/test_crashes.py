@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 from kvpool.errors import StoreError
+from kvpool.server.client_socket import Channel
+from kvpool.server.protocol import Op, frame
 from kvpool.testing import eventually, load, make_keys, payload_of, save
-from kvpool_local.channel import Channel
-from kvpool_local.protocol import Op, frame
-from tests.local.server import arenas, node_server, settled
+from tests.support.node_server import arenas, node_server, settled
 
 STAGES = ["half asked", "asked", "lent", "half copied", "copied", "half returned", "returned"]
 every_stage = pytest.mark.parametrize("stage", STAGES)

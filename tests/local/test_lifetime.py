@@ -14,11 +14,12 @@ import pytest
 
 from kvpool.config import Settings
 from kvpool.errors import ConfigError, StoreError
+from kvpool.server import endpoint, launch
 from kvpool.store import Client, Role, open_store
 from kvpool.testing import eventually, load, make_keys, save
-from kvpool_local import LocalStore, endpoint, launch
+from kvpool_backends.local import LocalStore
 from tests.conftest import kill
-from tests.local.server import arenas, kvpool, node_server, settled
+from tests.support.node_server import arenas, kvpool, node_server, settled
 
 pytestmark = pytest.mark.slow
 

@@ -11,14 +11,16 @@ from urllib.error import HTTPError
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvpool import pages
 from kvpool.config import Settings, load_settings
 from kvpool.errors import ConfigError
-from kvpool.records import TABLE
+from kvpool.namespace.registry import TABLE
+from kvpool.server import arena as memory
+from kvpool.server import host_memory
+from kvpool.server import http as metrics
 from kvpool.testing import eventually, load, make_keys, save
-from kvpool_local import host, memory, metrics
-from tests.local.server import kvpool, node_server, settled
-from tests.stores.servers import free_port
+from kvpool.utils import memory as pages
+from tests.support.node_server import kvpool, node_server, settled
+from tests.support.servers import free_port
 
 
 def test_lookups_that_end_without_a_load_pin_nothing(server):
@@ -146,7 +148,7 @@ def test_a_containers_limit_is_found(tmp_path, cgroup, directory, files):
     }.items():
         (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / path).write_text(text)
-    assert (host.memory_limit(tmp_path), host.memory_available(tmp_path)) == (5000, 2400)
+    assert (host_memory.memory_limit(tmp_path), host_memory.memory_available(tmp_path)) == (5000, 2400)
 
 
 def test_the_arena_is_placed_as_asked_and_cannot_be_resized():

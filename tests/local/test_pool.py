@@ -12,10 +12,10 @@ import pytest
 from kvpool.config import Settings
 from kvpool.keys import STEM, split_keys
 from kvpool.remote import RemoteStore
+from kvpool.server import tier
+from kvpool.server.cache import Borrower, Pool
+from kvpool.server.protocol import CURSOR
 from kvpool.testing import make_keys
-from kvpool_local import tier
-from kvpool_local.pool import Borrower, Pool
-from kvpool_local.protocol import CURSOR
 from tests.stores.memory import Memory
 
 
@@ -129,5 +129,5 @@ def test_a_chunk_that_the_last_tier_never_got_is_reported_when_memory_evicts_it(
 
 
 def test_a_client_does_not_load_the_servers_index():
-    script = "import sys, kvpool_local; assert 'kvpool_eviction._index' not in sys.modules"
+    script = "import sys, kvpool_backends.local; assert 'kvpool_native._index' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], check=True)

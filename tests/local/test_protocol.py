@@ -14,12 +14,12 @@ import pytest
 
 from kvpool.config import Settings
 from kvpool.errors import StoreError
+from kvpool.server.client_socket import Channel
+from kvpool.server.protocol import HEADER, MAX_BODY_BYTES, MAX_KEYS, Hello, Op, frame
 from kvpool.store import Client, Role, open_store
 from kvpool.testing import load, make_keys, save
-from kvpool_local import client
-from kvpool_local.channel import Channel
-from kvpool_local.protocol import HEADER, MAX_BODY_BYTES, MAX_KEYS, Hello, Op, frame
-from tests.local.server import settled
+from kvpool_backends.local import store as client
+from tests.support.node_server import settled
 
 HELLO = frame(Op.HELLO, msgspec.msgpack.encode(Hello("raw")))
 

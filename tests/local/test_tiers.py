@@ -12,8 +12,8 @@ from kvpool.config import load_settings
 from kvpool.errors import StoreError
 from kvpool.store import Role
 from kvpool.testing import eventually, load, make_keys, save
-from tests.local.server import node_server, settled
-from tests.stores.servers import Master, StorageNode, Valkey, is_alive, private_network
+from tests.support.node_server import node_server, settled
+from tests.support.servers import Master, StorageNode, Valkey, is_alive, private_network
 
 pytestmark = pytest.mark.slow
 

@@ -11,8 +11,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from kvpool import Pool
 from kvpool.errors import ConfigError, KVPoolError
-from tests.engine.harness import wait_until
-from tests.local.server import node_server
+from tests.support.harness import wait_until
+from tests.support.node_server import node_server
 
 TOKENS = list(range(200))
 

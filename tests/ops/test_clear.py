@@ -7,10 +7,10 @@ import subprocess
 import pytest
 
 from kvpool.namespace import Namespace
-from kvpool.records import Record, read_records, remove_record, write_record
+from kvpool.namespace.registry import Record, read_records, remove_record, write_record
 from kvpool.testing import eventually, load, make_keys, save
-from tests.local.server import KVPOOL, node_server
 from tests.ops.commands import kvpool
+from tests.support.node_server import KVPOOL, node_server
 
 SPACES = {tag: Namespace({"tag": tag}, "llama") for tag in ("old", "new [b]$(x)")}
 OLD, NEW = (make_keys(5, namespace=space.id) for space in SPACES.values())

@@ -16,7 +16,7 @@ import yaml
 from kvpool.config import load_settings
 from kvpool.testing import eventually
 from tests.ops.commands import WITHOUT_TORCH, kvpool
-from tests.stores.servers import LOOPBACK, Server, free_port, private_network
+from tests.support.servers import LOOPBACK, Server, free_port, private_network
 
 DEPLOY = Path(__file__).parents[2] / "configs" / "deploy"
 MANIFESTS = {

@@ -6,13 +6,13 @@ import sys
 
 import pytest
 
-from kvpool.cli import _checks
 from kvpool.remote.store import RemoteStore
 from kvpool.testing import eventually
+from kvpool.tools import doctor as _checks
 from tests.conftest import servers_in
-from tests.local.server import node_server
 from tests.ops.commands import WITHOUT_TORCH, config_file, kvpool
-from tests.stores.servers import Master, StorageNode, Valkey, free_port
+from tests.support.node_server import node_server
+from tests.support.servers import Master, StorageNode, Valkey, free_port
 
 pytestmark = pytest.mark.usefixtures("isolated")
 

@@ -7,8 +7,8 @@ import msgspec
 import pytest
 import zmq
 
-from tests.engine.harness import Engine, check, connector, prompt, wait_until
-from tests.local.server import node_server
+from tests.support.harness import Engine, check, connector, prompt, wait_until
+from tests.support.node_server import node_server
 
 pytestmark = pytest.mark.engine
 

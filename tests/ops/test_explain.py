@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from tests.engine.harness import Engine, check, checkpoint, connector, prompt, saved, wait_until
-from tests.local.server import node_server
 from tests.ops.commands import kvpool
+from tests.support.harness import Engine, check, checkpoint, connector, prompt, saved, wait_until
+from tests.support.node_server import node_server
 
 pytestmark = pytest.mark.engine
 

@@ -11,9 +11,9 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.engine.harness import Server, check, connector, prompt, wait_until
-from tests.local.server import node_server
-from tests.stores.servers import free_port
+from tests.support.harness import Server, check, connector, prompt, wait_until
+from tests.support.node_server import node_server
+from tests.support.servers import free_port
 
 pytestmark = pytest.mark.engine
 

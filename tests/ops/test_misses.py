@@ -9,7 +9,7 @@ import pytest
 from vllm.lora.request import LoRARequest
 
 from kvpool.connector.metrics import MISS_REASONS
-from kvpool.pace import Pace
+from kvpool.connector.scheduler.cost_model import Pace
 from tests.connector.conftest import world
 from tests.rig import Engine, Setup, prompt
 from tests.simulation.world import simulated

@@ -6,13 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 import pytest
 
-from kvpool import records
-from kvpool.differences import differences
 from kvpool.namespace import Namespace
-from kvpool.records import KEYS, RECORD_BYTES, Record, Recorder, read_records, write_record
-from tests.local.server import node_server
+from kvpool.namespace import registry as records
+from kvpool.namespace.diff import differences
+from kvpool.namespace.registry import KEYS, RECORD_BYTES, Record, Recorder, read_records, write_record
 from tests.ops.commands import config_file, kvpool
-from tests.stores.servers import Master, StorageNode, Valkey
+from tests.support.node_server import node_server
+from tests.support.servers import Master, StorageNode, Valkey
 
 FACTS = {"tag": "", "weights": "w", "dtype": "float16", "hash_algorithm": "sha256"}
 

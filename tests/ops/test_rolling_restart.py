@@ -4,11 +4,11 @@ import itertools
 
 import pytest
 
-from tests.engine.harness import wait_until
-from tests.engine.process import tracebacks
-from tests.local.server import node_server
 from tests.soak.cluster import serve
 from tests.soak.load import Load
+from tests.support.harness import wait_until
+from tests.support.node_server import node_server
+from tests.support.process import tracebacks
 
 pytestmark = pytest.mark.engine
 

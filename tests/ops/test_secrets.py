@@ -5,11 +5,11 @@ import json
 import pytest
 from valkey import Valkey as Client
 
-from kvpool.records import RECORD_BYTES
-from tests.engine.harness import Server, check, prompt, wait_until
+from kvpool.namespace.registry import RECORD_BYTES
 from tests.ops.commands import config_file, kvpool
 from tests.ops.test_metrics import growth
-from tests.stores.servers import Valkey
+from tests.support.harness import Server, check, prompt, wait_until
+from tests.support.servers import Valkey
 
 PASSWORD, SALT, SEED = "hunter2-sesame", "tenant-walrus", "918273645"
 TOKENS = prompt(200)

@@ -14,10 +14,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from kvpool import Pool
 from tests.conftest import servers_in
-from tests.engine.process import wait_until
 from tests.ops.commands import config_file, kvpool
 from tests.released.fields import assert_contains
-from tests.stores.servers import free_port
+from tests.support.process import wait_until
+from tests.support.servers import free_port
 
 pytestmark = pytest.mark.slow
 

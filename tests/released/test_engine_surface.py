@@ -8,9 +8,9 @@ import zmq
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.engine.harness import Engine, connector, prompt, wait_until
-from tests.engine.process import ROOT
 from tests.ops.commands import kvpool
+from tests.support.harness import Engine, connector, prompt, wait_until
+from tests.support.process import ROOT
 
 MISS_REASONS = "absent adapter declined load_failed not_held not_ready skipped store_error timeout unused"
 IN_BOTH_CONNECTORS = {

@@ -16,11 +16,11 @@ import pytest
 import yaml
 from PIL import Image
 
-from tests.engine.harness import Engine, connector
-from tests.engine.process import Process
 from tests.ops.commands import config_file, kvpool
 from tests.released.fixed_models import write_model
-from tests.released.release import ReleasedEngine, ReleasedProcess
+from tests.support.harness import Engine, connector
+from tests.support.process import Process
+from tests.support.released_kvpool import ReleasedEngine, ReleasedProcess
 
 pytestmark = pytest.mark.engine
 

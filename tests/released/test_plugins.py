@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.engine.harness import Engine, connector, prompt
-from tests.engine.process import Process
+from tests.support.harness import Engine, connector, prompt
+from tests.support.process import Process
 
 pytestmark = pytest.mark.engine
 

@@ -11,9 +11,9 @@ from PIL import Image
 from tests.conftest import servers_in
 from tests.encoder.instances import Instance, ec_connector
 from tests.encoder.models import about, image, model
-from tests.engine.harness import Engine, connector, prompt
-from tests.engine.process import Process
-from tests.released.release import ReleasedEngine, ReleasedProcess, released_kvpool, released_python
+from tests.support.harness import Engine, connector, prompt
+from tests.support.process import Process
+from tests.support.released_kvpool import ReleasedEngine, ReleasedProcess, released_kvpool, released_python
 
 pytestmark = pytest.mark.engine
 

@@ -3,11 +3,11 @@
 import pytest
 
 from tests.encoder.instances import ec_connector
-from tests.engine.harness import Engine, check, checkpoint, connector, prompt, reference
 from tests.engine.test_adapters import LORA, adapter, add, check_adapter
 from tests.engine.test_bad_bytes import spoil_once
 from tests.engine.test_media import COUNTED, about
-from tests.released.release import ReleasedEngine
+from tests.support.harness import Engine, check, checkpoint, connector, prompt, reference
+from tests.support.released_kvpool import ReleasedEngine
 
 pytestmark = pytest.mark.engine
 

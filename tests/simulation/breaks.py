@@ -3,16 +3,16 @@
 from types import SimpleNamespace
 from unittest import mock
 
-from kvpool.connector import loads
-from kvpool.connector.holds import Holds
-from kvpool.connector.ledger import Ledger
-from kvpool.connector.saves import Saves
-from kvpool.connector.scheduler import Scheduler
-from kvpool.connector.sharding import Sharding, Slice
-from kvpool.connector.worker import Worker
+from kvpool.connector.job_tracker import Ledger
+from kvpool.connector.scheduler import load as loads
+from kvpool.connector.scheduler.prefetch import Holds
+from kvpool.connector.scheduler.save import Saves
+from kvpool.connector.scheduler.scheduler import Scheduler
+from kvpool.connector.worker.sharding import Sharding, Slice
+from kvpool.connector.worker.worker import Worker
 from kvpool.remote import store
-from kvpool.transfer import transfers
-from kvpool.transfer.saving import Saving
+from kvpool.transfer import worker as transfers
+from kvpool.transfer.send import Saving
 
 BREAKS = {}
 """By name, a function that returns the patch."""

@@ -4,7 +4,7 @@ from collections import Counter
 
 from kvpool.backend import Backend, Read
 from kvpool.errors import StoreError
-from kvpool.records import TABLE
+from kvpool.namespace.registry import TABLE
 
 FAULTS = ("error", "late", "refused", "unreadable", "short", "flipped")
 """A late call is given up on, and then takes effect at some later time."""
@@ -99,7 +99,7 @@ class SimulatedBackend(Backend):
 
 
 class SimulatedLink:
-    """In place of `kvpool.remote.link.Link`: the seed, not a clock, decides which calls miss the deadline."""
+    """In place of `kvpool.remote.supervisor.Link`: the seed, not a clock, decides which calls miss the deadline."""
 
     problem = "it is restarting"
 

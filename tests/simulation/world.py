@@ -14,11 +14,11 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from unittest import mock
 
-import kvpool.connector.kv  # Each module that reads the clock must be loaded before it can be patched.
+import kvpool.connector.connector  # Each module that reads the clock must be loaded before it can be patched.
 import kvpool.remote
-from kvpool import plugins
-from kvpool.log import Log
-from kvpool_cpu import CpuDevice
+from kvpool.utils import plugins
+from kvpool.utils.log import Log
+from kvpool_backends.cpu import CpuDevice
 from tests.rig import Engine, pool
 from tests.simulation.audit import Audit
 from tests.simulation.store import Pool, SimulatedBackend, SimulatedLink
@@ -64,9 +64,11 @@ class World(ExitStack):
         clock = SimpleNamespace(monotonic=lambda: self.now, time=lambda: self.now, time_ns=time.time_ns)
         for module in _clock_readers():
             self._patch(module, "time", clock)
-        self._patch(kvpool.connector.scheduler, "Lane", self._lane)
-        self._patch(kvpool.transfer.transfers, "Lane", self._lane)
-        self._patch(kvpool.connector.worker, "open_device", lambda s, *_: Device(s, self, self._streams[-1]))
+        self._patch(kvpool.connector.scheduler.scheduler, "Lane", self._lane)
+        self._patch(kvpool.transfer.worker, "Lane", self._lane)
+        self._patch(
+            kvpool.connector.worker.worker, "open_device", lambda s, *_: Device(s, self, self._streams[-1])
+        )
         self._patch(kvpool.remote.store, "Link", SimulatedLink)
         self._patch(kvpool.remote.staging.Staging, "prefault", lambda staging: None)
         self._patch(SimulatedBackend, "world", self)
@@ -148,7 +150,12 @@ class Injected(Exception):
 
 def _clock_readers(found=[]):  # noqa: B006  (a cache: there are thousands of modules)
     if not found:
-        ours = ("kvpool.connector", "kvpool.transfer", "kvpool.records", "vllm.v1.worker.gpu.kv_connector")
+        ours = (
+            "kvpool.connector",
+            "kvpool.transfer",
+            "kvpool.namespace.registry",
+            "vllm.v1.worker.gpu.kv_connector",
+        )
         found += [m for n, m in sys.modules.items() if n.startswith(ours) and vars(m).get("time") is time]
     return found
 

@@ -18,7 +18,7 @@ from pathlib import Path
 from tests.soak.cluster import Cluster
 from tests.soak.load import Load
 from tests.soak.usage import leaks, measure, trend
-from tests.stores.servers import private_network
+from tests.support.servers import private_network
 
 RECOVERY_SECONDS = 120
 _salts = itertools.count()

@@ -15,10 +15,10 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import psutil
 
-from tests.engine.harness import Server, connector
-from tests.local.server import node_server
 from tests.soak.usage import family
-from tests.stores.servers import Master, StorageNode
+from tests.support.harness import Server, connector
+from tests.support.node_server import node_server
+from tests.support.servers import Master, StorageNode
 
 TIMEOUT = 2
 """The deadline of a call to a store. Each fault lasts longer."""

@@ -9,7 +9,7 @@ import time
 from collections import Counter
 from contextlib import contextmanager
 
-from tests.engine.harness import prompt, reference
+from tests.support.harness import prompt, reference
 
 LENGTHS = (130, 200, 330)
 HANG_SECONDS = 60

@@ -5,7 +5,7 @@ import pytest
 from kvpool.config import Settings
 from kvpool.store import Client, Role, open_store
 from kvpool.testing import load, make_keys, save
-from tests.stores.servers import private_network
+from tests.support.servers import private_network
 
 
 @pytest.fixture(scope="module")

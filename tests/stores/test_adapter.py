@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvpool.errors import StoreError
-from kvpool.remote import RemoteStore, link
+from kvpool.remote import RemoteStore
+from kvpool.remote import supervisor as link
 from kvpool.remote.staging import Staging
 from kvpool.testing import eventually, load, make_keys, payload_of, save
 from tests.stores.conftest import counted, works

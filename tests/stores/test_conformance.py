@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from kvpool.testing import StoreConformance
-from tests.stores.servers import Master, StorageNode, Valkey, valkey_cluster
+from tests.support.servers import Master, StorageNode, Valkey, valkey_cluster
 
 
 class TestLocal(StoreConformance):

@@ -15,10 +15,11 @@ import pytest
 from kvpool.errors import ConfigError, StoreError, UnsupportedError
 from kvpool.store import Role
 from kvpool.testing import eventually, make_keys
-from kvpool_mooncake import ascend, resident, session
-from kvpool_mooncake.session import TRANSFER_FAILED, Session
+from kvpool_backends.mooncake import ascend, session
+from kvpool_backends.mooncake import in_process as resident
+from kvpool_backends.mooncake.session import TRANSFER_FAILED, Session
 from tests.stores.conftest import works
-from tests.stores.servers import Master, StorageNode
+from tests.support.servers import Master, StorageNode
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("isolated")]
 

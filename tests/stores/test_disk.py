@@ -12,12 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kvpool.errors import ConfigError, StoreError
-from kvpool.pages import create_memory_file
 from kvpool.store import Role
 from kvpool.testing import eventually, load, make_keys, save
-from kvpool_disk import files
-from kvpool_disk.journal import Event
-from kvpool_disk.ledger import Ledger
+from kvpool.utils.memory import create_memory_file
+from kvpool_backends.disk import files
+from kvpool_backends.disk.index import Ledger
+from kvpool_backends.disk.journal import Event
 from tests.stores.conftest import counted, works
 
 MIB = 2**20
@@ -168,7 +168,7 @@ def test_an_object_that_is_evicted_while_it_is_written_leaves_no_uncounted_file(
             file.write(buffer)
             other._drop(keys)
 
-    monkeypatch.setattr("kvpool_disk.files.write", write_and_evict)
+    monkeypatch.setattr("kvpool_backends.disk.files.write", write_and_evict)
     with pytest.raises(StoreError, match="refused 1 of 1"):
         save(store, keys)
     assert [*tmp_path.glob("*/objects/*/*"), *tmp_path.glob("*/drafts/*")] == []

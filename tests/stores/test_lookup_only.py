@@ -9,15 +9,15 @@ import pytest
 
 from tests.encoder.instances import Instance, ec_connector
 from tests.encoder.models import about, image
-from tests.engine.harness import Engine, check, connector, prompt, saved, wait_until
 from tests.ops.commands import config_file, kvpool
-from tests.stores.servers import Master, StorageNode
+from tests.support.harness import Engine, check, connector, prompt, saved, wait_until
+from tests.support.servers import Master, StorageNode
 
 pytestmark = pytest.mark.engine
 
 
 def over_tcp():
-    from kvpool_mooncake import options
+    from kvpool_backends.mooncake import options
 
     setup_arguments = options.setup_arguments
 

@@ -14,9 +14,9 @@ from kvpool.backend import name_of
 from kvpool.errors import StoreError
 from kvpool.store import Role
 from kvpool.testing import eventually, load, make_keys, payload_of, save
-from kvpool_mooncake import backend, options
+from kvpool_backends.mooncake import backend, options
 from tests.stores.conftest import counted, works
-from tests.stores.servers import Master, Network, StorageNode, free_port, is_alive
+from tests.support.servers import Master, Network, StorageNode, free_port, is_alive
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("isolated")]
 
@@ -92,7 +92,7 @@ def test_a_failed_setup_names_its_cause_and_no_password(connect, cluster, monkey
 
 
 def test_rdma_without_a_device_is_reported(connect, cluster, monkeypatch, tmp_path):
-    monkeypatch.setattr("kvpool_mooncake.backend.RDMA_DEVICES", f"{tmp_path}/uverbs*")
+    monkeypatch.setattr("kvpool_backends.mooncake.backend.RDMA_DEVICES", f"{tmp_path}/uverbs*")
     backend = connect(cluster, protocol="rdma").backend
     assert "falls back to TCP" in backend.info().warnings[0]
     (tmp_path / "uverbs0").touch()

@@ -7,7 +7,7 @@ import pytest
 from kvpool.config import load_settings
 from kvpool.errors import ConfigError
 from kvpool.store import Client, Role
-from kvpool_mooncake import options, settings
+from kvpool_backends.mooncake import options, settings
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from kvpool.backend import hide_secrets, name_of
 from kvpool.errors import ConfigError, StoreError
 from kvpool.testing import eventually, load, make_keys, save
 from tests.stores.conftest import counted, works
-from tests.stores.servers import Valkey, valkey_cluster
+from tests.support.servers import Valkey, valkey_cluster
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ import torch
 
 from kvpool.transfer import Hold, Load, Save
 from kvpool.transfer.finite import NON_FINITE_BITS, FiniteCheck, FloatRange, is_finite
-from kvpool_cpu._copy import find_non_finite
-from tests.local.server import node_server
+from kvpool_native._copy import find_non_finite
+from tests.support.node_server import node_server
 from tests.transfer.ranks import LAYERS, Rank, new_stems, pages, placed
 
 

@@ -6,9 +6,10 @@ import torch
 
 from kvpool.errors import KVPoolError, StoreError
 from kvpool.layout import SKIP
-from kvpool.transfer import Hold, Load, Save, transfers
-from kvpool.transfer.lane import Lane
-from tests.local.server import node_server
+from kvpool.transfer import Hold, Load, Save
+from kvpool.transfer import worker as transfers
+from kvpool.utils.threads import Lane
+from tests.support.node_server import node_server
 from tests.transfer.ranks import LAYERS, NAMES, PATIENCE, Gate, Rank, new_stems, pages, placed
 
 
@@ -170,7 +171,7 @@ def test_a_job_past_its_deadline_starts_no_more_batches(rank, saved):
 def clock(monkeypatch):
     """The jobs' clock, which moves only when a test adds to `now`."""
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
-    monkeypatch.setattr("kvpool.transfer.run.time", clock)
+    monkeypatch.setattr("kvpool.transfer.progress.time", clock)
     return clock
 
 

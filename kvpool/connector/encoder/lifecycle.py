@@ -11,12 +11,12 @@ from enum import Enum
 from functools import partial
 
 from kvpool.config import Settings, format_size
-from kvpool.connector.encoder.entries import Manifest
-from kvpool.connector.ledger import Ledger
+from kvpool.connector.encoder.storage import Manifest
+from kvpool.connector.job_tracker import Ledger
 from kvpool.keys import Stem
-from kvpool.log import Log
-from kvpool.stats import Stats
 from kvpool.transfer import Report
+from kvpool.utils.log import Log
+from kvpool.utils.stats import Stats
 
 log = Log(__name__)
 

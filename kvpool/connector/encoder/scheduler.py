@@ -17,27 +17,27 @@ from vllm.v1.request import Request
 
 from kvpool.config import Settings
 from kvpool.connector import compat
-from kvpool.connector.content import ContentReader, RequestContent
-from kvpool.connector.encoder import entries
-from kvpool.connector.encoder.engine import encoder_namespace, encoder_ranks
-from kvpool.connector.encoder.items import Item, Tracked
+from kvpool.connector.base import LOOKUP_THREADS
+from kvpool.connector.encoder import storage
+from kvpool.connector.encoder.config import encoder_namespace, encoder_ranks
 from kvpool.connector.encoder.lifecycle import ENDS, Claim, Lifecycle, State, Transfer
-from kvpool.connector.encoder.messages import EncoderJobs, EncoderReports, FindEntry, SaveEntry
-from kvpool.connector.engine_caches import EngineCaches
-from kvpool.connector.greeting import check_one_pool
-from kvpool.connector.ledger import Ledger
-from kvpool.connector.loaded_model import LoadedModel
-from kvpool.connector.lookups import THREADS
-from kvpool.connector.messages import AdapterUse, Handshake
-from kvpool.connector.worker_calls import CallEffect
+from kvpool.connector.encoder.metadata import EncoderJobs, EncoderReports, FindEntry, SaveEntry
+from kvpool.connector.encoder.state import Item, Tracked
+from kvpool.connector.handshake import check_one_pool
+from kvpool.connector.job_tracker import Ledger
+from kvpool.connector.metadata import AdapterUse, Handshake
+from kvpool.connector.model.content import ContentReader, RequestContent
+from kvpool.connector.model.engine_caches import EngineCaches
+from kvpool.connector.model.loaded_model import LoadedModel
+from kvpool.connector.model.worker_calls import CallEffect
 from kvpool.errors import StoreError
 from kvpool.keys import Stem
-from kvpool.log import Log
-from kvpool.records import Recorder
-from kvpool.stats import Stats
+from kvpool.namespace.registry import Recorder
 from kvpool.store import Client, Role, open_store
 from kvpool.transfer import Report
-from kvpool.transfer.lane import Lane
+from kvpool.utils.log import Log
+from kvpool.utils.stats import Stats
+from kvpool.utils.threads import Lane
 
 log = Log(__name__)
 
@@ -57,7 +57,7 @@ class Scheduler:
         self.model = LoadedModel(config, encoder_ranks(config), self)
         self.model.start(encoder_namespace(config, settings, workers))
         self.store = open_store(Client(settings, Role.LOOKUP, stats, ranks=config.parallel_config.world_size))
-        self._lane = Lane("encoder-lookup", THREADS)
+        self._lane = Lane("encoder-lookup", LOOKUP_THREADS)
         adapters_matter = bool(lora and lora.enable_tower_connector_lora)
         self._reader = ContentReader(config, settings, self.model, self._lane, adapters_matter)
         self.inspector = self._reader.media.inspector
@@ -70,7 +70,7 @@ class Scheduler:
         self._admitted: Tracked | None = None
         self._steps = 0
         self._jobs = EncoderJobs()
-        self._manifests: dict[int, entries.Manifest] = {}
+        self._manifests: dict[int, storage.Manifest] = {}
         self._saving: set[Stem] = set()
         self._has_deferred_for_doubt = False
         self._failed: set[str] = set()
@@ -242,7 +242,7 @@ class Scheduler:
         if name is None or content.adapter is None:
             return None
         salt = content.adapter.encode()
-        return entries.entry_stem(self.model.namespace.id, name, item.modality, item.rows, salt)
+        return storage.entry_stem(self.model.namespace.id, name, item.modality, item.rows, salt)
 
     def _claim(self, tracked: Tracked, item: Item, now: float, even_if_cached: bool = False) -> Claim | None:
         """The request's claim on an item, unless the engine has the item or the pool cannot.
@@ -327,9 +327,9 @@ class Scheduler:
             if transfer.state is not State.WAITING:
                 return
             if self.store.moves_objects:
-                manifest = entries.find(self.store, transfer.stem, transfer.rows)
+                manifest = storage.find(self.store, transfer.stem, transfer.rows)
                 answer = partial(self._looked_up, transfer, manifest)
-            elif any(self.store.exists([entries.manifest_key(transfer.stem)])):
+            elif any(self.store.exists([storage.manifest_key(transfer.stem)])):
                 answer = partial(self._ask_a_rank, transfer)
             else:
                 answer = partial(self._looked_up, transfer, None)
@@ -339,7 +339,7 @@ class Scheduler:
         finally:
             self._results.append(answer)
 
-    def _looked_up(self, transfer: Transfer, manifest: entries.Manifest | None, failed: bool = False) -> None:
+    def _looked_up(self, transfer: Transfer, manifest: storage.Manifest | None, failed: bool = False) -> None:
         self.lifecycle.looked_up(transfer, manifest, time.monotonic(), failed)
 
     def _ask_a_rank(self, transfer: Transfer) -> None:

@@ -18,21 +18,21 @@ from vllm.platforms import current_platform
 from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 
 from kvpool.config import Settings
-from kvpool.connector.encoder import entries
-from kvpool.connector.encoder.engine import worker_role
+from kvpool.connector.encoder import storage
+from kvpool.connector.encoder.config import worker_role
 from kvpool.connector.encoder.lifecycle import HoldEntry
-from kvpool.connector.encoder.messages import EncoderJobs, EncoderReports, FindEntry, SaveEntry
-from kvpool.connector.model_monitor import ModelMonitor
+from kvpool.connector.encoder.metadata import EncoderJobs, EncoderReports, FindEntry, SaveEntry
+from kvpool.connector.model.monitor import ModelMonitor
 from kvpool.errors import KVPoolError, StoreError
-from kvpool.log import Log
-from kvpool.records import Recorder
-from kvpool.stats import Stats
+from kvpool.namespace.registry import Recorder
 from kvpool.store import Client, open_store
 from kvpool.transfer import Report
 from kvpool.transfer.finite import is_finite
-from kvpool.transfer.lane import Lane
-from kvpool.transfer.run import Run
-from kvpool.transfer.transfers import CLOSE_SECONDS
+from kvpool.transfer.progress import Run
+from kvpool.transfer.worker import CLOSE_SECONDS
+from kvpool.utils.log import Log
+from kvpool.utils.stats import Stats
+from kvpool.utils.threads import Lane
 
 log = Log(__name__)
 
@@ -73,7 +73,7 @@ class Worker:
         self.held: dict[int, _Held] = {}
         self._unsaved_bytes: dict[int, int] = {}
         self._reports: deque[Report] = deque()
-        self._manifests: dict[int, entries.Manifest] = {}
+        self._manifests: dict[int, storage.Manifest] = {}
         self.monitor = ModelMonitor(config, rank, None, with_drafter=False)
 
     def watch(self, runner: Any) -> None:
@@ -164,19 +164,19 @@ class Worker:
             self._stats.count("not_finite")
             log.fault("The encoder produced NaN or infinity, which kvpool does not save.")
             return run.cancel("not_finite")
-        batches = entries.write(self.store, job.stem, host)
+        batches = storage.write(self.store, job.stem, host)
         run.spread(self._sending, [partial(self._move, run, batches, "save")], job.id)
 
     def _find(self, job: FindEntry) -> None:
-        if manifest := entries.find(self.store, job.stem, job.rows):
+        if manifest := storage.find(self.store, job.stem, job.rows):
             self._manifests[job.id] = manifest
 
     def _read(self, job: HoldEntry, held: _Held) -> None:
-        tensor = entries.empty(job.manifest)
-        self._move(held.run, entries.read(self.store, job.stem, job.manifest, tensor), "load")
+        tensor = storage.empty(job.manifest)
+        self._move(held.run, storage.read(self.store, job.stem, job.manifest, tensor), "load")
         if held.run.ok and not is_finite(tensor):
             self._stats.count("checksum_rejections")
-            entries.remove(self.store, job.stem, job.manifest)
+            storage.remove(self.store, job.stem, job.manifest)
             raise StoreError("the pool had an encoding with NaN or infinity, which has now been removed")
         if held.run.ok:
             held.tensor = tensor

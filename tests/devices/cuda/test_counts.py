@@ -3,7 +3,7 @@
 import pytest
 
 from kvpool.accelerator import AcceleratorDevice
-from kvpool_cuda import CudaDevice
+from kvpool_backends.cuda import CudaDevice
 from tests.devices import counts
 
 

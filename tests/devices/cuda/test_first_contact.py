@@ -16,8 +16,8 @@ from kvpool.config import Settings
 from kvpool.errors import KVPoolError
 from kvpool.store import Client, open_store
 from kvpool.testing import eventually, load, make_keys, save
-from kvpool_cuda import CudaDevice, kernel
-from kvpool_cuda.driver import CudaDriver
+from kvpool_backends.cuda import CudaDevice, kernel
+from kvpool_backends.cuda.driver import CudaDriver
 from tests.conftest import kill
 from tests.devices.cuda.helpers import DEVICE, PAGE, POOL, opened, small_section, views
 from tests.devices.cuda_platform.controls import Fault

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from kvpool.device import Copy
 from kvpool.layout import SKIP, Layer, Region, Section
-from kvpool_cuda import CudaDevice, driver
+from kvpool_backends.cuda import CudaDevice, driver
 from tests.devices.cuda.helpers import DEVICE, PATHS, opened, paged_arena, small_section
 from tests.devices.reference import Shape, check, copies, copy_of, section_of
 

@@ -11,7 +11,7 @@ import torch
 
 from kvpool.accelerator import pinning
 from kvpool.device import Copy
-from kvpool_cuda import CudaDevice
+from kvpool_backends.cuda import CudaDevice
 from tests.devices.cuda.helpers import DEVICE, PAGE, in_thread, opened, paged_arena, small_section
 from tests.devices.reference import arena_of, check, copy_of
 

@@ -26,8 +26,8 @@ def _current_device():
 @pytest.fixture(scope="module")
 def pool():
     """A private node server with room for the largest prompt of the cases."""
-    from kvpool.bench.stores import private_pool
     from kvpool.config import Settings
+    from kvpool.tools.bench.stores import private_pool
     from tests.devices.hardware.machine import QUICK
 
     with private_pool(Settings.of({"timeout": 30}), 16 << 20 if QUICK else 1 << 30) as target:

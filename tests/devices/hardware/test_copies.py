@@ -11,10 +11,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from kvpool.accelerator import AcceleratorDevice
-from kvpool.bench.shapes import ASCEND_SHAPES, SHAPES
 from kvpool.layout import SKIP
-from kvpool.torch_device import TorchDevice
-from kvpool_cpu import CpuDevice
+from kvpool.tools.bench.shapes import ASCEND_SHAPES, SHAPES
+from kvpool_backends.cpu import CpuDevice
+from kvpool_backends.generic import TorchDevice
 from tests.devices.hardware.machine import DEVICE, QUICK, VARIANTS, llama_section, opened, opener
 from tests.devices.reference import arena_of, bytes_of, check, copies, copy_of, expected
 from tests.devices.round_trips import ASCEND, GQA, check_across_engines, check_opaque

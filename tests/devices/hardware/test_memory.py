@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 import torch
 
-from kvpool.bench.shapes import ASCEND_SHAPES, SHAPES
-from kvpool.bench.stores import private_pool
 from kvpool.config import Settings
-from kvpool_local.host import memory_available
+from kvpool.server.host_memory import memory_available
+from kvpool.tools.bench.shapes import ASCEND_SHAPES, SHAPES
+from kvpool.tools.bench.stores import private_pool
 from tests.devices.hardware.machine import DEVICE, QUICK, VARIANTS, llama_section, needs_accelerator, opened
 from tests.devices.reference import copy_of
 

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from kvpool.bench.pool import Case, measure
-from kvpool.bench.shapes import ASCEND_SHAPES, SHAPES
 from kvpool.config import Settings
+from kvpool.tools.bench.pool import Case, measure
+from kvpool.tools.bench.shapes import ASCEND_SHAPES, SHAPES
 from tests.devices.hardware.machine import DEVICE, OTHER_BATCHING, QUICK, VARIANTS
 
 CASES = [(name, 16, skipped, "default") for name in SHAPES for skipped in (0, 1)]

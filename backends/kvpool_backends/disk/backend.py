@@ -1,0 +1,252 @@
+"""The disk backend: a file for each object. docs/object-format.md describes the directory.
+
+An object is counted before its file is written and forgotten after its file is gone, so a process that is
+killed at any point leaves no object uncounted. Only its drafts can outlast their reservation, until they are
+swept. Reads need no lock.
+"""
+
+import errno
+import os
+import re
+import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field, field_validator
+
+from kvpool.backend import Backend, PathText, Read
+from kvpool.config import Section, Size, format_size
+from kvpool.errors import ConfigError, StoreError
+from kvpool.keys import FORMAT_VERSION, NAMESPACE, NAMESPACE_BYTES, STEM, Key
+from kvpool.store import Client, Role, StoreInfo
+from kvpool.utils.log import Log
+from kvpool_backends.disk import files
+from kvpool_backends.disk.index import BusyError, Ledger
+from kvpool_backends.disk.journal import Event
+
+FULL = (errno.ENOSPC, errno.EDQUOT)
+DRAFT_SECONDS = 60.0
+"""An older draft was left by a writer that died."""
+NOTE_SECONDS = 0.05
+"""Reads that follow each other faster reach the journal together, with a later read or write."""
+
+log = Log(__name__)
+
+
+class DiskSettings(Section):
+    path: PathText = Field(
+        "", description="A directory, local or shared. It is created if need be. Required."
+    )
+    capacity: Annotated[Size, Field(ge=2**20)] = Field(
+        100 * 2**30, description="The limit for the whole directory, however many processes use it."
+    )
+
+    direct_reads: bool | None = Field(
+        None,
+        description="Read uncached files past the page cache. Unset: unless several ranks load the same.",
+    )
+
+    @field_validator("path")
+    @classmethod
+    def _absolute(cls, path: str) -> str:
+        if "\0" in path or "://" in path.removeprefix("file://"):
+            raise ValueError("it must be a directory's path")
+        return path.strip() and os.path.abspath(os.path.expanduser(re.sub(r"^file:(//)?", "", path)))
+
+
+class DiskBackend(Backend):
+    name = "disk"
+    Settings = DiskSettings
+    settings: DiskSettings
+
+    batch_bytes = 32 * 2**20
+
+    def __init__(self, client: Client) -> None:
+        super().__init__(client)
+        if not self.settings.path:
+            raise ConfigError("The disk store needs disk.path, such as /var/cache/kvpool.")
+        self._root = Path(self.settings.path, f"kvpool-{FORMAT_VERSION}")
+        self._objects, self._drafts = f"{self._root}/objects", f"{self._root}/drafts"
+        self._ledger = Ledger(self._root, self.settings.capacity)
+        self._patience = client.settings.timeout / 4
+        direct = self.settings.direct_reads
+        self._direct = client.replicas == 1 if direct is None else direct
+        self._place: str | None = None
+        self._swept = self._noted = 0.0
+        self._reads: deque[Sequence[Key]] = deque(maxlen=256)
+        """Those that the journal has not been told of yet."""
+
+    def connect(self) -> None:
+        self._root.parent.mkdir(0o700, parents=True, exist_ok=True)  # The cache gives away the prompts.
+        for directory in (self._objects, self._drafts):
+            os.makedirs(directory, exist_ok=True)
+        first, self._place = self._place is None, self._identity()
+        with suppress(StoreError):
+            self._ledger.stored([])  # The long first reading, before the lock.
+        if first:
+            self._ledger.take_removed()  # Those went before this client's time.
+        present = set(self._scan())
+        with suppress(BusyError), self._ledger.changing(self._patience):
+            known = self._ledger.objects()
+            self._forget([key for key, stored in known.items() if stored and key not in present])
+            ages = {
+                key: age for key in present if not known.get(key) and (age := files.modified(self._path(key)))
+            }
+            for key in sorted(ages, key=ages.__getitem__):
+                self._ledger.record(Event.STORED, [key])
+            if self.client.role is Role.WORKER:  # A command that only looks must not shrink the pool.
+                self._drop(self._ledger.excess())
+        self._sweep_drafts()
+
+    def close(self) -> None:
+        self._ledger.close()
+
+    def exists(self, keys: Sequence[Key]) -> list[bool]:
+        return self._ledger.stored(keys)
+
+    def put(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[bool]:
+        self._sweep_drafts()
+        try:
+            try:
+                return self._write(keys, buffers)
+            except OSError as error:
+                if error.errno not in FULL:
+                    raise
+                log.fault("The disk of %s is full before disk.capacity is reached.", self.settings.path)
+                with self._ledger.changing(self._patience):
+                    self._drop(self._ledger.excess(more=2 * sum(map(len, buffers)) + 2**16))
+                return self._write(keys, buffers)
+        except BusyError:
+            log.fault("Another process keeps %s locked, so saves are dropped.", self._root)
+        except OSError as error:
+            if error.errno not in FULL:
+                raise
+        return [False] * len(keys)
+
+    def get(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[Read]:
+        outcomes = files.read_all(list(map(self._path, keys)), buffers, self._direct)
+        pairs = list(zip(keys, outcomes, strict=True))
+        chunks = {key[STEM]: key for key, outcome in reversed(pairs) if outcome is Read.FILLED}
+        self._reads.append(list(reversed(chunks.values())))
+        absent = [key for key, outcome in pairs if outcome is Read.ABSENT and key in self._ledger]
+        if absent or time.monotonic() - self._noted > NOTE_SECONDS:
+            self._note(absent, self._patience if absent else 0)
+        return outcomes
+
+    def remove(self, keys: Sequence[Key]) -> None:
+        for key in keys:
+            files.unlink(self._path(key))
+        self._note(keys, self._patience)
+
+    def clear(self, namespace: bytes) -> int:
+        keys = [
+            key for key, stored in self._ledger.objects().items() if stored and key[NAMESPACE] == namespace
+        ]
+        for start in range(0, len(keys), 1024):
+            self.remove(keys[start : start + 1024])
+        return len(keys)
+
+    def info(self) -> StoreInfo:
+        capacity = self.settings.capacity
+        return StoreInfo(f"{format_size(capacity)} on disk in {self.settings.path}", capacity, self._place)
+
+    def status(self) -> dict[str, Any]:
+        totals = self._ledger.totals()
+        return {
+            "used": self._ledger.used,
+            "capacity": self.settings.capacity,
+            "objects": sum(count for count, _ in totals.values()),
+            "namespaces": {
+                name.hex(): {"objects": count, "used": size} for name, (count, size) in totals.items()
+            },
+        }
+
+    def take_removed(self) -> list[Key]:
+        return self._ledger.take_removed()
+
+    def _path(self, key: Key) -> str:
+        return f"{self._objects}/{key[NAMESPACE].hex()}/{key[NAMESPACE_BYTES:].hex()}"
+
+    def _write(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[bool]:
+        with self._ledger.changing(self._patience):
+            self._record_reads()
+            self._ledger.record(Event.RESERVED, keys)
+            self._drop(self._ledger.excess())
+        drafts: dict[Key, str] = {}
+        stem = f"{self._drafts}/{os.urandom(8).hex()}"
+        try:
+            for key, buffer in zip(keys, buffers, strict=True):
+                if key in self._ledger:
+                    drafts[key] = f"{stem}-{len(drafts)}"
+                    files.write(drafts[key], buffer)
+            with self._ledger.changing(self._patience):
+                kept = [key for key in drafts if key in self._ledger]  # The others were evicted meanwhile.
+                for namespace in {key[NAMESPACE] for key in kept}:
+                    os.makedirs(f"{self._objects}/{namespace.hex()}", exist_ok=True)
+                for key in kept:
+                    os.rename(drafts[key], self._path(key))
+                    del drafts[key]
+                self._ledger.record(Event.STORED, kept)
+        finally:
+            for draft in drafts.values():
+                files.unlink(draft)
+        return list(map(set(kept).__contains__, keys))
+
+    def _drop(self, keys: Sequence[Key]) -> None:
+        for key in keys:
+            files.unlink(self._path(key))
+        self._ledger.record(Event.DROPPED, keys)
+        self._remove_empty_directories(keys)
+
+    def _forget(self, keys: Sequence[Key]) -> None:
+        """Takes those objects out of the ledger that were stored and have no file."""
+        stored = [key for key, found in zip(keys, self._ledger.stored(keys), strict=True) if found]
+        self._drop([key for key in stored if not os.path.lexists(self._path(key))])
+
+    def _note(self, gone: Sequence[Key], patience: float) -> None:
+        """Tells the journal of reads and of lost files, if it can: neither is worth failing a call for."""
+        try:
+            with self._ledger.changing(patience):
+                self._forget(gone)
+                self._record_reads()
+        except (BusyError, OSError):
+            self._ledger.doubt(gone)
+
+    def _record_reads(self) -> None:
+        self._noted = time.monotonic()
+        while self._reads:
+            self._ledger.record(Event.READ, self._reads.popleft())
+
+    def _remove_empty_directories(self, keys: Sequence[Key]) -> None:
+        for namespace in {key[NAMESPACE] for key in keys}:
+            with suppress(OSError):
+                os.rmdir(f"{self._objects}/{namespace.hex()}")
+
+    def _scan(self) -> list[Key]:
+        keys = []
+        for namespace in filter(re.compile("[0-9a-f]{24}").fullmatch, os.listdir(self._objects)):
+            with suppress(FileNotFoundError, NotADirectoryError):
+                names = filter(
+                    re.compile("[0-9a-f]{72}").fullmatch, os.listdir(f"{self._objects}/{namespace}")
+                )
+                keys += [bytes.fromhex(namespace + name) for name in names]
+        return keys
+
+    def _sweep_drafts(self) -> None:
+        if time.time() - self._swept > DRAFT_SECONDS:
+            self._swept = time.time()
+            for path in Path(self._drafts).iterdir():
+                if files.modified(str(path)) < self._swept - DRAFT_SECONDS:
+                    files.unlink(str(path))
+
+    def _identity(self) -> str:
+        path = self._root / "id"
+        if not (path.exists() and path.stat().st_size):
+            with self._ledger.changing(self._patience):
+                if not (path.exists() and path.stat().st_size):
+                    path.with_suffix(".new").write_text(os.urandom(16).hex())
+                    path.with_suffix(".new").replace(path)
+        return path.read_bytes()[:32].decode(errors="replace")

@@ -1,0 +1,248 @@
+"""The Mooncake backend.
+
+It has up to two Mooncake clients. The mover makes the calls, and is replaced after any fault. The lender
+holds the memory that this rank gives to the cluster, so that a fault elsewhere does not empty it. Each has a
+process of its own, except that a mover which must see the device runs here: see `resident.py`.
+
+The adapter's keeper thread starts and ends the clients; its other threads only call them.
+"""
+
+import ctypes
+import glob
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import Any
+
+from kvpool.backend import Backend, Read, hide_secrets, name_of, prefix_of
+from kvpool.config import format_size
+from kvpool.errors import ConfigError, StoreError
+from kvpool.keys import Key
+from kvpool.store import Client, Role, Store, StoreInfo
+from kvpool.utils.log import Log
+from kvpool_backends.mooncake import options
+from kvpool_backends.mooncake.address import own_address
+from kvpool_backends.mooncake.ascend import device_for_commands, uses_fabric_memory
+from kvpool_backends.mooncake.child_process import ClientProcess
+from kvpool_backends.mooncake.in_process import ResidentClient
+from kvpool_backends.mooncake.session import BAD_ARGUMENT, NO_SPACE, NOT_FOUND, NOT_READY, TRANSFER_FAILED
+from kvpool_backends.mooncake.settings import MooncakeSettings
+
+PATIENCE = 1.0
+"""A transfer that fails sooner met a closed port. One that fails later timed out, and may yet land."""
+START_SECONDS = 60.0
+START_SECONDS_PER_GIB = 2.0
+RDMA_DEVICES = "/dev/infiniband/uverbs*"
+NO_RDMA = (
+    "mooncake.protocol is rdma, but there is no RDMA device in /dev/infiniband, so Mooncake falls back to "
+    "TCP. Give this machine or container its devices, or set the protocol to tcp."
+)
+REFUSALS = {
+    BAD_ARGUMENT: "Mooncake rejects the arguments; check replica_num and the other placement settings",
+    TRANSFER_FAILED: "a storage node cannot be reached",
+}
+
+log = Log(__name__)
+
+
+class MooncakeBackend(Backend):
+    name = "mooncake"
+    Settings = MooncakeSettings
+    settings: MooncakeSettings
+
+    batch_bytes = 32 * 2**20
+    concurrency = 2
+
+    def __init__(self, client: Client) -> None:
+        super().__init__(client)
+        settings = self.settings
+        if not settings.master_server_address:
+            raise ConfigError(
+                "The mooncake store needs mooncake.master_server_address, such as 10.0.0.1:50051. "
+                "MOONCAKE_MASTER or the file in MOONCAKE_CONFIG_PATH can give it too."
+            )
+        if not find_spec("mooncake"):
+            raise ConfigError(
+                "The mooncake store needs Mooncake: pip install mooncake-transfer-engine-non-cuda."
+            )
+        self._timeout = client.settings.timeout
+        self._setup = options.setup_arguments(settings, client)
+        self._lent = settings.global_segment_size if client.role is Role.WORKER else 0
+        self._lending: dict[str, Any] = {"global_segment_size": self._lent}
+        if settings.protocol == "ascend" and client.role is Role.TOOL and client.device == "cpu":
+            client = replace(client, device=device_for_commands())
+        self._on_ascend = settings.protocol == "ascend" and client.device != "cpu"
+        if self._on_ascend and uses_fabric_memory() and self._lent % 2**30:
+            raise ConfigError(
+                "With ASCEND_ENABLE_USE_FABRIC_MEM, mooncake.global_segment_size is in whole GiB."
+            )
+        self._claims: list[int] = []
+        if self._lent and settings.enable_ssd_offload:
+            path, claim = options.claim_ssd_directory(settings.ssd_offload_path)
+            self._lending |= {"enable_ssd_offload": True, "ssd_offload_path": path}
+            self._claims.append(claim)
+        self.resident: ResidentClient | None = None
+        if client.role is not Role.LOOKUP and (self._on_ascend or settings.transfer == "direct"):
+            self.resident = ResidentClient(client, self._on_ascend)
+        self._mover: ClientProcess | None = None
+        self._lender: ClientProcess | None = None
+
+    @classmethod
+    def open(cls, client: Client) -> Store:
+        if client.settings.section(cls.name).transfer == "staged":
+            return super().open(client)
+        from kvpool_backends.mooncake.direct import DirectMooncakeStore
+
+        return DirectMooncakeStore(cls(client))
+
+    def register(self, memory: memoryview, descriptor: int) -> None:
+        self._staging = _address(memory), len(memory)
+        self._staging_file = os.dup(descriptor)
+
+    def connect(self) -> None:
+        settings = self.settings
+        address = own_address(
+            settings.master_server_address, settings.local_hostname, bool(self._lent), self._timeout
+        )
+        setup = self._setup | {"local_hostname": address}
+        if self._lent and not self._on_ascend and not (self._lender and self._lender.alive):
+            if self._lender:
+                self._lender.kill()
+            self._lender = self._spawn(setup | self._lending, {})
+            if self.resident and settings.preferred_segment is True:
+                self.resident.close()  # It prefers the old lender's name.
+        placement = options.placement(settings, self._lender.name if self._lender else bool(self._lent))
+        if self.resident is None:
+            self._mover = self._spawn(setup, placement)
+        elif not self.resident.started:
+            # Setting up here holds the GIL while the master is silent, so another process goes first.
+            self._spawn(setup | {"protocol": "rpc_only", "rdma_devices": ""}, {}).stop()
+            # One failed piece can end a direct call while others are on their way. An Ascend client also
+            # lends, so it is not replaced for less than a timeout.
+            lending, patience = (self._lending, PATIENCE) if self._on_ascend else ({}, 0.0)
+            self.resident.start(setup | lending, placement, patience, self._staging)
+        self.call("exists", [prefix_of(b"")])
+
+    def disconnect(self) -> None:
+        if self.resident:
+            self.resident.settle()
+        elif mover := self._mover:
+            self._mover = None
+            mover.stop()
+
+    def close(self) -> None:
+        if self._lender:
+            self._lender.stop()
+        if self.resident:
+            self.resident.close()
+        for descriptor in (*self._claims, self._staging_file):
+            os.close(descriptor)
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        """Calls a method of the mover's `Session`."""
+        if self._lender and not self._lender.alive:
+            raise StoreError("the process that held this rank's segment has ended")
+        return self._client().call(method, *arguments)
+
+    def exists(self, keys: Sequence[Key]) -> Sequence[bool]:
+        found: Sequence[bool] = self.call("exists", list(map(name_of, keys)))
+        return found
+
+    def put(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[bool]:
+        if not self.moves_objects:
+            return [False] * len(keys)
+        codes = self._move(self._client(), "put", keys, buffers)
+        log_refusals(codes)
+        return [code == 0 for code in codes]
+
+    def get(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[Read]:
+        if not self.moves_objects:
+            return [Read.ABSENT] * len(keys)
+        codes: dict[int, int] = {}
+        if self._lender and self.settings.protocol == "tcp":  # The lender copies these without a socket.
+            codes = self._move(self._lender, "get_own", keys, buffers)
+        if rest := [index for index in range(len(keys)) if index not in codes]:
+            fetched = self._move(self._client(), "get", [keys[i] for i in rest], [buffers[i] for i in rest])
+            codes.update(zip(rest, fetched, strict=True))
+        if self.settings.replica_num > 1 and TRANSFER_FAILED in codes.values():
+            # The master turns to another copy once it has given up on that node. Removal would take them all.
+            self.client.stats.count("store_errors", label="get")
+            codes = {index: NOT_READY if code == TRANSFER_FAILED else code for index, code in codes.items()}
+        return [_outcome(codes[index], len(buffer)) for index, buffer in enumerate(buffers)]
+
+    def remove(self, keys: Sequence[Key]) -> None:
+        self.call("remove", list(map(name_of, keys)))
+
+    def clear(self, namespace: bytes) -> int:
+        return int(self.call("clear", prefix_of(namespace)))
+
+    def info(self) -> StoreInfo:
+        settings, ranks = self.settings, self.client.ranks
+        lends = "lends no memory"
+        # A scheduler lends none itself, and speaks for its workers.
+        if (lent := settings.global_segment_size) and self.client.role is not Role.TOOL:
+            lends = f"lends {format_size(lent)} per rank, {format_size(lent * ranks)} in all"
+        master = hide_secrets(settings.master_server_address)
+        return StoreInfo(
+            f"Mooncake at {master} over {settings.protocol}, {settings.transfer}; {lends}",
+            warnings=(NO_RDMA,) if settings.protocol == "rdma" and not glob.glob(RDMA_DEVICES) else (),
+        )
+
+    @property
+    def moves_objects(self) -> bool:
+        return self.resident.has_staging if self.resident else self._setup["protocol"] != "rpc_only"
+
+    def _client(self) -> ClientProcess | ResidentClient:
+        if client := self.resident or self._mover:
+            return client
+        raise StoreError("the connection was shut")
+
+    def _move(
+        self,
+        client: ClientProcess | ResidentClient,
+        method: str,
+        keys: Sequence[Key],
+        buffers: Sequence[memoryview],
+    ) -> Any:
+        addresses: list[Any] = [_address(buffer) + client.shift for buffer in buffers]
+        sizes: list[Any] = [len(buffer) for buffer in buffers]
+        if method == "put":
+            addresses, sizes = [[address] for address in addresses], [[size] for size in sizes]
+        return client.call(method, list(map(name_of, keys)), addresses, sizes)
+
+    def _spawn(self, setup: dict[str, Any], placement: dict[str, Any]) -> ClientProcess:
+        host = setup["local_hostname"]
+        bound = (
+            {} if setup["metadata_server"] == "P2PHANDSHAKE" or ":" in host else {"MC_TCP_BIND_ADDRESS": host}
+        )
+        environment = options.tuning(self._timeout) | bound | dict(os.environ)
+        process = ClientProcess(environment, (*self._claims, self._staging_file))
+        timeout = START_SECONDS + START_SECONDS_PER_GIB * setup["global_segment_size"] / 2**30
+        try:
+            process.name = process.call("start", setup, placement, PATIENCE, timeout=timeout)
+            if setup["protocol"] != "rpc_only":
+                process.shift = process.call("attach", self._staging_file, timeout=timeout) - self._staging[0]
+        except StoreError as error:
+            process.kill()
+            raise StoreError("; ".join([str(error), *process.errors()])) from None
+        return process
+
+
+def log_refusals(codes: Sequence[int]) -> None:
+    """Logs why a put was refused, unless the cause is the usual one, a full cluster."""
+    if code := next((code for code in codes if code not in (0, NO_SPACE)), 0):
+        cause = REFUSALS.get(code, "set MC_LOG_LEVEL=INFO to see Mooncake's own log")
+        log.fault("A put to Mooncake failed with code %d, and not for lack of room: %s.", code, cause)
+
+
+def _address(buffer: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+
+
+def _outcome(code: int, size: int) -> Read:
+    if code in (NOT_FOUND, NOT_READY):
+        return Read.ABSENT
+    if code >= 0 or code == BAD_ARGUMENT:
+        return Read.FILLED if code == size else Read.WRONG_LENGTH
+    return Read.FAILED

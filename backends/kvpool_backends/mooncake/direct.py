@@ -1,0 +1,78 @@
+"""`transfer: direct`: Mooncake reads and writes the KV cache itself. An object is its bare pages."""
+
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvpool.backend import name_of
+from kvpool.errors import StoreError
+from kvpool.keys import Key
+from kvpool.remote import RemoteStore
+from kvpool.remote.supervisor import Lane
+from kvpool.store import DirectStore
+from kvpool_backends.mooncake.backend import MooncakeBackend, log_refusals
+from kvpool_backends.mooncake.session import NOT_FOUND, NOT_READY, TRANSFER_FAILED
+
+
+class DirectMooncakeStore(RemoteStore, DirectStore):
+    backend: MooncakeBackend
+
+    def register(self, spans: Sequence[tuple[int, int]]) -> None:
+        if self.backend.resident:
+            try:
+                self.backend.resident.register(spans)
+            except (MemoryError, RuntimeError) as error:
+                raise StoreError(f"{error}. Set mooncake.transfer to staged.") from error
+
+    def put_pages(self, keys: Sequence[Key], addresses: NDArray[np.int64], sizes: NDArray[np.int64]) -> int:
+        lacking = [index for index, found in enumerate(self.exists(keys)) if not found]
+        if lacking:
+            codes = self._move("put", [keys[index] for index in lacking], addresses[lacking], sizes)
+            log_refusals(codes)
+            if refused := np.count_nonzero(codes):
+                self.backend.client.stats.count("store_errors", label="put")
+                raise StoreError(f"Mooncake refused {refused} of {len(lacking)} objects. It may be full.")
+        return len(lacking)
+
+    def get_pages(self, keys: Sequence[Key], addresses: NDArray[np.int64], sizes: NDArray[np.int64]) -> None:
+        if not keys:
+            return
+        codes = self._move("get", keys, addresses, sizes)
+        failed = {key: code for key, code in zip(keys, codes, strict=True) if code != sizes.sum()}
+        if bad := [key for key, code in failed.items() if code not in (NOT_FOUND, NOT_READY)]:
+            self.backend.client.stats.count("store_errors", label="get")
+            if self.backend.settings.replica_num > 1:  # Removal would take the copies on live nodes too.
+                bad = [key for key in bad if failed[key] != TRANSFER_FAILED]
+            with suppress(StoreError):
+                self.remove(bad)
+        if failed:
+            raise StoreError(f"Mooncake did not deliver {len(failed)} of {len(keys)} objects.")
+
+    def _move(
+        self, method: str, keys: Sequence[Key], addresses: NDArray[np.int64], sizes: NDArray[np.int64]
+    ) -> list[int]:
+        lane = Lane.READ if method == "get" else Lane.WRITE
+        room = None
+        if not addresses.all():
+            # The pieces that are thrown away all land on one spot of the staging memory.
+            room = self.staging.take([int(sizes.max())], False, self.backend.client.settings.timeout)
+            if room is None:
+                raise StoreError("The staging memory is all on loan. If this recurs, raise staging_memory.")
+            addresses = np.where(addresses == 0, self.staging.arena.address + room.starts[0], addresses)
+        columns: Any = list(map(name_of, keys)), addresses.tolist(), [sizes.tolist()] * len(keys)
+        safe = threading.Event()
+        try:
+            codes: list[int] = self.link.call(
+                method, lambda: self.backend.call(method, *columns), lane, safe.set
+            )
+            return codes
+        except StoreError:
+            safe.wait()
+            raise
+        finally:
+            if room:
+                self.staging.give_back(room)

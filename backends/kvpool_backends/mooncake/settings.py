@@ -1,0 +1,178 @@
+"""The `mooncake` section. Weakest first: `mooncake.json`, Mooncake's variables, the section's own keys."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from kvpool.backend import PathText, Url
+from kvpool.config import Count, Name, Seconds, Section, Size
+from kvpool.config.values import spell, suggest
+from kvpool.utils.log import Log
+from kvpool_backends.mooncake.address import endpoints
+
+MAX_FILE_BYTES = 2**20
+
+VARIABLES = {
+    "MOONCAKE_MASTER": "master_server_address",
+    "MOONCAKE_GLOBAL_SEGMENT_SIZE": "global_segment_size",
+    "MOONCAKE_PREFERRED_SEGMENT": "preferred_segment",
+    "MOONCAKE_REQUESTER_LOCAL_HOSTNAME": "local_hostname",
+}
+
+_NO_PREFETCH = "No effect: objects on SSD are read when they are loaded."
+
+log = Log(__name__)
+
+
+class MooncakeSettings(Section):
+    master_server_address: Url = Field(
+        "", description="The master, as `host:port` or `etcd://...`. Required. Variable: `MOONCAKE_MASTER`."
+    )
+    metadata_server: Url = Field("P2PHANDSHAKE", description="The cluster's metadata service.")
+    protocol: Annotated[str, Name] = Field(
+        "tcp", description="`tcp`, `rdma`, `efa`, `ascend`, or another that Mooncake knows."
+    )
+    device_name: str = Field("", description="RDMA devices, with commas between. Empty: Mooncake chooses.")
+    device_name_per_gpu: tuple[str, ...] = Field((), description="A `device_name` for each physical GPU.")
+    global_segment_size: Size = Field(
+        0, description="Memory that each rank lends to the cluster. Variable: `MOONCAKE_GLOBAL_SEGMENT_SIZE`."
+    )
+    mode: Annotated[Literal["embedded", "standalone-store"], Name] | None = Field(
+        None, description="`standalone-store` requires `global_segment_size: 0`."
+    )
+    local_hostname: str = Field(
+        "", description="This machine's address. Unset: the one that faces the master."
+    )
+    transfer: Annotated[Literal["staged", "direct"], Name] = Field(
+        "staged", description="`direct` hands the KV cache's addresses to Mooncake, and has no checksums."
+    )
+    replica_num: Count = Field(1, description="Copies of each object, as far as there are segments for them.")
+    preferred_segment: bool | str = Field(
+        False,
+        union_mode="left_to_right",
+        description="The segment to write to first: its name, or `true` for this rank's own.",
+    )
+    prefer_alloc_in_same_node: bool | None = Field(
+        None,
+        description="Mooncake's placement option of that name. It needs `replica_num: 1`. "
+        "Unset: only with the `ascend` protocol and one copy.",
+    )
+    tenant_id: str = Field("default", description="The tenant, on a master with `--enable_multi_tenants`.")
+    enable_ssd_offload: bool = Field(False, description="Let the lent memory spill to `ssd_offload_path`.")
+    ssd_offload_path: PathText = Field("", description="An absolute path. Each rank uses a directory in it.")
+
+    local_buffer_size: Size = Field(0, description="No effect: `staging_memory` takes its place.")
+    enable_offload: bool = Field(
+        False, description="No effect: reads from a storage node's SSD need no switch."
+    )
+    enable_ssd_prefetch: bool = Field(False, description=_NO_PREFETCH)
+    ssd_prefetch_cooldown_sec: Seconds = Field(0, description=_NO_PREFETCH)
+    ssd_prefetch_dedup_ttl_sec: Seconds = Field(0, description=_NO_PREFETCH)
+    use_ascend_direct: bool = Field(
+        False, description="No effect: `protocol: ascend` chooses that transport."
+    )
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _over_file_and_variables(cls, given: Any, validate: Any) -> Any:
+        if not isinstance(given, Mapping):
+            return validate(given)
+        given = {spell(key): value for key, value in given.items() if value is not None}
+        path = os.environ.get("MOONCAKE_CONFIG_PATH")
+        variables = {key: os.environ[name] for name, key in VARIABLES.items() if name in os.environ}
+        # A variable that is exported empty is unset, except that an empty size is an error everywhere.
+        variables = {key: text for key, text in variables.items() if text or key == "global_segment_size"}
+        merged = (cls._read(Path(path).expanduser()) if path else {}) | variables | given
+        return validate((_file_defaults(merged) if path else {}) | merged)
+
+    @classmethod
+    def _read(cls, path: Path) -> dict[str, Any]:
+        where = f"{path} (MOONCAKE_CONFIG_PATH)"
+        try:
+            with path.open("rb") as file:
+                data = file.read(MAX_FILE_BYTES + 1)
+            if len(data) > MAX_FILE_BYTES:
+                raise ValueError(f"{where} is larger than the limit of 1 MiB")
+            content = json.loads(data)
+        except OSError as error:
+            raise ValueError(f"cannot read {where}: {error.strerror}") from None
+        except json.JSONDecodeError as error:
+            raise ValueError(
+                f"{where}, line {error.lineno}, is not valid JSON: {error.msg}. "
+                "JSON allows no comments and no comma before a closing bracket"
+            ) from None
+        except (UnicodeError, RecursionError):
+            raise ValueError(f"{where} is not JSON in UTF-8 or UTF-16") from None
+        if not isinstance(content, dict):
+            raise ValueError(f"{where} must hold a JSON object")
+        content = {spell(key): value for key, value in content.items() if value is not None}
+        for key in sorted(content.keys() - cls.model_fields.keys()):
+            _report(f"{key!r} in {path} is not a setting and has no effect; {suggest(key, cls.model_fields)}")
+            del content[key]
+        return content
+
+    @field_validator("master_server_address", "metadata_server", "device_name", "local_hostname", "tenant_id")
+    @classmethod
+    def _trimmed_or_default(cls, text: str, field: Any) -> Any:
+        return text.strip() or cls.model_fields[field.field_name].default
+
+    @field_validator("master_server_address")
+    @classmethod
+    def _master_with_port(cls, address: str) -> str:
+        if not address:
+            return address
+        (host, port), *others = endpoints(address)
+        if others and "://" not in address:
+            raise ValueError("name one master, or for several their coordinator, as in etcd://host:2379")
+        return address if "://" in address else f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+    @field_validator("protocol")
+    @classmethod
+    def _one_word(cls, name: str) -> str:
+        if not re.fullmatch(r"\w+", name, re.ASCII):
+            raise ValueError(f"{name!r} is not a protocol; write tcp, rdma, efa, ascend or the like")
+        return name
+
+    @field_validator("metadata_server")
+    @classmethod
+    def _handshake_in_capitals(cls, name: str) -> str:
+        return name.upper() if name.upper() == "P2PHANDSHAKE" else name
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.mode == "standalone-store" and self.global_segment_size:
+            raise ValueError("mode standalone-store lends no memory, so global_segment_size must be 0")
+        if self.device_name and self.device_name_per_gpu:
+            raise ValueError("set device_name or device_name_per_gpu, not both")
+        if self.prefer_alloc_in_same_node and self.replica_num > 1:
+            raise ValueError(
+                "Mooncake stores nothing with both prefer_alloc_in_same_node and a replica_num above 1; "
+                "leave one out"
+            )
+        if self.enable_ssd_offload and not os.path.isabs(self.ssd_offload_path):
+            raise ValueError("enable_ssd_offload needs an absolute path in ssd_offload_path")
+        for key, field in type(self).model_fields.items():
+            before, _, reason = (field.description or "").partition("No effect: ")
+            if not before and getattr(self, key):
+                _report(f"mooncake.{key} has no effect: {reason}")
+        return self
+
+
+def _file_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
+    """What vLLM and vllm-ascend assume for keys that a `mooncake.json` leaves out."""
+    protocol = spell(given.get("protocol") or ("ascend" if find_spec("vllm_ascend") else "rdma"))
+    standalone = spell(given.get("mode")) == "standalone_store"
+    lent = 0 if standalone else 2**30 if protocol == "ascend" else 2**32
+    return {"protocol": protocol, "global_segment_size": lent}
+
+
+@cache
+def _report(message: str) -> None:
+    log.warning("%s", message)

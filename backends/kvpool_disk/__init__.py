@@ -1,5 +1,0 @@
-"""A directory, local or shared between machines, as a kvpool store."""
-
-from kvpool_disk.backend import DiskBackend
-
-__all__ = ["DiskBackend"]

@@ -1,5 +1,0 @@
-"""The eviction policy that the node server's memory and the disk store share."""
-
-from kvpool_eviction.policy import Policy
-
-__all__ = ["Policy"]

@@ -1,5 +1,0 @@
-"""Valkey or Redis, one server or a cluster, as a kvpool store."""
-
-from kvpool_valkey.backend import ValkeyBackend
-
-__all__ = ["ValkeyBackend"]

@@ -1,0 +1,62 @@
+"""What the two sides of the encoder cache tell each other."""
+
+from dataclasses import dataclass, field
+
+from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorMetadata, ECConnectorWorkerMetadata
+
+from kvpool.connector.encoder.lifecycle import HoldEntry
+from kvpool.connector.encoder.storage import Manifest
+from kvpool.connector.metadata import AdapterUse, ModelCheck, ModelReport
+from kvpool.keys import Stem
+from kvpool.namespace import Namespace
+from kvpool.transfer import Report
+
+
+@dataclass(frozen=True)
+class SaveEntry:
+    """Store what the engine's encoder cache has under `identifier`, once this step's encoder has run."""
+
+    id: int
+    identifier: str
+    stem: Stem
+    rows: int
+    adapter: AdapterUse | None = None
+    """The adapter that took part in the encoding, if one did."""
+
+
+@dataclass(frozen=True)
+class FindEntry:
+    """Read an entry's manifest for a scheduler whose client cannot move objects."""
+
+    id: int
+    stem: Stem
+    rows: int
+
+
+@dataclass
+class EncoderJobs(ECConnectorMetadata):
+    """The jobs that start with one step, the same for every rank."""
+
+    step: int = 0
+    loads: dict[str, int] = field(default_factory=dict)
+    """By identifier, the hold to copy into the engine's encoder cache. Loads come before releases."""
+    releases: list[int] = field(default_factory=list)
+    holds: list[HoldEntry] = field(default_factory=list)
+    finds: list[FindEntry] = field(default_factory=list)
+    saves: list[SaveEntry] = field(default_factory=list)
+    model_check: ModelCheck | None = None
+    record: Namespace | None = None
+    """For the first rank to record in the pool, where the scheduler's client cannot."""
+
+
+@dataclass
+class EncoderReports(ECConnectorWorkerMetadata):
+    by_rank: list[tuple[int, Report]]
+    models: list[ModelReport]
+    manifests: dict[int, Manifest] = field(default_factory=dict)
+    """By job, what the first rank has found."""
+
+    def aggregate(self, other: "EncoderReports") -> "EncoderReports":
+        return EncoderReports(
+            self.by_rank + other.by_rank, self.models + other.models, self.manifests | other.manifests
+        )

@@ -1,0 +1,61 @@
+"""A request's media items, by identifier, as the scheduler's side follows them."""
+
+from dataclasses import dataclass, field
+
+from vllm.multimodal.inputs import MultiModalFeatureSpec
+from vllm.v1.request import Request
+
+from kvpool.connector.compat import MediaInspector
+from kvpool.connector.encoder.lifecycle import Claim
+from kvpool.connector.model.content import RequestContent
+
+
+@dataclass(eq=False)
+class Item:
+    """All places in one request that have the same identifier. vLLM keeps one encoding for them."""
+
+    identifier: str
+    modality: str
+    rows: int
+    last: int = 0
+    """The index of its last place."""
+    shareable: bool = True
+    can_encode: bool = True
+    pooled: bool = False
+    """This request has loaded it from the pool, or offered it."""
+    retried: bool = False
+
+
+@dataclass(eq=False)
+class Tracked:
+    request: Request
+    content: RequestContent | None = None
+    """None while another thread reads the request's adapter or media."""
+    reading_deadline: float = 0.0
+    """When the request stops waiting for that."""
+    places: list[Item] = field(default_factory=list)
+    """By index in the request's `mm_features`."""
+    items: dict[str, Item] = field(default_factory=dict)
+    claims: dict[Item, Claim] = field(default_factory=dict)
+    """One that has ended stays, so that the request does not wait for it twice."""
+    last_step: int = -2
+    """The latest step for which vLLM has considered it."""
+
+    def catch_up(self, inspector: MediaInspector) -> None:
+        """A streaming session gains items as it goes."""
+        for feature in self.request.mm_features[len(self.places) :]:
+            kind = feature.modality, feature.mm_position.get_num_embeds()
+            item = self.items.setdefault(feature.identifier, Item(feature.identifier, *kind))
+            item.last = len(self.places)
+            # vLLM asks by identifier alone, so one that a client gave to unlike items has no right answer.
+            item.shareable &= kind == (item.modality, item.rows) and _is_encoded(feature, inspector)
+            item.can_encode &= inspector.has_encoder_input(feature)
+            self.places.append(item)
+
+
+def _is_encoded(feature: MultiModalFeatureSpec, inspector: MediaInspector) -> bool:
+    """False for an item that brings its own embeddings, or has none: there is nothing to share."""
+    given = feature.modality == "prompt_embeds" or any(
+        name.endswith("_embeds") and value.data is not None for name, value in (feature.data or {}).items()
+    )
+    return (inspector.is_metadata_only(feature) or not given) and feature.mm_position.get_num_embeds() > 0

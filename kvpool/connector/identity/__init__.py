@@ -1,0 +1,1 @@
+"""What decides the bytes of KV: the weights, vLLM's settings, adapters and media."""

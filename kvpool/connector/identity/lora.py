@@ -1,0 +1,97 @@
+"""Identifies LoRA adapters by their content, whatever their name or path.
+
+A worker identifies each adapter as it loads it. The scheduler identifies the files that a request names, on a
+thread of their own, to look the request up before any worker has seen it.
+"""
+
+import threading
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+
+from vllm.config import LoadConfig, VllmConfig
+from vllm.lora.request import LoRARequest
+
+from kvpool.connector.identity.vllm_settings import sort_settings
+from kvpool.connector.identity.weight_files import weight_files
+from kvpool.namespace import digest
+from kvpool.namespace.weights import content_digest
+from kvpool.utils.log import Log
+
+log = Log(__name__)
+
+MAX_PATHS = 4096
+"""How many paths' digests are remembered."""
+
+_Stamps = list[tuple[int, int]]
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """The digest of an adapter's files, and how those looked when they were read."""
+
+    digest: str | None
+    watched: list[Path]
+    stamps: _Stamps
+
+    @property
+    def is_current(self) -> bool:
+        return self.digest is not None and _stamps(self.watched) == self.stamps
+
+
+class AdapterFiles:
+    """The digests of adapters' files, each read again once the files change. One thread calls it."""
+
+    def __init__(self, config: VllmConfig) -> None:
+        self._settings = sort_settings(config).adapter if config.lora_config else {}
+        self._readings: dict[str, Future[_Reading]] = {}
+
+    def identify(self, request: LoRARequest) -> Future[str | None]:
+        """Returns the adapter's identity as its files are now, or None if they cannot be read.
+
+        Only a `stat` of each file happens on the caller's thread.
+        """
+        path = request.lora_path
+        reading = self._readings.pop(path, None)
+        if reading is None or (reading.done() and not reading.result().is_current):
+            reading = Future()
+            threading.Thread(target=_read, args=(path, reading), name="kvpool-adapter", daemon=True).start()
+        self._readings[path] = reading
+        if len(self._readings) > MAX_PATHS:
+            del self._readings[next(iter(self._readings))]
+        identity: Future[str | None] = Future()
+        reading.add_done_callback(lambda done: identity.set_result(self._identity(request, done.result())))
+        return identity
+
+    def identity_if_current(self, request: LoRARequest) -> str | None:
+        """Returns the identity that `identify` found, or None if the files have changed since."""
+        reading = self._readings.get(request.lora_path)
+        if reading is None or not reading.done() or not reading.result().is_current:
+            return None
+        return self._identity(request, reading.result())
+
+    def _identity(self, request: LoRARequest, reading: _Reading) -> str | None:
+        return reading.digest and digest([reading.digest, request.is_3d_lora_weight, self._settings])
+
+
+def _read(path: str, result: Future[_Reading]) -> None:
+    reading = _Reading(None, [], [])
+    try:
+        files = weight_files(path, None, LoadConfig())
+        files.append(files[0].parent / "adapter_config.json")
+        # The path itself is watched too, for a link that is pointed elsewhere and for files that are added.
+        watched = [*files, local] if (local := Path(path).expanduser()).exists() else files
+        stamps = _stamps(watched)
+        found = _Reading(content_digest(files), watched, stamps)
+        reading = found if found.is_current else reading
+    except (OSError, ValueError, KeyError) as error:
+        log.debug("kvpool cannot read an adapter's files: %s", error)
+    finally:
+        result.set_result(reading)
+
+
+def _stamps(paths: list[Path]) -> _Stamps:
+    try:
+        return [(stat.st_ino, stat.st_ctime_ns) for path in paths for stat in (path.stat(), path.lstat())]
+    except OSError:
+        return []

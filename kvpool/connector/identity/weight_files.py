@@ -1,0 +1,155 @@
+"""Finds the files that an engine loads its weights from, and notices if they change while it starts."""
+
+import os
+import socket
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from huggingface_hub import try_to_load_from_cache
+from vllm.config import LoadConfig, ModelConfig, VllmConfig
+
+from kvpool.connector import compat
+from kvpool.connector.metadata import WeightSource
+from kvpool.namespace.weights import INDEX, indexed_files
+from kvpool.utils.log import Log
+
+log = Log(__name__)
+
+FILE_LOADERS = {
+    "auto",
+    "hf",
+    "safetensors",
+    "fastsafetensors",
+    "instanttensor",
+    "mistral",
+    "runai_streamer",
+    "pt",
+}
+"""The load formats that read a checkpoint's files as they are."""
+
+_NOTE = "_kvpool_weights"
+_SAFETENSORS = ("*.safetensors",)
+_OTHER_WEIGHTS = ("*.bin", "*.pt", "*.pth", "*.gguf")
+_BESIDE_WEIGHTS = ("*processor_config.json", "*quant*config.json", "*.py")
+_TRAINER_STATE = {"training_args.bin", "optimizer.bin", "optimizer.pt", "scheduler.pt", "scaler.pt"}
+_IN_A_SNAPSHOT = ("model.safetensors", "model.safetensors.index.json", "adapter_config.json", "config.json")
+
+
+def weight_sources(model: torch.nn.Module) -> list[WeightSource]:
+    """Returns the other sources that a loaded model names, such as Ultravox's language model."""
+    sources = [
+        WeightSource(
+            each.model_or_path, each.revision, each.subfolder, tuple(each.allow_patterns_overrides or ())
+        )
+        for each in getattr(model, "secondary_weights", ())
+    ]
+    if patterns := getattr(model, "allow_patterns_overrides", None):
+        sources.append(WeightSource(None, None, None, tuple(patterns)))
+    return sources
+
+
+def checkpoint_of(model: ModelConfig) -> tuple[str, str | None]:
+    """Returns the path or hub id of a model's weights, and their revision."""
+    name = model.model_weights or model.model
+    # The branch may have moved since vLLM resolved it.
+    return name, getattr(
+        model.revision, "resolved", model.revision
+    ) if name == model.model else model.revision
+
+
+def weight_files(name: str, revision: str | None, load: LoadConfig) -> list[Path]:
+    """Returns the files of a model's or an adapter's weights, and those that say how to read them."""
+    path = _locate(name, revision, load)
+    if path.is_file():
+        return [path]
+    indexes = set(path.glob(INDEX))
+    indexed = {file for index in indexes for file in indexed_files(index) if file.exists()}
+    weights = set() if load.load_format == "pt" else _matching(path, _SAFETENSORS) | indexed
+    if not (weights := weights or _matching(path, _OTHER_WEIGHTS)):
+        raise FileNotFoundError(f"{path} holds no weights")
+    return sorted(weights | indexes | indexed | _matching(path, _BESIDE_WEIGHTS))
+
+
+def source_files(source: WeightSource, model: ModelConfig, load: LoadConfig) -> list[Path]:
+    """Returns the files of one of a model's other sources."""
+    own = source.model in (None, model.model)
+    name, revision = checkpoint_of(model) if own else (str(source.model), source.revision)
+    folder = _locate(name, revision, load) / (source.subfolder or "")
+    if not source.patterns:
+        return weight_files(str(folder), None, load)
+    if not (files := _matching(folder, source.patterns)):
+        raise FileNotFoundError(f"{folder} holds no {' or '.join(source.patterns)}")
+    return sorted(files)
+
+
+def format_read(files: Iterable[Path], load: LoadConfig) -> str | None:
+    """Returns the format that the loader reads where the files hold weights in two, and otherwise None."""
+    names = {file.name for file in files} - _TRAINER_STATE
+    safetensors = {name.startswith("consolidated") for name in names if name.endswith(".safetensors")}
+    if len(safetensors) == 2:
+        return "mistral" if load.load_format in ("auto", "mistral") else "hf"
+    if {".bin", ".pt"} <= {Path(name).suffix for name in names}:
+        return "pt" if load.load_format == "pt" else "bin"
+    return None
+
+
+def note_weights() -> None:
+    """Stats the weights of the engine whose configuration is being built, before any worker loads them.
+
+    They are hashed only after the load. The note travels to the scheduler in the configuration, and is
+    compared with no clock. A download needs none: its commit is pinned.
+    """
+    for config in compat.configs_being_built():
+        models = [(config.model_config, config.load_config)]
+        if speculation := config.speculative_config:
+            models.append(
+                (speculation.draft_model_config, speculation.draft_load_config or config.load_config)
+            )
+        for model, load in models:
+            if model and _NOTE not in vars(model) and load.load_format in FILE_LOADERS:
+                name = model.model_weights or model.model
+                if os.path.exists(name):
+                    vars(model)[_NOTE] = {(socket.gethostname(), name): _stamps(name, load)}
+
+
+def changed_during_start(config: VllmConfig, model: ModelConfig, load: LoadConfig) -> bool:
+    """Returns whether a model's files may have changed since the engine's configuration was built."""
+    name = model.model_weights or model.model
+    if not os.path.exists(name):
+        return False
+    # On another host, the same path may be another copy.
+    if (noted := vars(model).get(_NOTE, {}).get((socket.gethostname(), name))) is not None:
+        return bool(noted != _stamps(name, load))
+    log.info("kvpool has not seen the weights' files before the load, so it goes by when they last changed.")
+    times = [modified for _, _, modified in _stamps(name, load)]
+    links = (path for path in (Path(name), *Path(name).glob("*")) if path.is_symlink())
+    return max([0, *times, *(link.lstat().st_mtime_ns for link in links)]) > compat.time_built_ns(config)
+
+
+def _locate(name: str, revision: str | None, load: LoadConfig) -> Path:
+    """Returns a path as it is, or the snapshot of a hub id in the local cache."""
+    if (path := Path(name).expanduser()).exists():
+        return path
+    for file in _IN_A_SNAPSHOT:
+        found = try_to_load_from_cache(name, file, cache_dir=load.download_dir, revision=revision)
+        if isinstance(found, str):
+            return Path(found).parent
+    raise FileNotFoundError(f"{name} is neither a directory nor in the hub's cache")
+
+
+def _matching(folder: Path, patterns: Iterable[str]) -> set[Path]:
+    return {file for pattern in patterns for file in folder.glob(pattern)}
+
+
+def _stamps(name: str, load: LoadConfig) -> list[tuple[str, int, int]]:
+    """Without inodes, which some mounts invent, or ctimes, which a `chmod` or a hard link moves."""
+    stamps = []
+    try:
+        for path in weight_files(name, None, load):
+            with path.open("rb") as file:  # Opening it makes NFS ask the server.
+                stat = os.fstat(file.fileno())
+            stamps.append((str(path.resolve()), stat.st_size, stat.st_mtime_ns))
+    except (OSError, ValueError, KeyError):
+        return []
+    return stamps

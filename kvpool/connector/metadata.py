@@ -1,0 +1,108 @@
+"""What the scheduler's side and the workers' side of the connector tell each other."""
+
+from dataclasses import dataclass, field
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorHandshakeMetadata,
+    KVConnectorMetadata,
+    KVConnectorWorkerMetadata,
+)
+
+from kvpool.keys import Part
+from kvpool.namespace import Namespace
+from kvpool.transfer import Hold, Load, Report, Save
+
+
+@dataclass(frozen=True)
+class WeightSource:
+    """A place that a model's own code tells vLLM to load from, beside the top of the model's directory."""
+
+    model: str | None
+    """A path or a hub id. None for the engine's model."""
+    revision: str | None
+    subfolder: str | None
+    patterns: tuple[str, ...]
+    """The files to read there. Empty for the usual ones."""
+
+
+@dataclass(frozen=True)
+class SectionFacts:
+    group: int
+    form: str
+    layers: tuple[str, ...]
+    parts: tuple[Part, ...]
+    """The objects of one chunk, over all ranks of the stage."""
+    rank_bytes: int
+    """What one rank loads of one chunk."""
+
+
+@dataclass
+class Handshake(KVConnectorHandshakeMetadata):
+    rank: int
+    sections: list[SectionFacts]
+    place: str | None
+    """See `StoreInfo.place`."""
+    weight_sources: list[WeightSource] | None
+    """None if the rank has not found its model."""
+
+
+@dataclass(frozen=True)
+class ModelCheck:
+    """Asks every rank which adapters it holds and, with `weights`, for the fingerprint of its weights."""
+
+    step: int
+    weights: bool
+
+
+@dataclass(frozen=True)
+class ModelReport:
+    """What one rank has loaded. It is sent in answer to a check, and after a new adapter or a failed step."""
+
+    rank: int
+    adapters: dict[int, str | None]
+    """The identity of each adapter that the rank holds, by id. None where it cannot tell."""
+    check: ModelCheck | None = None
+    fingerprint: str | None = None
+    unchanged: bool = False
+    """The weights are those that the rank started with."""
+    step_failed: bool = False
+
+
+@dataclass(frozen=True)
+class AdapterUse:
+    """The adapter that a save's keys name. It must have been the one under its id since that step."""
+
+    id: int
+    identity: str
+    since_step: int
+
+
+@dataclass
+class StepJobs(KVConnectorMetadata):
+    """The jobs that start with one step, the same for every rank."""
+
+    step: int = 0
+    """Counts from 1, so that a rank can tell when one never reached it."""
+    computes: bool = True
+    """The step has a forward pass."""
+    holds: list[Hold] = field(default_factory=list)
+    releases: list[int] = field(default_factory=list)
+    loads: list[tuple[str, Load]] = field(default_factory=list)
+    """Asynchronous loads, each with the request that waits for it."""
+    layerwise_loads: list[Load] = field(default_factory=list)
+    save: Save | None = None
+    save_since_step: int = 0
+    """The first step that may have computed any of the KV to save."""
+    save_adapters: set[AdapterUse] = field(default_factory=set)
+    model_check: ModelCheck | None = None
+    record: Namespace | None = None
+    """For the first rank to record in the pool, where the scheduler's client cannot."""
+
+
+@dataclass
+class Reports(KVConnectorWorkerMetadata):
+    by_rank: list[tuple[int, Report]]
+    models: list[ModelReport]
+
+    def aggregate(self, other: "Reports") -> "Reports":
+        return Reports(self.by_rank + other.by_rank, self.models + other.models)

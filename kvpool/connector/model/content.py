@@ -1,0 +1,85 @@
+"""What decides a request's KV beside its tokens and the weights: its adapter and its media, by content."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from vllm.config import VllmConfig
+from vllm.lora.request import LoRARequest
+from vllm.v1.request import Request
+
+from kvpool.config import Settings
+from kvpool.connector.identity.lora import AdapterFiles
+from kvpool.connector.identity.media import MediaNames
+from kvpool.connector.model.loaded_model import LoadedModel
+from kvpool.utils.log import Log
+from kvpool.utils.threads import Lane
+
+log = Log(__name__)
+
+
+@dataclass(frozen=True)
+class RequestContent:
+    """A request's adapter and media items, under names that mean the same on every engine."""
+
+    adapter: str | None
+    """Empty if it has none, and None if its adapter cannot be identified."""
+    media: Sequence[str | None]
+    """By item. None for one that cannot be identified."""
+
+
+class ContentReader:
+    """Finds the content of requests. The scheduler's thread calls it, and other threads do the reading."""
+
+    def __init__(
+        self, config: VllmConfig, settings: Settings, model: LoadedModel, lane: Lane, adapters_matter: bool
+    ) -> None:
+        self._model, self._lane, self._adapters_matter = model, lane, adapters_matter
+        self._files = AdapterFiles(config)
+        self.media = MediaNames(config, settings)
+
+    def adapter_of(self, request: Request) -> LoRARequest | None:
+        return request.lora_request if self._adapters_matter else None
+
+    def known(self, request: Request) -> RequestContent | None:
+        """Returns the request's content if nothing has to be read to know it, else None."""
+        names = [self.media.trusted(feature) for feature in request.mm_features]
+        return None if self.adapter_of(request) or None in names else RequestContent("", names)
+
+    def read(self, request: Request, then: Callable[[RequestContent], None]) -> None:
+        """Reads the request's content, and calls `then` with it on one of the lane's threads.
+
+        No thread of the lane waits for an adapter, so a large one delays only its own requests.
+        """
+        features, adapter = list(request.mm_features), self.adapter_of(request)
+
+        def finish(identity: str | None) -> None:
+            then(RequestContent(identity, [self.media.read(feature) for feature in features]))
+
+        if adapter is None:
+            self._lane.submit(lambda: finish(""))
+            return
+        # An adapter whose files have gone since it was loaded is still the one that the workers hold.
+        held = self._model.adapters.get(adapter.lora_int_id)
+
+        def identified(identity: Future[str | None]) -> None:
+            self._lane.submit(lambda: finish(identity.result() or held))
+
+        self._files.identify(adapter).add_done_callback(identified)
+
+    def adapter_is_as_read(self, request: Request, content: RequestContent) -> bool:
+        """Returns whether the workers will compute this request with the adapter that `content` names."""
+        if (adapter := self.adapter_of(request)) is None:
+            return True
+        if adapter.lora_int_id in self._model.adapters and not adapter.load_inplace:
+            expected = self._model.adapters[adapter.lora_int_id]
+        else:
+            expected = self._files.identity_if_current(adapter)
+        if expected is None or expected != content.adapter:
+            log.fault(
+                "A request bypasses kvpool: the files of its adapter %r cannot be read, or are not what the "
+                "engine has loaded.",
+                adapter.lora_name,
+            )
+            return False
+        return True

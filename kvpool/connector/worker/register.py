@@ -1,0 +1,72 @@
+"""Translates what an engine registers into sections. Nothing below this knows vLLM's tensors."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
+
+import torch
+from vllm.config import VllmConfig
+from vllm.v1.kv_cache_interface import KVCacheConfig
+
+from kvpool.connector import compat
+from kvpool.connector.cache_groups import Geometry
+from kvpool.connector.metadata import SectionFacts
+from kvpool.connector.worker.byte_format import Formats
+from kvpool.connector.worker.float_ranges import finite_check
+from kvpool.connector.worker.sharding import Sharding, Slice
+from kvpool.errors import UnsupportedError
+from kvpool.keys import make_part
+from kvpool.layout import Layer, Section
+from kvpool.namespace import digest
+from kvpool.transfer import Share
+
+Caches: TypeAlias = Mapping[str, torch.Tensor | Sequence[torch.Tensor | None]]
+
+
+def translate(
+    config: VllmConfig, cache: KVCacheConfig, geometry: Geometry, caches: Caches, byte_format: str
+) -> tuple[list[Share], list[SectionFacts]]:
+    """This rank's shares, and what the scheduler must know of each."""
+    sharding, formats = Sharding(config), Formats(config, cache, byte_format)
+    shares: list[Share] = []
+    facts = []
+    for number, group in geometry.groups.items():
+        specs = compat.cache_group(config, cache, number).specs
+        formats.check_causal(specs)
+        alike: dict[tuple[str, Slice, int], list[Layer]] = {}
+        for name, tensors in _distinct(specs, caches).items():
+            layer, form = formats.translate(
+                name, specs[name], tensors, not sharding.splits_tokens(specs[name])
+            )
+            alike.setdefault((form, sharding.slice_of(specs[name]), layer.shards), []).append(layer)
+        for (form, own, shards), layers in alike.items():
+            section = Section(tuple(layers), group.blocks_per_object)
+            parts = [
+                make_part(section.object_bytes, stage=sharding.stage, section=len(shares), shard=shard)
+                for shard in range(own.count * shards)
+            ]
+            if scales := [
+                scale for layer in layers for scale in formats.scales(layer.name, specs[layer.name])
+            ]:
+                form += f" scales {digest(scales)[:16]}"
+            own_parts, check = parts[own.index * shards :][:shards], finite_check(config, section, specs)
+            share = Share(section, number, own_parts, own.replica, own.replicas, check)
+            shares.append(share)
+            names = tuple(layer.name for layer in layers)
+            facts.append(SectionFacts(number, form, names, tuple(parts), share.chunk_bytes))
+    return shares, facts
+
+
+def _distinct(specs: Mapping[str, object], caches: Caches) -> dict[str, list[torch.Tensor]]:
+    """The group's layers in the model's order, without those that only alias an earlier one's cache."""
+    layers, seen = {}, set()
+    for name in sorted(specs, key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(9), name)):
+        given = caches.get(name)
+        tensors = [each for each in (given if isinstance(given, Sequence) else [given]) if each is not None]
+        if not tensors or not all(isinstance(tensor, torch.Tensor) for tensor in tensors):
+            raise UnsupportedError(f"The engine registered no tensors for the cache of layer {name}.")
+        identity = tuple((tensor.data_ptr(), tensor.shape, tensor.stride()) for tensor in tensors)
+        if identity not in seen:
+            seen.add(identity)
+            layers[name] = tensors
+    return layers

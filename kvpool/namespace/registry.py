@@ -1,0 +1,206 @@
+"""What engines record of their namespaces in the pool, so that a miss between two of them has an answer.
+
+No store lists its keys, so the records lie in a table of well-known keys, all of one size. A namespace takes
+the first free one of a few slots that its facts choose, or else the one that was written longest ago. Nothing
+is locked: an engine that loses a race for a slot finds that out when it reads back, and takes another.
+
+The scheduler's thread calls `Recorder.tend`. One task at a time, on a lane's thread, does the rest. Where the
+scheduler's client cannot move objects, the namespace goes with a step to a rank, whose `Recorder` does that.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Annotated
+
+import msgspec
+
+from kvpool.backend import hide_secrets
+from kvpool.errors import StoreError
+from kvpool.keys import Key, make_part, make_stem
+from kvpool.namespace.diff import differences
+from kvpool.namespace.namespace import Namespace, digest
+from kvpool.store import Store
+from kvpool.utils.log import Log
+
+log = Log(__name__)
+
+TABLE = b"kvpool-table"
+"""The namespace of the table itself."""
+SLOTS = 128
+CHOICES = 8
+RECORD_BYTES = 4096
+KEYS = [make_stem(TABLE, bytes([1, slot])) + make_part(RECORD_BYTES) for slot in range(SLOTS)]
+
+CHECK_SECONDS = 10.0
+"""How often a busy engine reads its record, which also keeps it from eviction."""
+REWRITE_SECONDS = 600.0
+
+_Text = Annotated[str, msgspec.Meta(max_length=200)]
+
+
+class Record(msgspec.Struct, frozen=True):
+    id: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{24}\Z")]
+    """Of the private namespaces that share this record, the one whose engine wrote it."""
+    model: _Text
+    facts: dict[_Text, _Text]
+    written: Annotated[int, msgspec.Meta(ge=0, lt=2**34)]
+    """Seconds since the epoch."""
+
+    @classmethod
+    def of(cls, namespace: Namespace) -> "Record":
+        """Private namespaces that differ only in their random part have equal facts, and so one slot."""
+        facts = dict(namespace.facts)
+        if "private" in facts:
+            facts["private"] = facts["private"].rpartition(" (")[0]
+        model = namespace.model
+        if "://" in model:
+            model = hide_secrets(model.partition("?")[0])
+        for limit in (200, 64, 16):
+            shown = {name: _shorten(value, limit) for name, value in facts.items()}
+            record = cls(namespace.id.hex(), _shorten(model, limit), shown, int(time.time()))
+            if len(msgspec.json.encode(record)) <= RECORD_BYTES:
+                break
+        return record
+
+    @classmethod
+    def parse(cls, data: bytes) -> "Record | None":
+        """None for anything but a record whose texts are fit to print: any client can write the table."""
+        try:
+            record = msgspec.json.decode(data, type=cls)
+        except (ValueError, msgspec.DecodeError, RecursionError):
+            return None
+        texts = [record.model, *record.facts, *record.facts.values()]
+        return record if all(map(str.isprintable, texts)) else None
+
+    @property
+    def keys(self) -> list[Key]:
+        first = int(digest(self.facts), 16)
+        return [KEYS[(first + step) % SLOTS] for step in range(CHOICES)]
+
+    @property
+    def kind(self) -> str:
+        """Namespaces of two kinds never share, whatever their settings."""
+        # Only an engine's KV cache has a hash algorithm.
+        return "KV" if "hash_algorithm" in self.facts else self.facts.get("content", "Python API")
+
+    def is_twin_of(self, other: "Record") -> bool:
+        """Whether the two look meant to share, and cannot: one model and one tag, yet other facts."""
+        ours, theirs = self.facts, other.facts
+        if ours == theirs or any("private" in each.facts or each.kind != "KV" for each in (self, other)):
+            return False
+        same_model = self.model == other.model or ours.get("weights") == theirs.get("weights")
+        return same_model and ours.get("tag") == theirs.get("tag")
+
+
+def _shorten(text: str, limit: int) -> str:
+    """Printable and at most `limit` long. Texts that differ still do."""
+    plain = text if text.isprintable() else ascii(text)
+    return plain if len(plain) <= limit else f"{plain[: limit - 11]}...{digest(text)[:8]}"
+
+
+def read_slots(store: Store, keys: Sequence[Key] = KEYS) -> dict[Key, Record | None]:
+    """The slots in use among `keys`. One that holds no record maps to None."""
+    slots, step = {}, max(store.batch_bytes // (2 * RECORD_BYTES), 1)
+    for start in range(0, len(keys), step):
+        loan = store.acquire(keys[start : start + step])
+        try:
+            for index, key in enumerate(loan.keys):
+                if loan.offsets[index] >= 0:
+                    slots[key] = Record.parse(loan.view(index).tobytes())
+        finally:
+            store.release(loan)
+    return slots
+
+
+def read_records(store: Store) -> list[Record]:
+    """Every namespace on record, the latest first."""
+    found = sorted(filter(None, read_slots(store).values()), key=lambda record: record.written)
+    return list({record.id: record for record in found}.values())[::-1]
+
+
+def write_record(store: Store, record: Record) -> bool:
+    """Makes sure that the table has a recent record of these facts. False if it would not take one."""
+    keys = record.keys
+    for _ in range(CHOICES):
+        slots = read_slots(store, keys)
+        own = [key for key, found in slots.items() if found and found.facts == record.facts]
+        written = {key: found.written if found else 0 for key, found in slots.items()}
+        if any(written[key] > record.written - REWRITE_SECONDS for key in own):
+            return True
+        key = own[0] if own else min(keys, key=lambda key: written.get(key, -1))
+        if key in slots:
+            store.remove([key])
+        loan = store.reserve([key])
+        try:
+            if not loan.complete:
+                return False
+            if loan.offsets[0] >= 0:
+                loan.view(0).data[:] = msgspec.json.encode(record).ljust(RECORD_BYTES)
+                store.commit(loan)
+            else:
+                time.sleep(0.01)  # Another engine is writing this slot.
+        finally:
+            store.release(loan)
+    return False
+
+
+def remove_record(store: Store, namespace: str) -> None:
+    if keys := [key for key, found in read_slots(store).items() if found and found.id == namespace]:
+        store.remove(keys)
+
+
+def _in_a_thread(task: Callable[[], None]) -> None:
+    threading.Thread(target=task, name="kvpool-record", daemon=True).start()
+
+
+class Recorder:
+    """Keeps one engine's record in the table, through evictions and restarts of the store."""
+
+    def __init__(self, store: Store, submit: Callable[[Callable[[], None]], None] = _in_a_thread) -> None:
+        self._store, self._submit = store, submit
+        self._namespace: Namespace | None = None
+        self._for_a_rank: Namespace | None = None
+        self._due = 0.0
+        self._busy = self._compared = False
+
+    def tend(self, namespace: Namespace | None, now: float) -> None:
+        """Call it for each request. An idle engine leaves the store alone, and so starts no node server."""
+        if namespace and not self._busy and (namespace is not self._namespace or now >= self._due):
+            self._namespace, self._due = namespace, now + CHECK_SECONDS
+            if self._store.moves_objects:
+                self._busy = True
+                self._submit(partial(self._renew, namespace))
+            else:
+                self._for_a_rank = namespace
+
+    def take_for_a_rank(self) -> Namespace | None:
+        """Returns the namespace whose record is due, if this client cannot write it."""
+        namespace, self._for_a_rank = self._for_a_rank, None
+        return namespace
+
+    def _renew(self, namespace: Namespace) -> None:
+        try:
+            with suppress(StoreError):  # Lookups report a store that is down.
+                record = Record.of(namespace)
+                # It writes first, so that of two engines that start together at least one sees the other.
+                write_record(self._store, record)
+                if not self._compared:
+                    _log_twin(record, read_records(self._store))
+                    self._compared = True
+        finally:
+            self._busy = False
+
+
+def _log_twin(own: Record, records: Sequence[Record]) -> None:
+    twins = {other.id: differences(own.facts, other.facts) for other in records if own.is_twin_of(other)}
+    if twins:
+        nearest = min(twins, key=lambda twin: len(twins[twin]))
+        log.warning(
+            "kvpool cannot share KV with namespace %s, another engine's of the same model in this pool. %s "
+            "`kvpool explain` lists them all.",
+            nearest,
+            " ".join(f"{d.fact} is {d.ours} here and {d.theirs} there. {d.remedy}" for d in twins[nearest]),
+        )

@@ -1,0 +1,50 @@
+"""What the server remembers for those who ask: hits, and the chunks that left. Both are bounded."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from kvpool.keys import KEY_BYTES, NAMESPACE
+from kvpool.server.protocol import CURSOR
+
+MAX_REMOVED_KEYS = 2**16
+MAX_NAMESPACES = 4096
+
+
+class Removed:
+    """The latest keys that left the store. Each client reads on from its own cursor."""
+
+    def __init__(self) -> None:
+        self.cursor = 0
+        self._keys = bytearray()
+
+    def add(self, keys: bytes) -> None:
+        self.cursor += len(keys) // KEY_BYTES
+        self._keys += keys
+        del self._keys[: -MAX_REMOVED_KEYS * KEY_BYTES]
+
+    def since(self, cursor: int) -> bytes:
+        new = max(self.cursor - cursor, 0) * KEY_BYTES
+        return CURSOR.pack(self.cursor) + self._keys[max(len(self._keys) - new, 0) :]
+
+
+class Hits:
+    """The outcome of each key that was looked up: 0 for a miss, else 1 plus its tier's index."""
+
+    def __init__(self, tiers: Sequence[str]) -> None:
+        self._outcomes = range(len(tiers) + 1)
+        self.total: Counter[int] = Counter()
+        self.by_namespace: dict[bytes, Counter[int]] = {}
+
+    def add(self, keys: bytes, found: bytes) -> None:
+        """A lookup is of one prompt, so it counts for the namespace of its first key."""
+        if not found:
+            return
+        namespace = keys[NAMESPACE]
+        # The namespace that was looked up longest ago gives way.
+        counts = self.by_namespace[namespace] = self.by_namespace.pop(namespace, Counter())
+        if len(self.by_namespace) > MAX_NAMESPACES:
+            del self.by_namespace[next(iter(self.by_namespace))]
+        for outcome in self._outcomes:
+            count = found.count(outcome)
+            counts[outcome] += count
+            self.total[outcome] += count

@@ -1,0 +1,94 @@
+"""The arena: an anonymous file that the server creates and every client maps.
+
+It has no name in any file system, so the kernel frees it with the last process that uses it.
+"""
+
+import ctypes
+import os
+import platform
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvpool.config import format_size
+from kvpool.errors import ConfigError
+from kvpool.server import host_memory
+from kvpool.server.settings import LocalSettings
+from kvpool.utils.log import Log
+from kvpool.utils.memory import claim_pages, create_memory_file, libc, map_file
+
+log = Log(__name__)
+
+NAME = "kvpool-arena"
+_MPOL_INTERLEAVE = 3
+_MBIND = {"x86_64": 237, "aarch64": 235}
+
+
+def check(settings: LocalSettings, huge_bytes: int) -> None:
+    """Raises for an arena that this host cannot give, with so much free in reserved huge pages."""
+    size, limit = settings.memory, host_memory.memory_limit()
+    if size >= limit and (settings.huge_pages == "off" or size > huge_bytes):
+        raise ConfigError(
+            f"local.memory is {format_size(size)}, but this host or container has {format_size(limit)} "
+            "in all. Lower it, or raise the container's memory limit."
+        )
+    _nodes(settings)
+
+
+def create(settings: LocalSettings) -> tuple[int, NDArray[np.uint8], bool]:
+    """Returns the arena's descriptor, its mapping, and whether it has reserved huge pages."""
+    size, available = settings.memory, host_memory.memory_available()
+    if settings.huge_pages == "auto":
+        with suppress(OSError):
+            return *_create(settings, huge=True), True
+    check(settings, huge_bytes=0)
+    if size > available:
+        log.warning(
+            "local.memory is %s, but only %s is free here. The kernel may kill a process to make room.",
+            format_size(size),
+            format_size(available),
+        )
+    try:
+        return *_create(settings, huge=False), False
+    except OSError as error:
+        raise ConfigError(f"local.memory: cannot map {format_size(size)}: {error.strerror}.") from None
+
+
+def _create(settings: LocalSettings, huge: bool) -> tuple[int, NDArray[np.uint8]]:
+    fd = create_memory_file(NAME, settings.memory, reserved_huge_pages=huge)
+    try:
+        memory = map_file(fd, settings.huge_pages == "auto")
+        _place(memory, settings)
+        if huge:  # A container's limit on huge pages shows only when they are touched.
+            claim_pages(memory, os.fstat(fd).st_blksize)
+    except BaseException:
+        os.close(fd)
+        raise
+    return fd, memory[: settings.memory]
+
+
+def _nodes(settings: LocalSettings) -> set[int]:
+    present = sorted(
+        int(node.name[4:])
+        for node in Path("/sys/devices/system/node").glob("node*")
+        if re.fullmatch(r"node\d+", node.name)
+    )
+    nodes = set(present if isinstance(settings.numa, str) else settings.numa)
+    for node in nodes.difference(present):
+        raise ConfigError(f"local.numa: there is no NUMA node {node}; this host has {present}.")
+    return nodes
+
+
+def _place(memory: NDArray[np.uint8], settings: LocalSettings) -> None:
+    if not settings.numa:
+        return
+    mask = sum(1 << node for node in _nodes(settings)).to_bytes(128, "little")
+    call = [_MBIND.get(platform.machine(), -1), memory.ctypes.data, len(memory), _MPOL_INTERLEAVE]
+    if libc.syscall(*map(ctypes.c_long, call), mask, ctypes.c_long(8 * len(mask) + 1), ctypes.c_long(0)):
+        raise ConfigError(
+            f"local.numa: the kernel refused the placement: {os.strerror(ctypes.get_errno())}. "
+            "A container needs the SYS_NICE capability for it."
+        )

@@ -1,0 +1,138 @@
+"""A client's connection to the node server. One thread uses it at a time."""
+
+import os
+import select
+import socket
+import time
+import weakref
+from pathlib import Path
+
+import msgspec
+
+from kvpool.errors import StoreError
+from kvpool.server import endpoint
+from kvpool.server.protocol import HEADER, MAGIC, MAX_BODY_BYTES, VERSION, Hello, Op, Welcome, frame
+
+
+class NoServerError(StoreError):
+    """Nothing listens at the socket."""
+
+
+class GoneError(StoreError):
+    """The connection has ended."""
+
+
+class LateError(StoreError):
+    """The server did not answer in time."""
+
+
+_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def _close_inherited() -> None:
+    # The server frees a dead client's loans when their connections close, so a child must not keep them open.
+    for connection in list(_sockets):
+        connection.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited)
+
+
+class Channel:
+    """Deadlines are on `time.monotonic`. A call that fails closes the channel, which ends its loan."""
+
+    def __init__(self, path: Path, hello: Hello, deadline: float) -> None:
+        self._path = path
+        self.arena_fd: int | None = None
+        try:
+            self._socket = endpoint.connect(path)
+        except (FileNotFoundError, ConnectionRefusedError):
+            raise NoServerError(f"No node server is running at {path}. `kvpool serve` starts one.") from None
+        except PermissionError:
+            raise StoreError(
+                f"This user may not use the node server at {path}. "
+                "Set local.socket_mode and local.socket_group for the server."
+            ) from None
+        except OSError as error:
+            raise StoreError(f"Cannot reach the node server at {path}: {error.strerror}.") from None
+        _sockets.add(self._socket)
+        self._wants_fd = hello.attach
+        try:
+            answer = self.call(Op.HELLO, msgspec.msgpack.encode(hello), deadline)
+            self.welcome = msgspec.msgpack.decode(answer, type=Welcome)
+        except (msgspec.DecodeError, UnicodeError):
+            self.close()
+            raise self._error("is not a kvpool node server") from None
+
+    def call(self, op: Op, body: bytes, deadline: float) -> bytearray:
+        try:
+            self.send(op, body, deadline)
+            kind, answer = self.receive(deadline)
+            if kind != Op.OK:
+                raise self._error(f"refused: {answer.decode(errors='replace')}")
+        except BaseException as error:
+            self.close()
+            if isinstance(error, OSError):
+                raise self._error("has gone", GoneError) from None
+            raise
+        return answer
+
+    def send(self, op: Op, body: bytes, deadline: float) -> None:
+        unsent = memoryview(frame(op, body))
+        while unsent:
+            try:
+                unsent = unsent[self._socket.send(unsent, socket.MSG_NOSIGNAL) :]
+            except BlockingIOError:
+                self._wait(select.POLLOUT, deadline)
+
+    def receive(self, deadline: float) -> tuple[int, bytearray]:
+        magic, version, kind, length = HEADER.unpack(self._read(HEADER.size, deadline))
+        if magic != MAGIC or length > MAX_BODY_BYTES:
+            raise self._error("is not a kvpool node server")
+        if version != VERSION and kind != Op.ERROR:
+            raise self._error(f"speaks protocol {version}, not {VERSION}; restart it with this kvpool")
+        return kind, self._read(length, deadline)
+
+    def has_news(self, timeout: float | None = 0, event: int = select.POLLIN) -> bool:
+        poller = select.poll()
+        poller.register(self._socket, event)
+        return bool(poller.poll(None if timeout is None else min(max(timeout * 1000, 0), 2**31 - 1)))
+
+    def interrupt(self) -> None:
+        """From any thread: the one that waits for news sees the connection end."""
+        try:
+            self._socket.shutdown(socket.SHUT_RDWR)
+        except OSError:
+            return
+
+    def close(self) -> None:
+        self._socket.close()
+        self.drop_arena_fd()
+
+    def drop_arena_fd(self) -> None:
+        if self.arena_fd is not None:
+            fd, self.arena_fd = self.arena_fd, None
+            os.close(fd)
+
+    def _read(self, size: int, deadline: float) -> bytearray:
+        data = bytearray()
+        while len(data) < size:
+            self._wait(select.POLLIN, deadline)
+            if self._wants_fd:
+                piece, fds, _, _ = socket.recv_fds(self._socket, size - len(data), 1)
+                self._wants_fd = False
+                for self.arena_fd in fds:
+                    os.set_inheritable(self.arena_fd, False)
+            else:
+                piece = self._socket.recv(size - len(data))
+            if not piece:
+                raise self._error("has gone", GoneError)
+            data += piece
+        return data
+
+    def _wait(self, event: int, deadline: float) -> None:
+        if not self.has_news(deadline - time.monotonic(), event):
+            raise LateError(f"The node server at {self._path} did not answer in time.")
+
+    def _error(self, what: str, kind: type[StoreError] = StoreError) -> StoreError:
+        return kind(f"The node server at {self._path} {what.rstrip('.')}.")

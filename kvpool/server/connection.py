@@ -1,0 +1,219 @@
+"""The server's end of one connection: it checks each request and keeps the connection's loan.
+
+Everything here runs on the server's event loop.
+"""
+
+import asyncio
+import os
+import resource
+import socket
+import struct
+import time
+from collections.abc import Coroutine
+from typing import TYPE_CHECKING, Any, cast
+
+import msgspec
+
+from kvpool.errors import StoreError
+from kvpool.keys import KEY_BYTES, NAMESPACE_BYTES
+from kvpool.server.cache import Answer, Borrower
+from kvpool.server.protocol import (
+    CURSOR,
+    HEADER,
+    MAGIC,
+    MAX_BODY_BYTES,
+    MAX_CONNECTIONS,
+    MAX_HELLO_BYTES,
+    VERSION,
+    Hello,
+    Op,
+    frame,
+)
+from kvpool.utils.log import Log
+
+if TYPE_CHECKING:
+    from kvpool.server.server import Server
+
+log = Log(__name__)
+
+_CREDENTIALS = struct.Struct("iII")
+
+
+class BadRequestError(Exception):
+    pass
+
+
+def _connection_limit() -> int:
+    """Leaves half of the process's descriptors to the tiers, and to telling clients why they are refused."""
+    return min(MAX_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
+
+
+class Connection(asyncio.Protocol):
+    def __init__(self, server: "Server") -> None:
+        self._server = server
+        self._pool = server.pool
+        self._input = bytearray()
+        self._task: asyncio.Task[None] | None = None
+        self._refused = False
+        self._attaching = False
+        self._borrower: Borrower | None = None
+        self._reserved_at: float | None = None
+        self.hello: Hello | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._socket = transport.get_extra_info("socket")
+        self.pid, self._uid, _ = _CREDENTIALS.unpack(
+            self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        )
+        self._server.connections.add(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._server.connections.discard(self)
+        if self._task:
+            self._task.cancel()
+        self._give_back(commit=False)
+
+    def data_received(self, data: bytes) -> None:
+        if self._refused:
+            return
+        self._input += data
+        try:
+            if request := self._take_request():
+                answer = self._answer(*request)
+                if isinstance(answer, bytes):
+                    self._send(answer)
+                else:
+                    self._task = asyncio.create_task(self._send_later(answer))
+                    self._task.add_done_callback(lambda _: answer.close())
+        except Exception as error:
+            self._refuse(error)
+
+    def tell(self, news: Op) -> None:
+        if self.hello and self.hello.attach and not self._transport.is_closing():
+            self._transport.write(frame(news))
+
+    def disown_if_older(self, moment: float) -> None:
+        """A frozen writer keeps its memory, but not the right to write those keys."""
+        if self._borrower and self._reserved_at is not None and self._reserved_at < moment:
+            self._reserved_at = None
+            self._pool.index.disown(self._borrower.ticket)
+
+    def _take_request(self) -> tuple[int, bytes] | None:
+        if self._task or self._transport.get_write_buffer_size():
+            raise BadRequestError("a request came before the last was answered")
+        if len(self._input) < HEADER.size:
+            return None
+        magic, version, op, length = HEADER.unpack_from(self._input)
+        if magic != MAGIC:
+            raise BadRequestError("the message is not kvpool's")
+        if version != VERSION:
+            raise BadRequestError(
+                f"the client speaks protocol {version} and the server {VERSION}; upgrade the older one"
+            )
+        limit = MAX_BODY_BYTES if self.hello and op != Op.HELLO else MAX_HELLO_BYTES
+        if length > limit:
+            raise BadRequestError(f"a message of {length:,} bytes is over the limit of {limit:,}")
+        if len(self._input) < HEADER.size + length:
+            return None
+        if len(self._input) > HEADER.size + length:
+            raise BadRequestError("a request came before the last was answered")
+        whole, self._input = self._input, bytearray()
+        return op, bytes(memoryview(whole)[HEADER.size :])
+
+    def _answer(self, op: int, body: bytes) -> Answer:
+        if self._borrower:
+            if op not in (Op.COMMIT, Op.RELEASE):
+                raise BadRequestError("the connection's loan has not been given back")
+            self._give_back(commit=op == Op.COMMIT)
+            return b""
+        if self._server.stopping.is_set() and op not in (Op.STOP, Op.HELLO):
+            raise StoreError("it is stopping")
+        if op == Op.HELLO:
+            return self._greet(body)
+        if self.hello is None:
+            raise BadRequestError("the first request must be a hello")
+        match op:
+            case Op.EXISTS:
+                return self._pool.exists(self._keys(body), self.hello.lookup_wait)
+            case Op.RESERVE:
+                keys = self._keys(body)
+                self._borrower, self._reserved_at = Borrower(), time.monotonic()
+                return self._pool.reserve(keys, self._borrower)
+            case Op.ACQUIRE:
+                keys = self._keys(body)
+                self._borrower = Borrower()
+                return self._pool.acquire(keys, self._borrower, self.hello.wait)
+            case Op.REMOVE:
+                return self._pool.remove(self._keys(body), self.hello.wait)
+            case Op.CLEAR if len(body) == NAMESPACE_BYTES:
+                return self._pool.clear(body)
+            case Op.REMOVED if len(body) == CURSOR.size:
+                return self._pool.removed.since(CURSOR.unpack(body)[0])
+            case Op.STATUS:
+                return self._status()
+            case Op.STOP:
+                if self._uid not in (0, os.geteuid()):
+                    raise StoreError("only its own user may stop it")
+                self._server.stopping.set()
+                return b""
+        raise BadRequestError(f"operation {op} with a body of {len(body)} bytes is not a request")
+
+    def _greet(self, body: bytes) -> bytes:
+        try:
+            self.hello = msgspec.msgpack.decode(body, type=Hello)
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
+            raise BadRequestError("the hello is malformed") from None
+        if len(self._server.connections) > (limit := _connection_limit()):
+            raise BadRequestError(f"the server has reached its limit of {limit:,} connections")
+        if self.hello.attach and self._server.stopping.is_set():
+            raise StoreError("it is stopping")
+        self._attaching = self.hello.attach
+        return msgspec.msgpack.encode(self._server.welcome())
+
+    async def _status(self) -> bytes:
+        return msgspec.json.encode(await self._server.status())
+
+    def _keys(self, body: bytes) -> bytes:
+        if len(body) % KEY_BYTES:
+            raise BadRequestError(f"{len(body)} bytes are not a whole number of keys")
+        if body and self.hello:
+            self._server.note_use(self.hello.client, body[:NAMESPACE_BYTES])
+        return body
+
+    def _give_back(self, commit: bool) -> None:
+        borrower, self._borrower, self._reserved_at = self._borrower, None, None
+        if borrower:
+            self._pool.give_back(borrower, commit)
+
+    def _send(self, body: bytes) -> None:
+        answer = frame(Op.OK, body)
+        if not self._attaching:
+            return self._transport.write(answer)
+        self._attaching = False
+        with self._socket.dup() as raw:
+            sent = socket.send_fds(raw, [answer], [self._server.arena_fd])
+        self._transport.write(answer[sent:])
+        if self._server.warm:
+            self.tell(Op.WARM)
+
+    async def _send_later(self, answer: Coroutine[Any, Any, bytes]) -> None:
+        try:
+            self._send(await answer)
+        except Exception as error:
+            self._refuse(error)
+        finally:
+            self._task = None
+
+    def _refuse(self, error: Exception) -> None:
+        """Answers with the reason and ignores the rest. Closing is left to a client that has a loan."""
+        if isinstance(error, BadRequestError):
+            self._server.bad_requests += 1
+            log.fault("Refused a request of process %d: %s.", self.pid, error)
+        elif not isinstance(error, StoreError | ConnectionError):
+            log.fault("A request of process %d failed.", self.pid, exc_info=True)
+        self._refused = True
+        self._input = bytearray()
+        self._transport.write(frame(Op.ERROR, str(error).encode(errors="replace")))
+        if not self._borrower:
+            self._transport.close()

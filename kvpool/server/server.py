@@ -1,0 +1,173 @@
+"""The node server's process: its start, its clients, its housekeeping and its end.
+
+The main thread runs an event loop that alone touches the index. Other threads populate the arena, call the
+tiers and serve metrics, and they reach the loop only through futures.
+"""
+
+import asyncio
+import logging
+import os
+import resource
+import secrets
+import signal
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from kvpool.config import Settings, format_size
+from kvpool.server import arena as memory
+from kvpool.server import endpoint
+from kvpool.server import http as metrics
+from kvpool.server.cache import Pool
+from kvpool.server.connection import Connection
+from kvpool.server.protocol import VERSION, Op, Welcome
+from kvpool.server.settings import LocalSettings
+from kvpool.utils import memory as pages
+from kvpool.utils.log import Log
+
+log = Log(__name__)
+
+_TICK_SECONDS = 0.25
+_MAX_NAMESPACES_PER_CLIENT = 64
+
+
+def run(
+    settings: Settings, lock: int, autostarted: bool = False, ready: Callable[[], None] = lambda: None
+) -> NoReturn:
+    """Serves until stopped, then ends the process. The caller has taken `lock`."""
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+
+    async def main() -> NoReturn:
+        asked = await Server(settings, autostarted).serve(ready)
+        # Exit without closing any connection or waiting for a thread that is stuck in a tier. The lock goes
+        # first, so that whoever sees a connection close can start the next server.
+        logging.shutdown()
+        os.close(lock)
+        os._exit(0 if asked else 1)
+
+    asyncio.run(main())
+
+
+class Server:
+    def __init__(self, settings: Settings, autostarted: bool) -> None:
+        self._settings = settings
+        self._local: LocalSettings = settings.section("local")
+        self._shown = {
+            name: settings.section(name).model_dump(mode="json") for name in ("local", *self._local.tiers)
+        }
+        self._autostarted = autostarted
+        self._id = secrets.token_hex(8)
+        self._started = time.monotonic()
+        self._uses: dict[str, set[bytes]] = defaultdict(set)
+        self.arena_fd, self._memory, self._huge_pages = memory.create(self._local)
+        self.pool = Pool(settings, self._memory)
+        self.connections: set[Connection] = set()
+        self.stopping = asyncio.Event()
+        self.listening = self.warm = False
+        self.bad_requests = 0
+
+    async def serve(self, ready: Callable[[], None]) -> bool:
+        """Returns False if it stopped because its socket had gone."""
+        loop = asyncio.get_running_loop()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, self.stopping.set)
+        threading.Thread(target=self._populate, args=[loop], name="populate", daemon=True).start()
+        if self._local.metrics_port:
+            metrics.serve(self._local.metrics_host, self._local.metrics_port, self, loop)
+        await self.pool.open()
+        listener = await loop.create_unix_server(
+            lambda: Connection(self), sock=endpoint.listen(self._local), backlog=4096
+        )
+        log.info(
+            "The node server (pid %d) serves %s of memory%s at %s.",
+            os.getpid(),
+            format_size(self._local.memory),
+            "".join(f", then {name}" for name in self._local.tiers),
+            self._local.socket,
+        )
+        bound = endpoint.identity(self._local.socket)
+        self.listening = True
+        ready()
+        await self._keep_house(bound)
+
+        log.info("The node server is stopping.")
+        if reachable := endpoint.identity(self._local.socket) == bound:
+            with suppress(OSError):
+                self._local.socket.unlink()
+        listener.close()
+        for connection in self.connections:
+            connection.tell(Op.STOPPING)
+        await self.pool.close(self._local.flush_timeout)
+        return reachable
+
+    def welcome(self) -> Welcome:
+        capacity, tiers = self.pool.capacity, list(self._local.tiers)
+        return Welcome(self._id, os.getpid(), capacity, tiers, self._shown, self.pool.removed.cursor)
+
+    def note_use(self, client: str, namespace: bytes) -> None:
+        if len(self._uses[client]) < _MAX_NAMESPACES_PER_CLIENT:
+            self._uses[client].add(namespace)
+
+    async def status(self) -> dict[str, Any]:
+        pool = await self.pool.status()
+        clients = self._clients()
+        users = Counter(namespace.hex() for client in clients for namespace in self._uses.get(client, ()))
+        for name, namespace in pool["namespaces"].items():
+            namespace["clients"] = users[name]
+        return {
+            "pid": os.getpid(),
+            "socket": str(self._local.socket),
+            "protocol": VERSION,
+            "uptime": round(time.monotonic() - self._started, 1),
+            "autostarted": self._autostarted,
+            "warm": self.warm,
+            "huge_pages": self._huge_pages,
+            "clients": len(clients),
+            "clients_by_role": Counter(clients.values()),
+            "bad_requests": self.bad_requests,
+        } | pool
+
+    def _clients(self) -> dict[str, str]:
+        """The role of each client. One that registered twice counts once."""
+        return {c.hello.client: c.hello.role for c in self.connections if c.hello and c.hello.attach}
+
+    async def _keep_house(self, bound: tuple[int, int] | None) -> None:
+        last_client = time.monotonic()
+        idle_timeout = self._local.idle_timeout if self._autostarted else 0
+        while not self.stopping.is_set():
+            now = time.monotonic()
+            self.pool.tick(now - self._started)
+            for connection in self.connections:
+                connection.disown_if_older(now - 2 * self._settings.job_timeout)
+            for client in self._uses.keys() - self._clients().keys():
+                del self._uses[client]
+            if endpoint.identity(self._local.socket) != bound:
+                # Staying would keep a pool in memory that no new client can reach.
+                log.error("The socket %s was removed or replaced.", self._local.socket)
+                self.stopping.set()
+            if self.connections:
+                last_client = now
+            elif idle_timeout and now - last_client > idle_timeout:
+                log.info("The node server has had no client for %g s.", idle_timeout)
+                self.stopping.set()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.stopping.wait(), _TICK_SECONDS)
+
+    def _populate(self, loop: asyncio.AbstractEventLoop) -> None:
+        # A collapsed page lies where its first small page did, which would undo a NUMA placement.
+        if self._local.huge_pages == "auto" and not self._huge_pages and not self._local.numa:
+            self._huge_pages = pages.collapse(self._memory)
+        for _ in pages.populate(self._memory, allocate=True):
+            pass
+        with suppress(RuntimeError):  # The start failed, and the loop is closed.
+            loop.call_soon_threadsafe(self._warmed)
+
+    def _warmed(self) -> None:
+        self.warm = True
+        for connection in self.connections:
+            connection.tell(Op.WARM)

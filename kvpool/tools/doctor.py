@@ -1,0 +1,170 @@
+"""The checks of `kvpool doctor`."""
+
+import logging
+import platform
+import resource
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, field
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any, Literal
+
+from kvpool.config import Settings, format_size, load_settings
+from kvpool.connector import compat
+from kvpool.errors import ConfigError, KVPoolError
+from kvpool.store import Role
+from kvpool.tools.round_trip import TripError, device_trip, host_trip
+from kvpool.utils import plugins
+
+LEAST_LENT, MOST_LENT = 2**27, 2**30
+MEND_SETTINGS = "Mend that; `kvpool config` then shows what is in effect."
+
+REMEDIES = {
+    "local": "Start the node server with `kvpool serve`, or set local.autostart; restart one that is silent. "
+    "Check that local.socket is its path and that this user may open it.",
+    "disk": "Check that disk.path is a directory that this user can write, on a disk with room.",
+    "mooncake": "Check that the master runs at mooncake.master_server_address, that a storage node or an "
+    "engine lends it memory, and that each lender's address can be reached from here.",
+    "valkey": "Check that the server runs at valkey.url, that the password is right, that TLS is on for "
+    "valkeys:// alone, and that its maxmemory-policy evicts.",
+}
+
+
+@dataclass
+class Check:
+    name: str
+    status: Literal["ok", "warning", "failed"]
+    detail: str
+    remedy: str = ""
+    bytes_per_second: dict[str, int] = field(default_factory=dict)
+
+
+def run_checks(
+    file: Path | None, device: str | None, working: Callable[[str], AbstractContextManager[None]]
+) -> Iterator[Check]:
+    """Yields each check as it ends. `working(text)` surrounds each slow one, to show progress."""
+    yield _versions()
+    try:
+        with _warnings() as warnings:
+            settings = load_settings(file)
+    except ConfigError as error:
+        yield Check("settings", "failed", str(error), MEND_SETTINGS)
+        return
+    yield Check("settings", "ok", f"backend {settings.backend} ({settings.why_backend})")
+    yield from (Check("settings", "warning", warning) for warning in warnings)
+    with working("Checking the device"):
+        check, device = _device(device)
+    yield check
+    for name in (settings.backend, *settings.tiers_below):
+        with working(f"Making a round trip through {name}"):
+            checks = _store(settings, name, device if name == settings.backend else None)
+        yield from checks
+
+
+def _versions() -> Check:
+    found = {"Python": platform.python_version()}
+    for name in ("kvpool", "vllm", "vllm-ascend", "torch", "torch_npu"):
+        with suppress(PackageNotFoundError):
+            found[name] = version(name)
+    detail = ", ".join(f"{name} {number}" for name, number in found.items())
+    if "vllm" not in found:
+        return Check(
+            "versions", "warning", detail, "vLLM is not installed here. Only a node server needs none."
+        )
+    support = compat.support_of(found["vllm"])
+    if support is compat.Support.TOO_OLD:
+        return Check("versions", "failed", detail, f"Upgrade to vLLM {compat.RANGE}.")
+    if support is compat.Support.UNTESTED:
+        return Check("versions", "warning", detail, f"kvpool is tested with vLLM {compat.RANGE}.")
+    return Check("versions", "ok", detail)
+
+
+def _device(name: str | None) -> tuple[Check, str | None]:
+    try:
+        import torch
+
+        if name is None:
+            accelerator = (
+                torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+            )
+            name = accelerator.type if accelerator else "cpu"
+        device = torch.zeros(1, device=name).device
+    except ImportError as error:
+        remedy = "A node server needs no torch. To check a device, run this where the engine runs."
+        return Check("device", "failed" if name else "warning", str(error), remedy), None
+    except Exception as error:
+        remedy = "Check the driver and which devices this process may see, or pass --device cpu."
+        return Check("device", "failed", f"{name}: {str(error).partition(chr(10))[0]}", remedy), None
+    locked = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    detail = f"{device}; locked memory: {'no limit' if locked < 0 else format_size(locked)}"
+    if device.type not in plugins.installed("devices"):
+        remedy = "It has no plug-in, so copies are plain and slow."
+        return Check("device", "warning", detail, remedy), str(device)
+    if device.type != "cpu" and locked >= 0:
+        remedy = "RDMA and pinned copies may need more: set `ulimit -l unlimited`, or grant IPC_LOCK."
+        return Check("device", "warning", detail, remedy), str(device)
+    return Check("device", "ok", detail), str(device)
+
+
+def _store(settings: Settings, name: str, device: str | None) -> list[Check]:
+    """Without a device, the bytes come from host memory, as they do when the node server calls a tier."""
+    given = {**settings.given, "backend": name}
+    with _warnings() as warnings:
+        try:
+            try:
+                return _trip(given, device, Role.TOOL)
+            except TripError:
+                if not (lent := getattr(settings.section(name), "global_segment_size", 0)):
+                    raise
+            # Where the engines lend a cluster its memory, it has none before the first one starts.
+            small = {"global_segment_size": min(max(lent, LEAST_LENT), MOST_LENT)}
+            checks = _trip(given | {name: {**(given.get(name) or {}), **small}}, device, Role.WORKER)
+            remedy = "That is normal while no engine runs. If one does, check that it can be reached."
+            detail = "The round trip worked only once this check lent memory itself."
+            return [*checks, Check(name, "warning", detail, remedy)]
+        except ConfigError as error:
+            return [Check("settings", "failed", str(error), MEND_SETTINGS)]
+        except Exception as error:
+            cause = str(error) if isinstance(error, KVPoolError) else f"{type(error).__name__}: {error}"
+            if isinstance(error, TripError):
+                cause = " ".join([cause, *warnings])
+            return [Check(name, "failed", cause, REMEDIES.get(name, "Check its section of the settings."))]
+
+
+def _trip(given: dict[str, Any], device: str | None, role: Role) -> list[Check]:
+    name, started = given["backend"], time.monotonic()
+    with device_trip(given, device, role) if device else host_trip(given, role) as trip:
+        speeds = trip.speeds()
+        info, status = trip.store.info(), trip.store.status()
+    shown = ", ".join(f"{direction} {format_size(speed)}/s" for direction, speed in speeds.items())
+    checks = [Check(name, "ok", f"{info.description}; {shown}", bytes_per_second=speeds)]
+    if status.get("autostarted") and status["uptime"] <= time.monotonic() - started:
+        checks[0].remedy = "This check has started the node server. `kvpool stop` ends it."
+    checks += [Check(name, "warning", warning) for warning in info.warnings]
+    for tier, state in status.get("tiers", {}).items():
+        if not state.get("healthy", True):
+            detail = f"The node server finds its tier {tier} slow or down. Its log has the cause."
+            checks.append(Check(tier, "warning", detail, REMEDIES.get(tier, "")))
+    return checks
+
+
+class _Warnings(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.messages: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.messages.append(record.getMessage())
+
+
+@contextmanager
+def _warnings() -> Iterator[list[str]]:
+    """Collects what is logged meanwhile, in place of printing it."""
+    root, collector = logging.getLogger(), _Warnings()
+    handlers, root.handlers = root.handlers, [collector]
+    try:
+        yield collector.messages
+    finally:
+        root.handlers = handlers

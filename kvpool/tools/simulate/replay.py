@@ -1,0 +1,38 @@
+"""Hit rates of a trace: tokens in the leading cached blocks of each request, over all input tokens."""
+
+from collections import OrderedDict
+from itertools import takewhile
+
+from kvpool.eviction.policy import Policy
+from kvpool.keys import Key
+from kvpool.tools.simulate.trace import Trace
+
+
+def replay(trace: Trace, capacity_tokens: int) -> float:
+    """Drives the real policy as an engine does: look the prompt up, load the hit, save the rest."""
+    policy, hits = Policy(capacity_tokens), 0
+    for keys in trace.requests:
+        hit = (policy.lookup(keys) + b"\0").index(0)
+        policy.touch(keys[:hit])
+        policy.insert(keys)
+        hits += hit
+    return hits * trace.block_tokens / trace.input_tokens
+
+
+def replay_lru(trace: Trace, capacity_tokens: int) -> float:
+    """LRU at its best: among the blocks of one request, the tail goes first."""
+    cache: OrderedDict[Key, None] = OrderedDict()
+    capacity, hits = capacity_tokens // trace.block_tokens, 0
+    for keys in trace.requests:
+        hits += len(list(takewhile(cache.__contains__, keys)))
+        for key in reversed(keys):
+            cache[key] = None
+            cache.move_to_end(key)
+        while len(cache) > capacity:
+            cache.popitem(last=False)
+    return hits * trace.block_tokens / trace.input_tokens
+
+
+def ceiling(trace: Trace) -> float:
+    """The hit rate of a pool without a limit."""
+    return replay_lru(trace, trace.distinct_tokens)

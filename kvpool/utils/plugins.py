@@ -1,0 +1,16 @@
+"""Finds stores, devices and commands by entry point, ours as well as anyone's."""
+
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any, Literal
+
+Kind = Literal["stores", "devices", "commands"]
+
+
+@cache
+def installed(kind: Kind) -> dict[str, EntryPoint]:
+    return {point.name: point for point in entry_points(group=f"kvpool.{kind}")}
+
+
+def load(kind: Kind, name: str) -> Any:
+    return installed(kind)[name].load()
