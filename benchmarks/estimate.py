@@ -9,7 +9,7 @@ from benchmarks.contenders import cluster
 from benchmarks.figures import duration, note, require
 from kvpool.backend import name_of
 from kvpool.testing import make_keys
-from kvpool_backends.mooncake.session import Session
+from kvpool_backends.mooncake.session import MooncakeSession
 
 BATCH, PAYLOAD = 512, 64
 
@@ -28,7 +28,7 @@ def measure_master(objects: int) -> dict[str, float]:
     with cluster(2**28) as master:
         setup = {"local_hostname": "127.0.0.1", "metadata_server": "P2PHANDSHAKE", "protocol": "tcp"}
         setup |= {"global_segment_size": 0, "local_buffer_size": 0, "rdma_devices": ""}
-        with closing(Session(setup | {"master_server_addr": master.address}, {}, 10)) as session:
+        with closing(MooncakeSession(setup | {"master_server_addr": master.address}, {}, 10)) as session:
             process, buffer = psutil.Process(master.process.pid), np.zeros(BATCH * PAYLOAD, np.uint8)
             session.register(buffer.ctypes.data, buffer.size)
             addresses = [[buffer.ctypes.data + n * PAYLOAD] for n in range(BATCH)]

@@ -16,7 +16,16 @@ import numpy as np
 import psutil
 
 from benchmarks.figures import duration, in_turns, note, report, require
-from kvpool.keys import CHUNK, CHUNK_BYTES, KEY_BYTES, PARENT, PARENT_BYTES, Key, make_part, split_keys
+from kvpool.keys import (
+    CHUNK,
+    CHUNK_BYTES,
+    KEY_BYTES,
+    PARENT,
+    PARENT_BYTES,
+    Key,
+    make_shard_suffix,
+    split_keys,
+)
 from kvpool.store import Role, Store
 from tests.support.node_server import node_server
 
@@ -31,7 +40,9 @@ def prompt(number: int, shards: int) -> list[Key]:
     keys = np.zeros((len(ids), shards, KEY_BYTES), np.uint8)
     keys[:, :, CHUNK] = ids
     keys[1:, :, PARENT] = ids[:-1, :, :PARENT_BYTES]
-    keys[:, :, PARENT.stop :] = [list(make_part(OBJECT_BYTES, shard=shard)) for shard in range(shards)]
+    keys[:, :, PARENT.stop :] = [
+        list(make_shard_suffix(OBJECT_BYTES, shard=shard)) for shard in range(shards)
+    ]
     return split_keys(keys.tobytes())
 
 
@@ -40,15 +51,15 @@ def look_up(store: Store, keys: list[Key]) -> None:
 
 
 def load(store: Store, keys: list[Key]) -> None:
-    loan = store.acquire(keys)
-    store.release(loan)
-    require(loan.complete, "a load missed")
+    lease = store.acquire(keys)
+    store.release(lease)
+    require(lease.complete, "a load missed")
 
 
 def save(store: Store, keys: list[Key]) -> None:
-    loan = store.reserve(keys)
-    store.commit(loan)
-    require(loan.offsets.min() >= 0, "a save found no room")
+    lease = store.reserve(keys)
+    store.commit(lease)
+    require(lease.offsets.min() >= 0, "a save found no room")
 
 
 class Pool:

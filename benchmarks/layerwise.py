@@ -18,11 +18,11 @@ import torch
 from benchmarks.figures import Figure, duration, in_turns, require
 from kvpool.config import Settings
 from kvpool.device import Copy
-from kvpool.keys import CHUNK_BYTES, make_stems
+from kvpool.keys import CHUNK_BYTES, make_chunk_keys
 from kvpool.layout import Section
 from kvpool.tools.bench.shapes import SHAPES
-from kvpool.tools.bench.stores import Target, private_pool
-from kvpool.transfer import Chunks, Hold, Load, Save, Transfers
+from kvpool.tools.bench.stores import BenchTarget, private_pool
+from kvpool.transfer import ChunkBlocks, LoadJob, PrefetchJob, SaveJob, TransferWorker
 from kvpool_backends.cpu import CpuDevice
 
 SHAPE = SHAPES["llama-8b"]
@@ -60,7 +60,7 @@ class ThrottledDevice(CpuDevice):
 class Model:
     """Calls the transfers as the connector's hooks do. A step returns the seconds that it took."""
 
-    def __init__(self, target: Target, chunks: int, layer_seconds: float) -> None:
+    def __init__(self, target: BenchTarget, chunks: int, layer_seconds: float) -> None:
         self._namespace, self._layer_seconds = target.namespace, layer_seconds
         self._cache = SHAPE.allocate(2 * chunks, BLOCK_TOKENS)
         [self._share] = SHAPE.shares(self._cache, 1)
@@ -68,7 +68,7 @@ class Model:
         self._sources, self._targets = np.arange(2 * chunks).reshape(2, chunks, 1)
         rate = chunks * self._share.chunk_bytes / (SHAPE.layers * layer_seconds * COPY_TO_COMPUTE)
         device = ThrottledDevice([self._share.section], rate)
-        self._transfers = Transfers(target.store, device, [self._share], target.settings)
+        self._transfers = TransferWorker(target.store, device, [self._share], target.settings)
         self._jobs = itertools.count()
 
     def compute(self) -> float:
@@ -78,9 +78,13 @@ class Model:
 
     def save(self, layerwise: bool) -> float:
         """Until a new prompt is committed: with its forward pass if `layerwise`, else the copy alone."""
-        self._stems = make_stems(self._namespace, [secrets.token_bytes(CHUNK_BYTES) for _ in self._sources])
+        self._chunk_keys = make_chunk_keys(
+            self._namespace, [secrets.token_bytes(CHUNK_BYTES) for _ in self._sources]
+        )
         start = time.perf_counter()
-        saving = self._transfers.save(Save(next(self._jobs), {0: Chunks(self._stems, self._sources)}))
+        saving = self._transfers.save(
+            SaveJob(next(self._jobs), {0: ChunkBlocks(self._chunk_keys, self._sources)})
+        )
         if layerwise:
             self._forward(after=lambda layer: saving.layer_computed(self._share, layer))
         saving.step_computed()
@@ -90,14 +94,14 @@ class Model:
     def load(self, layerwise: bool) -> float:
         """The prompt saved last, likewise. The time includes the hold that a layer-wise load needs first."""
         self._cache[:, self._targets.ravel()] = 0
-        chunks, start = {0: Chunks(self._stems, self._targets)}, time.perf_counter()
+        chunks, start = {0: ChunkBlocks(self._chunk_keys, self._targets)}, time.perf_counter()
         if layerwise:
-            self._transfers.hold(hold := Hold(next(self._jobs), {0: self._stems}))
+            self._transfers.hold(hold := PrefetchJob(next(self._jobs), {0: self._chunk_keys}))
             self._finish()
-            load = self._transfers.load_layerwise(Load(next(self._jobs), chunks, hold.id), self._names)
+            load = self._transfers.load_layerwise(LoadJob(next(self._jobs), chunks, hold.id), self._names)
             self._forward(before=lambda layer: load.wait(self._names[layer]))
         else:
-            self._transfers.load(Load(next(self._jobs), chunks))
+            self._transfers.load(LoadJob(next(self._jobs), chunks))
         self._finish()
         seconds = time.perf_counter() - start
         require(torch.equal(*self._cache.chunk(2, dim=1)), "the loaded bytes differ")
@@ -121,7 +125,7 @@ class Model:
 
 def main(small: bool = False) -> None:
     chunks, layer_seconds, rounds = (1, 0.001, 1) if small else (8, 0.01, 5)
-    # A save starts early only on what it may keep on loan, which is an eighth of the pool.
+    # A save starts early only on what it may keep leased, which is an eighth of the pool.
     memory = 16 * chunks * SHAPE.block_bytes(BLOCK_TOKENS)
     with (
         private_pool(Settings.of({}), memory) as target,

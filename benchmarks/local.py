@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.figures import Figure, in_turns, report
 from kvpool.config import Settings
-from kvpool.tools.bench.pool import DIRECTIONS, Case, measure
+from kvpool.tools.bench.pool import DIRECTIONS, BenchCase, measure
 from kvpool.tools.bench.shapes import SHAPES
 from kvpool.tools.bench.stores import private_pool
 
@@ -44,7 +44,7 @@ def main(small: bool = False) -> None:
     with private_pool(Settings.of({}), 2 * size) as target:
         for name, shape in SHAPES.items():
             for block_tokens in [64] if small else [16, 64]:
-                result = measure(Case(shape, block_tokens, size, rounds), target)
+                result = measure(BenchCase(shape, block_tokens, size, rounds), target)
                 for way in DIRECTIONS:
                     speed, flat = result["gb_per_second"][way], result["baseline_gb_per_second"][way]
                     cores = result["cpu_seconds"][way] * speed * 1e9 / result["bytes"]

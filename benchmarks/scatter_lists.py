@@ -13,11 +13,11 @@ import torch
 from benchmarks.figures import report, require
 from benchmarks.stores import MIB, OBJECT_BYTES, connect, timed
 from kvpool.device import open_device
-from kvpool.keys import make_part
+from kvpool.keys import make_shard_suffix
 from kvpool.layout import Section, canonical_layer
 from kvpool.store import Store
 from kvpool.testing import make_keys
-from kvpool.transfer import Chunks, Load, Save, Share, Transfers
+from kvpool.transfer import ChunkBlocks, LoadJob, SaveJob, SectionShare, TransferWorker
 from kvpool_backends.mooncake.options import TUNING
 from tests.support.servers import Master, StorageNode
 
@@ -47,8 +47,10 @@ def _shape(store: Store, peer: Any, tp: int, size: int, rounds: int, goal: float
     cache = original.copy()
     layers = [canonical_layer(str(n), [torch.from_numpy(layer)], blocks) for n, layer in enumerate(cache)]
     section = Section(tuple(layers), OBJECT_BYTES // (LAYERS * BLOCK_TOKENS * HEAD_BYTES))
-    share = Share(section, 0, [make_part(section.object_bytes, shard=head) for head in range(heads)])
-    transfers = Transfers(store, open_device([section]), [share], store.backend.client.settings)
+    share = SectionShare(
+        section, 0, [make_shard_suffix(section.object_bytes, shard=head) for head in range(heads)]
+    )
+    transfers = TransferWorker(store, open_device([section]), [share], store.backend.client.settings)
     order = np.random.default_rng(0).permutation(blocks)
     table = order.reshape(-1, section.blocks_per_object)
     addresses = (cache.ctypes.data + page * (order[:, None] + blocks * np.arange(LAYERS))).tolist()
@@ -60,11 +62,11 @@ def _shape(store: Store, peer: Any, tp: int, size: int, rounds: int, goal: float
         require([each.ok for each in transfers.take_reports()] == [True], "a job failed")
 
     def our_save() -> None:
-        transfers.save(Save(0, chunks)).step_computed()
+        transfers.save(SaveJob(0, chunks)).step_computed()
         finish()
 
     def our_load() -> None:
-        transfers.load(Load(1, chunks))
+        transfers.load(LoadJob(1, chunks))
         finish()
 
     def peer_save() -> None:
@@ -76,7 +78,7 @@ def _shape(store: Store, peer: Any, tp: int, size: int, rounds: int, goal: float
 
     seconds = {step: [] for step in (our_save, our_load, peer_save, peer_load)}
     for number in range(rounds + 1):
-        chunks = {0: Chunks([key[:40] for key in make_keys(len(table))], table)}
+        chunks = {0: ChunkBlocks([key[:40] for key in make_keys(len(table))], table)}
         names = [os.urandom(32).hex() for _ in range(blocks)]
         for saving, loading in [(our_save, our_load), (peer_save, peer_load)][:: 1 if number % 2 else -1]:
             seconds[saving].append(timed(saving))

@@ -21,7 +21,7 @@ from kvpool.backend import name_of
 from kvpool.config import Settings
 from kvpool.keys import Key
 from kvpool.remote.header import HEADER_BYTES
-from kvpool.store import Client, Role, Store, open_store
+from kvpool.store import Role, Store, StoreContext, open_store
 from kvpool.testing import eventually, make_keys, save
 from tests.support.servers import Valkey
 
@@ -41,7 +41,7 @@ def timed(work: Work) -> float:
 
 
 def connect(**given: Any) -> closing[Store]:
-    store = open_store(Client(Settings.of({"timeout": 60, **given}), Role.WORKER))
+    store = open_store(StoreContext(Settings.of({"timeout": 60, **given}), Role.WORKER))
     eventually(lambda: store.exists(make_keys(1)))
     return closing(store)
 
@@ -68,9 +68,9 @@ def _fill(store: Store, size: int) -> tuple[list[Key], Work]:
         save(store, batch)
 
     def fetch(number: int) -> None:
-        loan = store.acquire(batches[number])
-        require(loan.complete, "a miss")
-        store.release(loan)
+        lease = store.acquire(batches[number])
+        require(lease.complete, "a miss")
+        store.release(lease)
 
     return keys, partial(_on_threads, fetch, len(batches))
 

@@ -1,5 +1,7 @@
 """A KV-cache pool for vLLM and vllm-ascend."""
 
+import sys
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -13,3 +15,16 @@ def __getattr__(name: str) -> Any:
     from kvpool.api import Pool
 
     return Pool
+
+
+class _MovedModuleFinder:
+    """Finds the modules of 0.1.0 that have moved. Python asks it last, so only about imports that would fail."""
+
+    @staticmethod
+    def find_spec(name: str, *_: object) -> Any:
+        if not name.startswith("kvpool"):
+            return None
+        return import_module("kvpool.utils.released_paths").find_moved_module(name)
+
+
+sys.meta_path.append(_MovedModuleFinder)

@@ -20,16 +20,16 @@ from numpy.typing import NDArray
 from kvpool.config import Settings, load_settings
 from kvpool.device import open_device
 from kvpool.errors import ConfigError, KVPoolError, StoreError
-from kvpool.keys import Stem, make_part, make_stems
+from kvpool.keys import ChunkKey, make_chunk_keys, make_shard_suffix
 from kvpool.layout import Section, allocations, canonical_layer, opaque_layer
 from kvpool.namespace import Namespace, digest
-from kvpool.namespace.registry import Recorder
-from kvpool.store import Client, DirectStore, Role, open_store
-from kvpool.transfer import Chunks, Load, Save, Share, Transfers
-from kvpool.transfer.prefix import Need, look_up
-from kvpool.utils.log import Log
+from kvpool.namespace.registry import NamespacePublisher
+from kvpool.store import DirectStore, Role, StoreContext, open_store
+from kvpool.transfer import ChunkBlocks, LoadJob, SaveJob, SectionShare, TransferWorker
+from kvpool.transfer.prefix import GroupRequirement, look_up
+from kvpool.utils.log import RateLimitedLogger
 
-log = Log(__name__)
+log = RateLimitedLogger(__name__)
 
 Pages = torch.Tensor | Sequence[torch.Tensor]
 """One layer's cache, indexed `[block, head, token, content]`: packed K and V, or a pair of K and V."""
@@ -54,13 +54,13 @@ class Pool:
             config = load_settings(inline=config) if isinstance(config, Mapping) else load_settings(config)
         self.settings: Settings = config
         self._device = torch.empty(0, device=device).device
-        client = Client(self.settings, Role.TOOL if guest else Role.WORKER, device=str(self._device))
+        client = StoreContext(self.settings, Role.TOOL if guest else Role.WORKER, device=str(self._device))
         self.store = open_store(client)
         self.namespace: Namespace | None = None
         self._stats, self._guest = client.stats, guest
         self._cleanup = ExitStack()
         self._cleanup.callback(self.store.close)
-        self._transfers: Transfers | None = None
+        self._transfers: TransferWorker | None = None
         self._jobs = itertools.count()
         self._lock = threading.RLock()
         self._closed = False
@@ -85,20 +85,20 @@ class Pool:
     def lookup(self, tokens: Sequence[int]) -> int:
         """How many leading tokens the pool has, in whole chunks. A later load may find fewer."""
         with self._lock:
-            return self._stored(self._stems(tokens)) * self.chunk_tokens
+            return self._stored(self._chunk_keys(tokens)) * self.chunk_tokens
 
     def save(self, tokens: Sequence[int], blocks: Sequence[int]) -> int:
         """Stores the whole chunks of `tokens`, whose KV lies in `blocks`. Returns how many tokens, or 0."""
         with self._lock:
-            stems = self._stems(tokens)
-            table = self._table(blocks, len(stems))
-            if not stems:
+            chunk_keys = self._chunk_keys(tokens)
+            table = self._table(blocks, len(chunk_keys))
+            if not chunk_keys:
                 return 0
-            self._ready().save(Save(next(self._jobs), {0: Chunks(stems, table)})).step_computed()
+            self._ready().save(SaveJob(next(self._jobs), {0: ChunkBlocks(chunk_keys, table)})).step_computed()
             if not self._succeeded():
                 return 0
             self._recorder.tend(None if self._guest else self.namespace, time.monotonic())
-            return len(stems) * self.chunk_tokens
+            return len(chunk_keys) * self.chunk_tokens
 
     def load(self, tokens: Sequence[int], blocks: Sequence[int]) -> int:
         """Fills `blocks` for the longest stored prefix of `tokens`, and returns its length.
@@ -106,17 +106,19 @@ class Pool:
         A load that fails returns 0, and may have written some of the blocks.
         """
         with self._lock:
-            stems = self._stems(tokens)
-            table = self._table(blocks, len(stems))
-            if not (count := self._stored(stems)):
+            chunk_keys = self._chunk_keys(tokens)
+            table = self._table(blocks, len(chunk_keys))
+            if not (count := self._stored(chunk_keys)):
                 return 0
-            self._ready().load(Load(next(self._jobs), {0: Chunks(stems[:count], table[:count])}))
+            self._ready().load(LoadJob(next(self._jobs), {0: ChunkBlocks(chunk_keys[:count], table[:count])}))
             return count * self.chunk_tokens if self._succeeded() else 0
 
     def remove(self, tokens: Sequence[int]) -> None:
         """Drops every chunk of `tokens`. Only this call raises `StoreError` if the store fails."""
         with self._lock:
-            self.store.remove([stem + part for stem in self._stems(tokens) for part in self._share.parts])
+            self.store.remove(
+                [chunk_key + part for chunk_key in self._chunk_keys(tokens) for part in self._share.parts]
+            )
 
     def close(self) -> None:
         with self._lock:
@@ -137,8 +139,8 @@ class Pool:
         direct = isinstance(self.store, DirectStore)
         translate = opaque_layer if direct else canonical_layer
         section = Section(tuple(translate(str(n), c, blocks) for n, c in enumerate(caches)), per_chunk)
-        parts = [make_part(section.object_bytes, shard=shard) for shard in range(section.shards)]
-        self._share = Share(section, 0, parts)
+        parts = [make_shard_suffix(section.object_bytes, shard=shard) for shard in range(section.shards)]
+        self._share = SectionShare(section, 0, parts)
         dtypes = sorted({str(t.dtype).removeprefix("torch.") for layer in caches for t in layer})
         # Packed and split K and V make the same objects, and so do blocks of any size.
         shapes: list[Any] = [
@@ -159,22 +161,22 @@ class Pool:
         self._cleanup.callback(device.close)
         if isinstance(self.store, DirectStore):
             self.store.register(allocations([section]))
-        self._transfers = Transfers(self.store, device, [self._share], self.settings, self._stats)
+        self._transfers = TransferWorker(self.store, device, [self._share], self.settings, self._stats)
         self._cleanup.callback(self._transfers.close)
-        self._recorder = Recorder(self.store, lambda task: task())
+        self._recorder = NamespacePublisher(self.store, lambda task: task())
 
-    def _ready(self) -> Transfers:
+    def _ready(self) -> TransferWorker:
         if self._transfers is None:
             raise KVPoolError("This pool is closed." if self._closed else "Call register first.")
         return self._transfers
 
-    def _stems(self, tokens: Sequence[int]) -> list[Stem]:
+    def _chunk_keys(self, tokens: Sequence[int]) -> list[ChunkKey]:
         self._ready()
         assert self.namespace is not None
         ids, size, chunks = _integers(tokens, "Token ids"), self.chunk_tokens, [b""]
         for end in range(size, len(ids) + 1, size):
             chunks.append(hashlib.sha256(chunks[-1] + ids[end - size : end].astype("<i8").tobytes()).digest())
-        return make_stems(self.namespace.id, chunks[1:])
+        return make_chunk_keys(self.namespace.id, chunks[1:])
 
     def _table(self, blocks: Sequence[int], chunks: int) -> NDArray[np.int64]:
         section = self._share.section
@@ -186,9 +188,11 @@ class Pool:
             raise ConfigError(f"Block ids must be distinct, and from 0 to {section.num_blocks - 1}.")
         return ids.reshape(chunks, section.blocks_per_object)
 
-    def _stored(self, stems: Sequence[Stem]) -> int:
+    def _stored(self, chunk_keys: Sequence[ChunkKey]) -> int:
         try:
-            return look_up(self.store, {0: Need(self._share.parts)}, 0, stems, ()).longest(0, len(stems))
+            return look_up(self.store, {0: GroupRequirement(self._share.parts)}, 0, chunk_keys, ()).longest(
+                0, len(chunk_keys)
+            )
         except StoreError as error:
             log.fault("A kvpool lookup failed, and counts as a miss: %s", error)
             return 0

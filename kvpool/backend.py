@@ -15,13 +15,13 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BeforeValidator, PlainSerializer
 
 from kvpool import config
-from kvpool.config import Section
+from kvpool.config import SettingsSection
 from kvpool.errors import UnsupportedError
 from kvpool.keys import FORMAT_VERSION, NAMESPACE, NAMESPACE_BYTES, Key
-from kvpool.store import Client, Role, Store, StoreInfo
+from kvpool.store import Role, Store, StoreContext, StoreInfo
 
 
-class Read(Enum):
+class GetResult(Enum):
     """What `Backend.get` did for one key."""
 
     FILLED = "filled"
@@ -40,24 +40,24 @@ class Backend(ABC):
 
     name: ClassVar[str]
     """The name of its entry point, and of its section in the settings."""
-    Settings: ClassVar[type[Section]] = Section
+    Settings: ClassVar[type[SettingsSection]] = SettingsSection
 
     batch_bytes = 8 * 2**20
     """The size of `put` and `get` that moves fastest."""
     concurrency = 4
     """How many calls to `put` and `get` may run at once. Other calls never wait for those."""
 
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: StoreContext) -> None:
         """Must not wait for the store. Raises `ConfigError` for settings that can never work."""
         self.client = client
         self.settings: Any = client.settings.section(self.name)
 
     @classmethod
     def check(cls, settings: config.Settings) -> None:
-        cls(Client(settings, Role.LOOKUP))
+        cls(StoreContext(settings, Role.LOOKUP))
 
     @classmethod
-    def open(cls, client: Client) -> Store:
+    def open(cls, client: StoreContext) -> Store:
         from kvpool.remote import RemoteStore
 
         return RemoteStore(cls(client))
@@ -70,7 +70,7 @@ class Backend(ABC):
         """Per key, False if the store refused it, as a full one does. An existing value may be kept."""
 
     @abstractmethod
-    def get(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> Sequence[Read]:
+    def get(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> Sequence[GetResult]:
         """Fills each buffer with its key's value."""
 
     @abstractmethod
@@ -138,3 +138,6 @@ Url = Annotated[str, PlainSerializer(hide_secrets, when_used="json")]
 
 PathText = Annotated[str, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)]
 """A setting that is a path, given as text or as a `pathlib.Path`."""
+
+# The names of release 0.1.0.
+Read = GetResult

@@ -27,27 +27,27 @@ MAX_OBJECT_BYTES = 2**32 - 1
 NAMESPACE = slice(0, 12)
 CHUNK = slice(12, 32)
 PARENT = slice(32, 40)
-STEM = slice(0, 40)
+CHUNK_KEY = slice(0, 40)
 NO_PARENT = bytes(PARENT_BYTES)
 
 Key: TypeAlias = bytes
-Stem: TypeAlias = bytes
+ChunkKey: TypeAlias = bytes
 """The first 40 bytes of a key, which all objects of one chunk share."""
-Part: TypeAlias = bytes
-"""The last 8 bytes of a key, part and size: `stem + part` is a key."""
+ShardSuffix: TypeAlias = bytes
+"""The last 8 bytes of a key, part and size: `chunk_key + part` is a key."""
 
 
-def make_stem(namespace: bytes, chunk: bytes, parent: bytes = NO_PARENT) -> Stem:
-    """The stem of the chunk with digest `chunk`, which follows the chunk with digest `parent`."""
+def make_chunk_key(namespace: bytes, chunk: bytes, parent: bytes = NO_PARENT) -> ChunkKey:
+    """The chunk key of the chunk with digest `chunk`, which follows the chunk with digest `parent`."""
     return namespace + chunk[:CHUNK_BYTES].ljust(CHUNK_BYTES, b"\0") + parent[:PARENT_BYTES]
 
 
-def make_stems(namespace: bytes, chunks: Sequence[bytes], parent: bytes = NO_PARENT) -> list[Stem]:
-    """The stems of consecutive chunks."""
-    return [make_stem(namespace, *pair) for pair in zip(chunks, [parent, *chunks], strict=False)]
+def make_chunk_keys(namespace: bytes, chunks: Sequence[bytes], parent: bytes = NO_PARENT) -> list[ChunkKey]:
+    """The chunk keys of consecutive chunks."""
+    return [make_chunk_key(namespace, *pair) for pair in zip(chunks, [parent, *chunks], strict=False)]
 
 
-def make_part(size: int, *, stage: int = 0, section: int = 0, shard: int = 0) -> Part:
+def make_shard_suffix(size: int, *, stage: int = 0, section: int = 0, shard: int = 0) -> ShardSuffix:
     if not 0 < size <= MAX_OBJECT_BYTES:
         raise UnsupportedError(f"An object of {size} bytes is outside the limits of 1 byte to 4 GiB.")
     if max(stage, section) > 0xFF or shard > 0xFFFF:
@@ -59,5 +59,12 @@ def split_keys(joined: bytes) -> list[Key]:
     return [joined[start : start + KEY_BYTES] for start in range(0, len(joined), KEY_BYTES)]
 
 
-def size_of(key: Key | Part) -> int:
+def size_of(key: Key | ShardSuffix) -> int:
     return int.from_bytes(key[-4:])
+
+
+# The names of release 0.1.0.
+STEM = CHUNK_KEY
+Stem: TypeAlias = ChunkKey
+Part: TypeAlias = ShardSuffix
+make_stem, make_stems, make_part = make_chunk_key, make_chunk_keys, make_shard_suffix

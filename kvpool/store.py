@@ -16,15 +16,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvpool import config
-from kvpool.config import Section, Settings
+from kvpool.config import Settings, SettingsSection
 from kvpool.keys import Key, size_of
 from kvpool.utils import plugins
-from kvpool.utils.stats import Stats
+from kvpool.utils.stats import StatsRecorder
 
 MISSING = -1
-"""In `Loan.offsets`: nothing to read (`acquire`), or no room to write (`reserve`)."""
+"""In `Lease.offsets`: nothing to read (`acquire`), or no room to write (`reserve`)."""
 PRESENT = -2
-"""In `Loan.offsets` after `reserve`: the store has the object already, or someone is writing it."""
+"""In `Lease.offsets` after `reserve`: the store has the object already, or someone is writing it."""
 
 
 class Arena:
@@ -40,14 +40,14 @@ class Arena:
         self._on_close.append(callback)
 
     def close(self) -> None:
-        """Called by the store once no loan is left. The mapping goes with the last view of it."""
+        """Called by the store once no lease is left. The mapping goes with the last view of it."""
         while self._on_close:
             self._on_close.pop()()
         self.memory = np.empty(0, np.uint8)
 
 
 @dataclass(eq=False)
-class Loan:
+class Lease:
     """Room for, or the bytes of, some objects.
 
     Until it is given back, nobody else changes this memory, whatever becomes of the store or its server.
@@ -65,7 +65,7 @@ class Loan:
     def view(self, index: int) -> NDArray[np.uint8]:
         start = int(self.offsets[index])
         if start < 0:
-            raise KeyError(f"The loan has no memory for key {self.keys[index].hex()}.")
+            raise KeyError(f"The lease has no memory for key {self.keys[index].hex()}.")
         return self.arena.memory[start : start + size_of(self.keys[index])]
 
 
@@ -81,14 +81,14 @@ class Role(Enum):
 
 
 @dataclass(frozen=True)
-class Client:
+class StoreContext:
     """Who opens a store."""
 
     settings: Settings
     role: Role = Role.TOOL
-    stats: Stats = field(default_factory=Stats)
+    stats: StatsRecorder = field(default_factory=StatsRecorder)
     hold_bytes: int = 0
-    """How much it may keep on loan for a long time, besides the loans of transfers under way."""
+    """How much it may keep leased for a long time, besides the leases of transfers under way."""
     device: str = "cpu"
     """The torch device of its KV cache, such as `npu:3`."""
     ranks: int = 1
@@ -118,15 +118,15 @@ class Store(ABC):
     of one call are distinct, and come in prompt order.
     """
 
-    Settings: ClassVar[type[Section]] = Section
+    Settings: ClassVar[type[SettingsSection]] = SettingsSection
     """The model of this store's section in the YAML."""
 
     tiers: Sequence[str]
     """Names of the places where `exists` can find an object, nearest first."""
     batch_bytes: int
-    """The size of loan that moves fastest."""
+    """The size of lease that moves fastest."""
     loan_bytes: int
-    """How much a client can count on having on loan at once for transfers, in each direction."""
+    """How much a client can count on having leased at once for transfers, in each direction."""
 
     @classmethod  # noqa: B027
     def check(cls, settings: config.Settings) -> None:
@@ -134,27 +134,27 @@ class Store(ABC):
 
     @classmethod
     @abstractmethod
-    def open(cls, client: Client) -> Self: ...
+    def open(cls, client: StoreContext) -> Self: ...
 
     @abstractmethod
     def exists(self, keys: Sequence[Key]) -> bytes:
         """Per key: 0 if absent, else 1 plus its index in `tiers`. It pins nothing: a hit is a hint."""
 
     @abstractmethod
-    def reserve(self, keys: Sequence[Key]) -> Loan:
+    def reserve(self, keys: Sequence[Key]) -> Lease:
         """Lends room for the objects that the store lacks."""
 
     @abstractmethod
-    def commit(self, loan: Loan) -> None:
-        """Publishes a filled reservation. The loan ends even if this raises."""
+    def commit(self, loan: Lease) -> None:
+        """Publishes a filled reservation. The lease ends even if this raises."""
 
     @abstractmethod
-    def acquire(self, keys: Sequence[Key]) -> Loan:
+    def acquire(self, keys: Sequence[Key]) -> Lease:
         """Lends the verified bytes of the objects that the store has."""
 
     @abstractmethod
-    def release(self, loan: Loan) -> None:
-        """Ends a loan; a reservation is discarded. Never raises, and does nothing if the loan has ended."""
+    def release(self, loan: Lease) -> None:
+        """Ends a lease; a reservation is discarded. Never raises, and does nothing if the lease has ended."""
 
     @abstractmethod
     def remove(self, keys: Sequence[Key]) -> None: ...
@@ -181,7 +181,7 @@ class Store(ABC):
         return {}
 
     def arena(self) -> Arena | None:
-        """The memory that loans come from at present, so that a device can pin it ahead of the first one."""
+        """The memory that leases come from at present, so that a device can pin it ahead of the first one."""
         return None
 
     def take_removed(self) -> list[Key]:
@@ -213,7 +213,12 @@ def check_store(settings: Settings, name: str | None = None) -> None:
     plugins.load("stores", name or settings.backend).check(settings)
 
 
-def open_store(client: Client, name: str | None = None) -> Store:
+def open_store(client: StoreContext, name: str | None = None) -> Store:
     """Opens the store called `name`; by default, the configured backend."""
     store: Store = plugins.load("stores", name or client.settings.backend).open(client)
     return store
+
+
+# The names of release 0.1.0.
+Loan = Lease
+Client = StoreContext

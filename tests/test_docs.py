@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from kvpool.config import Section, Settings, format_size
+from kvpool.config import Settings, SettingsSection, format_size
 from kvpool.utils import plugins
 
 ROOT = Path(__file__).parents[1]
@@ -30,7 +30,7 @@ def default_of(field):
 def table(title, model):
     rows, nested = [], []
     for name, field in model.model_fields.items():
-        if isinstance(field.default, Section):
+        if isinstance(field.default, SettingsSection):
             nested.append(table(f"`{name}`", type(field.default)))
         else:
             assert field.description, f"{name} has no description"

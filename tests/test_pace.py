@@ -1,7 +1,7 @@
 import pytest
 
-from kvpool.connector.scheduler.cost_model import PROBE_SECONDS, Pace
-from kvpool.transfer import Report
+from kvpool.connector.scheduler.cost_model import PROBE_SECONDS, LoadCostModel
+from kvpool.transfer import JobResult
 from tests.rig import Engine, Setup, pool, prompt
 
 SIZE, TOKENS = 2**30, 8000
@@ -9,7 +9,7 @@ SIZE, TOKENS = 2**30, 8000
 
 def measured(*load_seconds, size=SIZE):
     """Computing the hit takes a second."""
-    pace = Pace()
+    pace = LoadCostModel()
     pace.prefilled(TOKENS, 1.0)
     for seconds in load_seconds:
         pace.loaded("disk", size, seconds, now=0)
@@ -28,7 +28,7 @@ def test_nothing_is_declined_without_clear_evidence(loads):
 
 
 def test_nothing_is_declined_before_a_prefill_was_timed():
-    pace = Pace()
+    pace = LoadCostModel()
     for _ in range(3):
         pace.loaded("disk", SIZE, 100, now=0)
     assert pace.worth_loading("disk", SIZE, TOKENS, now=1)
@@ -56,7 +56,7 @@ def test_a_stream_of_small_hits_neither_hides_the_evidence_nor_stands_in_for_the
 
 
 def test_short_prefills_say_nothing_of_a_long_one():
-    pace = Pace()
+    pace = LoadCostModel()
     for _ in range(20):
         pace.prefilled(TOKENS // 100, 0.01)
         pace.loaded("disk", SIZE, 3, now=0)
@@ -92,11 +92,13 @@ def test_an_engine_declines_after_two_slow_loads_and_a_probe_brings_it_back(
     with Engine(Setup(), pool(role, decline_slow_hits=declines, **store)) as engine:
         assert hit(engine, prompt(200, seed=1)) == 0
         with monkeypatch.context() as slow:
-            slow.setattr("kvpool.transfer.progress.Report", lambda job, *_: Report(job, load_ends_well, 1000))
+            slow.setattr(
+                "kvpool.transfer.progress.Report", lambda job, *_: JobResult(job, load_ends_well, 1000)
+            )
             hits = [hit(engine, tokens) for _ in range(3)]
         assert hits == [192 * load_ends_well] * 2 + [third_hit]
         assert engine.counters["missed_tokens", "declined"] == 192 - third_hit
-        monkeypatch.setattr("kvpool.transfer.progress.Report", lambda job, ok, *_: Report(job, ok, 0))
+        monkeypatch.setattr("kvpool.transfer.progress.Report", lambda job, ok, *_: JobResult(job, ok, 0))
         with monkeypatch.context() as later:
             later.setattr("kvpool.connector.scheduler.cost_model.PROBE_SECONDS", 0)
             assert hit(engine, tokens) == 192

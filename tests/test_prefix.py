@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvpool.transfer.prefix import Found, Need
+from kvpool.transfer.prefix import GroupRequirement, LookupResult
 
 FIRST, CHUNKS = 2, 8
 
@@ -20,9 +20,9 @@ FIRST, CHUNKS = 2, 8
     limit=st.integers(0, FIRST + CHUNKS + 2),
 )
 def test_a_hit_is_the_longest_length_that_every_group_can_supply(groups, start, limit):
-    needs = {number: Need([], window) for number, (window, _) in enumerate(groups)}
+    needs = {number: GroupRequirement([], window) for number, (window, _) in enumerate(groups)}
     table = {number: np.array(tiers, np.uint8) for number, (_, tiers) in enumerate(groups)}
-    found = Found(needs, FIRST, table, True, ("near", "far"))  # The third has gone since it answered.
+    found = LookupResult(needs, FIRST, table, True, ("near", "far"))  # The third has gone since it answered.
 
     def read(end):
         return [

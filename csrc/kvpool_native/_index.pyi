@@ -2,7 +2,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 class Index:
-    """See csrc/index/index.h. Keys travel joined, offsets as packed int64, and a ticket names a loan."""
+    """See csrc/index/index.h. Keys travel joined, offsets as packed int64, and a ticket names a lease."""
 
     def __init__(self, capacity: int, overhead: int = 0) -> None: ...
     @staticmethod

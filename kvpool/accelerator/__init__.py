@@ -2,7 +2,10 @@
 
 from kvpool.accelerator.device import AcceleratorDevice
 from kvpool.accelerator.repack import Repacker, alignment
-from kvpool.accelerator.stream_buffer import Slot
-from kvpool.accelerator.tiling import Wave
+from kvpool.accelerator.stream_buffer import StreamBuffer
+from kvpool.accelerator.tiling import CopyTile
 
-__all__ = ["AcceleratorDevice", "Repacker", "Slot", "Wave", "alignment"]
+__all__ = ["AcceleratorDevice", "CopyTile", "Repacker", "Slot", "StreamBuffer", "Wave", "alignment"]
+
+# The names of release 0.1.0.
+Slot, Wave = StreamBuffer, CopyTile

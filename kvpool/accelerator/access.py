@@ -15,14 +15,14 @@ from numpy.typing import NDArray
 from kvpool.accelerator.dma import DmaQueue
 from kvpool.accelerator.pinning import ArenaPinner
 from kvpool.accelerator.proof import PathTrial
-from kvpool.accelerator.stream_buffer import Slot
-from kvpool.accelerator.tiling import Ints, Runs
+from kvpool.accelerator.stream_buffer import StreamBuffer
+from kvpool.accelerator.tiling import DmaSegments, Ints
 from kvpool.store import Arena
 
 BOUNCED = "a bounce buffer"
 
 
-class WaveRoute(NamedTuple):
+class TileRoute(NamedTuple):
     """How one wave crosses the link. It does not change while the wave is in flight."""
 
     queue: DmaQueue
@@ -30,7 +30,7 @@ class WaveRoute(NamedTuple):
     pinned: NDArray[np.bool_]
     """Whether DMA may reach the piece that starts at each border."""
 
-    def split(self, runs: Runs) -> tuple[Runs, NDArray[np.bool_]]:
+    def split(self, runs: DmaSegments) -> tuple[DmaSegments, NDArray[np.bool_]]:
         """The runs, cut so that each lies in one piece, and whether DMA may reach each."""
         runs = runs.cut(self.borders)
         return runs, self.pinned[self.borders.searchsorted(runs.host, "right") - 1]
@@ -52,7 +52,9 @@ class ArenaAccess:
         """The fastest way that has not failed. None if every byte must go through a bounce buffer."""
         return next(iter(self._queues), None)
 
-    def route(self, runs: Runs, slot: Slot, to_device: bool, needs_batches: bool) -> WaveRoute | None:
+    def route(
+        self, runs: DmaSegments, slot: StreamBuffer, to_device: bool, needs_batches: bool
+    ) -> TileRoute | None:
         """The route for a wave that has these runs and holds this idle slot. None if it must be bounced."""
         pinner = self.pinner
         runs, pinned = runs.cut(pinner.borders), pinner.pinned.copy()
@@ -70,9 +72,9 @@ class ArenaAccess:
             queue = self.queue
         if queue is None or (needs_batches and not queue.copy_batch):
             return None
-        return WaveRoute(queue, pinner.borders, pinned)
+        return TileRoute(queue, pinner.borders, pinned)
 
-    def prove(self, attempt: Callable[[DmaQueue], object], slot: Slot) -> None:
+    def prove(self, attempt: Callable[[DmaQueue], object], slot: StreamBuffer) -> None:
         """Drops ways until `attempt` passes with the fastest one that is left."""
         while queue := self.queue:
             safer = self._queues[1:]

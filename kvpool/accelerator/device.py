@@ -17,19 +17,19 @@ from kvpool.accelerator.access import BOUNCED, ArenaAccess
 from kvpool.accelerator.dma import DmaQueue
 from kvpool.accelerator.paths import PathChooser, describe
 from kvpool.accelerator.pinning import ArenaPinner
-from kvpool.accelerator.pipeline import WavePipeline
-from kvpool.accelerator.proof import LEAST_OBJECT, spare_loan
+from kvpool.accelerator.pipeline import TilePipeline
+from kvpool.accelerator.proof import LEAST_OBJECT, spare_lease
 from kvpool.accelerator.repack import Repacker
-from kvpool.accelerator.stream_buffer import Slot
+from kvpool.accelerator.stream_buffer import StreamBuffer
 from kvpool.accelerator.tiling import MAX_ITEMS, Ints
 from kvpool.config import format_size
 from kvpool.device import Copy, Device, settings_in_effect
 from kvpool.errors import KVPoolError
 from kvpool.layout import Section
 from kvpool.store import Arena, Store
-from kvpool.utils.log import Log
+from kvpool.utils.log import RateLimitedLogger
 
-log = Log(__name__)
+log = RateLimitedLogger(__name__)
 
 
 class AcceleratorDevice(Device):
@@ -60,7 +60,7 @@ class AcceleratorDevice(Device):
         self._serving = self._closed = False
         self._enter()
         self._queues = [DmaQueue(self.module)]
-        self._pipeline = WavePipeline(self._make_slots(), self._queues[0])
+        self._pipeline = TilePipeline(self._make_slots(), self._queues[0])
         # The allocator may have handed us memory that work queued on the model's stream still uses.
         self._wait_for_model()
         self._choose_paths()
@@ -72,7 +72,9 @@ class AcceleratorDevice(Device):
     @abstractmethod
     def unpin(self, memory: NDArray[np.uint8]) -> None: ...
 
-    def copy_batch(self, slot: Slot, targets: Ints, sources: Ints, sizes: Ints, to_device: bool) -> None:
+    def copy_batch(
+        self, slot: StreamBuffer, targets: Ints, sources: Ints, sizes: Ints, to_device: bool
+    ) -> None:
         """Queues copies between these addresses on the slot's stream. The arrays outlive the copies."""
         raise NotImplementedError
 
@@ -114,13 +116,13 @@ class AcceleratorDevice(Device):
         """Whatever this cannot prove, the first copy in each direction does, as it does for a new arena."""
         chooser, arena = PathChooser(self._pipeline, self._wait_for_model), None
         for section, path in self._paths.items():
-            with spare_loan(store, section.object_bytes, section.shards) as loan:
-                if loan:
-                    chooser.prove_chunk(loan, self._access_to(arena := loan.arena), section, path)
+            with spare_lease(store, section.object_bytes, section.shards) as lease:
+                if lease:
+                    chooser.prove_chunk(lease, self._access_to(arena := lease.arena), section, path)
         if arena is None:
-            with spare_loan(store, LEAST_OBJECT, 1) as loan:
-                if loan:
-                    chooser.prove_link(loan, self._access_to(arena := loan.arena))
+            with spare_lease(store, LEAST_OBJECT, 1) as lease:
+                if lease:
+                    chooser.prove_link(lease, self._access_to(arena := lease.arena))
         later = "" if arena else " The store is down or full, so the first copies will prove its memory."
         log.info("kvpool has proven its copy path on %s: %s.%s", self.device, self.describe(arena), later)
 
@@ -144,7 +146,7 @@ class AcceleratorDevice(Device):
         for access in arenas:
             access.pinner.stop()
 
-    def _make_slots(self) -> list[Slot]:
+    def _make_slots(self) -> list[StreamBuffer]:
         count, size, free = 2 * self.slots_per_direction, self.slot_bytes, self.free_memory()
         if free is not None and free < self._settings.keep_free + 2 * count * size:
             size //= 8
@@ -154,7 +156,9 @@ class AcceleratorDevice(Device):
         room = max(size, *(s.shards * s.blocks_per_object * layer.block_bytes for s, layer in layers))
         items = max(MAX_ITEMS, *(section.blocks_per_object for section in self.sections))
         words = 4 * items + 16 * sum(len(layer.regions) for _, layer in layers)
-        return [Slot(self.module, self.device, room, words, self.stream_priority) for _ in range(count)]
+        return [
+            StreamBuffer(self.module, self.device, room, words, self.stream_priority) for _ in range(count)
+        ]
 
     def _choose_paths(self) -> None:
         settings, chooser = self._settings, PathChooser(self._pipeline, self._wait_for_model)

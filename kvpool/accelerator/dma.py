@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvpool.accelerator.stream_buffer import Slot
-from kvpool.accelerator.tiling import Ints, Runs
+from kvpool.accelerator.stream_buffer import StreamBuffer
+from kvpool.accelerator.tiling import DmaSegments, Ints
 from kvpool.errors import KVPoolError
 from kvpool.store import Arena
 
@@ -22,14 +22,16 @@ class DmaQueue:
     """One way of handing runs to the driver."""
 
     module: Any
-    copy_batch: Callable[[Slot, Ints, Ints, Ints, bool], None] | None = None
+    copy_batch: Callable[[StreamBuffer, Ints, Ints, Ints, bool], None] | None = None
     """None for one torch copy per run. Those reach only the staging buffer, not the cache."""
 
     @property
     def description(self) -> str:
         return "batched copies" if self.copy_batch else "single copies"
 
-    def queue(self, slot: Slot, runs: Runs, pinned: NDArray[np.bool_], arena: Arena, to_device: bool) -> None:
+    def queue(
+        self, slot: StreamBuffer, runs: DmaSegments, pinned: NDArray[np.bool_], arena: Arena, to_device: bool
+    ) -> None:
         """Queues the runs on the slot's stream. The bounce buffer stands in for those that are not pinned."""
         if self.copy_batch:
             host = np.where(pinned, runs.host, slot.bounce.data_ptr() + runs.staged)
@@ -45,7 +47,7 @@ class DmaQueue:
             target, source = (near, far) if to_device else (far, near)
             target.copy_(source, non_blocking=True)
 
-    def prove(self, slot: Slot, memory: NDArray[np.uint8], to_device: bool) -> None:
+    def prove(self, slot: StreamBuffer, memory: NDArray[np.uint8], to_device: bool) -> None:
         """Copies between the start of this pinned memory and an idle slot. Raises unless the bytes arrive.
 
         A trial towards the device only reads the memory.
@@ -53,7 +55,9 @@ class DmaQueue:
         size = min(len(memory), len(slot.staging) // 2, TRIAL_BYTES)
         arena, staging, bounce = Arena(memory[:size]), slot.staging[:size], slot.bounce[:size]
         starts = np.unique([0, size // 2])
-        runs = Runs(staging.data_ptr() + starts, starts, arena.address + starts, np.diff([*starts, size]))
+        runs = DmaSegments(
+            staging.data_ptr() + starts, starts, arena.address + starts, np.diff([*starts, size])
+        )
         bounce.numpy()[:] = ~arena.memory
         try:
             with self.module.stream(slot.stream):
@@ -67,7 +71,7 @@ class DmaQueue:
             raise KVPoolError("the bytes did not arrive")
 
 
-def copy_bounced(runs: Runs, slot: Slot, arena: Arena, to_device: bool) -> None:
+def copy_bounced(runs: DmaSegments, slot: StreamBuffer, arena: Arena, to_device: bool) -> None:
     """Copies runs between the arena and the slot's bounce buffer, on the calling thread."""
     bounce = slot.bounce.numpy()
     for staged, start, size in np.stack([runs.staged, runs.host - arena.address, runs.size], 1).tolist():

@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 
 from kvpool.accelerator.access import ArenaAccess
 from kvpool.accelerator.dma import DmaQueue
-from kvpool.accelerator.pipeline import SectionPath, WavePipeline
+from kvpool.accelerator.pipeline import SectionPath, TilePipeline
 from kvpool.accelerator.proof import PathTrial, prove_round_trip, trial_copy
 from kvpool.accelerator.repack import Repacker, SlicingRepacker
-from kvpool.accelerator.tiling import PageRuns
+from kvpool.accelerator.tiling import PageSegments
 from kvpool.errors import KVPoolError
 from kvpool.layout import Section
-from kvpool.store import Loan
+from kvpool.store import Lease
 
 _STRAIGHT = "DMA straight to the pages"
 
@@ -31,7 +31,7 @@ class _PathCandidate(NamedTuple):
 
 
 def describe(path: SectionPath) -> str:
-    return _STRAIGHT if isinstance(path, PageRuns) else _name_of(type(path))
+    return _STRAIGHT if isinstance(path, PageSegments) else _name_of(type(path))
 
 
 def _name_of(kind: type[Repacker]) -> str:
@@ -41,7 +41,7 @@ def _name_of(kind: type[Repacker]) -> str:
 class PathChooser:
     """Runs the trials of start-up on a device's pipeline."""
 
-    def __init__(self, pipeline: WavePipeline, wait_for_model: Callable[[], None]) -> None:
+    def __init__(self, pipeline: TilePipeline, wait_for_model: Callable[[], None]) -> None:
         """`wait_for_model` blocks until the work on the calling thread's stream has ended."""
         self._pipeline, self._wait_for_model = pipeline, wait_for_model
 
@@ -68,21 +68,21 @@ class PathChooser:
                 return proven[0]
         raise KVPoolError(f"No copy path of kvpool works on {section.device}. The warnings above say why.")
 
-    def prove_chunk(self, loan: Loan, access: ArenaAccess, section: Section, path: SectionPath) -> None:
-        """Proves the whole way between the cache and a loan of one chunk's objects."""
-        if _pin(loan, section.object_bytes, access):
-            access.prove(lambda _: self._prove_path(section, path, loan, access), self._pipeline.slots[0])
+    def prove_chunk(self, lease: Lease, access: ArenaAccess, section: Section, path: SectionPath) -> None:
+        """Proves the whole way between the cache and a lease of one chunk's objects."""
+        if _pin(lease, section.object_bytes, access):
+            access.prove(lambda _: self._prove_path(section, path, lease, access), self._pipeline.slots[0])
 
-    def prove_link(self, loan: Loan, access: ArenaAccess) -> None:
-        """Proves the way between a staging buffer and a loan of one object."""
-        memory = loan.view(0)
-        if _pin(loan, len(memory), access):
+    def prove_link(self, lease: Lease, access: ArenaAccess) -> None:
+        """Proves the way between a staging buffer and a lease of one object."""
+        memory = lease.view(0)
+        if _pin(lease, len(memory), access):
             access.prove(partial(self._prove_both_ways, memory), self._pipeline.slots[0])
 
     def _candidates(
         self, section: Section, direct_bytes: int, repacker: type[Repacker] | None
     ) -> Iterator[_PathCandidate]:
-        if self._pipeline.queue.copy_batch and (pages := PageRuns.of(section, direct_bytes)):
+        if self._pipeline.queue.copy_batch and (pages := PageSegments.of(section, direct_bytes)):
             yield _PathCandidate(_STRAIGHT, "batch", lambda: pages)
         if repacker and repacker is not Repacker and repacker.fits(section):
             yield _PathCandidate(_name_of(repacker), "kernel", partial(self._warm, repacker, section))
@@ -101,9 +101,13 @@ class PathChooser:
         return repacker
 
     def _prove_path(
-        self, section: Section, path: SectionPath, loan: Loan | None = None, access: ArenaAccess | None = None
+        self,
+        section: Section,
+        path: SectionPath,
+        lease: Lease | None = None,
+        access: ArenaAccess | None = None,
     ) -> None:
-        copy = trial_copy(section, loan)
+        copy = trial_copy(section, lease)
 
         def run(to_cache: bool) -> None:
             self._wait_for_model()
@@ -118,9 +122,9 @@ class PathChooser:
             queue.prove(self._pipeline.slots[0], memory, to_device)
 
 
-def _pin(loan: Loan, size: int, access: ArenaAccess) -> bool:
-    """Pins the pieces that a loan lies in and no others, since graph capture may follow. True if any is."""
-    starts, pinner = loan.arena.address + loan.offsets, access.pinner
+def _pin(lease: Lease, size: int, access: ArenaAccess) -> bool:
+    """Pins the pieces that a lease lies in and no others, since graph capture may follow. True if any is."""
+    starts, pinner = lease.arena.address + lease.offsets, access.pinner
     ends = zip(pinner.piece_of(starts), pinner.piece_of(starts + size - 1), strict=True)
     pieces = sorted({piece for first, last in ends for piece in range(first, last + 1)})
     pinner.pin_now(pieces)

@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 from kvpool.config import format_size
 from kvpool.config.settings import DeviceSettings
 from kvpool.store import Arena
-from kvpool.utils.log import Log
+from kvpool.utils.log import RateLimitedLogger
 
-log = Log(__name__)
+log = RateLimitedLogger(__name__)
 
 # Pinning holds the driver's lock, without which the model cannot launch kernels.
 SHARE_FOR_USED = 0.10

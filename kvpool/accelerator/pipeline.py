@@ -13,36 +13,36 @@ from queue import Empty, SimpleQueue
 import numpy as np
 import torch
 
-from kvpool.accelerator.access import ArenaAccess, WaveRoute
+from kvpool.accelerator.access import ArenaAccess, TileRoute
 from kvpool.accelerator.dma import DmaQueue, copy_bounced
 from kvpool.accelerator.repack import Repacker
-from kvpool.accelerator.stream_buffer import Slot
-from kvpool.accelerator.tiling import PageRuns, Runs, Wave, waves
+from kvpool.accelerator.stream_buffer import StreamBuffer
+from kvpool.accelerator.tiling import CopyTile, DmaSegments, PageSegments, waves
 from kvpool.device import Copy
 from kvpool.errors import KVPoolError
 from kvpool.store import Arena
 
-SectionPath = PageRuns | Repacker
+SectionPath = PageSegments | Repacker
 """How a section's bytes travel: by DMA straight to its pages, or through staging and a repacker."""
 
 
 @dataclass(eq=False)
-class _WaveInFlight:
-    slot: Slot
+class _PendingCopy:
+    slot: StreamBuffer
     arena: Arena
     to_device: bool
-    unbounce: Runs | None = None
+    unbounce: DmaSegments | None = None
     """What is still to be copied from the bounce buffer into the arena, once the stream is done."""
 
 
-class WavePipeline:
+class TilePipeline:
     """The slots of one device, and the waves in flight on them. Any thread may call `run`."""
 
-    def __init__(self, slots: list[Slot], queue: DmaQueue) -> None:
+    def __init__(self, slots: list[StreamBuffer], queue: DmaQueue) -> None:
         self.slots = slots
         self.queue = queue
         """How the bounce buffers are reached."""
-        self._free: dict[bool, SimpleQueue[Slot | None]] = {False: SimpleQueue(), True: SimpleQueue()}
+        self._free: dict[bool, SimpleQueue[StreamBuffer | None]] = {False: SimpleQueue(), True: SimpleQueue()}
         for index, slot in enumerate(slots):
             self._free[index % 2 == 0].put(slot)
 
@@ -53,10 +53,10 @@ class WavePipeline:
             raise KVPoolError("The device is closed.")
         room = len(slots[0].staging)
         cut = (path.stretch, path.whole_chunks) if isinstance(path, Repacker) else (room, False)
-        flights: deque[_WaveInFlight] = deque()
+        flights: deque[_PendingCopy] = deque()
         try:
             for wave in waves(copy, room, *cut):
-                flights.append(_WaveInFlight(self._borrow(flights, to_device), copy.arena, to_device))
+                flights.append(_PendingCopy(self._borrow(flights, to_device), copy.arena, to_device))
                 self._launch(flights[-1], wave, path, access)
         finally:
             with ExitStack() as landings:  # lands every one, even if some raise
@@ -71,7 +71,7 @@ class WavePipeline:
             free.put(None)
         self.slots = []
 
-    def _borrow(self, flights: deque[_WaveInFlight], to_device: bool) -> Slot:
+    def _borrow(self, flights: deque[_PendingCopy], to_device: bool) -> StreamBuffer:
         """Blocks only while this thread holds no slot, so threads cannot wait for each other in a ring."""
         while True:
             try:
@@ -85,19 +85,19 @@ class WavePipeline:
             return slot
 
     def _launch(
-        self, flight: _WaveInFlight, wave: Wave, path: SectionPath, access: ArenaAccess | None
+        self, flight: _PendingCopy, wave: CopyTile, path: SectionPath, access: ArenaAccess | None
     ) -> None:
         slot, arena, to_device = flight.slot, flight.arena, flight.to_device
         # A load stages its skipped blocks too, since that keeps its runs few. The repacker leaves them out.
         staged = wave.staged_runs(slot.staging.data_ptr(), with_skipped=to_device).merged()
-        route = access and access.route(staged, slot, to_device, needs_batches=isinstance(path, PageRuns))
-        route = route or WaveRoute(self.queue, np.array([0, 2**63 - 1]), np.array([False]))
+        route = access and access.route(staged, slot, to_device, needs_batches=isinstance(path, PageSegments))
+        route = route or TileRoute(self.queue, np.array([0, 2**63 - 1]), np.array([False]))
         staged, pinned = route.split(staged)
         bounced = staged.where(~pinned)
         if to_device:
             copy_bounced(bounced, slot, arena, to_device)
         with self.queue.module.stream(slot.stream):
-            if isinstance(path, PageRuns):
+            if isinstance(path, PageSegments):
                 route.queue.queue(slot, *route.split(wave.direct_runs(path).merged()), arena, to_device)
             else:
                 # The table goes first. Behind the wave, it could wait for the other slot's wave as well.
@@ -110,7 +110,7 @@ class WavePipeline:
         if not to_device:
             flight.unbounce = bounced
 
-    def _land(self, flight: _WaveInFlight) -> None:
+    def _land(self, flight: _PendingCopy) -> None:
         try:
             flight.slot.drain()
             if flight.unbounce:

@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvpool.accelerator.stream_buffer import Slot
+from kvpool.accelerator.stream_buffer import StreamBuffer
 from kvpool.device import Copy
 from kvpool.errors import KVPoolError, StoreError
-from kvpool.keys import CHUNK_BYTES, NAMESPACE_BYTES, make_part, make_stem
+from kvpool.keys import CHUNK_BYTES, NAMESPACE_BYTES, make_chunk_key, make_shard_suffix
 from kvpool.layout import SKIP, Section
-from kvpool.store import Arena, Loan, Store
-from kvpool.utils.log import Log
+from kvpool.store import Arena, Lease, Store
+from kvpool.utils.log import RateLimitedLogger
 
-log = Log(__name__)
+log = RateLimitedLogger(__name__)
 
 MOST_BLOCKS = 4
 """How many blocks a proof overwrites at most."""
@@ -34,7 +34,7 @@ class PathTrial(NamedTuple):
     instead: str | None
     """What takes over if it fails."""
 
-    def passes(self, attempt: Callable[[], object], slot: Slot) -> bool:
+    def passes(self, attempt: Callable[[], object], slot: StreamBuffer) -> bool:
         """Runs the attempt, and logs its failure. Raises if that failure has left the device unusable."""
         try:
             attempt()
@@ -71,16 +71,16 @@ class _BlockPart(NamedTuple):
         return all(np.array_equal(*pair) for pair in zip(self.in_objects, by_shard, strict=True))
 
 
-def trial_copy(section: Section, loan: Loan | None = None) -> Copy:
-    """A copy of one chunk to or from a loan of its objects, or else memory of its own.
+def trial_copy(section: Section, lease: Lease | None = None) -> Copy:
+    """A copy of one chunk to or from a lease of its objects, or else memory of its own.
 
     Its blocks are spread over the cache and include the last, where an offset of 32 bits would overflow.
     """
     count = min(section.blocks_per_object, section.num_blocks, MOST_BLOCKS)
     blocks = np.full((1, section.blocks_per_object), SKIP, np.int64)
     blocks[0, :count] = np.linspace(section.num_blocks - 1, 0, count).round()
-    if loan:
-        arena, offsets = loan.arena, loan.offsets
+    if lease:
+        arena, offsets = lease.arena, lease.offsets
     else:
         arena = Arena(np.zeros(section.shards * section.object_bytes, np.uint8))
         offsets = np.arange(section.shards) * section.object_bytes
@@ -117,21 +117,23 @@ def prove_round_trip(copy: Copy, run: Callable[[bool], None]) -> None:
 
 
 @contextmanager
-def spare_loan(store: Store, size: int, count: int) -> Iterator[Loan | None]:
+def spare_lease(store: Store, size: int, count: int) -> Iterator[Lease | None]:
     """Room for `count` objects that nobody can name, which is given back unpublished.
 
     It is None if the store is down, or if it could lend that much only by evicting.
     """
-    stem = make_stem(secrets.token_bytes(NAMESPACE_BYTES), secrets.token_bytes(CHUNK_BYTES))
-    loan = None
+    chunk_key = make_chunk_key(secrets.token_bytes(NAMESPACE_BYTES), secrets.token_bytes(CHUNK_BYTES))
+    lease = None
     with suppress(StoreError):
         if _has_room(store, size * count):
-            loan = store.reserve([stem + make_part(size, shard=shard) for shard in range(count)])
+            lease = store.reserve(
+                [chunk_key + make_shard_suffix(size, shard=shard) for shard in range(count)]
+            )
     try:
-        yield loan if loan and (loan.offsets >= 0).all() else None
+        yield lease if lease and (lease.offsets >= 0).all() else None
     finally:
-        if loan:
-            store.release(loan)
+        if lease:
+            store.release(lease)
 
 
 def _has_room(store: Store, size: int) -> bool:

@@ -8,8 +8,8 @@ from math import gcd
 import numpy as np
 import torch
 
-from kvpool.accelerator.stream_buffer import Slot
-from kvpool.accelerator.tiling import Wave
+from kvpool.accelerator.stream_buffer import StreamBuffer
+from kvpool.accelerator.tiling import CopyTile
 from kvpool.layout import Region, Section
 
 WHOLE_OBJECTS = 1 << 40
@@ -49,16 +49,16 @@ class Repacker:
             [_Cells(section, index, r) for r in layer.regions] for index, layer in enumerate(section.layers)
         ]
 
-    def warm_up(self, slot: Slot) -> None:
+    def warm_up(self, slot: StreamBuffer) -> None:
         """Compiles or loads the kernels, without writing to the cache."""
         self._run(slot, range(1), slot.upload(np.zeros(4, np.int64)), to_cache=False)
 
-    def prepare(self, slot: Slot, wave: Wave, to_cache: bool) -> Callable[[], None]:
+    def prepare(self, slot: StreamBuffer, wave: CopyTile, to_cache: bool) -> Callable[[], None]:
         """Uploads the wave's table, and returns the call that repacks. Both queue on the slot's stream."""
         items = slot.upload(np.concatenate([wave.block, wave.shard, wave.staged, wave.column]))
         return partial(self._run, slot, wave.layers, items, to_cache)
 
-    def _run(self, slot: Slot, layers: range, items: torch.Tensor, to_cache: bool) -> None:
+    def _run(self, slot: StreamBuffer, layers: range, items: torch.Tensor, to_cache: bool) -> None:
         block, shard, staged, column = items.view(4, -1, 1, 1, 1)
 
         # Cells are counted from the region's own start, so regions of one shape share their indices.
@@ -91,13 +91,13 @@ class SlicingRepacker(Repacker):
     def __init__(self, section: Section) -> None:
         self.section = section
 
-    def warm_up(self, slot: Slot) -> None:
+    def warm_up(self, slot: StreamBuffer) -> None:
         pass
 
-    def prepare(self, slot: Slot, wave: Wave, to_cache: bool) -> Callable[[], None]:
+    def prepare(self, slot: StreamBuffer, wave: CopyTile, to_cache: bool) -> Callable[[], None]:
         return partial(self._copy_blocks, slot, wave, to_cache)
 
-    def _copy_blocks(self, slot: Slot, wave: Wave, to_cache: bool) -> None:
+    def _copy_blocks(self, slot: StreamBuffer, wave: CopyTile, to_cache: bool) -> None:
         edges = self.section.layer_offsets
         items = np.stack([wave.block, wave.shard, wave.staged, wave.column], axis=1).tolist()
         for index, (block, shard, staged, column) in product(wave.layers, items):

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 
-class Slot:
+class StreamBuffer:
     """A stream, a staging buffer on the device, and a pinned bounce buffer of the same size."""
 
     def __init__(self, module: Any, device: torch.device, size: int, table_words: int, priority: int) -> None:

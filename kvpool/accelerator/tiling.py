@@ -17,7 +17,7 @@ MAX_ITEMS = 8192
 """Blocks times shards in a wave, unless one object alone has more."""
 
 
-class Runs(NamedTuple):
+class DmaSegments(NamedTuple):
     """Contiguous stretches of bytes, each by where it starts in three places."""
 
     device: Ints
@@ -28,17 +28,17 @@ class Runs(NamedTuple):
     """An address."""
     size: Ints
 
-    def where(self, chosen: NDArray[np.bool_] | Ints) -> "Runs":
-        return Runs(*(column[chosen] for column in self))
+    def where(self, chosen: NDArray[np.bool_] | Ints) -> "DmaSegments":
+        return DmaSegments(*(column[chosen] for column in self))
 
-    def merged(self) -> "Runs":
+    def merged(self) -> "DmaSegments":
         """Joins each run to the one before it where it follows on in all three places."""
         starts = np.stack(self[:3])
         apart = (starts[:, 1:] != starts[:, :-1] + self.size[:-1]).any(axis=0)
         first = np.flatnonzero(np.concatenate([[True], apart]))
         return self.where(first)._replace(size=np.add.reduceat(self.size, first))
 
-    def cut(self, borders: Ints) -> "Runs":
+    def cut(self, borders: Ints) -> "DmaSegments":
         """Splits runs at these sorted host addresses, of which the first and last enclose every run."""
         first = borders.searchsorted(self.host, "right") - 1
         parts = borders.searchsorted(self.host + self.size, "left") - first
@@ -48,11 +48,11 @@ class Runs(NamedTuple):
         piece = np.arange(parts.sum()) + np.repeat(first - (parts.cumsum() - parts), parts)
         skipped = np.maximum(borders[piece] - runs.host, 0)
         size = np.minimum(borders[piece + 1] - runs.host, runs.size) - skipped
-        return Runs(runs.device + skipped, runs.staged + skipped, runs.host + skipped, size)
+        return DmaSegments(runs.device + skipped, runs.staged + skipped, runs.host + skipped, size)
 
 
 @dataclass(frozen=True, eq=False)
-class Wave:
+class CopyTile:
     """Some layers of some objects, back to back in the staging buffer.
 
     Each array has one entry per item: a block of an object.
@@ -71,7 +71,7 @@ class Wave:
     whole: bool
     """No block is skipped."""
 
-    def staged_runs(self, staging: int, with_skipped: bool = False) -> Runs:
+    def staged_runs(self, staging: int, with_skipped: bool = False) -> DmaSegments:
         """The runs between the arena and a staging buffer at this address.
 
         An object is one run if none of its blocks is skipped, or if `with_skipped` lets those travel too.
@@ -82,17 +82,19 @@ class Wave:
         _, first, blocks = np.unique(self.staged, return_index=True, return_counts=True)
         entire = (blocks == per_object) | with_skipped
         staged = self.staged[first[entire]]
-        objects = Runs(staging + staged, staged, self.host[first[entire]], np.full(len(staged), edges[-1]))
+        objects = DmaSegments(
+            staging + staged, staged, self.host[first[entire]], np.full(len(staged), edges[-1])
+        )
         if entire.all():
             return objects
         size = np.diff(edges) // per_object
         within = edges[:-1] + self.column[:, None] * size
         parts = self._runs(staging + self.staged[:, None] + within, within, size)
         parts = parts.where(np.repeat(~entire, blocks * len(size)))
-        runs = Runs(*(np.concatenate(pair) for pair in zip(objects, parts, strict=True)))
+        runs = DmaSegments(*(np.concatenate(pair) for pair in zip(objects, parts, strict=True)))
         return runs.where(runs.staged.argsort())
 
-    def direct_runs(self, pages: "PageRuns") -> Runs:
+    def direct_runs(self, pages: "PageSegments") -> DmaSegments:
         """The runs between the arena and the cache itself."""
         rows = pages.table[pages.first[self.layers.start] : pages.first[self.layers.stop]]
         address, block_stride, shard_stride, offset, column_stride, size = rows.T
@@ -100,12 +102,12 @@ class Wave:
         device = address + self.block[:, None] * block_stride + self.shard[:, None] * shard_stride
         return self._runs(device, within, size)
 
-    def _runs(self, device: Ints, within: Ints, size: Ints) -> Runs:
+    def _runs(self, device: Ints, within: Ints, size: Ints) -> DmaSegments:
         staged, host = self.staged[:, None] + within, self.host[:, None] + within
-        return Runs(device.ravel(), staged.ravel(), host.ravel(), np.tile(size, len(within)))
+        return DmaSegments(device.ravel(), staged.ravel(), host.ravel(), np.tile(size, len(within)))
 
 
-class PageRuns(NamedTuple):
+class PageSegments(NamedTuple):
     """The runs of one item that are contiguous both in the cache and in the object."""
 
     table: Ints
@@ -113,9 +115,9 @@ class PageRuns(NamedTuple):
     """Per layer, its first row in the table."""
 
     @classmethod
-    def of(cls, section: Section, min_mean: int) -> "PageRuns | None":
+    def of(cls, section: Section, min_mean: int) -> "PageSegments | None":
         """The section's runs, or None if they are shorter than `min_mean` bytes on average."""
-        table: list[_PageRun] = []
+        table: list[_PageSegment] = []
         first = [0]
         for layer, start in zip(section.layers, section.layer_offsets, strict=False):
             for run in _runs_of(layer, start):
@@ -129,8 +131,8 @@ class PageRuns(NamedTuple):
         return cls(np.array(table, np.int64), first)
 
 
-class _PageRun(NamedTuple):
-    """A row of `PageRuns.table`: a run of block 0 and shard 0, with the steps to those of the others."""
+class _PageSegment(NamedTuple):
+    """A row of `PageSegments.table`: a run of block 0 and shard 0, with the steps to those of the others."""
 
     address: int
     block_stride: int
@@ -139,19 +141,19 @@ class _PageRun(NamedTuple):
     column_stride: int
     size: int
 
-    def is_followed_by(self, other: "_PageRun") -> bool:
+    def is_followed_by(self, other: "_PageSegment") -> bool:
         end = self._replace(address=self.address + self.size, offset=self.offset + self.size)
         return other == end._replace(size=other.size)
 
 
-def _runs_of(layer: Layer, start: int) -> Iterator[_PageRun]:
+def _runs_of(layer: Layer, start: int) -> Iterator[_PageSegment]:
     for region in layer.regions:
         _, pages, shards, rows, width = region.view.shape
         block_stride, page_stride, shard_stride, row_stride, _ = region.view.stride()
         step = rows if row_stride == region.pitch == width else 1
         for page in range(pages):
             for row in range(0, rows, step):
-                yield _PageRun(
+                yield _PageSegment(
                     region.view.data_ptr() + page * page_stride + row * row_stride,
                     block_stride,
                     shard_stride if shards > 1 else 0,
@@ -161,7 +163,7 @@ def _runs_of(layer: Layer, start: int) -> Iterator[_PageRun]:
                 )
 
 
-def waves(copy: Copy, room: int, stretch: int, whole_chunks: bool = False) -> Iterator[Wave]:
+def waves(copy: Copy, room: int, stretch: int, whole_chunks: bool = False) -> Iterator[CopyTile]:
     """Cuts a copy into waves for a staging buffer of `room` bytes, which holds any one layer of a chunk.
 
     A wave takes up to `stretch` bytes of each object, and more if that leaves room. With `whole_chunks`, all
@@ -182,7 +184,7 @@ def waves(copy: Copy, room: int, stretch: int, whole_chunks: bool = False) -> It
             blocks = copy.blocks[chunk]
             place, column = np.nonzero((blocks != SKIP) & wanted[chunk, shard][:, None])
             host = copy.arena.address + edges[start] + copy.offsets[chunk, shard]
-            yield Wave(
+            yield CopyTile(
                 section,
                 range(start, stop),
                 block=blocks[place, column],

@@ -43,16 +43,16 @@ def bench(
         raise ConfigError(f"--size: {error}") from None
     if find_spec("torch") is None:
         raise UnsupportedError("kvpool bench needs torch. Run it where the engine is installed.")
-    from kvpool.tools.bench.pool import Case, measure
-    from kvpool.tools.bench.shapes import ASCEND_SHAPES, SHAPES, Shape
+    from kvpool.tools.bench.pool import BenchCase, measure
+    from kvpool.tools.bench.shapes import ASCEND_SHAPES, SHAPES, CacheShape
     from kvpool.tools.bench.stores import configured_store, private_pool
 
-    choices: dict[str, list[Shape]] = {name: [each] for name, each in (SHAPES | ASCEND_SHAPES).items()}
+    choices: dict[str, list[CacheShape]] = {name: [each] for name, each in (SHAPES | ASCEND_SHAPES).items()}
     choices |= {"ascend": [*ASCEND_SHAPES.values()], "all": [*SHAPES.values()]}
     if shape not in choices:
         raise ConfigError(f"--shape must be {', '.join([*choices][:-1])} or all, not {shape!r}.")
     cases = [
-        Case(each, tokens, prompt_bytes, rounds, device, skip_blocks)
+        BenchCase(each, tokens, prompt_bytes, rounds, device, skip_blocks)
         for each in choices[shape]
         for tokens in block_tokens or [each.default_block_tokens]
     ]

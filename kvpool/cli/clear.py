@@ -10,7 +10,7 @@ from kvpool.cli.output import matching, open_pool, title, working
 from kvpool.config import load_settings
 from kvpool.errors import ConfigError, KVPoolError
 from kvpool.keys import NAMESPACE_BYTES
-from kvpool.namespace.registry import Record, read_records, remove_record
+from kvpool.namespace.registry import NamespaceRecord, read_records, remove_record
 
 Name = Annotated[
     str, typer.Argument(help="An id from `kvpool explain`, its first digits, a tag or a model's name.")
@@ -40,7 +40,7 @@ def clear(namespace: Name, file: ConfigFile = None, yes: Yes = False, as_json: A
         print(f"Removed {removed:,} objects of {name} from {', '.join(tiers)}.")
 
 
-def _choose(records: list[Record], name: str) -> tuple[str, str]:
+def _choose(records: list[NamespaceRecord], name: str) -> tuple[str, str]:
     """The id, and what to call it. A whole id needs no record, since that may have been evicted."""
     found, whole = matching(records, name), name.strip().lower()
     if re.fullmatch(f"[0-9a-f]{{{2 * NAMESPACE_BYTES}}}", whole) and not found:

@@ -10,14 +10,14 @@ from kvpool.cli.options import AsJson, ConfigFile
 from kvpool.cli.output import matching, open_pool, title, working
 from kvpool.config import load_settings
 from kvpool.errors import ConfigError
-from kvpool.namespace.diff import REMEDIES, Difference, differences
-from kvpool.namespace.registry import Record, read_records
+from kvpool.namespace.diff import REMEDIES, FactDifference, differences
+from kvpool.namespace.registry import NamespaceRecord, read_records
 
 Names = Annotated[
     list[str] | None,
     typer.Argument(help="Only these namespaces: each an id, its first digits, a tag or a model's name."),
 ]
-Pair = tuple[Record, Record, list[Difference]]
+Pair = tuple[NamespaceRecord, NamespaceRecord, list[FactDifference]]
 
 EVERY_PAIR_UP_TO = 4
 
@@ -52,7 +52,7 @@ def explain(namespaces: Names = None, file: ConfigFile = None, as_json: AsJson =
         print("\nThere is no other namespace to compare with. An engine that is not above uses another pool.")
 
 
-def _pairs(records: list[Record]) -> list[Pair]:
+def _pairs(records: list[NamespaceRecord]) -> list[Pair]:
     """Every pair of one kind among a few namespaces. Of many, each one and its nearest."""
     alike = ((a, b) for a, b in combinations(records, 2) if a.kind == b.kind)
     pairs = [(a, b, differences(a.facts, b.facts)) for a, b in alike if a.facts != b.facts]
@@ -67,7 +67,7 @@ def _pairs(records: list[Record]) -> list[Pair]:
     return nearest
 
 
-def _describe(record: Record) -> None:
+def _describe(record: NamespaceRecord) -> None:
     print(f"\n{title(record)}, recorded {time.strftime('%Y-%m-%d %H:%M %Z', time.localtime(record.written))}")
     for name, value in record.facts.items():
         if value:
@@ -76,7 +76,7 @@ def _describe(record: Record) -> None:
         print(f"  {REMEDIES['private']}")
 
 
-def _as_data(records: list[Record], pairs: list[Pair]) -> dict[str, Any]:
+def _as_data(records: list[NamespaceRecord], pairs: list[Pair]) -> dict[str, Any]:
     return {
         "namespaces": [
             {"id": r.id, "model": r.model, "recorded": r.written, "facts": r.facts} for r in records

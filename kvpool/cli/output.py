@@ -7,8 +7,8 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from kvpool.config import Settings
-from kvpool.namespace.registry import Record
-from kvpool.store import Client, Store, open_store
+from kvpool.namespace.registry import NamespaceRecord
+from kvpool.store import Store, StoreContext, open_store
 
 
 @contextmanager
@@ -23,15 +23,15 @@ def working(what: str) -> Iterator[None]:
 
 def open_pool(settings: Settings) -> "closing[Store]":
     """A node server is started only if it has tiers, since only those hold anything while it is gone."""
-    return closing(open_store(Client(settings, start_server=bool(settings.tiers_below))))
+    return closing(open_store(StoreContext(settings, start_server=bool(settings.tiers_below))))
 
 
-def title(record: Record) -> str:
+def title(record: NamespaceRecord) -> str:
     tag = record.facts.get("tag")
     return f"{record.id} ({record.model}{f', tag {tag}' if tag else ''})"
 
 
-def matching(records: list[Record], name: str) -> list[Record]:
+def matching(records: list[NamespaceRecord], name: str) -> list[NamespaceRecord]:
     """The namespaces that a user can mean by an id, the start of one, a tag or a model's name."""
     start = name.strip().lower()
     return [

@@ -13,12 +13,12 @@ from kvpool.cli.options import AsJson, ConfigFile
 from kvpool.config import Settings, load_settings
 from kvpool.errors import StoreError
 from kvpool.server import endpoint, launch
-from kvpool.server.client_socket import Channel, GoneError, NoServerError
-from kvpool.server.protocol import Hello, Op
+from kvpool.server.client_socket import ClientSocket, NoServerError, ServerGoneError
+from kvpool.server.protocol import HelloMessage, Opcode
 from kvpool.server.settings import LocalSettings
-from kvpool.utils.log import Log
+from kvpool.utils.log import RateLimitedLogger
 
-log = Log(__name__)
+log = RateLimitedLogger(__name__)
 
 Socket = Annotated[Path | None, typer.Option(help="Overrides local.socket.")]
 
@@ -52,9 +52,9 @@ def stop(file: ConfigFile = None, socket: Socket = None, as_json: AsJson = False
     pid = None
     with suppress(NoServerError):
         deadline = time.monotonic() + settings.timeout
-        with closing(Channel(path, Hello("stop"), deadline)) as channel:
+        with closing(ClientSocket(path, HelloMessage("stop"), deadline)) as channel:
             pid = channel.welcome.pid
-            channel.call(Op.STOP, b"", deadline)
+            channel.call(Opcode.STOP, b"", deadline)
             # This connection closes with the server's process.
             if not channel.has_news(channel.welcome.settings["local"]["flush_timeout"] + _EXIT_SECONDS):
                 raise StoreError(f"The node server at {path} (pid {pid}) has not ended yet.")
@@ -67,9 +67,9 @@ def stop(file: ConfigFile = None, socket: Socket = None, as_json: AsJson = False
 def _is_serving(path: Path, timeout: float) -> bool:
     """A frozen server counts, and one that is starting or ending does not."""
     try:
-        Channel(path, Hello("serve"), time.monotonic() + timeout).close()
+        ClientSocket(path, HelloMessage("serve"), time.monotonic() + timeout).close()
     except StoreError as error:
-        return not isinstance(error, NoServerError | GoneError)
+        return not isinstance(error, NoServerError | ServerGoneError)
     return True
 
 

@@ -10,7 +10,7 @@ from rich.text import Text
 from kvpool.cli.options import AsJson, ConfigFile
 from kvpool.config import format_size, load_settings
 from kvpool.namespace.registry import TABLE
-from kvpool.store import Client, open_store
+from kvpool.store import StoreContext, open_store
 
 _SIZES = {"capacity", "used", "free", "reserved", "leased", "backlog"}
 
@@ -18,7 +18,7 @@ _SIZES = {"capacity", "used", "free", "reserved", "leased", "backlog"}
 def status(file: ConfigFile = None, as_json: AsJson = False) -> None:
     """Print the store's use, hits and clients, by tier and namespace."""
     settings = load_settings(file)
-    with closing(open_store(Client(settings, start_server=False))) as store:
+    with closing(open_store(StoreContext(settings, start_server=False))) as store:
         facts = store.status()
         info = store.info()
     for part in facts, *facts.get("tiers", {}).values():

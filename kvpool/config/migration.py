@@ -8,9 +8,9 @@ from typing import Any
 from kvpool.config.values import spell
 from kvpool.errors import ConfigError
 from kvpool.utils import plugins
-from kvpool.utils.log import Log
+from kvpool.utils.log import RateLimitedLogger
 
-log = Log(__name__)
+log = RateLimitedLogger(__name__)
 
 HONOURED = {
     "cache_prefix": "namespace",

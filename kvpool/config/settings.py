@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PrivateAttr
 
-from kvpool.config.values import Count, Name, Seconds, Section, Size, spell, suggest
+from kvpool.config.values import Count, Name, Seconds, SettingsSection, Size, spell, suggest
 from kvpool.errors import ConfigError
 from kvpool.utils import plugins
 
@@ -17,14 +17,14 @@ def _default_backend() -> str:
     return "mooncake" if os.environ.get("MOONCAKE_CONFIG_PATH") else "local"
 
 
-class EncoderSettings(Section):
+class EncoderSettings(SettingsSection):
     """The encoder cache connector."""
 
     resident_memory: Size = Field(2**30, description="Loaded encodings that each rank keeps in host memory.")
     wait_timeout: Seconds = Field(5.0, description="How long a consumer waits for an encoder instance.")
 
 
-class DeviceSettings(Section):
+class DeviceSettings(SettingsSection):
     """The copies between an accelerator's KV cache and host memory."""
 
     batch: bool | None = Field(
@@ -47,7 +47,7 @@ def _belongs_in(key: str) -> str:
     return ""
 
 
-class Settings(Section):
+class Settings(SettingsSection):
     backend: Annotated[str, Name] = Field(
         default_factory=_default_backend,
         description="The store. Unset: `mooncake` where `MOONCAKE_CONFIG_PATH` is set, else `local`.",
@@ -91,7 +91,7 @@ class Settings(Section):
     encoder: EncoderSettings = EncoderSettings.parse({})
 
     _given: dict[str, Any] = PrivateAttr(default_factory=dict)
-    _sections: dict[str, Section] = PrivateAttr(default_factory=dict)
+    _sections: dict[str, SettingsSection] = PrivateAttr(default_factory=dict)
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Self:
@@ -128,13 +128,13 @@ class Settings(Section):
     @property
     def tiers_below(self) -> tuple[str, ...]:
         """The stores that the settings put below the backend."""
-        section: Section = self.section(self.backend)
+        section: SettingsSection = self.section(self.backend)
         return section.stores_below
 
     def section(self, store: str) -> Any:
         """The settings of one store, as an instance of its `Settings` model."""
         if store not in self._sections:
-            model: type[Section] = plugins.load("stores", store).Settings
+            model: type[SettingsSection] = plugins.load("stores", store).Settings
             self._sections[store] = model.parse(self._given.get(store) or {}, store)
         return self._sections[store]
 

@@ -76,7 +76,7 @@ def suggest(word: str, known: Iterable[str], others: bool = False) -> str:
     return f"the {choices}"
 
 
-class Section(BaseModel):
+class SettingsSection(BaseModel):
     """A mapping in the settings. Its keys are read in any letter case, and a null leaves the default."""
 
     model_config = ConfigDict(

@@ -32,7 +32,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from kvpool.connector import compat, startup
 
-    with startup.one_message():
+    with startup.exit_on_startup_error():
         compat.check_vllm()
         try:
             connector = getattr(import_module(_MODULES[name]), name)

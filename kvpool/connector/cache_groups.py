@@ -9,7 +9,7 @@ from vllm.v1.core.kv_cache_utils import resolve_kv_cache_block_sizes
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from kvpool.connector import compat
-from kvpool.connector.compat import CacheGroup
+from kvpool.connector.compat import EngineCacheGroup
 from kvpool.errors import UnsupportedError
 
 _REFUSED = {
@@ -19,7 +19,7 @@ _REFUSED = {
 
 
 @dataclass(frozen=True)
-class Group:
+class StoredGroup:
     block_tokens: int
     blocks_per_chunk: int
     reach: int | None
@@ -41,12 +41,12 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Geometry:
+class CacheGroups:
     chunk_tokens: int
     hash_tokens: int
     lookahead_tokens: int
     """How many tokens after a chunk its key covers, because a drafter's KV in the chunk depends on them."""
-    groups: Mapping[int, Group]
+    groups: Mapping[int, StoredGroup]
     """The groups that are stored, by vLLM's id."""
     hashes_ahead: int = 0
     """Where vLLM's hashes cover no such tokens, a chunk is keyed by the hash that comes so many later."""
@@ -60,7 +60,7 @@ class Geometry:
         return self.chunk_tokens // self.hash_tokens
 
 
-def geometry_of(config: VllmConfig, cache: KVCacheConfig, chunk_tokens: int) -> Geometry:
+def describe_cache_groups(config: VllmConfig, cache: KVCacheConfig, chunk_tokens: int) -> CacheGroups:
     _check_engine(config, cache)
     block, hash_tokens = resolve_kv_cache_block_sizes(cache, config)
     stored = {
@@ -74,15 +74,17 @@ def geometry_of(config: VllmConfig, cache: KVCacheConfig, chunk_tokens: int) -> 
     # vLLM picks the block boundaries at which it keeps state, so each of them has to end a chunk.
     chunk_tokens = block if states else _round_up(chunk_tokens, block, stored.values())
     groups = {
-        number: Group(group.block_tokens, chunk_tokens // group.block_tokens, _reach(group), number in states)
+        number: StoredGroup(
+            group.block_tokens, chunk_tokens // group.block_tokens, _reach(group), number in states
+        )
         for number, group in stored.items()
     }
     ahead = -(-compat.unhashed_lookahead_tokens(config) // hash_tokens)
     lookahead = ahead * hash_tokens or compat.hashed_lookahead_tokens(config)
-    return Geometry(chunk_tokens, hash_tokens, lookahead, groups, ahead)
+    return CacheGroups(chunk_tokens, hash_tokens, lookahead, groups, ahead)
 
 
-def _round_up(tokens: int, block: int, groups: Iterable[CacheGroup]) -> int:
+def _round_up(tokens: int, block: int, groups: Iterable[EngineCacheGroup]) -> int:
     """Chunked attention frees each span as it ends, so a chunk that straddled two could never be saved."""
     spans = [
         _reach(group) or 1
@@ -95,7 +97,7 @@ def _round_up(tokens: int, block: int, groups: Iterable[CacheGroup]) -> int:
     return tokens
 
 
-def _reach(group: CacheGroup) -> int | None:
+def _reach(group: EngineCacheGroup) -> int | None:
     manager = group.manager
     for ancestor in manager.__mro__:
         if reason := _REFUSED.get(ancestor.__name__):

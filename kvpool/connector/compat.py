@@ -20,7 +20,7 @@ from importlib import import_module, metadata
 from typing import TYPE_CHECKING, Any
 
 from kvpool.errors import UnsupportedError
-from kvpool.utils.log import Log
+from kvpool.utils.log import RateLimitedLogger
 
 if TYPE_CHECKING:
     from vllm.config import KVTransferConfig, VllmConfig
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
     from vllm.v1.request import Request
 
-log = Log(__name__)
+log = RateLimitedLogger(__name__)
 
 OLDEST, NEWEST = (0, 30), (0, 35)
 RANGE = "{}.{} to {}.{}".format(*OLDEST, *NEWEST)
@@ -45,7 +45,7 @@ _SPECS = "vllm.v1.kv_cache_interface"
 # Which release this is.
 
 
-class Support(Enum):
+class ReleaseSupport(Enum):
     """How kvpool stands to a version of vLLM."""
 
     TOO_OLD = auto()
@@ -54,11 +54,11 @@ class Support(Enum):
     """It is newer than any that kvpool knows, or a build from source with no tag to name it after."""
 
 
-def support_of(version: str) -> Support:
+def support_of(version: str) -> ReleaseSupport:
     release = _release_of(version)
     if OLDEST <= release <= NEWEST:
-        return Support.TESTED
-    return Support.TOO_OLD if (0, 1) < release < OLDEST else Support.UNTESTED
+        return ReleaseSupport.TESTED
+    return ReleaseSupport.TOO_OLD if (0, 1) < release < OLDEST else ReleaseSupport.UNTESTED
 
 
 def vllm_version() -> str:
@@ -68,7 +68,7 @@ def vllm_version() -> str:
 def engine_generation() -> str:
     """Returns the name within which engines share: a tested release line, or else the exact version."""
     version = vllm_version()
-    return "{}.{}".format(*_release_of(version)) if support_of(version) is Support.TESTED else version
+    return "{}.{}".format(*_release_of(version)) if support_of(version) is ReleaseSupport.TESTED else version
 
 
 @cache
@@ -117,9 +117,9 @@ _NEEDED_OF_AN_UNTESTED_RELEASE = {
 def check_vllm() -> None:
     """Raises if kvpool cannot run on this vLLM."""
     support = support_of(vllm_version())
-    if support is Support.TOO_OLD:
+    if support is ReleaseSupport.TOO_OLD:
         raise UnsupportedError(f"kvpool needs vLLM {RANGE}, and this is {vllm_version()}. Upgrade vLLM.")
-    if support is Support.UNTESTED:
+    if support is ReleaseSupport.UNTESTED:
         needed = _NEEDED_OF_AN_UNTESTED_RELEASE.items()
         if lacking := [name for module, names in needed for name in names if not _exists(module, name)]:
             raise lacks(", ".join(lacking))
@@ -134,7 +134,7 @@ def lacks(what: str) -> UnsupportedError:
 @cache
 def warn_if_untested() -> None:
     """Only the schedulers call this, so that an engine of many processes warns once."""
-    if support_of(version := vllm_version()) is Support.UNTESTED:
+    if support_of(version := vllm_version()) is ReleaseSupport.UNTESTED:
         log.warning(
             "kvpool is tested with vLLM %s. This engine shares KV only with others on %s.", RANGE, version
         )
@@ -146,7 +146,7 @@ def _release_of(version: str) -> tuple[int, ...]:
 
 def _is_before(*release: int) -> bool:
     version = vllm_version()
-    return support_of(version) is Support.TESTED and _release_of(version) < release
+    return support_of(version) is ReleaseSupport.TESTED and _release_of(version) < release
 
 
 def _exists(module: str, name: str) -> bool:
@@ -286,7 +286,7 @@ def page_settings(additional_config: object) -> object:
 
 
 @dataclass(frozen=True)
-class CacheGroup:
+class EngineCacheGroup:
     """One of vLLM's KV cache groups."""
 
     specs: Mapping[str, KVCacheSpec]
@@ -298,18 +298,20 @@ class CacheGroup:
     """Has the manager's parameters, such as `sliding_window`, as attributes."""
 
 
-def cache_group(config: VllmConfig, cache: KVCacheConfig, number: int) -> CacheGroup:
+def cache_group(config: VllmConfig, cache: KVCacheConfig, number: int) -> EngineCacheGroup:
     group, ranks = cache.kv_cache_groups[number], config.parallel_config.decode_context_parallel_size
     block_tokens = import_module(_CACHE_UTILS).resolve_dcp_kv_block_size
     if hasattr(group, "manager_cls"):
         policy = group.manager_config.params
-        return CacheGroup(group.kv_cache_specs, group.manager_cls, block_tokens(group, ranks), policy)
+        return EngineCacheGroup(group.kv_cache_specs, group.manager_cls, block_tokens(group, ranks), policy)
     # Until 0.35 a group has one spec, whose class chooses the manager. It may wrap a spec for each layer.
     by_layer = getattr(group.kv_cache_spec, "kv_cache_specs", {})
     spec = next(iter(by_layer.values()), group.kv_cache_spec)
     registry = import_module("vllm.v1.kv_cache_spec_registry").KVCacheSpecRegistry
     specs = {name: by_layer.get(name, spec) for name in group.layer_names}
-    return CacheGroup(specs, registry.get_manager_class(spec, group.role), block_tokens(spec, ranks), spec)
+    return EngineCacheGroup(
+        specs, registry.get_manager_class(spec, group.role), block_tokens(spec, ranks), spec
+    )
 
 
 PLAIN_GQA_SPECS = {

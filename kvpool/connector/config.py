@@ -8,15 +8,15 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from kvpool.config import Settings
 from kvpool.connector import compat
-from kvpool.connector.cache_groups import Geometry, geometry_of
+from kvpool.connector.cache_groups import CacheGroups, describe_cache_groups
 from kvpool.connector.startup import settings_of
 from kvpool.errors import ConfigError
 
 
 @dataclass(frozen=True)
-class Plan:
+class ConnectorConfig:
     settings: Settings
-    geometry: Geometry
+    geometry: CacheGroups
     direct: bool
     wrapped: bool
     """We are one child of a `MultiConnector`."""
@@ -39,17 +39,19 @@ def is_direct(settings: Settings) -> bool:
     return getattr(settings.section(settings.backend), "transfer", None) == "direct"
 
 
-def plan_for(config: VllmConfig, cache: KVCacheConfig, outer: KVTransferConfig | None) -> Plan:
+def make_connector_config(
+    config: VllmConfig, cache: KVCacheConfig, outer: KVTransferConfig | None
+) -> ConnectorConfig:
     """`outer` is the configuration of the outermost connector that wraps ours, if one does."""
     own, parallel = config.kv_transfer_config, config.parallel_config
     settings = settings_of(own.kv_connector_extra_config)
-    geometry = geometry_of(config, cache, settings.chunk_tokens)
+    geometry = describe_cache_groups(config, cache, settings.chunk_tokens)
     # vllm-ascend does not recover the failed loads of hybrid models.
     recoverable = current_platform.device_type != "npu" or len(cache.kv_cache_groups) == 1
     recomputes = (outer or own).kv_load_failure_policy == "recompute"
     switches = not recomputes and recoverable and outer is None and settings.switch_failure_policy
     consumer = own.kv_role == "kv_consumer"
-    plan = Plan(
+    plan = ConnectorConfig(
         settings,
         geometry,
         direct=is_direct(settings),

@@ -20,33 +20,33 @@ from vllm.v1.request import Request
 
 from kvpool.config import Settings
 from kvpool.connector import compat
-from kvpool.connector.config import is_direct, plan_for
-from kvpool.connector.metadata import Handshake, Reports, StepJobs
-from kvpool.connector.metrics import PoolPromMetrics, PoolStats
+from kvpool.connector.config import is_direct, make_connector_config
+from kvpool.connector.metadata import KVPoolConnectorMetadata, KVPoolHandshakeMetadata, KVPoolWorkerMetadata
+from kvpool.connector.metrics import KVPoolPromMetrics, KVPoolStats
 from kvpool.connector.model.monitor import ModelMonitor
-from kvpool.connector.scheduler.scheduler import Scheduler
-from kvpool.connector.startup import one_message, settings_of
+from kvpool.connector.scheduler.scheduler import ConnectorScheduler
+from kvpool.connector.startup import exit_on_startup_error, settings_of
 from kvpool.connector.worker.register import Caches
-from kvpool.connector.worker.sharding import Sharding
-from kvpool.connector.worker.worker import Worker
+from kvpool.connector.worker.sharding import RankSharding
+from kvpool.connector.worker.worker import ConnectorWorker
 from kvpool.store import check_store
-from kvpool.utils.log import Log
-from kvpool.utils.stats import Stats
+from kvpool.utils.log import RateLimitedLogger
+from kvpool.utils.stats import StatsRecorder
 
-log = Log(__name__)
+log = RateLimitedLogger(__name__)
 
 
 def _settings(extra_config: Mapping[str, Any]) -> Settings:
     """For the class's own hooks, which vLLM calls in its front end before any engine process starts."""
-    with one_message():
+    with exit_on_startup_error():
         settings = settings_of(extra_config)
         check_store(settings)
         return settings
 
 
 class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
-    scheduler: Scheduler
-    worker: Worker | None = None
+    scheduler: ConnectorScheduler
+    worker: ConnectorWorker | None = None
     """None until the caches are registered."""
     _monitor: ModelMonitor | None = None
 
@@ -54,8 +54,8 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
         self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
     ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        self.plan = plan_for(vllm_config, kv_cache_config, compat.outer_transfer_config(self))
-        self._stats, self._layerwise = Stats(), self.plan.settings.layerwise
+        self.plan = make_connector_config(vllm_config, kv_cache_config, compat.outer_transfer_config(self))
+        self._stats, self._layerwise = StatsRecorder(), self.plan.settings.layerwise
         if role is not KVConnectorRole.SCHEDULER:
             return
         compat.warn_if_untested()
@@ -73,7 +73,7 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
         ):
             # By default vLLM offers no state from among the generated tokens.
             kv_cache_config.prefix_cache_retention_interval = geometry.chunk_tokens
-        self.scheduler = Scheduler(vllm_config, self.plan, self._stats)
+        self.scheduler = ConnectorScheduler(vllm_config, self.plan, self._stats)
 
     # What we declare.
 
@@ -109,7 +109,7 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
         super().bind_kv_cache_manager(kv_cache_manager)
         self.scheduler.bind(kv_cache_manager)
 
-    def set_xfer_handshake_metadata(self, metadata: Mapping[Any, Handshake]) -> None:
+    def set_xfer_handshake_metadata(self, metadata: Mapping[Any, KVPoolHandshakeMetadata]) -> None:
         self.scheduler.handshake(sorted(metadata.values(), key=lambda worker: worker.rank))
 
     set_xfer_handshake_metadata_pp_aware = set_xfer_handshake_metadata
@@ -135,7 +135,7 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
         tier = self.scheduler.requests[request.request_id].tier
         return {compat.cache_hit_source(tier): num_external_tokens} if num_external_tokens else {}
 
-    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> StepJobs:
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> KVPoolConnectorMetadata:
         return self.scheduler.step(scheduler_output)
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
@@ -169,9 +169,11 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
         config = self._vllm_config
         # A monitor outlasts a second registration, by which time the weights may not be the first ones.
         self._monitor = self._monitor or ModelMonitor(
-            config, Sharding(config).rank, compat.model_runner(), with_drafter=True
+            config, RankSharding(config).rank, compat.model_runner(), with_drafter=True
         )
-        self.worker = Worker(config, self._kv_cache_config, self.plan, self._stats, kv_caches, self._monitor)
+        self.worker = ConnectorWorker(
+            config, self._kv_cache_config, self.plan, self._stats, kv_caches, self._monitor
+        )
         # An engine in the caller's own process is often never shut down, and its last saves still count.
         atexit.register(self.shutdown)
 
@@ -183,10 +185,10 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
         if self.worker:
             self.worker.expose(True)
 
-    def get_handshake_metadata(self) -> Handshake | None:
+    def get_handshake_metadata(self) -> KVPoolHandshakeMetadata | None:
         return self.worker.handshake if self.worker else None
 
-    def bind_connector_metadata(self, connector_metadata: StepJobs) -> None:
+    def bind_connector_metadata(self, connector_metadata: KVPoolConnectorMetadata) -> None:
         super().bind_connector_metadata(connector_metadata)
         if self.worker:
             self.worker.begin_step(connector_metadata)
@@ -213,22 +215,22 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
         return self.worker.take_results() if self.worker else KVConnectorTransferResults()
 
-    def build_connector_worker_meta(self) -> Reports | None:
+    def build_connector_worker_meta(self) -> KVPoolWorkerMetadata | None:
         return self.worker.take_reports() if self.worker else None
 
     # Both sides.
 
-    def get_kv_connector_stats(self) -> PoolStats | None:
+    def get_kv_connector_stats(self) -> KVPoolStats | None:
         data = self._stats.take()
-        return PoolStats.of(data, self.worker.handshake.rank if self.worker else None) if data else None
+        return KVPoolStats.of(data, self.worker.handshake.rank if self.worker else None) if data else None
 
     @classmethod
-    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> PoolStats:
-        return PoolStats(data or {})
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> KVPoolStats:
+        return KVPoolStats(data or {})
 
     @classmethod
-    def build_prom_metrics(cls, *args: Any, **kwargs: Any) -> PoolPromMetrics:
-        return PoolPromMetrics(*args, **kwargs)
+    def build_prom_metrics(cls, *args: Any, **kwargs: Any) -> KVPoolPromMetrics:
+        return KVPoolPromMetrics(*args, **kwargs)
 
     def shutdown(self) -> None:
         if self.role is KVConnectorRole.SCHEDULER:

@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 
 from kvpool.config import Settings, format_size
-from kvpool.connector.metadata import Handshake
+from kvpool.connector.metadata import KVPoolHandshakeMetadata
 from kvpool.connector.scheduler.context import Context
 from kvpool.errors import UnsupportedError
 from kvpool.keys import size_of
 from kvpool.store import StoreInfo
-from kvpool.utils.log import Log
+from kvpool.utils.log import RateLimitedLogger
 
-log = Log(__name__)
+log = RateLimitedLogger(__name__)
 
 
-def check_one_pool(settings: Settings, own: StoreInfo, workers: Sequence[Handshake]) -> None:
+def check_one_pool(settings: Settings, own: StoreInfo, workers: Sequence[KVPoolHandshakeMetadata]) -> None:
     places = {own.place, *(worker.place for worker in workers)} - {None}
     if len(places) > 1:
         raise UnsupportedError(

@@ -8,9 +8,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
-from kvpool.keys import Part
+from kvpool.keys import ShardSuffix
 from kvpool.namespace import Namespace
-from kvpool.transfer import Hold, Load, Report, Save
+from kvpool.transfer import JobResult, LoadJob, PrefetchJob, SaveJob
 
 
 @dataclass(frozen=True)
@@ -30,14 +30,14 @@ class SectionFacts:
     group: int
     form: str
     layers: tuple[str, ...]
-    parts: tuple[Part, ...]
+    parts: tuple[ShardSuffix, ...]
     """The objects of one chunk, over all ranks of the stage."""
     rank_bytes: int
     """What one rank loads of one chunk."""
 
 
 @dataclass
-class Handshake(KVConnectorHandshakeMetadata):
+class KVPoolHandshakeMetadata(KVConnectorHandshakeMetadata):
     rank: int
     sections: list[SectionFacts]
     place: str | None
@@ -78,19 +78,19 @@ class AdapterUse:
 
 
 @dataclass
-class StepJobs(KVConnectorMetadata):
+class KVPoolConnectorMetadata(KVConnectorMetadata):
     """The jobs that start with one step, the same for every rank."""
 
     step: int = 0
     """Counts from 1, so that a rank can tell when one never reached it."""
     computes: bool = True
     """The step has a forward pass."""
-    holds: list[Hold] = field(default_factory=list)
+    holds: list[PrefetchJob] = field(default_factory=list)
     releases: list[int] = field(default_factory=list)
-    loads: list[tuple[str, Load]] = field(default_factory=list)
+    loads: list[tuple[str, LoadJob]] = field(default_factory=list)
     """Asynchronous loads, each with the request that waits for it."""
-    layerwise_loads: list[Load] = field(default_factory=list)
-    save: Save | None = None
+    layerwise_loads: list[LoadJob] = field(default_factory=list)
+    save: SaveJob | None = None
     save_since_step: int = 0
     """The first step that may have computed any of the KV to save."""
     save_adapters: set[AdapterUse] = field(default_factory=set)
@@ -100,9 +100,9 @@ class StepJobs(KVConnectorMetadata):
 
 
 @dataclass
-class Reports(KVConnectorWorkerMetadata):
-    by_rank: list[tuple[int, Report]]
+class KVPoolWorkerMetadata(KVConnectorWorkerMetadata):
+    by_rank: list[tuple[int, JobResult]]
     models: list[ModelReport]
 
-    def aggregate(self, other: "Reports") -> "Reports":
-        return Reports(self.by_rank + other.by_rank, self.models + other.models)
+    def aggregate(self, other: "KVPoolWorkerMetadata") -> "KVPoolWorkerMetadata":
+        return KVPoolWorkerMetadata(self.by_rank + other.by_rank, self.models + other.models)

@@ -22,9 +22,9 @@ DROP_REASONS = ("adapter_changed", "blocks_held", "not_finite", "save_failed", "
 
 
 @dataclass(frozen=True)
-class Metric:
+class MetricSpec:
     kind: str
-    """Its place in the data of `kvpool.utils.stats.Stats`."""
+    """Its place in the data of `kvpool.utils.stats.StatsRecorder`."""
     help: str
     label: str | None = None
     values: tuple[str, ...] = ()
@@ -32,31 +32,31 @@ class Metric:
 
 
 METRICS = {
-    "lookup_tokens": Metric("counters", "Tokens in whole chunks that the engine's own cache lacked."),
-    "hit_tokens": Metric("counters", "Tokens loaded from the pool.", "tier"),
-    "missed_tokens": Metric("counters", "Tokens looked up and not loaded.", "reason", MISS_REASONS),
-    "saved_tokens": Metric("counters", "Tokens whose save every rank has committed."),
-    "dropped_tokens": Metric("counters", "Tokens whose save was dropped.", "reason", DROP_REASONS),
-    "bytes": Metric("counters", "Bytes of KV moved, over all ranks.", "direction", ("load", "save")),
-    "failures": Metric(
+    "lookup_tokens": MetricSpec("counters", "Tokens in whole chunks that the engine's own cache lacked."),
+    "hit_tokens": MetricSpec("counters", "Tokens loaded from the pool.", "tier"),
+    "missed_tokens": MetricSpec("counters", "Tokens looked up and not loaded.", "reason", MISS_REASONS),
+    "saved_tokens": MetricSpec("counters", "Tokens whose save every rank has committed."),
+    "dropped_tokens": MetricSpec("counters", "Tokens whose save was dropped.", "reason", DROP_REASONS),
+    "bytes": MetricSpec("counters", "Bytes of KV moved, over all ranks.", "direction", ("load", "save")),
+    "failures": MetricSpec(
         "counters", "Lookups, loads and saves that failed.", "kind", ("lookup", "load", "save")
     ),
-    "store_errors": Metric(
+    "store_errors": MetricSpec(
         "counters", "Calls to a remote store that failed or timed out.", "call", ("exists", "get", "put")
     ),
-    "checksum_rejections": Metric(
+    "checksum_rejections": MetricSpec(
         "counters", "Objects rejected as damaged, truncated, misplaced or not finite."
     ),
-    "lookup_seconds": Metric("samples", "Time of a lookup."),
-    "load_seconds": Metric("samples", "Time of a load on its slowest rank."),
-    "save_seconds": Metric("samples", "Time of a save on its slowest rank, from the end of its step."),
-    "held_blocks": Metric("gauges", "Blocks of the engine's cache that saves hold."),
-    "breaker_open": Metric("gauges", "1 while this process treats the store as down.", "process"),
+    "lookup_seconds": MetricSpec("samples", "Time of a lookup."),
+    "load_seconds": MetricSpec("samples", "Time of a load on its slowest rank."),
+    "save_seconds": MetricSpec("samples", "Time of a save on its slowest rank, from the end of its step."),
+    "held_blocks": MetricSpec("gauges", "Blocks of the engine's cache that saves hold."),
+    "breaker_open": MetricSpec("gauges", "1 while this process treats the store as down.", "process"),
 }
 
 
 @dataclass
-class PoolStats(KVConnectorStats):
+class KVPoolStats(KVConnectorStats):
     data: dict[str, Any]
 
     @classmethod
@@ -78,7 +78,7 @@ class PoolStats(KVConnectorStats):
     def is_empty(self) -> bool:
         return not self.data
 
-    def aggregate(self, other: "PoolStats") -> "PoolStats":
+    def aggregate(self, other: "KVPoolStats") -> "KVPoolStats":
         for kind, metrics in other.data.items():
             for name, values in metrics.items():
                 own = self.data.setdefault(kind, {}).setdefault(name, {})
@@ -102,7 +102,7 @@ class PoolStats(KVConnectorStats):
         return dict(sorted(line.items()))
 
 
-class PoolPromMetrics(KVConnectorPromMetrics):
+class KVPoolPromMetrics(KVConnectorPromMetrics):
     prefix = "vllm:kvpool_"
     table = METRICS
 

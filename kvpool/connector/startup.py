@@ -8,17 +8,17 @@ from kvpool.config import Settings, load_settings
 from kvpool.errors import KVPoolError
 
 
-class Refusal(SystemExit, KVPoolError):
+class StartupError(SystemExit, KVPoolError):
     """Uncaught, it ends the process with its message and no traceback."""
 
 
 @contextmanager
-def one_message() -> Iterator[None]:
+def exit_on_startup_error() -> Iterator[None]:
     """Stops start-up with our message alone, where vLLM would bury an exception in a traceback."""
     try:
         yield
     except KVPoolError as error:
-        raise Refusal(f"kvpool: {error}") from None
+        raise StartupError(f"kvpool: {error}") from None
 
 
 def settings_of(extra_config: Mapping[str, Any]) -> Settings:

@@ -1,5 +1,5 @@
 """The eviction policy that the node server's memory and the disk store share."""
 
-from kvpool.eviction.policy import Policy
+from kvpool.eviction.policy import EvictionPolicy
 
-__all__ = ["Policy"]
+__all__ = ["EvictionPolicy"]

@@ -9,7 +9,7 @@ from kvpool.store import MISSING
 from kvpool_native._index import Index
 
 
-class Policy:
+class EvictionPolicy:
     """Which objects a store of `capacity` bytes holds. An object costs its size plus `overhead`.
 
     Victims are whole chunks, tails before heads. A chunk counts as reused when it is loaded after a

@@ -46,14 +46,14 @@ _FOLLOWS = {
 
 
 @dataclass(frozen=True)
-class Difference:
+class FactDifference:
     fact: str
     ours: str
     theirs: str
     remedy: str
 
 
-def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[Difference]:
+def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[FactDifference]:
     """The causes, without the facts that merely follow from them."""
     unequal = {name for name in {*ours, *theirs} if ours.get(name) != theirs.get(name)}
     effects = {name for name, causes in _FOLLOWS.items() if unequal.intersection(causes)}
@@ -67,7 +67,7 @@ def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[Diff
     if "private" in unequal and not ("weights" in ours and "weights" in theirs):
         effects.add("weights")
     return [
-        Difference(
+        FactDifference(
             name,
             ours.get(name) or "unset",
             theirs.get(name) or "unset",

@@ -4,8 +4,8 @@ No store lists its keys, so the records lie in a table of well-known keys, all o
 the first free one of a few slots that its facts choose, or else the one that was written longest ago. Nothing
 is locked: an engine that loses a race for a slot finds that out when it reads back, and takes another.
 
-The scheduler's thread calls `Recorder.tend`. One task at a time, on a lane's thread, does the rest. Where the
-scheduler's client cannot move objects, the namespace goes with a step to a rank, whose `Recorder` does that.
+The scheduler's thread calls `NamespacePublisher.tend`. One task at a time, on a lane's thread, does the rest. Where the
+scheduler's client cannot move objects, the namespace goes with a step to a rank, whose `NamespacePublisher` does that.
 """
 
 import threading
@@ -19,20 +19,20 @@ import msgspec
 
 from kvpool.backend import hide_secrets
 from kvpool.errors import StoreError
-from kvpool.keys import Key, make_part, make_stem
+from kvpool.keys import Key, make_chunk_key, make_shard_suffix
 from kvpool.namespace.diff import differences
 from kvpool.namespace.namespace import Namespace, digest
 from kvpool.store import Store
-from kvpool.utils.log import Log
+from kvpool.utils.log import RateLimitedLogger
 
-log = Log(__name__)
+log = RateLimitedLogger(__name__)
 
 TABLE = b"kvpool-table"
 """The namespace of the table itself."""
 SLOTS = 128
 CHOICES = 8
 RECORD_BYTES = 4096
-KEYS = [make_stem(TABLE, bytes([1, slot])) + make_part(RECORD_BYTES) for slot in range(SLOTS)]
+KEYS = [make_chunk_key(TABLE, bytes([1, slot])) + make_shard_suffix(RECORD_BYTES) for slot in range(SLOTS)]
 
 CHECK_SECONDS = 10.0
 """How often a busy engine reads its record, which also keeps it from eviction."""
@@ -41,7 +41,7 @@ REWRITE_SECONDS = 600.0
 _Text = Annotated[str, msgspec.Meta(max_length=200)]
 
 
-class Record(msgspec.Struct, frozen=True):
+class NamespaceRecord(msgspec.Struct, frozen=True):
     id: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{24}\Z")]
     """Of the private namespaces that share this record, the one whose engine wrote it."""
     model: _Text
@@ -50,7 +50,7 @@ class Record(msgspec.Struct, frozen=True):
     """Seconds since the epoch."""
 
     @classmethod
-    def of(cls, namespace: Namespace) -> "Record":
+    def of(cls, namespace: Namespace) -> "NamespaceRecord":
         """Private namespaces that differ only in their random part have equal facts, and so one slot."""
         facts = dict(namespace.facts)
         if "private" in facts:
@@ -66,7 +66,7 @@ class Record(msgspec.Struct, frozen=True):
         return record
 
     @classmethod
-    def parse(cls, data: bytes) -> "Record | None":
+    def parse(cls, data: bytes) -> "NamespaceRecord | None":
         """None for anything but a record whose texts are fit to print: any client can write the table."""
         try:
             record = msgspec.json.decode(data, type=cls)
@@ -86,7 +86,7 @@ class Record(msgspec.Struct, frozen=True):
         # Only an engine's KV cache has a hash algorithm.
         return "KV" if "hash_algorithm" in self.facts else self.facts.get("content", "Python API")
 
-    def is_twin_of(self, other: "Record") -> bool:
+    def is_twin_of(self, other: "NamespaceRecord") -> bool:
         """Whether the two look meant to share, and cannot: one model and one tag, yet other facts."""
         ours, theirs = self.facts, other.facts
         if ours == theirs or any("private" in each.facts or each.kind != "KV" for each in (self, other)):
@@ -101,27 +101,27 @@ def _shorten(text: str, limit: int) -> str:
     return plain if len(plain) <= limit else f"{plain[: limit - 11]}...{digest(text)[:8]}"
 
 
-def read_slots(store: Store, keys: Sequence[Key] = KEYS) -> dict[Key, Record | None]:
+def read_slots(store: Store, keys: Sequence[Key] = KEYS) -> dict[Key, NamespaceRecord | None]:
     """The slots in use among `keys`. One that holds no record maps to None."""
     slots, step = {}, max(store.batch_bytes // (2 * RECORD_BYTES), 1)
     for start in range(0, len(keys), step):
-        loan = store.acquire(keys[start : start + step])
+        lease = store.acquire(keys[start : start + step])
         try:
-            for index, key in enumerate(loan.keys):
-                if loan.offsets[index] >= 0:
-                    slots[key] = Record.parse(loan.view(index).tobytes())
+            for index, key in enumerate(lease.keys):
+                if lease.offsets[index] >= 0:
+                    slots[key] = NamespaceRecord.parse(lease.view(index).tobytes())
         finally:
-            store.release(loan)
+            store.release(lease)
     return slots
 
 
-def read_records(store: Store) -> list[Record]:
+def read_records(store: Store) -> list[NamespaceRecord]:
     """Every namespace on record, the latest first."""
     found = sorted(filter(None, read_slots(store).values()), key=lambda record: record.written)
     return list({record.id: record for record in found}.values())[::-1]
 
 
-def write_record(store: Store, record: Record) -> bool:
+def write_record(store: Store, record: NamespaceRecord) -> bool:
     """Makes sure that the table has a recent record of these facts. False if it would not take one."""
     keys = record.keys
     for _ in range(CHOICES):
@@ -133,17 +133,17 @@ def write_record(store: Store, record: Record) -> bool:
         key = own[0] if own else min(keys, key=lambda key: written.get(key, -1))
         if key in slots:
             store.remove([key])
-        loan = store.reserve([key])
+        lease = store.reserve([key])
         try:
-            if not loan.complete:
+            if not lease.complete:
                 return False
-            if loan.offsets[0] >= 0:
-                loan.view(0).data[:] = msgspec.json.encode(record).ljust(RECORD_BYTES)
-                store.commit(loan)
+            if lease.offsets[0] >= 0:
+                lease.view(0).data[:] = msgspec.json.encode(record).ljust(RECORD_BYTES)
+                store.commit(lease)
             else:
                 time.sleep(0.01)  # Another engine is writing this slot.
         finally:
-            store.release(loan)
+            store.release(lease)
     return False
 
 
@@ -156,7 +156,7 @@ def _in_a_thread(task: Callable[[], None]) -> None:
     threading.Thread(target=task, name="kvpool-record", daemon=True).start()
 
 
-class Recorder:
+class NamespacePublisher:
     """Keeps one engine's record in the table, through evictions and restarts of the store."""
 
     def __init__(self, store: Store, submit: Callable[[Callable[[], None]], None] = _in_a_thread) -> None:
@@ -184,7 +184,7 @@ class Recorder:
     def _renew(self, namespace: Namespace) -> None:
         try:
             with suppress(StoreError):  # Lookups report a store that is down.
-                record = Record.of(namespace)
+                record = NamespaceRecord.of(namespace)
                 # It writes first, so that of two engines that start together at least one sees the other.
                 write_record(self._store, record)
                 if not self._compared:
@@ -194,7 +194,7 @@ class Recorder:
             self._busy = False
 
 
-def _log_twin(own: Record, records: Sequence[Record]) -> None:
+def _log_twin(own: NamespaceRecord, records: Sequence[NamespaceRecord]) -> None:
     twins = {other.id: differences(own.facts, other.facts) for other in records if own.is_twin_of(other)}
     if twins:
         nearest = min(twins, key=lambda twin: len(twins[twin]))

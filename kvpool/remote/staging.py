@@ -30,7 +30,7 @@ LINE = 64
 
 
 @dataclass(frozen=True)
-class Room:
+class StagingBuffer:
     starts: list[int]
     """Where each of the requested sizes lies."""
     extents: list[tuple[int, int]]
@@ -41,7 +41,7 @@ class Room:
         return sum(end - start for start, end in self.extents)
 
 
-class Staging:
+class StagingAllocator:
     """Reads fill the arena from the bottom and writes from the top, so that neither splinters the other.
 
     Half of `transfer_bytes` is for reads alone, however many writes are waiting or stuck.
@@ -78,7 +78,7 @@ class Staging:
 
         threading.Thread(target=touch, args=[self.arena.memory], name="kvpool-prefault", daemon=True).start()
 
-    def take(self, sizes: Sequence[int], for_writing: bool, timeout: float) -> Room | None:
+    def take(self, sizes: Sequence[int], for_writing: bool, timeout: float) -> StagingBuffer | None:
         """Room for all of `sizes`, or None if it did not come free in time."""
         unit = PAGE if min(sizes, default=0) >= PAGED_BYTES else LINE
         ends = [0, *accumulate(_round_up(size, unit) for size in sizes)]
@@ -91,7 +91,7 @@ class Staging:
         with self._changed:
             return self._changed.wait_for(lambda: self._carve(ends, unit, for_writing), timeout)
 
-    def give_back(self, room: Room) -> None:
+    def give_back(self, room: StagingBuffer) -> None:
         with self._changed:
             for start, end in room.extents:
                 first = last = bisect_left(self._free, (start, end))
@@ -119,7 +119,7 @@ class Staging:
             self.memory = memoryview(b"")
             os.close(self.descriptor)
 
-    def _carve(self, ends: list[int], unit: int, for_writing: bool) -> Room | None:
+    def _carve(self, ends: list[int], unit: int, for_writing: bool) -> StagingBuffer | None:
         if self._closed:
             raise StoreError("The store is closed.")
         # A write that is larger than the writes' half goes alone, into the room for held bytes.
@@ -143,7 +143,7 @@ class Staging:
             return None
         self._free = sorted(extent for extent in free if extent[0] < extent[1])
         self._writing += ends[-1] * for_writing
-        return Room(starts, extents, for_writing)
+        return StagingBuffer(starts, extents, for_writing)
 
 
 def _round_up(size: int, unit: int) -> int:

@@ -1,7 +1,7 @@
 """Lends staging memory for the objects of a backend, and lets through only those that verify.
 
 Checksums are made and checked on the caller's thread, outside the backend's calls, so they overlap the
-transfers of other threads. One lock guards the loans and the suspects.
+transfers of other threads. One lock guards the leases and the suspects.
 """
 
 import threading
@@ -12,14 +12,14 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from kvpool.backend import Backend, Read
+from kvpool.backend import Backend, GetResult
 from kvpool.errors import StoreError
 from kvpool.keys import Key, size_of
 from kvpool.remote.header import HEADER_BYTES, is_intact, seal
-from kvpool.remote.staging import Room, Staging
-from kvpool.remote.supervisor import Lane, Link
-from kvpool.store import MISSING, PRESENT, Arena, Client, Loan, Role, Store, StoreInfo
-from kvpool.utils.log import Log
+from kvpool.remote.staging import StagingAllocator, StagingBuffer
+from kvpool.remote.supervisor import BackendSupervisor, CallKind
+from kvpool.store import MISSING, PRESENT, Arena, Lease, Role, Store, StoreContext, StoreInfo
+from kvpool.utils.log import RateLimitedLogger
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ LOOKUP_STAGING_BYTES = 8 * 2**20
 MAX_SUSPECTS = 2**16
 CLEAR_SECONDS = 3600.0
 
-log = Log(__name__)
+log = RateLimitedLogger(__name__)
 
 
 class RemoteStore(Store):
@@ -39,21 +39,21 @@ class RemoteStore(Store):
         transfer_bytes = (
             LOOKUP_STAGING_BYTES if client.role is Role.LOOKUP else client.settings.staging_memory
         )
-        self.staging = Staging(transfer_bytes, client.hold_bytes)
+        self.staging = StagingAllocator(transfer_bytes, client.hold_bytes)
         self.tiers = (backend.name,)
         self.loan_bytes = self.staging.half * 7 // 8  # The rest is for headers and padding.
         self.batch_bytes = min(backend.batch_bytes, self.loan_bytes // client.settings.threads)
         self._lock = threading.Lock()
-        self._loans: dict[Loan, Room] = {}
+        self._leases: dict[Lease, StagingBuffer] = {}
         self._suspects: dict[Key, None] = {}
         """Objects that could not be read, oldest first. The next save replaces them even if they exist."""
         if client.role is Role.WORKER:
             self.staging.prefault()
         backend.register(self.staging.memory, self.staging.descriptor)
-        self.link = Link(backend)
+        self.link = BackendSupervisor(backend)
 
     @classmethod
-    def open(cls, client: Client) -> Self:
+    def open(cls, client: StoreContext) -> Self:
         raise TypeError("A RemoteStore is opened through its backend: call `Backend.open`.")
 
     def exists(self, keys: Sequence[Key]) -> bytes:
@@ -61,20 +61,20 @@ class RemoteStore(Store):
             return b""
         return self.link.call("exists", lambda: bytes(map(bool, _one_each(keys, self.backend.exists(keys)))))
 
-    def reserve(self, keys: Sequence[Key]) -> Loan:
+    def reserve(self, keys: Sequence[Key]) -> Lease:
         found = self.exists(keys)
         lacking = [index for index, key in enumerate(keys) if not found[index] or key in self._suspects]
-        loan = Loan(keys, self.staging.arena, np.full(len(keys), PRESENT, np.int64))
-        loan.offsets[lacking] = MISSING
+        lease = Lease(keys, self.staging.arena, np.full(len(keys), PRESENT, np.int64))
+        lease.offsets[lacking] = MISSING
         if lacking and (room := self._take([keys[index] for index in lacking], for_writing=True)):
-            loan.offsets[lacking] = np.add(room.starts, HEADER_BYTES)
+            lease.offsets[lacking] = np.add(room.starts, HEADER_BYTES)
             with self._lock:
-                self._loans[loan] = room
-        return loan
+                self._leases[lease] = room
+        return lease
 
-    def commit(self, loan: Loan) -> None:
+    def commit(self, loan: Lease) -> None:
         with self._lock:
-            room = self._loans.pop(loan, None)
+            room = self._leases.pop(loan, None)
         if room is None:
             return
         keys = [key for key, offset in zip(loan.keys, loan.offsets.tolist(), strict=True) if offset >= 0]
@@ -97,37 +97,37 @@ class RemoteStore(Store):
                 f"The {self.backend.name} store refused {refused} of {len(keys)} objects. It may be full."
             )
 
-    def acquire(self, keys: Sequence[Key]) -> Loan:
-        loan = Loan(keys, self.staging.arena, np.full(len(keys), MISSING, np.int64))
+    def acquire(self, keys: Sequence[Key]) -> Lease:
+        lease = Lease(keys, self.staging.arena, np.full(len(keys), MISSING, np.int64))
         if not keys:
-            return loan
+            return lease
         room = self._take(keys, for_writing=False)
         if room is None:
             self._stats.count("store_errors", label="get")
-            raise StoreError("The staging memory is all on loan. If this recurs, raise staging_memory.")
+            raise StoreError("The staging memory is all leased. If this recurs, raise staging_memory.")
         buffers = self._buffers(keys, room.starts)
         good, bad = [], []
         for index, outcome in enumerate(self._read(keys, buffers, room)):
-            if outcome is Read.FILLED and is_intact(keys[index], buffers[index]):
+            if outcome is GetResult.FILLED and is_intact(keys[index], buffers[index]):
                 good.append(index)
-            elif outcome is Read.FAILED:
+            elif outcome is GetResult.FAILED:
                 self._stats.count("store_errors", label="get")
                 bad.append(keys[index])
-            elif outcome is not Read.ABSENT:
+            elif outcome is not GetResult.ABSENT:
                 self._stats.count("checksum_rejections")
                 bad.append(keys[index])
-        loan.offsets[good] = np.add(room.starts, HEADER_BYTES)[good]
+        lease.offsets[good] = np.add(room.starts, HEADER_BYTES)[good]
         with self._lock:
-            self._loans[loan] = room
+            self._leases[lease] = room
         if self._suspects:
             self._acquit([keys[index] for index in good])
         if bad:
             self._discard(bad)
-        return loan
+        return lease
 
-    def release(self, loan: Loan) -> None:
+    def release(self, loan: Lease) -> None:
         with self._lock:
-            room = self._loans.pop(loan, None)
+            room = self._leases.pop(loan, None)
         if room is not None:
             self.staging.give_back(room)
 
@@ -162,7 +162,7 @@ class RemoteStore(Store):
         self.link.close()
         self.staging.close()
 
-    def _take(self, keys: Sequence[Key], for_writing: bool) -> Room | None:
+    def _take(self, keys: Sequence[Key], for_writing: bool) -> StagingBuffer | None:
         sizes = [HEADER_BYTES + size_of(key) for key in keys]
         # While the store is down, the room may be in quarantine: waiting for it would only delay the miss.
         return self.staging.take(sizes, for_writing, self._timeout if self.link.up else 0)
@@ -171,23 +171,25 @@ class RemoteStore(Store):
         memory = self.staging.memory
         return [memory[at : at + HEADER_BYTES + size_of(key)] for key, at in zip(keys, starts, strict=True)]
 
-    def _transfer(self, name: str, work: Callable[[], T], room: Room) -> T:
+    def _transfer(self, name: str, work: Callable[[], T], room: StagingBuffer) -> T:
         """If this raises, the room is given back, once a late transfer can no longer reach it."""
-        lane = Lane.WRITE if room.for_writing else Lane.READ
+        lane = CallKind.WRITE if room.for_writing else CallKind.READ
         return self.link.call(name, work, lane, on_failure=lambda: self.staging.give_back(room))
 
-    def _read(self, keys: Sequence[Key], buffers: Sequence[memoryview], room: Room) -> list[Read]:
-        def get() -> list[Read]:
+    def _read(
+        self, keys: Sequence[Key], buffers: Sequence[memoryview], room: StagingBuffer
+    ) -> list[GetResult]:
+        def get() -> list[GetResult]:
             try:
                 outcomes = _one_each(keys, self.backend.get(keys, buffers))
             except Exception:
                 self._suspect(keys)  # One of them may be the cause.
                 raise
-            if again := [index for index, outcome in enumerate(outcomes) if outcome is Read.FAILED]:
+            if again := [index for index, outcome in enumerate(outcomes) if outcome is GetResult.FAILED]:
                 second = self.backend.get([keys[i] for i in again], [buffers[i] for i in again])
                 for index, outcome in zip(again, second, strict=True):
                     outcomes[index] = outcome
-            return [Read(outcome) for outcome in outcomes]
+            return [GetResult(outcome) for outcome in outcomes]
 
         return self._transfer("get", get, room)
 

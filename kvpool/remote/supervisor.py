@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from kvpool.backend import Backend
 from kvpool.errors import KVPoolError, StoreError, UnsupportedError
 from kvpool.store import Role
-from kvpool.utils.log import Log
+from kvpool.utils.log import RateLimitedLogger
 
 T = TypeVar("T")
 
@@ -29,10 +29,10 @@ START_SECONDS = 5.0
 """How much longer than `timeout` opening waits for the first connection."""
 CLOSE_SECONDS = 4.0
 
-log = Log(__name__)
+log = RateLimitedLogger(__name__)
 
 
-class State(Enum):
+class BreakerState(Enum):
     UP = "up"
     CONNECTING = "connecting"
     """After a lone error. Calls wait for the outcome."""
@@ -41,7 +41,7 @@ class State(Enum):
     CLOSED = "closed"
 
 
-class Lane(Enum):
+class CallKind(Enum):
     CONTROL = "control"
     """Never waits for a transfer."""
     READ = "read"
@@ -49,13 +49,13 @@ class Lane(Enum):
     """Starts only while no read is waiting."""
 
 
-class Link:
+class BackendSupervisor:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._stats = backend.client.stats
         self._timeout = backend.client.settings.timeout
         self._changed = threading.Condition()
-        self._state = State.CONNECTING
+        self._state = BreakerState.CONNECTING
         self._disconnected: Future[None] = Future()
         """Stands for the present connection, and is done once that has been shut."""
         self.problem = f"it has not answered within {self._timeout + START_SECONDS:g} s"
@@ -67,19 +67,19 @@ class Link:
         self._keeper.start()
         with self._changed:
             if not self._changed.wait_for(
-                lambda: self._state is not State.CONNECTING, self._timeout + START_SECONDS
+                lambda: self._state is not BreakerState.CONNECTING, self._timeout + START_SECONDS
             ):
-                self._enter(State.DOWN)
+                self._enter(BreakerState.DOWN)
 
     @property
     def up(self) -> bool:
-        return self._state is State.UP
+        return self._state is BreakerState.UP
 
     def call(
         self,
         name: str,
         work: Callable[[], T],
-        lane: Lane = Lane.CONTROL,
+        lane: CallKind = CallKind.CONTROL,
         on_failure: Callable[[], None] = lambda: None,
         timeout: float | None = None,
     ) -> T:
@@ -99,14 +99,14 @@ class Link:
         late = not wait([result], timeout).done
         error = TimeoutError(f"no answer within {timeout:g} s") if late else result.exception()
         with self._changed:
-            self._transfers -= lane is not Lane.CONTROL
+            self._transfers -= lane is not CallKind.CONTROL
             self._changed.notify_all()
             if error is None or isinstance(error, UnsupportedError):
                 self._errors = 0
             elif self.up and disconnected is self._disconnected:
                 self._errors += ERRORS_TO_OPEN if late else 1
                 self.problem = f"{name}: {_describe(error)}"
-                self._enter(State.DOWN if self._errors >= ERRORS_TO_OPEN else State.CONNECTING)
+                self._enter(BreakerState.DOWN if self._errors >= ERRORS_TO_OPEN else BreakerState.CONNECTING)
         if error is None:
             return result.result()
         if isinstance(error, UnsupportedError):
@@ -118,19 +118,19 @@ class Link:
 
     def close(self) -> None:
         with self._changed:
-            if self._state is State.CLOSED:
+            if self._state is BreakerState.CLOSED:
                 return
             self.problem = "it is closed"
-            self._enter(State.CLOSED)
+            self._enter(BreakerState.CLOSED)
             for _ in range(self._runners):
                 self._tasks.put(None)
         self._keeper.join(CLOSE_SECONDS)
 
-    def _start(self, work: Callable[[], T], lane: Lane, result: Future[T]) -> Future[None]:
+    def _start(self, work: Callable[[], T], lane: CallKind, result: Future[T]) -> Future[None]:
         def may_go() -> bool:
-            if not self.up or lane is Lane.CONTROL:
-                return self._state is not State.CONNECTING
-            ahead = self._waiting_reads if lane is Lane.WRITE else 0
+            if not self.up or lane is CallKind.CONTROL:
+                return self._state is not BreakerState.CONNECTING
+            ahead = self._waiting_reads if lane is CallKind.WRITE else 0
             return self._transfers + ahead < self._backend.concurrency
 
         def run() -> None:
@@ -148,9 +148,9 @@ class Link:
             settle(outcome)
 
         with self._changed:
-            self._waiting_reads += lane is Lane.READ
+            self._waiting_reads += lane is CallKind.READ
             admitted = self._changed.wait_for(may_go, self._timeout)
-            self._waiting_reads -= lane is Lane.READ
+            self._waiting_reads -= lane is CallKind.READ
             if not self.up:
                 raise StoreError(f"The {self._backend.name} store is unavailable: {self.problem}")
             if not admitted or self._busy == MAX_RUNNERS:
@@ -160,7 +160,7 @@ class Link:
                 threading.Thread(target=self._run, name=f"{self._keeper.name}-call", daemon=True).start()
                 self._runners += 1
             self._busy += 1
-            self._transfers += lane is not Lane.CONTROL
+            self._transfers += lane is not CallKind.CONTROL
             disconnected = self._disconnected
             self._tasks.put(run)
             return disconnected
@@ -170,32 +170,34 @@ class Link:
             task()
             del task
 
-    def _enter(self, state: State) -> None:
-        if self._state is State.CLOSED:
+    def _enter(self, state: BreakerState) -> None:
+        if self._state is BreakerState.CLOSED:
             return
         name = self._backend.name
-        if state is State.DOWN and self._backend.client.role is not Role.TOOL:  # A command shows its error.
+        if (
+            state is BreakerState.DOWN and self._backend.client.role is not Role.TOOL
+        ):  # A command shows its error.
             log.fault("The %s store is unavailable, so requests are recomputed: %s", name, self.problem)
-        elif state is State.UP and self._state is State.DOWN:
+        elif state is BreakerState.UP and self._state is BreakerState.DOWN:
             log.info("The %s store answers again.", name)
-        if state in (State.UP, State.DOWN):
-            self._stats.set("breaker_open", int(state is State.DOWN))
+        if state in (BreakerState.UP, BreakerState.DOWN):
+            self._stats.set("breaker_open", int(state is BreakerState.DOWN))
         self._state = state
         self._changed.notify_all()
 
     def _keep(self) -> None:
         pause = FIRST_PAUSE
-        while self._state is not State.CLOSED:
+        while self._state is not BreakerState.CLOSED:
             try:
                 self._backend.connect()
             except Exception as error:
                 with self._changed:
                     self.problem = _describe(error)
-                    self._enter(State.DOWN)
+                    self._enter(BreakerState.DOWN)
             else:
                 since = time.monotonic()
                 with self._changed:
-                    self._enter(State.UP)
+                    self._enter(BreakerState.UP)
                     self._changed.wait_for(lambda: not self.up)
                 if time.monotonic() - since > 2 * self._timeout:
                     pause = FIRST_PAUSE
@@ -203,8 +205,8 @@ class Link:
             if self._attempt(self._backend.disconnect):
                 disconnected.set_result(None)
             with self._changed:
-                if self._state is State.DOWN:
-                    self._changed.wait_for(lambda: self._state is State.CLOSED, pause)
+                if self._state is BreakerState.DOWN:
+                    self._changed.wait_for(lambda: self._state is BreakerState.CLOSED, pause)
                     pause = min(2 * pause, LONGEST_PAUSE)
         self._attempt(self._backend.close)
 

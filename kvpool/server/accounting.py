@@ -10,7 +10,7 @@ MAX_REMOVED_KEYS = 2**16
 MAX_NAMESPACES = 4096
 
 
-class Removed:
+class RemovalLog:
     """The latest keys that left the store. Each client reads on from its own cursor."""
 
     def __init__(self) -> None:
@@ -27,7 +27,7 @@ class Removed:
         return CURSOR.pack(self.cursor) + self._keys[max(len(self._keys) - new, 0) :]
 
 
-class Hits:
+class HitCounts:
     """The outcome of each key that was looked up: 0 for a miss, else 1 plus its tier's index."""
 
     def __init__(self, tiers: Sequence[str]) -> None:

@@ -17,10 +17,10 @@ from kvpool.config import format_size
 from kvpool.errors import ConfigError
 from kvpool.server import host_memory
 from kvpool.server.settings import LocalSettings
-from kvpool.utils.log import Log
+from kvpool.utils.log import RateLimitedLogger
 from kvpool.utils.memory import claim_pages, create_memory_file, libc, map_file
 
-log = Log(__name__)
+log = RateLimitedLogger(__name__)
 
 NAME = "kvpool-arena"
 _MPOL_INTERLEAVE = 3

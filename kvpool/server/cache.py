@@ -17,13 +17,13 @@ from numpy.typing import NDArray
 
 from kvpool.config import Settings
 from kvpool.errors import StoreError
-from kvpool.keys import NAMESPACE, STEM, Key, split_keys
-from kvpool.server.accounting import Hits, Removed
+from kvpool.keys import CHUNK_KEY, NAMESPACE, Key, split_keys
+from kvpool.server.accounting import HitCounts, RemovalLog
 from kvpool.server.protocol import CURSOR
 from kvpool.server.settings import LocalSettings
-from kvpool.server.tier import MAX_BACKLOG_OBJECTS, Tier
-from kvpool.server.tiers import Below
-from kvpool.store import MISSING, Client, Role
+from kvpool.server.tier import MAX_BACKLOG_OBJECTS, LowerTier
+from kvpool.server.tiers import TierChain
+from kvpool.store import MISSING, Role, StoreContext
 from kvpool_native._index import Index
 
 Answer: TypeAlias = bytes | Coroutine[Any, Any, bytes]
@@ -32,13 +32,13 @@ _STATUS_SECONDS = 0.5
 
 
 @dataclass
-class Borrower:
-    """Holds a loan's ticket, which grows as objects arrive from the tiers."""
+class LeaseHandle:
+    """Holds a lease's ticket, which grows as objects arrive from the tiers."""
 
     ticket: bytes = b""
 
 
-class Pool:
+class TieredCache:
     def __init__(self, settings: Settings, memory: NDArray[np.uint8]) -> None:
         self._local: LocalSettings = settings.section("local")
         self.index = Index.over(memory)
@@ -48,12 +48,12 @@ class Pool:
             expiry = default if rule.expiry is None else rule.expiry
             self.index.set_rule(bytes.fromhex(name), rule.quota or 0, expiry, rule.pinned)
         self.capacity = self.index.usage()["capacity"]
-        self.removed = Removed()
-        self._client = Client(settings, Role.WORKER)
-        self._tiers = [Tier(name, self._client, self.index, memory) for name in self._local.tiers]
-        self._below = Below(self._tiers, self.index, self._local.tier_wait, self._note_evictions)
+        self.removed = RemovalLog()
+        self._client = StoreContext(settings, Role.WORKER)
+        self._tiers = [LowerTier(name, self._client, self.index, memory) for name in self._local.tiers]
+        self._below = TierChain(self._tiers, self.index, self._local.tier_wait, self._note_evictions)
         self._names = ["memory", *self._local.tiers]
-        self._hits = Hits(self._names)
+        self._hits = HitCounts(self._names)
         self._checksum_rejections = 0
         self._polling: asyncio.Task[None] | None = None
 
@@ -82,20 +82,20 @@ class Pool:
         self._hits.add(keys, found)
         return found
 
-    def reserve(self, keys: bytes, borrower: Borrower) -> bytes:
+    def reserve(self, keys: bytes, borrower: LeaseHandle) -> bytes:
         has_copies = any(tier.keeps_up for tier in self._tiers)
         offsets, borrower.ticket = self.index.reserve(keys, has_copies)
         self._note_evictions()
         return offsets
 
-    def acquire(self, keys: bytes, borrower: Borrower, wait: float) -> Answer:
+    def acquire(self, keys: bytes, borrower: LeaseHandle, wait: float) -> Answer:
         offsets, borrower.ticket = self.index.acquire(keys)
         places = np.frombuffer(offsets, np.int64)
         if self._tiers and MISSING in places:
             return self._acquire_below(split_keys(keys), places.copy(), borrower, wait)
         return offsets
 
-    def give_back(self, borrower: Borrower, commit: bool) -> None:
+    def give_back(self, borrower: LeaseHandle, commit: bool) -> None:
         ticket, borrower.ticket = borrower.ticket, b""
         if not commit:
             return self.index.release(ticket)
@@ -162,7 +162,7 @@ class Pool:
         return found
 
     async def _acquire_below(
-        self, keys: list[Key], offsets: NDArray[np.int64], borrower: Borrower, wait: float
+        self, keys: list[Key], offsets: NDArray[np.int64], borrower: LeaseHandle, wait: float
     ) -> bytes:
         """Leases each batch as it arrives. What has not come within `wait` is missing."""
         wanted = {keys[i]: i for i in np.flatnonzero(offsets == MISSING)}
@@ -199,7 +199,7 @@ class Pool:
         if not self._tiers:
             self.removed.add(gone)
         elif only_in_memory := self._tiers[-1].only_in_memory:
-            last = {key[STEM]: key for key in split_keys(gone) if only_in_memory.pop(key, False)}
+            last = {key[CHUNK_KEY]: key for key in split_keys(gone) if only_in_memory.pop(key, False)}
             self.removed.add(b"".join(last.values()))
 
     def _note_only_in_memory(self, keys: Iterable[Key]) -> None:

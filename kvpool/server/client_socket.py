@@ -11,18 +11,27 @@ import msgspec
 
 from kvpool.errors import StoreError
 from kvpool.server import endpoint
-from kvpool.server.protocol import HEADER, MAGIC, MAX_BODY_BYTES, VERSION, Hello, Op, Welcome, frame
+from kvpool.server.protocol import (
+    HEADER,
+    MAGIC,
+    MAX_BODY_BYTES,
+    VERSION,
+    HelloMessage,
+    Opcode,
+    WelcomeMessage,
+    frame,
+)
 
 
 class NoServerError(StoreError):
     """Nothing listens at the socket."""
 
 
-class GoneError(StoreError):
+class ServerGoneError(StoreError):
     """The connection has ended."""
 
 
-class LateError(StoreError):
+class ServerTimeoutError(StoreError):
     """The server did not answer in time."""
 
 
@@ -30,7 +39,7 @@ _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
 def _close_inherited() -> None:
-    # The server frees a dead client's loans when their connections close, so a child must not keep them open.
+    # The server frees a dead client's leases when their connections close, so a child must not keep them open.
     for connection in list(_sockets):
         connection.close()
 
@@ -38,10 +47,10 @@ def _close_inherited() -> None:
 os.register_at_fork(after_in_child=_close_inherited)
 
 
-class Channel:
-    """Deadlines are on `time.monotonic`. A call that fails closes the channel, which ends its loan."""
+class ClientSocket:
+    """Deadlines are on `time.monotonic`. A call that fails closes the channel, which ends its lease."""
 
-    def __init__(self, path: Path, hello: Hello, deadline: float) -> None:
+    def __init__(self, path: Path, hello: HelloMessage, deadline: float) -> None:
         self._path = path
         self.arena_fd: int | None = None
         try:
@@ -58,26 +67,26 @@ class Channel:
         _sockets.add(self._socket)
         self._wants_fd = hello.attach
         try:
-            answer = self.call(Op.HELLO, msgspec.msgpack.encode(hello), deadline)
-            self.welcome = msgspec.msgpack.decode(answer, type=Welcome)
+            answer = self.call(Opcode.HELLO, msgspec.msgpack.encode(hello), deadline)
+            self.welcome = msgspec.msgpack.decode(answer, type=WelcomeMessage)
         except (msgspec.DecodeError, UnicodeError):
             self.close()
             raise self._error("is not a kvpool node server") from None
 
-    def call(self, op: Op, body: bytes, deadline: float) -> bytearray:
+    def call(self, op: Opcode, body: bytes, deadline: float) -> bytearray:
         try:
             self.send(op, body, deadline)
             kind, answer = self.receive(deadline)
-            if kind != Op.OK:
+            if kind != Opcode.OK:
                 raise self._error(f"refused: {answer.decode(errors='replace')}")
         except BaseException as error:
             self.close()
             if isinstance(error, OSError):
-                raise self._error("has gone", GoneError) from None
+                raise self._error("has gone", ServerGoneError) from None
             raise
         return answer
 
-    def send(self, op: Op, body: bytes, deadline: float) -> None:
+    def send(self, op: Opcode, body: bytes, deadline: float) -> None:
         unsent = memoryview(frame(op, body))
         while unsent:
             try:
@@ -89,7 +98,7 @@ class Channel:
         magic, version, kind, length = HEADER.unpack(self._read(HEADER.size, deadline))
         if magic != MAGIC or length > MAX_BODY_BYTES:
             raise self._error("is not a kvpool node server")
-        if version != VERSION and kind != Op.ERROR:
+        if version != VERSION and kind != Opcode.ERROR:
             raise self._error(f"speaks protocol {version}, not {VERSION}; restart it with this kvpool")
         return kind, self._read(length, deadline)
 
@@ -126,13 +135,13 @@ class Channel:
             else:
                 piece = self._socket.recv(size - len(data))
             if not piece:
-                raise self._error("has gone", GoneError)
+                raise self._error("has gone", ServerGoneError)
             data += piece
         return data
 
     def _wait(self, event: int, deadline: float) -> None:
         if not self.has_news(deadline - time.monotonic(), event):
-            raise LateError(f"The node server at {self._path} did not answer in time.")
+            raise ServerTimeoutError(f"The node server at {self._path} did not answer in time.")
 
     def _error(self, what: str, kind: type[StoreError] = StoreError) -> StoreError:
         return kind(f"The node server at {self._path} {what.rstrip('.')}.")

@@ -1,4 +1,4 @@
-"""The server's end of one connection: it checks each request and keeps the connection's loan.
+"""The server's end of one connection: it checks each request and keeps the connection's lease.
 
 Everything here runs on the server's event loop.
 """
@@ -16,7 +16,7 @@ import msgspec
 
 from kvpool.errors import StoreError
 from kvpool.keys import KEY_BYTES, NAMESPACE_BYTES
-from kvpool.server.cache import Answer, Borrower
+from kvpool.server.cache import Answer, LeaseHandle
 from kvpool.server.protocol import (
     CURSOR,
     HEADER,
@@ -25,16 +25,16 @@ from kvpool.server.protocol import (
     MAX_CONNECTIONS,
     MAX_HELLO_BYTES,
     VERSION,
-    Hello,
-    Op,
+    HelloMessage,
+    Opcode,
     frame,
 )
-from kvpool.utils.log import Log
+from kvpool.utils.log import RateLimitedLogger
 
 if TYPE_CHECKING:
-    from kvpool.server.server import Server
+    from kvpool.server.server import NodeServer
 
-log = Log(__name__)
+log = RateLimitedLogger(__name__)
 
 _CREDENTIALS = struct.Struct("iII")
 
@@ -48,17 +48,17 @@ def _connection_limit() -> int:
     return min(MAX_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
 
 
-class Connection(asyncio.Protocol):
-    def __init__(self, server: "Server") -> None:
+class ClientConnection(asyncio.Protocol):
+    def __init__(self, server: "NodeServer") -> None:
         self._server = server
         self._pool = server.pool
         self._input = bytearray()
         self._task: asyncio.Task[None] | None = None
         self._refused = False
         self._attaching = False
-        self._borrower: Borrower | None = None
+        self._borrower: LeaseHandle | None = None
         self._reserved_at: float | None = None
-        self.hello: Hello | None = None
+        self.hello: HelloMessage | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -89,7 +89,7 @@ class Connection(asyncio.Protocol):
         except Exception as error:
             self._refuse(error)
 
-    def tell(self, news: Op) -> None:
+    def tell(self, news: Opcode) -> None:
         if self.hello and self.hello.attach and not self._transport.is_closing():
             self._transport.write(frame(news))
 
@@ -111,7 +111,7 @@ class Connection(asyncio.Protocol):
             raise BadRequestError(
                 f"the client speaks protocol {version} and the server {VERSION}; upgrade the older one"
             )
-        limit = MAX_BODY_BYTES if self.hello and op != Op.HELLO else MAX_HELLO_BYTES
+        limit = MAX_BODY_BYTES if self.hello and op != Opcode.HELLO else MAX_HELLO_BYTES
         if length > limit:
             raise BadRequestError(f"a message of {length:,} bytes is over the limit of {limit:,}")
         if len(self._input) < HEADER.size + length:
@@ -123,36 +123,36 @@ class Connection(asyncio.Protocol):
 
     def _answer(self, op: int, body: bytes) -> Answer:
         if self._borrower:
-            if op not in (Op.COMMIT, Op.RELEASE):
-                raise BadRequestError("the connection's loan has not been given back")
-            self._give_back(commit=op == Op.COMMIT)
+            if op not in (Opcode.COMMIT, Opcode.RELEASE):
+                raise BadRequestError("the connection's lease has not been given back")
+            self._give_back(commit=op == Opcode.COMMIT)
             return b""
-        if self._server.stopping.is_set() and op not in (Op.STOP, Op.HELLO):
+        if self._server.stopping.is_set() and op not in (Opcode.STOP, Opcode.HELLO):
             raise StoreError("it is stopping")
-        if op == Op.HELLO:
+        if op == Opcode.HELLO:
             return self._greet(body)
         if self.hello is None:
             raise BadRequestError("the first request must be a hello")
         match op:
-            case Op.EXISTS:
+            case Opcode.EXISTS:
                 return self._pool.exists(self._keys(body), self.hello.lookup_wait)
-            case Op.RESERVE:
+            case Opcode.RESERVE:
                 keys = self._keys(body)
-                self._borrower, self._reserved_at = Borrower(), time.monotonic()
+                self._borrower, self._reserved_at = LeaseHandle(), time.monotonic()
                 return self._pool.reserve(keys, self._borrower)
-            case Op.ACQUIRE:
+            case Opcode.ACQUIRE:
                 keys = self._keys(body)
-                self._borrower = Borrower()
+                self._borrower = LeaseHandle()
                 return self._pool.acquire(keys, self._borrower, self.hello.wait)
-            case Op.REMOVE:
+            case Opcode.REMOVE:
                 return self._pool.remove(self._keys(body), self.hello.wait)
-            case Op.CLEAR if len(body) == NAMESPACE_BYTES:
+            case Opcode.CLEAR if len(body) == NAMESPACE_BYTES:
                 return self._pool.clear(body)
-            case Op.REMOVED if len(body) == CURSOR.size:
+            case Opcode.REMOVED if len(body) == CURSOR.size:
                 return self._pool.removed.since(CURSOR.unpack(body)[0])
-            case Op.STATUS:
+            case Opcode.STATUS:
                 return self._status()
-            case Op.STOP:
+            case Opcode.STOP:
                 if self._uid not in (0, os.geteuid()):
                     raise StoreError("only its own user may stop it")
                 self._server.stopping.set()
@@ -161,7 +161,7 @@ class Connection(asyncio.Protocol):
 
     def _greet(self, body: bytes) -> bytes:
         try:
-            self.hello = msgspec.msgpack.decode(body, type=Hello)
+            self.hello = msgspec.msgpack.decode(body, type=HelloMessage)
         except (msgspec.DecodeError, UnicodeError, RecursionError):
             raise BadRequestError("the hello is malformed") from None
         if len(self._server.connections) > (limit := _connection_limit()):
@@ -187,7 +187,7 @@ class Connection(asyncio.Protocol):
             self._pool.give_back(borrower, commit)
 
     def _send(self, body: bytes) -> None:
-        answer = frame(Op.OK, body)
+        answer = frame(Opcode.OK, body)
         if not self._attaching:
             return self._transport.write(answer)
         self._attaching = False
@@ -195,7 +195,7 @@ class Connection(asyncio.Protocol):
             sent = socket.send_fds(raw, [answer], [self._server.arena_fd])
         self._transport.write(answer[sent:])
         if self._server.warm:
-            self.tell(Op.WARM)
+            self.tell(Opcode.WARM)
 
     async def _send_later(self, answer: Coroutine[Any, Any, bytes]) -> None:
         try:
@@ -206,7 +206,7 @@ class Connection(asyncio.Protocol):
             self._task = None
 
     def _refuse(self, error: Exception) -> None:
-        """Answers with the reason and ignores the rest. Closing is left to a client that has a loan."""
+        """Answers with the reason and ignores the rest. Closing is left to a client that has a lease."""
         if isinstance(error, BadRequestError):
             self._server.bad_requests += 1
             log.fault("Refused a request of process %d: %s.", self.pid, error)
@@ -214,6 +214,6 @@ class Connection(asyncio.Protocol):
             log.fault("A request of process %d failed.", self.pid, exc_info=True)
         self._refused = True
         self._input = bytearray()
-        self._transport.write(frame(Op.ERROR, str(error).encode(errors="replace")))
+        self._transport.write(frame(Opcode.ERROR, str(error).encode(errors="replace")))
         if not self._borrower:
             self._transport.close()

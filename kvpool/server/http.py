@@ -20,7 +20,7 @@ from prometheus_client.registry import Collector
 from kvpool.errors import ConfigError
 
 if TYPE_CHECKING:
-    from kvpool.server.server import Server
+    from kvpool.server.server import NodeServer
 
 PREFIX = "kvpool_node_"
 _ANSWER_SECONDS = 3.0
@@ -84,7 +84,7 @@ class _Snapshot(Collector):
                 yield family
 
 
-def serve(host: str, port: int, server: "Server", loop: asyncio.AbstractEventLoop) -> None:
+def serve(host: str, port: int, server: "NodeServer", loop: asyncio.AbstractEventLoop) -> None:
     async def answer(path: str) -> tuple[HTTPStatus, bytes]:
         if not server.listening or server.stopping.is_set():
             return HTTPStatus.SERVICE_UNAVAILABLE, b"starting or stopping\n"

@@ -18,9 +18,9 @@ from kvpool.server import arena as memory
 from kvpool.server import endpoint, host_memory
 from kvpool.server.settings import LocalSettings, default_socket
 from kvpool.store import check_store
-from kvpool.utils.log import Log
+from kvpool.utils.log import RateLimitedLogger
 
-log = Log(__name__)
+log = RateLimitedLogger(__name__)
 
 START_SECONDS = 60.0
 LOG_FORMAT = "%(asctime)s %(levelname)s %(message)s"

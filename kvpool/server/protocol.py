@@ -1,7 +1,7 @@
 """What a client and the node server say to each other.
 
-A connection carries one request at a time, starting with `HELLO`, and at most one loan. The server takes a
-loan back when the client says so or closes the connection, and never otherwise.
+A connection carries one request at a time, starting with `HELLO`, and at most one lease. The server takes a
+lease back when the client says so or closes the connection, and never otherwise.
 
 Every frame states its version and the header never changes, so a later server can answer each client in the
 client's own version. Unknown fields in a structure are ignored: adding one needs no new version.
@@ -27,7 +27,7 @@ MAX_HELLO_BYTES = 4096
 MAX_CONNECTIONS = 2**14
 
 
-class Op(IntEnum):
+class Opcode(IntEnum):
     # Requests, with their body and that of the answer. Keys are joined, and offsets are native int64.
     HELLO = 1  # Hello -> Welcome
     EXISTS = 2  # keys -> a byte per key
@@ -52,7 +52,7 @@ _Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 _Word = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-z]{1,32}\Z")]
 
 
-class Hello(msgspec.Struct):
+class HelloMessage(msgspec.Struct):
     client: _Word
     """The same on all connections of one client."""
     role: _Word = "tool"
@@ -64,7 +64,7 @@ class Hello(msgspec.Struct):
     """And in an `ACQUIRE` or a `REMOVE`."""
 
 
-class Welcome(msgspec.Struct):
+class WelcomeMessage(msgspec.Struct):
     server: str
     """New at each start."""
     pid: int
@@ -76,5 +76,5 @@ class Welcome(msgspec.Struct):
     """Where the record of removed chunks ends."""
 
 
-def frame(op: Op, body: bytes = b"") -> bytes:
+def frame(op: Opcode, body: bytes = b"") -> bytes:
     return HEADER.pack(MAGIC, VERSION, op, len(body)) + body

@@ -21,14 +21,14 @@ from kvpool.config import Settings, format_size
 from kvpool.server import arena as memory
 from kvpool.server import endpoint
 from kvpool.server import http as metrics
-from kvpool.server.cache import Pool
-from kvpool.server.connection import Connection
-from kvpool.server.protocol import VERSION, Op, Welcome
+from kvpool.server.cache import TieredCache
+from kvpool.server.connection import ClientConnection
+from kvpool.server.protocol import VERSION, Opcode, WelcomeMessage
 from kvpool.server.settings import LocalSettings
 from kvpool.utils import memory as pages
-from kvpool.utils.log import Log
+from kvpool.utils.log import RateLimitedLogger
 
-log = Log(__name__)
+log = RateLimitedLogger(__name__)
 
 _TICK_SECONDS = 0.25
 _MAX_NAMESPACES_PER_CLIENT = 64
@@ -43,7 +43,7 @@ def run(
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
     async def main() -> NoReturn:
-        asked = await Server(settings, autostarted).serve(ready)
+        asked = await NodeServer(settings, autostarted).serve(ready)
         # Exit without closing any connection or waiting for a thread that is stuck in a tier. The lock goes
         # first, so that whoever sees a connection close can start the next server.
         logging.shutdown()
@@ -53,7 +53,7 @@ def run(
     asyncio.run(main())
 
 
-class Server:
+class NodeServer:
     def __init__(self, settings: Settings, autostarted: bool) -> None:
         self._settings = settings
         self._local: LocalSettings = settings.section("local")
@@ -65,8 +65,8 @@ class Server:
         self._started = time.monotonic()
         self._uses: dict[str, set[bytes]] = defaultdict(set)
         self.arena_fd, self._memory, self._huge_pages = memory.create(self._local)
-        self.pool = Pool(settings, self._memory)
-        self.connections: set[Connection] = set()
+        self.pool = TieredCache(settings, self._memory)
+        self.connections: set[ClientConnection] = set()
         self.stopping = asyncio.Event()
         self.listening = self.warm = False
         self.bad_requests = 0
@@ -81,7 +81,7 @@ class Server:
             metrics.serve(self._local.metrics_host, self._local.metrics_port, self, loop)
         await self.pool.open()
         listener = await loop.create_unix_server(
-            lambda: Connection(self), sock=endpoint.listen(self._local), backlog=4096
+            lambda: ClientConnection(self), sock=endpoint.listen(self._local), backlog=4096
         )
         log.info(
             "The node server (pid %d) serves %s of memory%s at %s.",
@@ -101,13 +101,13 @@ class Server:
                 self._local.socket.unlink()
         listener.close()
         for connection in self.connections:
-            connection.tell(Op.STOPPING)
+            connection.tell(Opcode.STOPPING)
         await self.pool.close(self._local.flush_timeout)
         return reachable
 
-    def welcome(self) -> Welcome:
+    def welcome(self) -> WelcomeMessage:
         capacity, tiers = self.pool.capacity, list(self._local.tiers)
-        return Welcome(self._id, os.getpid(), capacity, tiers, self._shown, self.pool.removed.cursor)
+        return WelcomeMessage(self._id, os.getpid(), capacity, tiers, self._shown, self.pool.removed.cursor)
 
     def note_use(self, client: str, namespace: bytes) -> None:
         if len(self._uses[client]) < _MAX_NAMESPACES_PER_CLIENT:
@@ -170,4 +170,4 @@ class Server:
     def _warmed(self) -> None:
         self.warm = True
         for connection in self.connections:
-            connection.tell(Op.WARM)
+            connection.tell(Opcode.WARM)

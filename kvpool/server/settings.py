@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from kvpool.config import Count, Name, Seconds, Section, Size
+from kvpool.config import Count, Name, Seconds, SettingsSection, Size
 from kvpool.config.values import spell, suggest
 from kvpool.keys import NAMESPACE_BYTES
 from kvpool.server.host_memory import memory_available
@@ -31,7 +31,7 @@ def _default_memory() -> int:
     return max(memory_available() // 8 // _MEMORY_STEP, 1) * _MEMORY_STEP
 
 
-class NamespaceRule(Section):
+class NamespaceRule(SettingsSection):
     """How the server's memory treats one namespace."""
 
     quota: Annotated[Size, Field(gt=0)] | None = Field(None, description="The most memory that it may use.")
@@ -39,7 +39,7 @@ class NamespaceRule(Section):
     pinned: bool = Field(False, description="Other namespaces never evict it, and `local.expiry` skips it.")
 
 
-class LocalSettings(Section):
+class LocalSettings(SettingsSection):
     """The node server."""
 
     socket: Path = Field(

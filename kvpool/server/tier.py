@@ -1,7 +1,7 @@
 """One store below memory: its threads, and the writes that wait for it.
 
 The event loop owns this object. The store is called only from the tier's own threads, which touch nothing but
-the store and arena memory that the loop holds on loan for them. Lookups, fetches and writes have separate
+the store and arena memory that the loop holds leased for them. Lookups, fetches and writes have separate
 threads, so that none queues behind another kind.
 """
 
@@ -19,12 +19,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvpool.errors import ConfigError, StoreError
-from kvpool.keys import NAMESPACE_BYTES, Key, make_part, make_stem, size_of, split_keys
-from kvpool.store import MISSING, Client, Store, open_store
-from kvpool.utils.log import Log
+from kvpool.keys import NAMESPACE_BYTES, Key, make_chunk_key, make_shard_suffix, size_of, split_keys
+from kvpool.store import MISSING, Store, StoreContext, open_store
+from kvpool.utils.log import RateLimitedLogger
 from kvpool_native._index import Index
 
-log = Log(__name__)
+log = RateLimitedLogger(__name__)
 
 T = TypeVar("T")
 
@@ -36,11 +36,11 @@ _RETRY_SECONDS = 2.0
 _PATIENCE_SECONDS = 10.0
 _AUDIT_SECONDS = 5.0
 _MAX_AUDITED_OBJECTS = 2**16
-_PROBE = make_stem(bytes(NAMESPACE_BYTES), b"") + make_part(1)
+_PROBE = make_chunk_key(bytes(NAMESPACE_BYTES), b"") + make_shard_suffix(1)
 
 
-class Tier:
-    def __init__(self, name: str, client: Client, index: Index, memory: NDArray[np.uint8]) -> None:
+class LowerTier:
+    def __init__(self, name: str, client: StoreContext, index: Index, memory: NDArray[np.uint8]) -> None:
         self.name = name
         self.slow = False
         """Its last lookup came late or failed, so lookups with a hit in memory do not wait for it."""
@@ -124,13 +124,13 @@ class Tier:
         """Fills reserved memory, and says which objects came."""
 
         def read(store: Store) -> list[bool]:
-            loan = store.acquire(keys)
+            lease = store.acquire(keys)
             try:
-                for i in np.flatnonzero(loan.offsets >= 0):
-                    self._memory[offsets[i] : offsets[i] + size_of(keys[i])] = loan.view(int(i))
-                return [offset >= 0 for offset in loan.offsets.tolist()]
+                for i in np.flatnonzero(lease.offsets >= 0):
+                    self._memory[offsets[i] : offsets[i] + size_of(keys[i])] = lease.view(int(i))
+                return [offset >= 0 for offset in lease.offsets.tolist()]
             finally:
-                store.release(loan)
+                store.release(lease)
 
         try:
             came = await self._run(self._reader, read)
@@ -261,16 +261,16 @@ class Tier:
         places = {key: start for key, start in zip(keys, starts, strict=True) if start != MISSING}
 
         def write(store: Store) -> list[Key]:
-            loan = store.reserve(list(places))
+            lease = store.reserve(list(places))
             try:
-                for i in np.flatnonzero(loan.offsets >= 0):
-                    room, start = loan.view(int(i)), places[loan.keys[i]]
+                for i in np.flatnonzero(lease.offsets >= 0):
+                    room, start = lease.view(int(i)), places[lease.keys[i]]
                     room[:] = self._memory[start : start + len(room)]
             except BaseException:
-                store.release(loan)
+                store.release(lease)
                 raise
-            store.commit(loan)
-            return [loan.keys[i] for i in np.flatnonzero(loan.offsets == MISSING)]
+            store.commit(lease)
+            return [lease.keys[i] for i in np.flatnonzero(lease.offsets == MISSING)]
 
         try:
             refused = await self._run(self._writer, write) if places else []

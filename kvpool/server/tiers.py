@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from kvpool.keys import NAMESPACE, Key, size_of, split_keys
-from kvpool.server.tier import Tier
+from kvpool.server.tier import LowerTier
 from kvpool.store import Store
 from kvpool_native._index import Index
 
@@ -20,9 +20,9 @@ _OPEN_SECONDS = 20.0
 _MAX_PREFETCHES = 64
 
 
-class Below:
+class TierChain:
     def __init__(
-        self, tiers: list[Tier], index: Index, tier_wait: float, note_evictions: Callable[[], None]
+        self, tiers: list[LowerTier], index: Index, tier_wait: float, note_evictions: Callable[[], None]
     ) -> None:
         """`note_evictions` is called whenever a fetch has made room in memory."""
         self._tiers, self._index, self._tier_wait = tiers, index, tier_wait
@@ -63,7 +63,7 @@ class Below:
                 tier.counts["late"] += 1
         return {key: levels[key] for key in keys if key in levels}
 
-    async def _ask(self, tier: Tier, keys: list[Key]) -> bytes:
+    async def _ask(self, tier: LowerTier, keys: list[Key]) -> bytes:
         loop = asyncio.get_running_loop()
         started = loop.time()
         found = await tier.ask(lambda store: store.exists(keys))

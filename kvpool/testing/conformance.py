@@ -13,8 +13,8 @@ import pytest
 
 from kvpool.config import Settings
 from kvpool.errors import KVPoolError, UnsupportedError
-from kvpool.keys import NAMESPACE_BYTES, make_part
-from kvpool.store import MISSING, PRESENT, Client, Role, Store, open_store
+from kvpool.keys import NAMESPACE_BYTES, make_shard_suffix
+from kvpool.store import MISSING, PRESENT, Role, Store, StoreContext, open_store
 from kvpool.testing.objects import eventually, load, make_keys, payload_of, save
 
 Opener = Callable[..., Store]
@@ -33,7 +33,7 @@ class StoreConformance:
         with ExitStack() as stack:
 
             def connect(role: Role = Role.WORKER) -> Store:
-                store = open_store(Client(settings, role))
+                store = open_store(StoreContext(settings, role))
                 stack.callback(store.close)
                 eventually(lambda: store.exists(make_keys(1)))
                 return store
@@ -73,48 +73,52 @@ class StoreConformance:
         store.remove([])
 
     def test_every_part_of_a_key_tells_objects_apart(self, store: Store, namespace: bytes) -> None:
-        stem = namespace + b"\0\xff/*\r\n {}." * 2 + bytes(8)
-        key = stem + make_part(100)
-        others = [stem + make_part(100, **{field: 1}) for field in ("stage", "section", "shard")]
-        others += [stem + make_part(101), key[:31] + b"?" + key[32:], os.urandom(NAMESPACE_BYTES) + key[12:]]
+        chunk_key = namespace + b"\0\xff/*\r\n {}." * 2 + bytes(8)
+        key = chunk_key + make_shard_suffix(100)
+        others = [chunk_key + make_shard_suffix(100, **{field: 1}) for field in ("stage", "section", "shard")]
+        others += [
+            chunk_key + make_shard_suffix(101),
+            key[:31] + b"?" + key[32:],
+            os.urandom(NAMESPACE_BYTES) + key[12:],
+        ]
         save(store, [key])
         assert load(store, [key, *others]) == [True] + [False] * len(others)
 
     def test_room_is_lent_only_for_what_the_store_lacks(self, store: Store, namespace: bytes) -> None:
         keys = make_keys(4, 1000, namespace)
         save(store, keys[:2])
-        loan = store.reserve(keys)
-        assert loan.offsets[:2].tolist() == [PRESENT, PRESENT]
-        assert all(offset >= 0 and (loan.arena.address + offset) % 64 == 0 for offset in loan.offsets[2:])
-        store.release(loan)
+        lease = store.reserve(keys)
+        assert lease.offsets[:2].tolist() == [PRESENT, PRESENT]
+        assert all(offset >= 0 and (lease.arena.address + offset) % 64 == 0 for offset in lease.offsets[2:])
+        store.release(lease)
 
     def test_an_object_is_invisible_until_committed(self, store: Store, namespace: bytes) -> None:
         keys = make_keys(2, 1000, namespace)
-        loan = store.reserve(keys)
+        lease = store.reserve(keys)
         assert not any(store.exists(keys)) and not any(load(store, keys))
-        store.release(loan)
-        store.release(loan)
+        store.release(lease)
+        store.release(lease)
         assert not any(store.exists(keys))
         assert save(store, keys) == 2
 
-    def test_a_missing_object_leaves_the_loan_incomplete(self, store: Store, namespace: bytes) -> None:
+    def test_a_missing_object_leaves_the_lease_incomplete(self, store: Store, namespace: bytes) -> None:
         keys = make_keys(2, 1000, namespace)
         save(store, keys[:1])
-        loan = store.acquire(keys)
-        assert loan.offsets[1] == MISSING and not loan.complete
-        store.release(loan)
+        lease = store.acquire(keys)
+        assert lease.offsets[1] == MISSING and not lease.complete
+        store.release(lease)
 
     def test_lent_bytes_stay_as_they_are(self, store: Store, namespace: bytes) -> None:
         keys = make_keys(4, 2**18, namespace)
         save(store, keys)
-        loan = store.acquire(keys)
+        lease = store.acquire(keys)
         store.remove(keys)
         for _ in range(4):
             others = make_keys(4, 2**18, namespace)
             save(store, others)
             assert all(load(store, others))
-        assert all(loan.view(index).tobytes() == payload_of(key) for index, key in enumerate(keys))
-        store.release(loan)
+        assert all(lease.view(index).tobytes() == payload_of(key) for index, key in enumerate(keys))
+        store.release(lease)
 
     def test_a_removed_object_is_gone_and_can_be_saved_again(self, store: Store, namespace: bytes) -> None:
         keys = make_keys(3, 1000, namespace)
@@ -162,17 +166,17 @@ class StoreConformance:
             list(threads.map(work, range(6)))
         assert all(load(store, shared))
 
-    def test_loans_that_end_free_their_memory(self, store: Store, namespace: bytes) -> None:
+    def test_leases_that_end_free_their_memory(self, store: Store, namespace: bytes) -> None:
         keys = make_keys(4, min(store.loan_bytes, 2**24) // 4, namespace)
         for _ in range(20):
-            loan = store.reserve(keys)
-            assert loan.complete
-            store.release(loan)
+            lease = store.reserve(keys)
+            assert lease.complete
+            store.release(lease)
         save(store, keys)
         for _ in range(6):
-            loan = store.acquire(keys)
-            assert loan.complete
-            store.release(loan)
+            lease = store.acquire(keys)
+            assert lease.complete
+            store.release(lease)
 
     def test_it_describes_itself_and_closes_twice(self, store: Store) -> None:
         assert store.info().description and "\n" not in store.info().description

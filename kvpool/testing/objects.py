@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from kvpool.errors import StoreError
-from kvpool.keys import CHUNK_BYTES, NAMESPACE_BYTES, Key, make_part, make_stems, size_of
+from kvpool.keys import CHUNK_BYTES, NAMESPACE_BYTES, Key, make_chunk_keys, make_shard_suffix, size_of
 from kvpool.store import Store
 
 T = TypeVar("T")
@@ -17,8 +17,12 @@ T = TypeVar("T")
 def make_keys(count: int, size: int = 4096, namespace: bytes | None = None, shards: int = 1) -> list[Key]:
     """The keys of a new prompt of `count` chunks, by default in a new namespace."""
     chunks = [os.urandom(CHUNK_BYTES) for _ in range(count)]
-    stems = make_stems(namespace or os.urandom(NAMESPACE_BYTES), chunks)
-    return [stem + make_part(size, shard=shard) for stem in stems for shard in range(shards)]
+    chunk_keys = make_chunk_keys(namespace or os.urandom(NAMESPACE_BYTES), chunks)
+    return [
+        chunk_key + make_shard_suffix(size, shard=shard)
+        for chunk_key in chunk_keys
+        for shard in range(shards)
+    ]
 
 
 def payload_of(key: Key) -> bytes:
@@ -28,24 +32,24 @@ def payload_of(key: Key) -> bytes:
 
 def save(store: Store, keys: Sequence[Key]) -> int:
     """Writes the objects that the store lacks, and returns how many those were."""
-    loan = store.reserve(keys)
-    lent = np.flatnonzero(loan.offsets >= 0).tolist()
+    lease = store.reserve(keys)
+    lent = np.flatnonzero(lease.offsets >= 0).tolist()
     for index in lent:
-        loan.view(index)[:] = np.frombuffer(payload_of(keys[index]), np.uint8)
-    store.commit(loan)
+        lease.view(index)[:] = np.frombuffer(payload_of(keys[index]), np.uint8)
+    store.commit(lease)
     return len(lent)
 
 
 def load(store: Store, keys: Sequence[Key]) -> list[bool]:
     """Per key, whether the store delivered it. Fails the test if it delivered a wrong byte."""
-    loan = store.acquire(keys)
+    lease = store.acquire(keys)
     try:
-        found: list[bool] = (loan.offsets >= 0).tolist()
-        wrong = [i for i, key in enumerate(keys) if found[i] and loan.view(i).tobytes() != payload_of(key)]
+        found: list[bool] = (lease.offsets >= 0).tolist()
+        wrong = [i for i, key in enumerate(keys) if found[i] and lease.view(i).tobytes() != payload_of(key)]
         assert not wrong, f"The objects at {wrong} have wrong bytes."
         return found
     finally:
-        store.release(loan)
+        store.release(lease)
 
 
 def eventually(condition: Callable[[], T], timeout: float = 60) -> T:

@@ -15,7 +15,7 @@ from kvpool.config import Settings, format_size, load_settings
 from kvpool.connector import compat
 from kvpool.errors import ConfigError, KVPoolError
 from kvpool.store import Role
-from kvpool.tools.round_trip import TripError, device_trip, host_trip
+from kvpool.tools.round_trip import RoundTripError, device_trip, host_trip
 from kvpool.utils import plugins
 
 LEAST_LENT, MOST_LENT = 2**27, 2**30
@@ -33,7 +33,7 @@ REMEDIES = {
 
 
 @dataclass
-class Check:
+class DoctorCheck:
     name: str
     status: Literal["ok", "warning", "failed"]
     detail: str
@@ -43,17 +43,17 @@ class Check:
 
 def run_checks(
     file: Path | None, device: str | None, working: Callable[[str], AbstractContextManager[None]]
-) -> Iterator[Check]:
+) -> Iterator[DoctorCheck]:
     """Yields each check as it ends. `working(text)` surrounds each slow one, to show progress."""
     yield _versions()
     try:
         with _warnings() as warnings:
             settings = load_settings(file)
     except ConfigError as error:
-        yield Check("settings", "failed", str(error), MEND_SETTINGS)
+        yield DoctorCheck("settings", "failed", str(error), MEND_SETTINGS)
         return
-    yield Check("settings", "ok", f"backend {settings.backend} ({settings.why_backend})")
-    yield from (Check("settings", "warning", warning) for warning in warnings)
+    yield DoctorCheck("settings", "ok", f"backend {settings.backend} ({settings.why_backend})")
+    yield from (DoctorCheck("settings", "warning", warning) for warning in warnings)
     with working("Checking the device"):
         check, device = _device(device)
     yield check
@@ -63,25 +63,25 @@ def run_checks(
         yield from checks
 
 
-def _versions() -> Check:
+def _versions() -> DoctorCheck:
     found = {"Python": platform.python_version()}
     for name in ("kvpool", "vllm", "vllm-ascend", "torch", "torch_npu"):
         with suppress(PackageNotFoundError):
             found[name] = version(name)
     detail = ", ".join(f"{name} {number}" for name, number in found.items())
     if "vllm" not in found:
-        return Check(
+        return DoctorCheck(
             "versions", "warning", detail, "vLLM is not installed here. Only a node server needs none."
         )
     support = compat.support_of(found["vllm"])
-    if support is compat.Support.TOO_OLD:
-        return Check("versions", "failed", detail, f"Upgrade to vLLM {compat.RANGE}.")
-    if support is compat.Support.UNTESTED:
-        return Check("versions", "warning", detail, f"kvpool is tested with vLLM {compat.RANGE}.")
-    return Check("versions", "ok", detail)
+    if support is compat.ReleaseSupport.TOO_OLD:
+        return DoctorCheck("versions", "failed", detail, f"Upgrade to vLLM {compat.RANGE}.")
+    if support is compat.ReleaseSupport.UNTESTED:
+        return DoctorCheck("versions", "warning", detail, f"kvpool is tested with vLLM {compat.RANGE}.")
+    return DoctorCheck("versions", "ok", detail)
 
 
-def _device(name: str | None) -> tuple[Check, str | None]:
+def _device(name: str | None) -> tuple[DoctorCheck, str | None]:
     try:
         import torch
 
@@ -93,29 +93,29 @@ def _device(name: str | None) -> tuple[Check, str | None]:
         device = torch.zeros(1, device=name).device
     except ImportError as error:
         remedy = "A node server needs no torch. To check a device, run this where the engine runs."
-        return Check("device", "failed" if name else "warning", str(error), remedy), None
+        return DoctorCheck("device", "failed" if name else "warning", str(error), remedy), None
     except Exception as error:
         remedy = "Check the driver and which devices this process may see, or pass --device cpu."
-        return Check("device", "failed", f"{name}: {str(error).partition(chr(10))[0]}", remedy), None
+        return DoctorCheck("device", "failed", f"{name}: {str(error).partition(chr(10))[0]}", remedy), None
     locked = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     detail = f"{device}; locked memory: {'no limit' if locked < 0 else format_size(locked)}"
     if device.type not in plugins.installed("devices"):
         remedy = "It has no plug-in, so copies are plain and slow."
-        return Check("device", "warning", detail, remedy), str(device)
+        return DoctorCheck("device", "warning", detail, remedy), str(device)
     if device.type != "cpu" and locked >= 0:
         remedy = "RDMA and pinned copies may need more: set `ulimit -l unlimited`, or grant IPC_LOCK."
-        return Check("device", "warning", detail, remedy), str(device)
-    return Check("device", "ok", detail), str(device)
+        return DoctorCheck("device", "warning", detail, remedy), str(device)
+    return DoctorCheck("device", "ok", detail), str(device)
 
 
-def _store(settings: Settings, name: str, device: str | None) -> list[Check]:
+def _store(settings: Settings, name: str, device: str | None) -> list[DoctorCheck]:
     """Without a device, the bytes come from host memory, as they do when the node server calls a tier."""
     given = {**settings.given, "backend": name}
     with _warnings() as warnings:
         try:
             try:
                 return _trip(given, device, Role.TOOL)
-            except TripError:
+            except RoundTripError:
                 if not (lent := getattr(settings.section(name), "global_segment_size", 0)):
                     raise
             # Where the engines lend a cluster its memory, it has none before the first one starts.
@@ -123,30 +123,32 @@ def _store(settings: Settings, name: str, device: str | None) -> list[Check]:
             checks = _trip(given | {name: {**(given.get(name) or {}), **small}}, device, Role.WORKER)
             remedy = "That is normal while no engine runs. If one does, check that it can be reached."
             detail = "The round trip worked only once this check lent memory itself."
-            return [*checks, Check(name, "warning", detail, remedy)]
+            return [*checks, DoctorCheck(name, "warning", detail, remedy)]
         except ConfigError as error:
-            return [Check("settings", "failed", str(error), MEND_SETTINGS)]
+            return [DoctorCheck("settings", "failed", str(error), MEND_SETTINGS)]
         except Exception as error:
             cause = str(error) if isinstance(error, KVPoolError) else f"{type(error).__name__}: {error}"
-            if isinstance(error, TripError):
+            if isinstance(error, RoundTripError):
                 cause = " ".join([cause, *warnings])
-            return [Check(name, "failed", cause, REMEDIES.get(name, "Check its section of the settings."))]
+            return [
+                DoctorCheck(name, "failed", cause, REMEDIES.get(name, "Check its section of the settings."))
+            ]
 
 
-def _trip(given: dict[str, Any], device: str | None, role: Role) -> list[Check]:
+def _trip(given: dict[str, Any], device: str | None, role: Role) -> list[DoctorCheck]:
     name, started = given["backend"], time.monotonic()
     with device_trip(given, device, role) if device else host_trip(given, role) as trip:
         speeds = trip.speeds()
         info, status = trip.store.info(), trip.store.status()
     shown = ", ".join(f"{direction} {format_size(speed)}/s" for direction, speed in speeds.items())
-    checks = [Check(name, "ok", f"{info.description}; {shown}", bytes_per_second=speeds)]
+    checks = [DoctorCheck(name, "ok", f"{info.description}; {shown}", bytes_per_second=speeds)]
     if status.get("autostarted") and status["uptime"] <= time.monotonic() - started:
         checks[0].remedy = "This check has started the node server. `kvpool stop` ends it."
-    checks += [Check(name, "warning", warning) for warning in info.warnings]
+    checks += [DoctorCheck(name, "warning", warning) for warning in info.warnings]
     for tier, state in status.get("tiers", {}).items():
         if not state.get("healthy", True):
             detail = f"The node server finds its tier {tier} slow or down. Its log has the cause."
-            checks.append(Check(tier, "warning", detail, REMEDIES.get(tier, "")))
+            checks.append(DoctorCheck(tier, "warning", detail, REMEDIES.get(tier, "")))
     return checks
 
 

@@ -11,21 +11,21 @@ import numpy as np
 
 from kvpool.config import Settings
 from kvpool.errors import StoreError
-from kvpool.keys import CHUNK_BYTES, NAMESPACE_BYTES, make_part, make_stems
+from kvpool.keys import CHUNK_BYTES, NAMESPACE_BYTES, make_chunk_keys, make_shard_suffix
 from kvpool.namespace.registry import KEYS
-from kvpool.store import Client, Role, Store, open_store
+from kvpool.store import Role, Store, StoreContext, open_store
 
 TRIP_BYTES = 2**25
 LAYERS, HEADS, HEAD_BYTES, BLOCK_TOKENS = 8, 2, 512, 64
 OBJECT_BYTES = LAYERS * HEAD_BYTES * BLOCK_TOKENS
 
 
-class TripError(StoreError):
+class RoundTripError(StoreError):
     """The store answers, but the bytes did not move. What was logged meanwhile may have the cause."""
 
 
 @dataclass(frozen=True)
-class Trip:
+class RoundTrip:
     store: Store
     sent: Any
     received: Any
@@ -44,7 +44,7 @@ class Trip:
                 for direction, move in (("save", self.save), ("load", self.load)):
                     started = time.perf_counter()
                     if not move():
-                        raise TripError(f"The {direction} did not move all of its bytes.")
+                        raise RoundTripError(f"The {direction} did not move all of its bytes.")
                     speed = round(self.sent.nbytes / (time.perf_counter() - started))
                     best[direction] = max(best[direction], speed)
             finally:
@@ -56,7 +56,7 @@ class Trip:
 
 
 @contextmanager
-def device_trip(given: Mapping[str, Any], device: str, role: Role) -> Iterator[Trip]:
+def device_trip(given: Mapping[str, Any], device: str, role: Role) -> Iterator[RoundTrip]:
     """From paged tensors and back, through the same threads and copies as an engine's KV."""
     import torch
 
@@ -69,7 +69,7 @@ def device_trip(given: Mapping[str, Any], device: str, role: Role) -> Iterator[T
         cache = torch.randint(256, shape, dtype=torch.uint8).to(device)
         pool.register(list(cache), model=secrets.token_hex(8))
         tokens = range(count * BLOCK_TOKENS)
-        yield Trip(
+        yield RoundTrip(
             pool.store,
             cache[:, :count],
             cache[:, count:],
@@ -80,32 +80,32 @@ def device_trip(given: Mapping[str, Any], device: str, role: Role) -> Iterator[T
 
 
 @contextmanager
-def host_trip(given: Mapping[str, Any], role: Role) -> Iterator[Trip]:
+def host_trip(given: Mapping[str, Any], role: Role) -> Iterator[RoundTrip]:
     """From host memory and back. It needs no torch."""
-    with closing(open_store(Client(Settings.of(given), role))) as store:
+    with closing(open_store(StoreContext(Settings.of(given), role))) as store:
         count, step = _fitting(store, OBJECT_BYTES), max(store.batch_bytes // OBJECT_BYTES, 1)
         chunks = [secrets.token_bytes(CHUNK_BYTES) for _ in range(count)]
-        stems = make_stems(secrets.token_bytes(NAMESPACE_BYTES), chunks)
-        keys = [stem + make_part(OBJECT_BYTES) for stem in stems]
+        chunk_keys = make_chunk_keys(secrets.token_bytes(NAMESPACE_BYTES), chunks)
+        keys = [chunk_key + make_shard_suffix(OBJECT_BYTES) for chunk_key in chunk_keys]
         sent, received = np.random.default_rng().integers(256, size=(2, count, OBJECT_BYTES), dtype=np.uint8)
 
         def move(start: int, saving: bool) -> bool:
-            loan = (store.reserve if saving else store.acquire)(keys[start : start + step])
+            lease = (store.reserve if saving else store.acquire)(keys[start : start + step])
             try:
-                if (loan.offsets < 0).any():
+                if (lease.offsets < 0).any():
                     return False
-                for index in range(len(loan.keys)):
-                    lent = loan.view(index)
+                for index in range(len(lease.keys)):
+                    lent = lease.view(index)
                     np.copyto(*((lent, sent[start + index]) if saving else (received[start + index], lent)))
                 if saving:
-                    store.commit(loan)
+                    store.commit(lease)
                 return True
             except StoreError as error:
-                raise TripError(str(error)) from error
+                raise RoundTripError(str(error)) from error
             finally:
-                store.release(loan)
+                store.release(lease)
 
-        yield Trip(
+        yield RoundTrip(
             store,
             sent,
             received,

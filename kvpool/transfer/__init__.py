@@ -1,7 +1,7 @@
 """The worker's side of every transfer: jobs in, exactly one report per job out. It knows nothing of vLLM."""
 
-from kvpool.transfer.jobs import Chunks, Hold, Load, Report, Save
-from kvpool.transfer.split import Share
-from kvpool.transfer.worker import Transfers
+from kvpool.transfer.jobs import ChunkBlocks, JobResult, LoadJob, PrefetchJob, SaveJob
+from kvpool.transfer.split import SectionShare
+from kvpool.transfer.worker import TransferWorker
 
-__all__ = ["Chunks", "Hold", "Load", "Report", "Save", "Share", "Transfers"]
+__all__ = ["ChunkBlocks", "JobResult", "LoadJob", "PrefetchJob", "SaveJob", "SectionShare", "TransferWorker"]

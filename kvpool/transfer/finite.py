@@ -50,7 +50,7 @@ class FiniteCheck:
     ranges: Sequence[FloatRange]
 
     def bad_chunks(self, arena: Arena, offsets: NDArray[np.int64]) -> list[int]:
-        """Returns the numbers of the chunks that hold a NaN or an infinity. `offsets` are as in a loan."""
+        """Returns the numbers of the chunks that hold a NaN or an infinity. `offsets` are as in a lease."""
         found = find_non_finite(arena.memory, offsets.ravel(), self._spans)
         return sorted({index // self.section.shards for index in found})
 

@@ -9,46 +9,46 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from kvpool.keys import Stem
+from kvpool.keys import ChunkKey
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Chunks:
+class ChunkBlocks:
     """Distinct chunks of one cache group, and where they lie in the cache."""
 
-    stems: Sequence[Stem]
+    chunk_keys: Sequence[ChunkKey]
     blocks: NDArray[np.int64]
     """`[chunks, blocks_per_object]` block ids. In a load, `SKIP` marks a block that must not be written."""
 
 
 @dataclass(frozen=True, slots=True)
-class Save:
+class SaveJob:
     """Store those of these chunks, by cache group, that the store lacks."""
 
     id: int
-    chunks: Mapping[int, Chunks]
+    chunks: Mapping[int, ChunkBlocks]
 
 
 @dataclass(frozen=True, slots=True)
-class Hold:
+class PrefetchJob:
     """Keep the verified bytes of these chunks in host memory, until a load uses them or they are released."""
 
     id: int
-    stems: Mapping[int, Sequence[Stem]]
+    chunk_keys: Mapping[int, Sequence[ChunkKey]]
 
 
 @dataclass(frozen=True, slots=True)
-class Load:
+class LoadJob:
     """Fill blocks from the store. A load of no chunks fails."""
 
     id: int
-    chunks: Mapping[int, Chunks]
+    chunks: Mapping[int, ChunkBlocks]
     hold: int | None = None
     """The hold, of exactly these chunks, to take the bytes from. The load releases it."""
 
 
 @dataclass(frozen=True, slots=True)
-class Report:
+class JobResult:
     """One rank has ended one job, and will not touch its blocks again."""
 
     job: int
@@ -56,5 +56,5 @@ class Report:
     seconds: float = 0.0
     reason: str = ""
     """Why the job was cancelled, where that is not the store's doing."""
-    not_finite: frozenset[Stem] = frozenset()
+    not_finite: frozenset[ChunkKey] = frozenset()
     """The chunks that a save left out, because they hold a NaN or an infinity."""

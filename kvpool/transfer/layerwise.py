@@ -14,11 +14,13 @@ import numpy as np
 from kvpool.device import Copy, Device
 from kvpool.errors import KVPoolError
 from kvpool.layout import Section
-from kvpool.transfer.progress import Run
+from kvpool.transfer.progress import JobProgress
 
 
 class LayerwiseLoad:
-    def __init__(self, device: Device, copies: Sequence[Copy], order: Sequence[str], run: Run) -> None:
+    def __init__(
+        self, device: Device, copies: Sequence[Copy], order: Sequence[str], run: JobProgress
+    ) -> None:
         """`order` names every layer, in the order in which the model will need them."""
         self._device, self._run = device, run
         self._fence = device.fence()

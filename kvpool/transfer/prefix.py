@@ -6,15 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from kvpool.keys import Part, Stem
+from kvpool.keys import ChunkKey, ShardSuffix
 from kvpool.store import Store
 
 
 @dataclass(frozen=True)
-class Need:
+class GroupRequirement:
     """What one cache group needs before a prompt can resume at a chunk boundary."""
 
-    parts: Sequence[Part]
+    parts: Sequence[ShardSuffix]
     """The objects of one chunk, over all ranks."""
     window: int | None = None
     """How many chunks before the boundary; None for all of them."""
@@ -25,10 +25,10 @@ class Need:
 
 
 @dataclass(frozen=True)
-class Found:
+class LookupResult:
     """What a lookup saw of consecutive chunks, from chunk `first` of a prompt."""
 
-    needs: Mapping[int, Need]
+    needs: Mapping[int, GroupRequirement]
     first: int
     tiers: Mapping[int, NDArray[np.uint8]]
     """By group and chunk: 0 if any of its objects is absent, else the farthest tier of one, plus 1."""
@@ -60,17 +60,21 @@ class Found:
 
 
 def look_up(
-    store: Store, needs: Mapping[int, Need], first: int, stems: Sequence[Stem], head: Sequence[Stem]
-) -> Found:
+    store: Store,
+    needs: Mapping[int, GroupRequirement],
+    first: int,
+    chunk_keys: Sequence[ChunkKey],
+    head: Sequence[ChunkKey],
+) -> LookupResult:
     """One call to the store, for the chunks from `first` on and for `head`, a sample of those before."""
     parts = [part for need in needs.values() for part in need.parts]
     whole = [part for need in needs.values() if need.window is None for part in need.parts]
-    probes = [stem + part for stem in head for part in whole]
-    keys = probes + [stem + part for stem in stems for part in parts]
+    probes = [chunk_key + part for chunk_key in head for part in whole]
+    keys = probes + [chunk_key + part for chunk_key in chunk_keys for part in parts]
     answer = np.frombuffer(store.exists(keys) if keys else b"", np.uint8)
-    table, tiers, column = answer[len(probes) :].reshape(len(stems), len(parts)), {}, 0
+    table, tiers, column = answer[len(probes) :].reshape(len(chunk_keys), len(parts)), {}, 0
     for group, need in needs.items():
         own = table[:, column : column + len(need.parts)]
         tiers[group] = np.where(own.all(axis=1), own.max(axis=1), 0).astype(np.uint8)
         column += len(need.parts)
-    return Found(needs, first, tiers, bool(answer[: len(probes)].all()), store.tiers)
+    return LookupResult(needs, first, tiers, bool(answer[: len(probes)].all()), store.tiers)

@@ -10,25 +10,25 @@ from contextlib import contextmanager
 from functools import partial
 
 from kvpool.errors import StoreError
-from kvpool.keys import Stem
-from kvpool.transfer.jobs import Report
-from kvpool.utils.log import Log
-from kvpool.utils.threads import Lane, Task
+from kvpool.keys import ChunkKey
+from kvpool.transfer.jobs import JobResult
+from kvpool.utils.log import RateLimitedLogger
+from kvpool.utils.threads import PriorityThreadPool, Task
 
-log = Log(__name__)
+log = RateLimitedLogger(__name__)
 
 
-class Run:
+class JobProgress:
     """It starts with one step open, for whoever plans the others."""
 
     def __init__(
-        self, job: int, timeout: float, on_end: Callable[[Report], None], is_save: bool = False
+        self, job: int, timeout: float, on_end: Callable[[JobResult], None], is_save: bool = False
     ) -> None:
         """A save has no deadline until `start_clock`: the model may take any time to compute its bytes."""
         self.job = job
         self.ok = True
         self.reason = ""
-        self.not_finite: set[Stem] = set()
+        self.not_finite: set[ChunkKey] = set()
         self._started = None if is_save else time.monotonic()
         self._timeout = timeout
         self._on_end = [on_end]
@@ -43,7 +43,7 @@ class Run:
     def start_clock(self) -> None:
         self._started = time.monotonic()
 
-    def before_report(self, callback: Callable[[Report], None]) -> None:
+    def before_report(self, callback: Callable[[JobResult], None]) -> None:
         self._on_end.insert(0, callback)
 
     def cancel(self, reason: str = "") -> None:
@@ -59,7 +59,7 @@ class Run:
             self._open -= 1
             if self._open:
                 return
-        report = Report(self.job, self.ok, self.seconds, self.reason, frozenset(self.not_finite))
+        report = JobResult(self.job, self.ok, self.seconds, self.reason, frozenset(self.not_finite))
         callbacks, self._on_end = self._on_end, []
         for callback in callbacks:
             with self.guard():
@@ -89,7 +89,7 @@ class Run:
         self.attempt(task)
         self.end_step()
 
-    def spread(self, lane: Lane, tasks: Sequence[Task], order: int) -> None:
+    def spread(self, lane: PriorityThreadPool, tasks: Sequence[Task], order: int) -> None:
         """Runs each task as a step of its own, on the lane's threads."""
         self.open_steps(len(tasks))
         for task in tasks:

@@ -1,6 +1,6 @@
 """Holds: bytes fetched and verified ahead of a load that must not fail.
 
-Receiving threads add loans, and any thread may release. The lock guards the loans and the released flag.
+Receiving threads add leases, and any thread may release. The lock guards the leases and the released flag.
 """
 
 import threading
@@ -8,39 +8,39 @@ from collections.abc import Sequence
 
 from kvpool.errors import StoreError
 from kvpool.keys import Key
-from kvpool.store import Loan, Store
-from kvpool.transfer.progress import Run
+from kvpool.store import Lease, Store
+from kvpool.transfer.progress import JobProgress
 
 
-def acquire_all(store: Store, keys: Sequence[Key]) -> Loan:
-    loan = store.acquire(keys)
-    if not loan.complete:
-        store.release(loan)
+def acquire_all(store: Store, keys: Sequence[Key]) -> Lease:
+    lease = store.acquire(keys)
+    if not lease.complete:
+        store.release(lease)
         raise StoreError("an object was evicted or found damaged after its lookup")
-    return loan
+    return lease
 
 
-class Holding:
-    """Loans, numbered by the caller, that stay until `release`. If its run fails, it releases itself."""
+class PrefetchedData:
+    """Leases, numbered by the caller, that stay until `release`. If its run fails, it releases itself."""
 
-    def __init__(self, store: Store, run: Run) -> None:
+    def __init__(self, store: Store, run: JobProgress) -> None:
         self._store, self._run = store, run
-        self.loans: dict[int, Loan] = {}
+        self.leases: dict[int, Lease] = {}
         self._released = False
         self._lock = threading.Lock()
         run.before_report(lambda report: None if report.ok else self.release())
 
-    def keep(self, number: int, loan: Loan) -> None:
+    def keep(self, number: int, lease: Lease) -> None:
         with self._lock:
             if not self._released:
-                self.loans[number] = loan
+                self.leases[number] = lease
                 return
-        self._store.release(loan)
+        self._store.release(lease)
 
     def release(self) -> None:
         self._run.cancel()
         with self._lock:
             self._released = True
-            loans, self.loans = self.loans, {}
-        for loan in loans.values():
-            self._store.release(loan)
+            leases, self.leases = self.leases, {}
+        for lease in leases.values():
+            self._store.release(lease)

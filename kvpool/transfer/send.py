@@ -15,35 +15,42 @@ from functools import partial
 
 from kvpool.device import ScanRequest
 from kvpool.errors import StoreError
-from kvpool.store import DirectStore, Loan
-from kvpool.transfer.jobs import Save
-from kvpool.transfer.progress import Run
-from kvpool.transfer.split import Batch, Rank, Share, stems_of
-from kvpool.utils.threads import Lane
+from kvpool.store import DirectStore, Lease
+from kvpool.transfer.jobs import SaveJob
+from kvpool.transfer.progress import JobProgress
+from kvpool.transfer.split import KeyBatch, Rank, SectionShare, chunk_keys_of
+from kvpool.utils.threads import PriorityThreadPool
 
 
 @dataclass(eq=False)
-class _Writing:
-    batch: Batch
-    loan: Loan | None = None
+class _BatchWrite:
+    batch: KeyBatch
+    lease: Lease | None = None
     layers_copied: int = 0
     scan: ScanRequest | None = None
     ended: bool = False
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
-class Saving:
-    def __init__(self, rank: Rank, lane: Lane, fence_lane: Lane, job: Save, run: Run) -> None:
+class SaveOperation:
+    def __init__(
+        self,
+        rank: Rank,
+        lane: PriorityThreadPool,
+        fence_lane: PriorityThreadPool,
+        job: SaveJob,
+        run: JobProgress,
+    ) -> None:
         self._rank, self._lane, self._fence_lane, self._job, self._run = rank, lane, fence_lane, job, run
-        self._writings: list[_Writing] | None = None
-        self._early: dict[Share, _Writing] = {}
-        self._computed: dict[Share, int] = {}
+        self._writings: list[_BatchWrite] | None = None
+        self._early: dict[SectionShare, _BatchWrite] = {}
+        self._computed: dict[SectionShare, int] = {}
 
-    def layer_computed(self, share: Share, layer: int) -> None:
+    def layer_computed(self, share: SectionShare, layer: int) -> None:
         """Starts to copy this layer, if every layer before it in the section has been announced."""
         with self._run.guard():
             if self._writings is None:
-                # A batch keeps its loan for the whole step, so only each section's first one starts early.
+                # A batch keeps its lease for the whole step, so only each section's first one starts early.
                 self._writings = self._plan(self._rank.store.loan_bytes // (2 * len(self._rank.shares)))
                 self._early = {writing.batch.share: writing for writing in reversed(self._writings)}
             if share in self._early and self._computed.get(share, 0) == layer:
@@ -66,9 +73,10 @@ class Saving:
         self._run.cancel(reason)
         self._lane.submit(partial(self._finish, None), self._job.id)
 
-    def _plan(self, limit: int) -> list[_Writing]:
+    def _plan(self, limit: int) -> list[_BatchWrite]:
         return [
-            _Writing(batch) for batch in self._rank.to_save(stems_of(self._job.chunks), self._job.id, limit)
+            _BatchWrite(batch)
+            for batch in self._rank.to_save(chunk_keys_of(self._job.chunks), self._job.id, limit)
         ]
 
     def _start_after(self, fence: object) -> None:
@@ -82,35 +90,35 @@ class Saving:
             self._submit_commits(self._writings or self._plan(self._rank.store.batch_bytes), fence)
         self._run.end_step()
 
-    def _submit_commits(self, writings: Sequence[_Writing], fence: object) -> None:
+    def _submit_commits(self, writings: Sequence[_BatchWrite], fence: object) -> None:
         self._run.open_steps(len(writings))
         for writing in writings:
             self._lane.submit(partial(self._commit, writing, fence), self._job.id)
 
-    def _advance(self, writing: _Writing, layers: int, fence: object) -> None:
+    def _advance(self, writing: _BatchWrite, layers: int, fence: object) -> None:
         with writing.lock:
             if not writing.ended:
                 self._run.attempt(partial(self._copy, writing, layers, fence))
 
-    def _commit(self, writing: _Writing, fence: object) -> None:
+    def _commit(self, writing: _BatchWrite, fence: object) -> None:
         with writing.lock, self._run.guard():
             writing.ended = True
             self._run.attempt(partial(self._write, writing, fence))
-            if writing.loan:
-                self._rank.store.release(writing.loan)
+            if writing.lease:
+                self._rank.store.release(writing.lease)
         self._run.end_step()
 
-    def _copy(self, writing: _Writing, layers: int, fence: object) -> Loan:
-        loan = writing.loan = writing.loan or self._rank.store.reserve(writing.batch.keys())
-        if layers > writing.layers_copied and (loan.offsets >= 0).any():
-            copy = writing.batch.copy(self._job.chunks, loan, range(writing.layers_copied, layers))
+    def _copy(self, writing: _BatchWrite, layers: int, fence: object) -> Lease:
+        lease = writing.lease = writing.lease or self._rank.store.reserve(writing.batch.keys())
+        if layers > writing.layers_copied and (lease.offsets >= 0).any():
+            copy = writing.batch.copy(self._job.chunks, lease, range(writing.layers_copied, layers))
             if (check := writing.batch.share.check) and len(copy.layers) == len(copy.section.layers):
                 writing.scan = check.request()
             self._rank.device.gather(replace(copy, scan=writing.scan), fence)
             writing.layers_copied = layers
-        return loan
+        return lease
 
-    def _write(self, writing: _Writing, fence: object) -> None:
+    def _write(self, writing: _BatchWrite, fence: object) -> None:
         rank, batch = self._rank, writing.batch
         store, section = rank.store, batch.share.section
         if isinstance(store, DirectStore):
@@ -119,18 +127,18 @@ class Saving:
                 return self._write_without(batch, bad, fence)
             written, complete = store.put_pages(batch.keys(), *section.pieces(blocks)), True
         else:
-            loan = self._copy(writing, len(section.layers), fence)
+            lease = self._copy(writing, len(section.layers), fence)
             seen = writing.scan.bad_chunks if writing.scan else None
-            if bad := rank.not_finite(batch, loan) if seen is None else seen:
-                store.release(loan)
+            if bad := rank.not_finite(batch, lease) if seen is None else seen:
+                store.release(lease)
                 return self._write_without(batch, bad, fence)
-            written, complete = int((loan.offsets >= 0).sum()), loan.complete
-            store.commit(loan)
+            written, complete = int((lease.offsets >= 0).sum()), lease.complete
+            store.commit(lease)
         rank.stats.count("bytes", written * section.object_bytes, "save")
         if not complete:
             raise StoreError("the store has no room for a save")
 
-    def _write_without(self, batch: Batch, bad: Sequence[int], fence: object) -> None:
+    def _write_without(self, batch: KeyBatch, bad: Sequence[int], fence: object) -> None:
         """Writes the batch's other chunks anew, since a store commits a reservation whole or not at all."""
-        self._run.not_finite.update(batch.stems_at(bad))
-        self._submit_commits([_Writing(rest) for rest in batch.without(bad)], fence)
+        self._run.not_finite.update(batch.chunk_keys_at(bad))
+        self._submit_commits([_BatchWrite(rest) for rest in batch.without(bad)], fence)

@@ -7,7 +7,7 @@ import time
 REPEAT_SECONDS = 30.0
 
 
-class Log(logging.LoggerAdapter[logging.Logger]):
+class RateLimitedLogger(logging.LoggerAdapter[logging.Logger]):
     def __init__(self, name: str) -> None:
         # vLLM configures only its own logger tree, so inside an engine ours hangs from it.
         super().__init__(logging.getLogger(f"vllm.{name}" if "vllm" in sys.modules else name))

@@ -5,7 +5,7 @@ from collections import defaultdict
 from typing import Any
 
 
-class Stats:
+class StatsRecorder:
     """A thread-safe record of metrics, each with a name and at most one label value.
 
     Its data is plain, so that it can travel from a worker to the engine's front end.

@@ -5,7 +5,7 @@ from safetensors.numpy import save_file
 from vllm.engine.arg_utils import EngineArgs
 
 from kvpool.config import Settings
-from kvpool.connector.cache_groups import Geometry, Group
+from kvpool.connector.cache_groups import CacheGroups, StoredGroup
 from kvpool.connector.identity.namespace import engine_namespace
 
 CONFIG = {
@@ -30,7 +30,7 @@ def config_of(model, **arguments):
 
 
 def namespace(model, settings=None, block=16, chunk=64, **arguments):
-    geometry = Geometry(chunk, block, 0, {0: Group(block, chunk // block, None, False)})
+    geometry = CacheGroups(chunk, block, 0, {0: StoredGroup(block, chunk // block, None, False)})
     return engine_namespace(config_of(model, **arguments), Settings.of(settings or {}), geometry)
 
 
@@ -44,5 +44,5 @@ def differences(one, other):
 
 def loaded(config, **settings):
     return engine_namespace(
-        config, Settings.of(settings), Geometry(64, 16, 0, {0: Group(16, 4, None, False)})
+        config, Settings.of(settings), CacheGroups(64, 16, 0, {0: StoredGroup(16, 4, None, False)})
     )

@@ -8,7 +8,7 @@ import pytest
 import torch
 from vllm.v1.request import RequestStatus
 
-from kvpool.backend import Backend, Read
+from kvpool.backend import Backend, GetResult
 from kvpool.connector import KVPoolConnector
 from kvpool.connector.worker.register import translate
 from kvpool.errors import KVPoolError
@@ -60,7 +60,7 @@ def test_an_object_lost_after_its_lookup_on_one_rank_costs_that_request_one_reco
 def test_an_object_that_can_never_be_read_is_offered_once(world):
     engine = world.engine(Setup(), BY_BLOCK)
     engine.warm(TOKENS)
-    with mock.patch("tests.simulation.store.SimulatedBackend.get", return_value=[Read.ABSENT] * 12):
+    with mock.patch("tests.simulation.store.SimulatedBackend.get", return_value=[GetResult.ABSENT] * 12):
         engine.generate(TOKENS)
     assert engine.loads_ended == engine.loads_failed == {"r1": 1}
 
@@ -267,7 +267,7 @@ class Moody(Backend):
     def get(self, keys, buffers):
         for key, buffer in zip(keys, buffers, strict=True):
             buffer[:] = self.objects.get(key, buffer)
-        return [Read.FILLED if key in self.objects else Read.ABSENT for key in keys]
+        return [GetResult.FILLED if key in self.objects else GetResult.ABSENT for key in keys]
 
     def remove(self, keys):
         for key in keys:

@@ -34,16 +34,16 @@ def test_images_whose_ids_end_alike_share_only_the_chunks_before_them(world):
     engine = world.engine(Setup(), BY_BLOCK)
     hasher = engine._hasher
 
-    def stems(image):
+    def chunk_keys(image):
         feature = MultiModalFeatureSpec(None, "image", image, PlaceholderRange(offset=40, length=20))
         request = Request("r", TOKENS, SamplingParams(), None, mm_features=[feature], block_hasher=hasher)
-        return ChunkKeyBuilder(bytes(12), engine.connector.plan.geometry).stems(
+        return ChunkKeyBuilder(bytes(12), engine.connector.plan.geometry).chunk_keys(
             request.block_hashes, range(6)
         )
 
-    first, second = stems("1111beef"), stems("2222beef")
+    first, second = chunk_keys("1111beef"), chunk_keys("2222beef")
     assert [a == b for a, b in zip(first, second, strict=True)] == [True] * 2 + [False] * 4
-    assert stems("1111beef") == first
+    assert chunk_keys("1111beef") == first
 
 
 def test_a_save_in_flight_during_a_reset_is_never_served_and_neighbours_lose_nothing(world):

@@ -12,10 +12,10 @@ from vllm.config import KVTransferConfig, MultiModalConfig
 from vllm.lora.request import LoRARequest
 
 from kvpool.config import Settings
-from kvpool.connector.identity.lora import AdapterFiles
+from kvpool.connector.identity.lora import LoRAIdentities
 from kvpool.connector.identity.namespace import with_other_weights
 from kvpool.connector.identity.weight_files import WeightSource
-from kvpool.connector.metadata import Handshake
+from kvpool.connector.metadata import KVPoolHandshakeMetadata
 from kvpool.namespace import digest
 from tests.connector.configs import config_of, differences, loaded, namespace, write_weights
 
@@ -179,7 +179,7 @@ def test_weights_that_a_model_loads_from_elsewhere_count(model, tmp_path, place)
         "pattern": WeightSource(None, None, None, ("t*/*.safetensors",)),
     }[place]
 
-    worker = Handshake(0, [], None, [source])
+    worker = KVPoolHandshakeMetadata(0, [], None, [source])
 
     def with_tower(**settings):
         return with_other_weights(namespace(model), config_of(model), Settings.of(settings), [worker])
@@ -212,7 +212,7 @@ def adapter(tmp_path):
 
 
 def identity(config, path, name="a", number=1, **fields):
-    return AdapterFiles(config).identify(LoRARequest(name, number, str(path), **fields)).result()
+    return LoRAIdentities(config).identify(LoRARequest(name, number, str(path), **fields)).result()
 
 
 def rewrite(adapter, value):
@@ -233,7 +233,7 @@ def test_an_adapter_is_known_by_its_content_and_not_by_its_name_or_path(model, a
 
 
 def test_an_adapters_files_are_read_again_once_they_change(model, adapter):
-    files, request = AdapterFiles(config_of(model)), LoRARequest("a", 1, str(adapter))
+    files, request = LoRAIdentities(config_of(model)), LoRARequest("a", 1, str(adapter))
     first = files.identify(request).result()
     assert files.identity_if_current(request) == first
     rewrite(adapter, 2)
@@ -268,7 +268,7 @@ def test_without_a_note_of_the_files_their_time_tells_whether_they_changed_durin
 
 
 def test_a_model_for_media_that_no_worker_has_found_needs_a_weights_id(model):
-    config, blind = config_of(model), [Handshake(0, [], None, None)]
+    config, blind = config_of(model), [KVPoolHandshakeMetadata(0, [], None, None)]
 
     def is_private(**settings):
         return "private" in with_other_weights(loaded(config), config, Settings.of(settings), blind).facts

@@ -9,8 +9,8 @@ from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.kv_cache_interface import KVCacheGroup
 
 from kvpool.connector import handshake as greeting
-from kvpool.connector.cache_groups import geometry_of
-from kvpool.connector.config import plan_for
+from kvpool.connector.cache_groups import describe_cache_groups
+from kvpool.connector.config import make_connector_config
 from kvpool.errors import ConfigError, UnsupportedError
 from tests.rig import Setup, pool
 from tests.rig.setups import altered, plan
@@ -39,13 +39,13 @@ def with_setting(config, path, value):
 def test_an_engine_setting_that_rules_out_a_pool_is_named(path, value, reason):
     planned = plan(Setup("mamba", tp=2))
     with pytest.raises(UnsupportedError, match=reason):
-        geometry_of(with_setting(planned.config, path, value), planned.scheduler_cache, 64)
+        describe_cache_groups(with_setting(planned.config, path, value), planned.scheduler_cache, 64)
 
 
 def test_external_launcher_with_one_rank_is_served():
     planned = plan(Setup())
     config = with_setting(planned.config, "parallel_config.distributed_executor_backend", "external_launcher")
-    assert geometry_of(config, planned.scheduler_cache, 64).chunk_tokens == 64
+    assert describe_cache_groups(config, planned.scheduler_cache, 64).chunk_tokens == 64
 
 
 def test_a_model_whose_prefixes_vllm_does_not_reuse_is_refused():
@@ -54,7 +54,7 @@ def test_a_model_whose_prefixes_vllm_does_not_reuse_is_refused():
         mock.patch.object(ModelConfig, "is_prefix_caching_supported", False),
         pytest.raises(UnsupportedError, match="cannot reuse prefixes"),
     ):
-        geometry_of(planned.config, planned.scheduler_cache, 64)
+        describe_cache_groups(planned.config, planned.scheduler_cache, 64)
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_a_cache_that_is_absent_or_not_on_the_device_is_refused(changes, reason)
     planned = plan(Setup())
     groups = [replace(group, **changes) for group in planned.scheduler_cache.kv_cache_groups if changes]
     with pytest.raises(UnsupportedError, match=reason):
-        geometry_of(planned.config, replace(planned.scheduler_cache, kv_cache_groups=groups), 64)
+        describe_cache_groups(planned.config, replace(planned.scheduler_cache, kv_cache_groups=groups), 64)
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_a_cache_that_is_managed_in_another_way_is_refused(manager, reason):
         mock.patch.object(KVCacheGroup, "manager_cls", manager),
         pytest.raises(UnsupportedError, match=reason),
     ):
-        geometry_of(planned.config, planned.scheduler_cache, 64)
+        describe_cache_groups(planned.config, planned.scheduler_cache, 64)
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def test_a_direct_transfer_is_refused_where_bytes_must_be_held(settings, remedy)
     planned = plan(Setup())
     config = altered(planned.config, kv_transfer_config=KVTransferConfig(**pool(**DIRECT, **settings)))
     with pytest.raises(ConfigError, match=remedy):
-        plan_for(config, planned.scheduler_cache, None)
+        make_connector_config(config, planned.scheduler_cache, None)
 
 
 @pytest.mark.parametrize(("switch", "policy", "warnings"), [(True, "recompute", 0), (False, "fail", 1)])
@@ -110,5 +110,5 @@ def test_on_ascend_a_hybrid_keeps_the_fail_policy_and_holds_its_hits(family, swi
     planned = plan(Setup(family))
     config = altered(planned.config, kv_transfer_config=KVTransferConfig(**pool()))
     with mock.patch("kvpool.connector.config.current_platform", mock.Mock(device_type="npu")):
-        decided = plan_for(config, planned.scheduler_cache, None)
+        decided = make_connector_config(config, planned.scheduler_cache, None)
     assert (decided.switches_policy, decided.must_hold) == (switches, not switches)

@@ -16,12 +16,12 @@ import numpy as np
 
 from kvpool.config import Settings
 from kvpool.device import open_device
-from kvpool.keys import CHUNK_BYTES, make_stems
+from kvpool.keys import CHUNK_BYTES, make_chunk_keys
 from kvpool.layout import SKIP
-from kvpool.tools.bench.pool import Case
+from kvpool.tools.bench.pool import BenchCase
 from kvpool.tools.bench.shapes import ASCEND_SHAPES, SHAPES, AscendShape
 from kvpool.tools.bench.stores import private_pool
-from kvpool.transfer import Chunks, Load, Transfers
+from kvpool.transfer import ChunkBlocks, LoadJob, TransferWorker
 from tests.devices import cuda_platform
 from tests.devices.simulated_npu import open_npu
 
@@ -71,25 +71,30 @@ def on_ascend(sections, store):
 def count_loads(shape, block_tokens, place, open_counted, target):
     """The counts of a load of a whole prompt, and of one that skips the first block."""
     store, settings = target.store, target.settings
-    per_object, chunk_bytes = Case(shape, block_tokens, PROMPT_BYTES, 1).chunk(settings)
+    per_object, chunk_bytes = BenchCase(shape, block_tokens, PROMPT_BYTES, 1).chunk(settings)
     chunks = PROMPT_BYTES // chunk_bytes
     blocks = np.random.default_rng(0).permutation(shape.groups * chunks * per_object)
     shares = shape.shares(shape.empty(len(blocks), block_tokens, place), per_object)
-    stems = make_stems(target.namespace, [secrets.token_bytes(CHUNK_BYTES) for _ in range(chunks)])
+    chunk_keys = make_chunk_keys(target.namespace, [secrets.token_bytes(CHUNK_BYTES) for _ in range(chunks)])
     target.clear()
     counts = []
     with (
         open_counted([share.section for share in shares], store) as (device, queued),
-        closing(Transfers(store, device, shares, settings)) as transfers,
+        closing(TransferWorker(store, device, shares, settings)) as transfers,
     ):
         assert device.settle(store.arena()) == 1
         for share in shares:
-            store.commit(store.reserve([stem + part for stem in stems for part in share.parts]))
+            store.commit(
+                store.reserve([chunk_key + part for chunk_key in chunk_keys for part in share.parts])
+            )
         for skipped in 0, 1:
             tables, before = blocks.reshape(shape.groups, -1).copy(), queued()
             tables[:, :skipped] = SKIP
-            work = {group: Chunks(stems, table.reshape(chunks, -1)) for group, table in enumerate(tables)}
-            transfers.load(Load(skipped, work))
+            work = {
+                group: ChunkBlocks(chunk_keys, table.reshape(chunks, -1))
+                for group, table in enumerate(tables)
+            }
+            transfers.load(LoadJob(skipped, work))
             assert transfers.wait_idle(120) and [report.ok for report in transfers.take_reports()] == [True]
             size = int((tables != SKIP).sum()) * shape.block_bytes(block_tokens)
             counts.append(LoadCount(*np.subtract(queued(), before).tolist(), size))

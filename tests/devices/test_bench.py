@@ -12,12 +12,12 @@ import pytest
 from kvpool.cli.bench import bench
 from kvpool.config import Settings
 from kvpool.errors import ConfigError, KVPoolError, StoreError
-from kvpool.tools.bench.pool import Case, measure
+from kvpool.tools.bench.pool import BenchCase, measure
 from kvpool.tools.bench.shapes import SHAPES
 from kvpool.tools.bench.stores import configured_store, private_pool
 from kvpool_backends.cpu import CpuDevice
 
-SMALL = Case(SHAPES["llama-8b-tp8"], block_tokens=16, size=2 << 20, rounds=1)
+SMALL = BenchCase(SHAPES["llama-8b-tp8"], block_tokens=16, size=2 << 20, rounds=1)
 WITHOUT_VLLM = "import sys; sys.modules['vllm'] = None; "
 
 

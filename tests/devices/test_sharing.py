@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvpool.connector.worker.byte_format import Formats
+from kvpool.connector.worker.byte_format import ByteFormats
 from tests.rig import Engine, Setup, pool, prompt
 
 pytestmark = pytest.mark.slow
@@ -28,6 +28,6 @@ def test_the_device_type_alone_keeps_mla_apart(family, formats):
     with Engine(Setup(family)) as engine:
         [rank] = engine.ranks
         name, spec = next(iter(rank.cache_config.kv_cache_groups[0].kv_cache_specs.items()))
-        translate = Formats(rank.config, rank.cache_config, "canonical").translate
+        translate = ByteFormats(rank.config, rank.cache_config, "canonical").translate
         seen = {translate(name, spec, [rank.caches[name].to(kind)], True)[1] for kind in ("cpu", "meta")}
     assert len(seen) == formats

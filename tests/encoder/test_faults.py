@@ -6,7 +6,7 @@ import pytest
 
 from kvpool.config import Settings
 from kvpool.namespace.registry import read_records
-from kvpool.store import Client, open_store
+from kvpool.store import StoreContext, open_store
 from tests.encoder.instances import Instance, ec_connector
 from tests.encoder.models import ROW_BYTES, about, image
 from tests.support.harness import connector, wait_until
@@ -49,7 +49,7 @@ def test_an_entry_that_goes_after_its_lookup_is_encoded_again(store):
     with Instance(ec_connector("ec_both", **settings)) as engine:
         engine.check(PROMPT, encoded=1)
         looked_up(engine)
-        with closing(open_store(Client(Settings.of(settings | {"timeout": 30})))) as client:
+        with closing(open_store(StoreContext(Settings.of(settings | {"timeout": 30})))) as client:
             [record] = wait_until(lambda: read_records(client), "the namespace's record")
             assert client.clear(bytes.fromhex(record.id)) > 0
         assert outcome(engine) == (1, 1)

@@ -37,7 +37,7 @@ def evict_one_object(engine):
     def evict(scheduler):
         pool = _pool(scheduler)
         *_, need = pool.context.needs.values()
-        key = _lookup(scheduler).stems[-1] + need.parts[-1]
+        key = _lookup(scheduler).chunk_keys[-1] + need.parts[-1]
         assert any(pool.store.exists([key]))
         pool.store.remove([key])
 

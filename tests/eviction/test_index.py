@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kvpool.eviction import Policy
-from kvpool.keys import make_part, make_stem
+from kvpool.eviction import EvictionPolicy
+from kvpool.keys import make_chunk_key, make_shard_suffix
 from kvpool.testing import make_keys
 from kvpool_native._index import Index
 
@@ -51,7 +51,7 @@ def test_random_calls_keep_every_byte_and_count_under_sanitizers(tmp_path):
 
 @pytest.mark.parametrize("batch", [1, 3, 8])
 def test_pressure_takes_tails_first_and_whole_chunks(batch):
-    policy, prompt = Policy(32 * SIZE), make_keys(8, SIZE, shards=4)
+    policy, prompt = EvictionPolicy(32 * SIZE), make_keys(8, SIZE, shards=4)
     for shard in range(4):  # Each rank saves its own shard, in batches.
         own = prompt[shard::4]
         for start in range(0, 8, batch):
@@ -62,7 +62,7 @@ def test_pressure_takes_tails_first_and_whole_chunks(batch):
 
 @pytest.mark.parametrize("order", ["backwards", "rank by rank"])
 def test_a_prompt_saved_out_of_order_evicts_older_ones_before_its_own_tail(order):
-    policy = Policy(64 * SIZE)
+    policy = EvictionPolicy(64 * SIZE)
     for _ in range(12):
         keys = make_keys(16, SIZE, shards=2)
         for key in keys[::-1] if order == "backwards" else keys[::2] + keys[1::2]:
@@ -84,12 +84,12 @@ def test_what_was_used_since_a_tick_comes_whole_and_head_first():
 
 
 def test_a_held_chunk_always_has_its_whole_prefix():
-    rng, policy, prompts = random.Random(1), Policy(60 * SIZE), [[]]
+    rng, policy, prompts = random.Random(1), EvictionPolicy(60 * SIZE), [[]]
     for number in range(2000):
         keys = rng.choice(prompts[-40:])[: rng.randrange(12)]
         for step in range(rng.randrange(4)):
-            stem = make_stem(ONE, rng.randbytes(20), keys[-1][12:] if keys else bytes(8))
-            keys.append(stem + make_part(SIZE * (1 + (number + step) % 3)))
+            chunk_key = make_chunk_key(ONE, rng.randbytes(20), keys[-1][12:] if keys else bytes(8))
+            keys.append(chunk_key + make_shard_suffix(SIZE * (1 + (number + step) % 3)))
         prompts.append(keys)
         local = rng.randrange(3)  # An engine asks only for what its own cache lacks.
         found = [key in policy for key in keys]
@@ -100,7 +100,7 @@ def test_a_held_chunk_always_has_its_whole_prefix():
 
 
 def test_a_reused_prefix_outlasts_newer_ones_seen_once():
-    policy, hot = Policy(32 * SIZE), make_keys(8, SIZE)
+    policy, hot = EvictionPolicy(32 * SIZE), make_keys(8, SIZE)
     policy.insert(hot)
     reuse(policy, hot)
     for _ in range(12):
@@ -172,7 +172,7 @@ def test_a_pinned_namespace_gives_way_only_to_itself():
     assert put(index, make_keys(1, SIZE, TWO)) == [False]
 
 
-def test_expiry_counts_from_the_last_use_and_spares_loans():
+def test_expiry_counts_from_the_last_use_and_spares_leases():
     index = arena(16)
     index.set_expiry(10)
     idle, used, lent = (make_keys(2, SIZE) for _ in range(3))
@@ -189,7 +189,7 @@ def test_namespaces_past_the_limit_are_refused():
     assert sum(put(index, make_keys(1, 1))[0] for _ in range(4100)) == 4096
 
 
-def test_broken_keys_and_ended_loans_are_errors():
+def test_broken_keys_and_ended_leases_are_errors():
     index = arena(4)
     for call in index.peek, index.lookup, index.reserve, index.acquire, index.remove:
         with pytest.raises(ValueError, match="48 bytes"):

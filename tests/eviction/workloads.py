@@ -3,7 +3,7 @@
 import itertools
 import random
 
-from kvpool.tools.simulate.trace import Request, Trace
+from kvpool.tools.simulate.trace import RequestTrace, TraceRequest
 
 BLOCK = 512
 WORKLOADS = {}
@@ -18,9 +18,9 @@ def generate(name, blocks, seed=0):
     """A trace of about this many blocks in all."""
     requests, ids = [], itertools.count()
     for path in WORKLOADS[name](random.Random(seed), lambda count: list(itertools.islice(ids, count))):
-        requests.append(Request(len(path) * BLOCK, path))
+        requests.append(TraceRequest(len(path) * BLOCK, path))
         if (blocks := blocks - len(path)) <= 0:
-            return Trace(requests, BLOCK)
+            return RequestTrace(requests, BLOCK)
 
 
 def zipf(rng, items, skew=1.0):

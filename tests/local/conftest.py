@@ -16,7 +16,7 @@ def server(_shared, request):
     yield _shared
     _shared.thaw()
     _shared.close_clients()
-    if request.session.testsfailed > failures:  # Loans may still be out.
+    if request.session.testsfailed > failures:  # Leases may still be out.
         _shared.kill()
         _shared.start()
     store = _shared.open()

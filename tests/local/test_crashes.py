@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from kvpool.errors import StoreError
-from kvpool.server.client_socket import Channel
-from kvpool.server.protocol import Op, frame
+from kvpool.server.client_socket import ClientSocket
+from kvpool.server.protocol import Opcode, frame
 from kvpool.testing import eventually, load, make_keys, payload_of, save
 from tests.support.node_server import arenas, node_server, settled
 
@@ -22,7 +22,7 @@ both_ways = pytest.mark.parametrize("writing", [True, False], ids=["write", "rea
 
 def transfer(store, keys, writing, stage, strike):
     """Writes or reads `keys`, and calls `strike` at `stage`. What is read must be right."""
-    whole_send = Channel.send
+    whole_send = ClientSocket.send
     reached = []
 
     def reach(name):
@@ -31,7 +31,7 @@ def transfer(store, keys, writing, stage, strike):
             strike()
 
     def send(channel, op, body, deadline):
-        if op in (Op.HELLO, Op.EXISTS, Op.STATUS):
+        if op in (Opcode.HELLO, Opcode.EXISTS, Opcode.STATUS):
             return whole_send(channel, op, body, deadline)
         verb, message = "asked" if body else "returned", frame(op, body)
         channel._socket.sendall(message[: len(message) // 2])
@@ -39,18 +39,18 @@ def transfer(store, keys, writing, stage, strike):
         channel._socket.sendall(message[len(message) // 2 :])
         reach(verb)
 
-    with patch.object(Channel, "send", send):
-        loan = (store.reserve if writing else store.acquire)(keys)
+    with patch.object(ClientSocket, "send", send):
+        lease = (store.reserve if writing else store.acquire)(keys)
         reach("lent")
-        for index in np.flatnonzero(loan.offsets >= 0):
+        for index in np.flatnonzero(lease.offsets >= 0):
             right = np.frombuffer(payload_of(keys[index]), np.uint8)
             for half in slice(2048), slice(2048, None):
                 if writing:
-                    loan.view(index)[half] = right[half]
-                assert (loan.view(index)[half] == right[half]).all()
+                    lease.view(index)[half] = right[half]
+                assert (lease.view(index)[half] == right[half]).all()
                 reach("half copied")
         reach("copied")
-        (store.commit if writing else store.release)(loan)
+        (store.commit if writing else store.release)(lease)
 
 
 @contextmanager
@@ -88,7 +88,7 @@ def audit(store, keys):
 
 @every_stage
 @both_ways
-def test_a_killed_clients_loans_are_freed(server, writing, stage):
+def test_a_killed_clients_leases_are_freed(server, writing, stage):
     store, keys = server.open(), make_keys(8)
     if not writing:
         save(store, keys)
@@ -132,8 +132,10 @@ def test_a_frozen_server_costs_a_timeout_and_leaks_nothing(server, writing, stag
             server.freeze()
             frozen.callback(server.thaw)
             # Deadlines pass only from here on, so that a busy machine cannot end the call early.
-            wait = Channel._wait
-            frozen.enter_context(patch.object(Channel, "_wait", lambda self, event, _: wait(self, event, 0)))
+            wait = ClientSocket._wait
+            frozen.enter_context(
+                patch.object(ClientSocket, "_wait", lambda self, event, _: wait(self, event, 0))
+            )
 
         transfer(store, keys, writing, stage, strike)
     settled(store)
@@ -144,7 +146,7 @@ def test_a_frozen_server_costs_a_timeout_and_leaks_nothing(server, writing, stag
 
 @pytest.mark.slow
 @every_stage
-def test_a_killed_server_leaves_loans_valid_and_its_arena_is_let_go(server, stage):
+def test_a_killed_server_leaves_leases_valid_and_its_arena_is_let_go(server, stage):
     writer, reader, written, read = server.open(), server.open(), make_keys(8), make_keys(8)
     save(reader, read)
     old = arenas(server.pid)
@@ -192,14 +194,14 @@ def test_others_may_write_the_keys_of_a_writer_that_stays_frozen():
         audit(store, keys)
 
 
-def test_a_forked_child_keeps_neither_loans_nor_the_arena(server):
+def test_a_forked_child_keeps_neither_leases_nor_the_arena(server):
     store, context = server.open(), multiprocessing.get_context("fork")
-    loan, started = store.reserve(make_keys(4)), context.Event()
+    lease, started = store.reserve(make_keys(4)), context.Event()
     child = context.Process(target=lambda: (started.set(), signal.pause()))
     child.start()
     try:
         assert started.wait(60) and not arenas(child.pid) & arenas(server.pid)
-        store._loans[loan][1].close()  # As the parent's death would.
+        store._leases[lease][1].close()  # As the parent's death would.
         settled(store)
     finally:
         child.kill()

@@ -15,7 +15,7 @@ import pytest
 from kvpool.config import Settings
 from kvpool.errors import ConfigError, StoreError
 from kvpool.server import endpoint, launch
-from kvpool.store import Client, Role, open_store
+from kvpool.store import Role, StoreContext, open_store
 from kvpool.testing import eventually, load, make_keys, save
 from kvpool_backends.local import LocalStore
 from tests.conftest import kill
@@ -31,7 +31,7 @@ def connect(runtime_dir):
 
         def connect(**local):
             settings = Settings.of({"timeout": 30, "local": {"memory": "1MiB"} | local})
-            return stack.enter_context(closing(open_store(Client(settings, Role.WORKER))))
+            return stack.enter_context(closing(open_store(StoreContext(settings, Role.WORKER))))
 
         yield connect
 

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 from kvpool.config import Settings
-from kvpool.keys import STEM, split_keys
+from kvpool.keys import CHUNK_KEY, split_keys
 from kvpool.remote import RemoteStore
 from kvpool.server import tier
-from kvpool.server.cache import Borrower, Pool
+from kvpool.server.cache import LeaseHandle, TieredCache
 from kvpool.server.protocol import CURSOR
 from kvpool.testing import make_keys
 from tests.stores.memory import Memory
@@ -30,7 +30,7 @@ def run(backend, monkeypatch):
 
     def run(scenario, **local):
         async def main():
-            pool = Pool(Settings.of({"local": {"tiers": "disk"} | local}), np.zeros(2**16, np.uint8))
+            pool = TieredCache(Settings.of({"local": {"tiers": "disk"} | local}), np.zeros(2**16, np.uint8))
             await pool.open()
             await asyncio.wait_for(scenario(pool), 120)
 
@@ -42,7 +42,7 @@ def run(backend, monkeypatch):
 
 
 def save(pool, keys):
-    borrower = Borrower()
+    borrower = LeaseHandle()
     pool.reserve(b"".join(keys), borrower)
     pool.give_back(borrower, commit=True)
     return keys
@@ -121,9 +121,11 @@ def test_a_chunk_that_the_last_tier_never_got_is_reported_when_memory_evicts_it(
         if drop in ("failed", "in part"):
             await until(pool, dropped=2 if drop == "failed" else 1, backlog_objects=0)
         assert not pool.removed.cursor
-        pool.reserve(make_keys(1, pool.capacity)[0], Borrower())
+        pool.reserve(make_keys(1, pool.capacity)[0], LeaseHandle())
         await until(pool, backlog_objects=0)
-        assert [key[STEM] for key in split_keys(pool.removed.since(0)[CURSOR.size :])] == [keys[0][STEM]]
+        assert [key[CHUNK_KEY] for key in split_keys(pool.removed.since(0)[CURSOR.size :])] == [
+            keys[0][CHUNK_KEY]
+        ]
 
     run(scenario, backlog=4096 if drop == "past the backlog" else None)
 

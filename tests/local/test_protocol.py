@@ -14,14 +14,14 @@ import pytest
 
 from kvpool.config import Settings
 from kvpool.errors import StoreError
-from kvpool.server.client_socket import Channel
-from kvpool.server.protocol import HEADER, MAX_BODY_BYTES, MAX_KEYS, Hello, Op, frame
-from kvpool.store import Client, Role, open_store
+from kvpool.server.client_socket import ClientSocket
+from kvpool.server.protocol import HEADER, MAX_BODY_BYTES, MAX_KEYS, HelloMessage, Opcode, frame
+from kvpool.store import Role, StoreContext, open_store
 from kvpool.testing import load, make_keys, save
 from kvpool_backends.local import store as client
 from tests.support.node_server import settled
 
-HELLO = frame(Op.HELLO, msgspec.msgpack.encode(Hello("raw")))
+HELLO = frame(Opcode.HELLO, msgspec.msgpack.encode(HelloMessage("raw")))
 
 
 def connect(server):
@@ -69,16 +69,16 @@ def test_the_bytes_of_version_1_are_still_served(server):
     ("greeted", "message", "reason"),
     [
         (False, b"GET / HTTP/1.1\r\n\r\n", "not kvpool's"),
-        (False, HEADER.pack(b"KV", 2, Op.HELLO, 0), "speaks protocol 2 and the server 1"),
-        (False, frame(Op.STATUS), "must be a hello"),
-        (False, frame(Op.HELLO, b"\xc1"), "malformed"),
-        (False, frame(Op.HELLO, b"\x82\xa6client\xa1a\xa1x" + b"\x91" * 4000), "malformed"),
-        (False, HEADER.pack(b"KV", 1, Op.HELLO, 4097), "over the limit of 4,096"),
-        (True, HEADER.pack(b"KV", 1, Op.EXISTS, MAX_BODY_BYTES + 1), "over the limit of 12,582,912"),
-        (True, frame(Op.RESERVE, bytes(47)), "whole number of keys"),
-        (True, frame(Op.COMMIT), "not a request"),
-        (True, frame(Op.CLEAR, b"short"), "not a request"),
-        (True, frame(Op.STATUS) * 2, "before the last was answered"),
+        (False, HEADER.pack(b"KV", 2, Opcode.HELLO, 0), "speaks protocol 2 and the server 1"),
+        (False, frame(Opcode.STATUS), "must be a hello"),
+        (False, frame(Opcode.HELLO, b"\xc1"), "malformed"),
+        (False, frame(Opcode.HELLO, b"\x82\xa6client\xa1a\xa1x" + b"\x91" * 4000), "malformed"),
+        (False, HEADER.pack(b"KV", 1, Opcode.HELLO, 4097), "over the limit of 4,096"),
+        (True, HEADER.pack(b"KV", 1, Opcode.EXISTS, MAX_BODY_BYTES + 1), "over the limit of 12,582,912"),
+        (True, frame(Opcode.RESERVE, bytes(47)), "whole number of keys"),
+        (True, frame(Opcode.COMMIT), "not a request"),
+        (True, frame(Opcode.CLEAR, b"short"), "not a request"),
+        (True, frame(Opcode.STATUS) * 2, "before the last was answered"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -89,17 +89,17 @@ def test_a_bad_message_is_refused_with_its_reason(server, greeted, message, reas
         if greeted:
             exchange(raw, HELLO)
         op, text = exchange(raw, message)
-        assert op == Op.ERROR and reason in text.decode()
+        assert op == Opcode.ERROR and reason in text.decode()
         assert raw.recv(1) == b""
     assert store.status()["bad_requests"] == before + 1
 
 
-def test_a_client_that_errs_keeps_its_loan_until_it_lets_go(server):
+def test_a_client_that_errs_keeps_its_lease_until_it_lets_go(server):
     store = server.open()
     with connect(server) as raw:
         exchange(raw, HELLO)
-        exchange(raw, frame(Op.RESERVE, make_keys(1)[0]))
-        assert exchange(raw, b"nonsense")[0] == Op.ERROR
+        exchange(raw, frame(Opcode.RESERVE, make_keys(1)[0]))
+        assert exchange(raw, b"nonsense")[0] == Opcode.ERROR
         assert store.status()["reserved"] == 4096
     settled(store)
 
@@ -107,15 +107,15 @@ def test_a_client_that_errs_keeps_its_loan_until_it_lets_go(server):
 def test_random_messages_leave_the_server_serving(server):
     rng, store, kept = random.Random(0), server.open(), make_keys(4)
     save(store, kept)
-    loan = store.acquire(kept)
+    lease = store.acquire(kept)
     keys = make_keys(12, 1000) + make_keys(4, 9000, shards=3)
-    ops = [op for op in Op if op != Op.STOP]
+    ops = [op for op in Opcode if op != Opcode.STOP]
 
     def mutated(message):
         message = bytearray(message)
         for _ in range(rng.choice([0, 0, 0, 1, 4])):
             message[rng.randrange(len(message))] = rng.choice([0, 1, 255, rng.randrange(256)])
-        return b"" if message[3] == Op.STOP else message
+        return b"" if message[3] == Opcode.STOP else message
 
     answers = []
     for _ in range(1500):
@@ -125,30 +125,33 @@ def test_random_messages_leave_the_server_serving(server):
                 len(message) >= HEADER.size and HEADER.unpack_from(message)[3] <= len(message) - HEADER.size
             ):
                 answers.append(exchange(raw, message)[0])
-                if answers[-1] == Op.ERROR:
+                if answers[-1] == Opcode.ERROR:
                     break
                 body = rng.choice([b"", rng.randbytes(rng.choice([8, 12, 48, 50])), *[None] * 3])
                 op = rng.choice(ops[1:6] if rng.random() < 0.8 else ops)
                 message = mutated(frame(op, b"".join(rng.choices(keys, k=5)) if body is None else body))
             raw.sendall(message)
-    assert answers.count(Op.OK) > 1000 < answers.count(Op.ERROR)
+    assert answers.count(Opcode.OK) > 1000 < answers.count(Opcode.ERROR)
     assert all(load(store, kept))
-    store.release(loan)
+    store.release(lease)
     assert settled(store)["objects"] > 4
 
 
 def test_registering_twice_is_harmless(server):
-    hello, deadline = Hello("twice", "worker", attach=True), time.monotonic() + 60
+    hello, deadline = HelloMessage("twice", "worker", attach=True), time.monotonic() + 60
     store = server.open()
-    with closing(Channel(server.socket, hello, deadline)), closing(Channel(server.socket, hello, deadline)):
+    with (
+        closing(ClientSocket(server.socket, hello, deadline)),
+        closing(ClientSocket(server.socket, hello, deadline)),
+    ):
         settled(store, clients=2)
     with connect(server) as raw:
         assert exchange(raw, HELLO) == exchange(raw, HELLO)
-        assert exchange(raw, frame(Op.EXISTS, bytes(48))) == (Op.OK, b"\0")
+        assert exchange(raw, frame(Opcode.EXISTS, bytes(48))) == (Opcode.OK, b"\0")
     settled(store, clients=1)
 
 
-def test_a_lookup_of_any_length_is_answered_and_a_loan_past_the_limit_is_refused(server):
+def test_a_lookup_of_any_length_is_answered_and_a_lease_past_the_limit_is_refused(server):
     store, keys = server.open(), make_keys(1)
     save(store, keys)
     many = [bytes(48)] * MAX_KEYS + keys
@@ -172,10 +175,10 @@ def test_connections_past_the_limit_are_refused(server):
 @pytest.mark.parametrize(
     ("answer", "reason"),
     [
-        (HEADER.pack(b"KV", 2, Op.OK, 0), "speaks protocol 2, not 1"),
-        (HEADER.pack(b"KV", 2, Op.ERROR, 7) + b"too old", "refused: too old"),
+        (HEADER.pack(b"KV", 2, Opcode.OK, 0), "speaks protocol 2, not 1"),
+        (HEADER.pack(b"KV", 2, Opcode.ERROR, 7) + b"too old", "refused: too old"),
         (b"HTTP/1.1 400 Bad Request\r\n", "not a kvpool node server"),
-        (frame(Op.OK, b"\x01"), "not a kvpool node server"),
+        (frame(Opcode.OK, b"\x01"), "not a kvpool node server"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -192,7 +195,7 @@ def test_a_server_of_another_kind_is_a_logged_miss(runtime_dir, caplog, monkeypa
     settings = Settings.of({"timeout": 30, "local": {"socket": runtime_dir / "other.sock"}})
     with socket.create_server(str(runtime_dir / "other.sock"), family=socket.AF_UNIX) as listener:
         threading.Thread(target=serve, daemon=True).start()
-        with closing(open_store(Client(settings, Role.LOOKUP))) as store:
+        with closing(open_store(StoreContext(settings, Role.LOOKUP))) as store:
             with pytest.raises(StoreError, match=reason):
                 store.exists(make_keys(1))
             assert caplog.text.count("every lookup misses") == 1 and reason in caplog.text

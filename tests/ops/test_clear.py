@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from kvpool.namespace import Namespace
-from kvpool.namespace.registry import Record, read_records, remove_record, write_record
+from kvpool.namespace.registry import NamespaceRecord, read_records, remove_record, write_record
 from kvpool.testing import eventually, load, make_keys, save
 from tests.ops.commands import kvpool
 from tests.support.node_server import KVPOOL, node_server
@@ -28,7 +28,7 @@ def pool(running):
     """The settings' file, and a function that tells which of some keys each tier has."""
     server, memory, disk = running
     for space in SPACES.values():
-        write_record(memory, Record.of(space))
+        write_record(memory, NamespaceRecord.of(space))
     save(memory, OLD + NEW)
     eventually(lambda: all(disk.exists(OLD + NEW)))
     return server.config, lambda keys: sum(load(memory, keys) + load(disk, keys))

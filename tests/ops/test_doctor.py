@@ -109,9 +109,9 @@ def test_a_flipped_bit_fails(tmp_path, monkeypatch, device):
     acquire = RemoteStore.acquire
 
     def flipping(store, keys):
-        loan = acquire(store, keys)
-        loan.view(0)[-1] ^= 1
-        return loan
+        lease = acquire(store, keys)
+        lease.view(0)[-1] ^= 1
+        return lease
 
     monkeypatch.setattr(RemoteStore, "acquire", flipping)
     file = config_file(tmp_path, backend="disk", disk={"path": tmp_path / "pool", "capacity": "32MiB"})

@@ -73,14 +73,14 @@ def gate_a_commit(worker, gate):
 
     store = get_kv_transfer_group().worker.store
 
-    def commit(loan):
+    def commit(lease):
         del store.commit
         while not gate.exists():
             time.sleep(0.01)
         if gate.read_text():
-            store.release(loan)
+            store.release(lease)
             raise StoreError(gate.read_text())
-        store.commit(loan)
+        store.commit(lease)
 
     if worker.rank == 1:
         store.commit = commit

@@ -9,7 +9,7 @@ import pytest
 from vllm.lora.request import LoRARequest
 
 from kvpool.connector.metrics import MISS_REASONS
-from kvpool.connector.scheduler.cost_model import Pace
+from kvpool.connector.scheduler.cost_model import LoadCostModel
 from tests.connector.conftest import world
 from tests.rig import Engine, Setup, prompt
 from tests.simulation.world import simulated
@@ -45,7 +45,7 @@ def test_timeout(world):
 
 def test_declined(world):
     engine = warmed(world)
-    with mock.patch.object(Pace, "worth_loading", return_value=False):
+    with mock.patch.object(LoadCostModel, "worth_loading", return_value=False):
         assert outcomes(engine) == {"declined": 192}
 
 

@@ -9,7 +9,14 @@ import pytest
 from kvpool.namespace import Namespace
 from kvpool.namespace import registry as records
 from kvpool.namespace.diff import differences
-from kvpool.namespace.registry import KEYS, RECORD_BYTES, Record, Recorder, read_records, write_record
+from kvpool.namespace.registry import (
+    KEYS,
+    RECORD_BYTES,
+    NamespacePublisher,
+    NamespaceRecord,
+    read_records,
+    write_record,
+)
 from tests.ops.commands import config_file, kvpool
 from tests.support.node_server import node_server
 from tests.support.servers import Master, StorageNode, Valkey
@@ -43,7 +50,7 @@ def anywhere(request, disk, isolated):
 
 def test_every_store_keeps_renews_and_forgets_records(anywhere, opened):
     store = opened(**anywhere)
-    first, second = (Record.of(namespace(tag=tag)) for tag in "ab")
+    first, second = (NamespaceRecord.of(namespace(tag=tag)) for tag in "ab")
     stale = msgspec.structs.replace(first, written=1)
     for record in (stale, second):
         assert write_record(store, record)
@@ -54,7 +61,7 @@ def test_every_store_keeps_renews_and_forgets_records(anywhere, opened):
 
 
 def test_engines_that_start_together_all_get_a_slot(opened):
-    wanted = [Record.of(namespace(tag=str(number))) for number in range(32)]
+    wanted = [NamespaceRecord.of(namespace(tag=str(number))) for number in range(32)]
     with node_server() as server, ThreadPoolExecutor(8) as threads:
         store = opened(**server.settings)
         assert all(threads.map(lambda record: write_record(store, record), wanted))
@@ -62,9 +69,11 @@ def test_engines_that_start_together_all_get_a_slot(opened):
 
 
 def test_a_full_table_gives_up_its_oldest_record(disk, opened, monkeypatch):
-    monkeypatch.setattr(Record, "keys", KEYS[:2])
+    monkeypatch.setattr(NamespaceRecord, "keys", KEYS[:2])
     store = opened(**disk)
-    written = [msgspec.structs.replace(Record.of(namespace(tag=str(n))), written=n) for n in (2, 1, 3)]
+    written = [
+        msgspec.structs.replace(NamespaceRecord.of(namespace(tag=str(n))), written=n) for n in (2, 1, 3)
+    ]
     for record in written:
         assert write_record(store, record)
     assert [record.written for record in read_records(store)] == [3, 2]
@@ -72,7 +81,7 @@ def test_a_full_table_gives_up_its_oldest_record(disk, opened, monkeypatch):
 
 def test_resets_do_not_fill_the_table(disk, opened):
     store = opened(**disk)
-    resets = [Record.of(namespace().private("reset")) for _ in range(20)]
+    resets = [NamespaceRecord.of(namespace().private("reset")) for _ in range(20)]
     assert all(write_record(store, record) for record in resets)
     assert len(read_records(store)) == 1
 
@@ -80,25 +89,30 @@ def test_resets_do_not_fill_the_table(disk, opened):
 def test_any_text_fits_a_record_and_prints_safely():
     long = "名" * 5000
     one, other = (
-        Record.of(Namespace({f"fact{n}": long + end for n in range(24)} | {"tag": "a\x1b[2J\n"}, long))
+        NamespaceRecord.of(
+            Namespace({f"fact{n}": long + end for n in range(24)} | {"tag": "a\x1b[2J\n"}, long)
+        )
         for end in "ab"
     )
     data = msgspec.json.encode(one)
     assert len(data) <= RECORD_BYTES
-    assert Record.parse(data) == one
+    assert NamespaceRecord.parse(data) == one
     assert one.facts["fact0"] != other.facts["fact0"]
-    assert Record.of(namespace("s3://key:hunter2@bucket/m?token=hunter2")).model == "s3://key:***@bucket/m"
+    assert (
+        NamespaceRecord.of(namespace("s3://key:hunter2@bucket/m?token=hunter2")).model
+        == "s3://key:***@bucket/m"
+    )
 
 
 @pytest.mark.parametrize("data", [b"", b"\xff" * 64, b"[" * 4000, b'{"id": "x"}', b"null"], ids=len)
 def test_a_slot_that_holds_something_else_is_no_record(data):
-    assert Record.parse(data) is None
+    assert NamespaceRecord.parse(data) is None
 
 
 def test_a_busy_engine_puts_its_record_back_and_names_its_twin_once(disk, opened, caplog):
     store, ours = opened(**disk), namespace(dtype="bfloat16")
-    write_record(store, Record.of(namespace()))
-    recorder = Recorder(store, lambda task: task())
+    write_record(store, NamespaceRecord.of(namespace()))
+    recorder = NamespacePublisher(store, lambda task: task())
     recorder.tend(ours, 0)
     records.remove_record(store, ours.id.hex())
     recorder.tend(ours, 1)
@@ -109,10 +123,12 @@ def test_a_busy_engine_puts_its_record_back_and_names_its_twin_once(disk, opened
 
 
 def test_only_engines_that_look_meant_to_share_are_twins():
-    ours = Record.of(namespace())
+    ours = NamespaceRecord.of(namespace())
     twins = [namespace(weights="retrained"), namespace("renamed", dtype="float32")]
     strangers = [namespace(), namespace(tag="t"), namespace("n", weights="v"), namespace().private("reset")]
-    assert [ours.is_twin_of(Record.of(other)) for other in twins + strangers] == [True] * 2 + [False] * 4
+    assert [ours.is_twin_of(NamespaceRecord.of(other)) for other in twins + strangers] == [True] * 2 + [
+        False
+    ] * 4
 
 
 @pytest.mark.parametrize(
@@ -137,7 +153,7 @@ def test_a_cause_is_named_and_what_follows_from_it_is_not(theirs, causes):
 def test_explain_says_what_an_empty_pool_a_lone_namespace_and_a_dead_store_mean(disk, opened, tmp_path):
     file = config_file(tmp_path, **disk)
     assert "No engine has recorded" in kvpool("explain", "-c", file).out
-    write_record(opened(**disk), Record.of(namespace()))
+    write_record(opened(**disk), NamespaceRecord.of(namespace()))
     assert "uses another pool" in kvpool("explain", "-c", file).out
     assert "No namespace on record matches 'x'" in kvpool("explain", "x", "-c", file, code=2).err
     assert "No node server is running" in kvpool("explain", code=1).err
@@ -148,11 +164,11 @@ def test_only_namespaces_of_one_kind_are_compared(disk, opened, tmp_path, caplog
     model = {"tag": "", "weights": "w", "dtype": "float16"}
     encoder = Namespace(model | {"content": "encodings"}, "m")
     for each in (namespace(), encoder, Namespace(model | {"byte_format": "Python API, canonical"}, "m")):
-        Recorder(store, lambda task: task()).tend(each, 0)
+        NamespacePublisher(store, lambda task: task()).tend(each, 0)
     assert "cannot share" not in caplog.text
     out = kvpool("explain", "-c", file).out
     assert "cannot share" not in out and "uses another pool" in out
 
-    write_record(store, Record.of(Namespace({**encoder.facts, "dtype": "float32"}, "m")))
+    write_record(store, NamespaceRecord.of(Namespace({**encoder.facts, "dtype": "float32"}, "m")))
     (pair,) = kvpool("explain", "-c", file, "--json").json["pairs"]
     assert [cause["fact"] for cause in pair["differences"]] == ["dtype"]

@@ -42,10 +42,10 @@ class Audit:
     def watch(self, store):
         commit = store.commit
 
-        def checked(loan):
-            for index in np.flatnonzero(loan.offsets >= 0) if store in self._owner_of else ():
-                self._check_object(*self._owner_of[store], loan.keys[index], loan.view(index))
-            commit(loan)
+        def checked(lease):
+            for index in np.flatnonzero(lease.offsets >= 0) if store in self._owner_of else ():
+                self._check_object(*self._owner_of[store], lease.keys[index], lease.view(index))
+            commit(lease)
 
         store.commit = checked
         return store
@@ -95,7 +95,7 @@ class Audit:
             assert side.saves.held == side.loads.holds.used == 0, "Blocks or bytes still count as held."
         for worker in (each.worker for rank in engine.ranks for each in pools_in(rank.connector)):
             assert worker.transfers.idle, "A rank has a job or a hold left."
-            assert worker.store.staging.free_bytes == worker.store.staging.size, "A loan was never returned."
+            assert worker.store.staging.free_bytes == worker.store.staging.size, "A lease was never returned."
 
     def _check_object(self, engine, rank, connector, key, payload):
         """An object has the words of its key's tokens. Their order shows when a load is attended to."""

@@ -3,16 +3,16 @@
 from types import SimpleNamespace
 from unittest import mock
 
-from kvpool.connector.job_tracker import Ledger
+from kvpool.connector.job_tracker import JobTracker
 from kvpool.connector.scheduler import load as loads
-from kvpool.connector.scheduler.prefetch import Holds
-from kvpool.connector.scheduler.save import Saves
-from kvpool.connector.scheduler.scheduler import Scheduler
-from kvpool.connector.worker.sharding import Sharding, Slice
-from kvpool.connector.worker.worker import Worker
+from kvpool.connector.scheduler.prefetch import PrefetchManager
+from kvpool.connector.scheduler.save import SavePlanner
+from kvpool.connector.scheduler.scheduler import ConnectorScheduler
+from kvpool.connector.worker.sharding import LayerSlice, RankSharding
+from kvpool.connector.worker.worker import ConnectorWorker
 from kvpool.remote import store
 from kvpool.transfer import worker as transfers
-from kvpool.transfer.send import Saving
+from kvpool.transfer.send import SaveOperation
 
 BREAKS = {}
 """By name, a function that returns the patch."""
@@ -32,18 +32,18 @@ def breaks(owner, name):
     return register
 
 
-@breaks(Saves, "__init__")
+@breaks(SavePlanner, "__init__")
 def a_save_holds_no_blocks(original, saves, *args):
     original(saves, *args)
     saves._pool = SimpleNamespace(blocks=saves._pool.blocks, touch=len, free_blocks=list)
 
 
-@breaks(Saving, "_start_after")
+@breaks(SaveOperation, "_start_after")
 def a_save_skips_its_fence(original, saving, fence):
     original(saving, None)
 
 
-@breaks(Saves, "advance")
+@breaks(SavePlanner, "advance")
 def a_save_takes_tokens_not_yet_computed(original, saves, tracked, computed, **options):
     original(saves, tracked, computed + 16, **options)
 
@@ -58,7 +58,7 @@ def checksums_are_not_checked(original, key, stored):
     return True
 
 
-@breaks(Worker, "take_results")
+@breaks(ConnectorWorker, "take_results")
 def a_rank_reports_a_load_twice(original, worker):
     results, again = original(worker), getattr(worker, "again", set())
     worker.again = set(results.finished_recving)
@@ -66,38 +66,38 @@ def a_rank_reports_a_load_twice(original, worker):
     return results
 
 
-@breaks(Ledger, "__init__")
+@breaks(JobTracker, "__init__")
 def a_job_ends_with_its_first_rank(original, ledger, ranks):
     original(ledger, 1)
 
 
-@breaks(Worker, "_wait_for")
+@breaks(ConnectorWorker, "_wait_for")
 def a_layer_does_not_wait_for_its_load(original, worker, layer):
     pass
 
 
-@breaks(loads.Loads, "_failed")
+@breaks(loads.LoadPlanner, "_failed")
 def a_failed_hit_is_offered_again(original, self, tracked):
     pass
 
 
-@breaks(Holds, "release")
+@breaks(PrefetchManager, "release")
 def an_unused_hold_is_kept(original, holds, attempt):
     if attempt.hold:
         holds.used, attempt.hold = holds.used - attempt.hold.size, None
 
 
-@breaks(Scheduler, "reset")
+@breaks(ConnectorScheduler, "reset")
 def a_reset_keeps_the_namespace(original, scheduler):
     pass
 
 
-@breaks(Sharding, "slice_of")
+@breaks(RankSharding, "slice_of")
 def ranks_with_other_heads_count_as_replicas(original, sharding, spec):
     own = original(sharding, spec)
-    return Slice(0, 1, own.index * own.replicas + own.replica, own.count * own.replicas)
+    return LayerSlice(0, 1, own.index * own.replicas + own.replica, own.count * own.replicas)
 
 
-@breaks(loads.Loads, "_limit")
+@breaks(loads.LoadPlanner, "_limit")
 def a_hit_stops_one_chunk_short(original, self, tracked):
     return max(original(self, tracked) - 1, 0)

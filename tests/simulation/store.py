@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from kvpool.backend import Backend, Read
+from kvpool.backend import Backend, GetResult
 from kvpool.errors import StoreError
 from kvpool.namespace.registry import TABLE
 
@@ -80,14 +80,14 @@ class SimulatedBackend(Backend):
         for key, buffer in zip(keys, buffers, strict=True):
             value = pool.objects.get(key)
             if value is None or (key is victim and pool.strikes("unreadable")):
-                outcomes.append(Read.ABSENT if value is None else Read.FAILED)
+                outcomes.append(GetResult.ABSENT if value is None else GetResult.FAILED)
                 continue
             if key is victim and pool.strikes("short"):
                 value = value[: self.world.random.randrange(len(value))]
             elif key is victim and pool.strikes("flipped"):
                 value = pool.flipped(value)
             buffer[: len(value)] = value
-            outcomes.append(Read.FILLED)
+            outcomes.append(GetResult.FILLED)
         return outcomes
 
     def remove(self, keys):
@@ -99,7 +99,7 @@ class SimulatedBackend(Backend):
 
 
 class SimulatedLink:
-    """In place of `kvpool.remote.supervisor.Link`: the seed, not a clock, decides which calls miss the deadline."""
+    """In place of `kvpool.remote.supervisor.BackendSupervisor`: the seed, not a clock, decides which calls miss the deadline."""
 
     problem = "it is restarting"
 

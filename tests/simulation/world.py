@@ -17,7 +17,7 @@ from unittest import mock
 import kvpool.connector.connector  # Each module that reads the clock must be loaded before it can be patched.
 import kvpool.remote
 from kvpool.utils import plugins
-from kvpool.utils.log import Log
+from kvpool.utils.log import RateLimitedLogger
 from kvpool_backends.cpu import CpuDevice
 from tests.rig import Engine, pool
 from tests.simulation.audit import Audit
@@ -70,9 +70,9 @@ class World(ExitStack):
             kvpool.connector.worker.worker, "open_device", lambda s, *_: Device(s, self, self._streams[-1])
         )
         self._patch(kvpool.remote.store, "Link", SimulatedLink)
-        self._patch(kvpool.remote.staging.Staging, "prefault", lambda staging: None)
+        self._patch(kvpool.remote.staging.StagingAllocator, "prefault", lambda staging: None)
         self._patch(SimulatedBackend, "world", self)
-        self._patch(Log, "fault", self._fault)
+        self._patch(RateLimitedLogger, "fault", self._fault)
         entry = SimpleNamespace(load=lambda: SimulatedBackend)
         self.enter_context(mock.patch.dict(plugins.installed("stores"), simulated=entry))
         return self

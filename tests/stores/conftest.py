@@ -3,7 +3,7 @@ import contextlib
 import pytest
 
 from kvpool.config import Settings
-from kvpool.store import Client, Role, open_store
+from kvpool.store import Role, StoreContext, open_store
 from kvpool.testing import load, make_keys, save
 from tests.support.servers import private_network
 
@@ -22,7 +22,7 @@ def opened():
 
         def opened(role=Role.WORKER, client=None, **given):
             settings = Settings.of({"timeout": 30, "staging_memory": "16MiB"} | given)
-            client = Client(settings, role, **client or {})
+            client = StoreContext(settings, role, **client or {})
             store = open_store(client)
             stack.callback(store.close)
             store.stats = client.stats

@@ -1,8 +1,8 @@
 """A backend in a dict, into which a test injects faults."""
 
-from kvpool.backend import Backend, Read
+from kvpool.backend import Backend, GetResult
 from kvpool.config import Settings
-from kvpool.store import Client, Role
+from kvpool.store import Role, StoreContext
 
 
 class Memory(Backend):
@@ -12,7 +12,7 @@ class Memory(Backend):
 
     def __init__(self, **settings):
         given = {"timeout": 30, "staging_memory": "2MiB"} | settings
-        self.client = Client(Settings.of(given), Role.WORKER)
+        self.client = StoreContext(Settings.of(given), Role.WORKER)
         self.values, self.before, self.calls = {}, {}, []
         self.unreadable = set()
 
@@ -42,13 +42,13 @@ class Memory(Backend):
 
     def _read(self, key, buffer):
         if key not in self.values:
-            return Read.ABSENT
+            return GetResult.ABSENT
         if key in self.unreadable:
-            return Read.FAILED
+            return GetResult.FAILED
         if len(self.values[key]) != len(buffer):
-            return Read.WRONG_LENGTH
+            return GetResult.WRONG_LENGTH
         buffer[:] = self.values[key]
-        return Read.FILLED
+        return GetResult.FILLED
 
     def remove(self, keys):
         self._enter("remove")

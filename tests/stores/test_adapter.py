@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from kvpool.errors import StoreError
 from kvpool.remote import RemoteStore
 from kvpool.remote import supervisor as link
-from kvpool.remote.staging import Staging
+from kvpool.remote.staging import StagingAllocator
 from kvpool.testing import eventually, load, make_keys, payload_of, save
 from tests.stores.conftest import counted, works
 from tests.stores.memory import Memory
@@ -131,12 +131,12 @@ def test_a_late_read_lands_in_memory_that_nobody_else_was_lent(adapted, gate):
     with pytest.raises(StoreError, match=r"no answer within 0\.3 s"):
         store.acquire(late)
     backend.before.clear()
-    loan = eventually(lambda: store.acquire(other))
+    lease = eventually(lambda: store.acquire(other))
     free = store.staging.free_bytes
     gate.set()
     eventually(lambda: store.staging.free_bytes > free)
-    assert [loan.view(index).tobytes() for index in range(2)] == list(map(payload_of, other))
-    store.release(loan)
+    assert [lease.view(index).tobytes() for index in range(2)] == list(map(payload_of, other))
+    store.release(lease)
     eventually(lambda: store.staging.free_bytes == store.staging.size)
 
 
@@ -190,7 +190,7 @@ TAKE = st.tuples(st.lists(st.integers(1, 2**18) | st.just(2**18 + 64), min_size=
 @settings(deadline=None, derandomize=True, max_examples=60)
 @given(st.lists(TAKE | st.integers(0, 50), max_size=40))
 def test_rooms_never_overlap_and_writes_leave_the_reads_their_half(steps):
-    staging, rooms = Staging(2**21, 0), []
+    staging, rooms = StagingAllocator(2**21, 0), []
     for step in steps:
         if isinstance(step, int):
             if rooms:

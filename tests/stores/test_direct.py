@@ -17,7 +17,7 @@ from kvpool.store import Role
 from kvpool.testing import eventually, make_keys
 from kvpool_backends.mooncake import ascend, session
 from kvpool_backends.mooncake import in_process as resident
-from kvpool_backends.mooncake.session import TRANSFER_FAILED, Session
+from kvpool_backends.mooncake.session import TRANSFER_FAILED, MooncakeSession
 from tests.stores.conftest import works
 from tests.support.servers import Master, StorageNode
 
@@ -101,7 +101,7 @@ def test_an_object_on_a_dead_node_is_removed_unless_it_has_other_copies(connect,
     store.register([pages.span])
     store.put_pages(pages.keys, *pages.pieces)
     # Only an Ascend client passes this code on.
-    monkeypatch.setattr(Session, "get", lambda _, names, *__: [TRANSFER_FAILED] * len(names))
+    monkeypatch.setattr(MooncakeSession, "get", lambda _, names, *__: [TRANSFER_FAILED] * len(names))
     with pytest.raises(StoreError, match="did not deliver 4 of 4"):
         store.get_pages(pages.keys, *pages.pieces)
     assert list(store.exists(pages.keys)) == [replicas > 1] * 4
@@ -189,7 +189,7 @@ class ProcessEngine:
 def npu(connect, monkeypatch):
     seen = SimpleNamespace(setups=[], registered=[], devices=[], holder=ProcessEngine(), refuses=False)
 
-    class OverTcp(Session):
+    class OverTcp(MooncakeSession):
         def __init__(self, setup, placement, patience):
             assert seen.devices == [3], "the device must be set before the client is made"
             seen.setups.append(setup)
@@ -205,7 +205,7 @@ def npu(connect, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", torch)
     monkeypatch.setitem(sys.modules, "vllm_ascend", SimpleNamespace())
     monkeypatch.setitem(sys.modules, ascend.ENGINE_MODULE, SimpleNamespace(global_te=seen.holder))
-    monkeypatch.setattr(resident, "Session", OverTcp)
+    monkeypatch.setattr(resident, "MooncakeSession", OverTcp)
     seen.connect = lambda **more: connect(client={"device": "npu:3"}, protocol="ascend", **more)
     return seen
 

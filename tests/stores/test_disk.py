@@ -16,8 +16,8 @@ from kvpool.store import Role
 from kvpool.testing import eventually, load, make_keys, save
 from kvpool.utils.memory import create_memory_file
 from kvpool_backends.disk import files
-from kvpool_backends.disk.index import Ledger
-from kvpool_backends.disk.journal import Event
+from kvpool_backends.disk.index import DiskIndex
+from kvpool_backends.disk.journal import JournalEvent
 from tests.stores.conftest import counted, works
 
 MIB = 2**20
@@ -147,14 +147,14 @@ def test_the_status_follows_every_change_without_a_walk_over_the_objects(disk, m
     save(other, kept), save(other, cleared)
     ledger = other.backend._ledger
     with ledger.changing(30):
-        ledger.record(Event.RESERVED, reserved + kept)
+        ledger.record(JournalEvent.RESERVED, reserved + kept)
         ledger._sum_up()
-        ledger.record(Event.STORED, kept)
+        ledger.record(JournalEvent.STORED, kept)
     other.remove(kept[:1])
     other.clear(cleared[0][:12])
     assert all(store.exists(kept[1:]))
     store.backend._ledger.doubt(kept[:2] * 2)
-    monkeypatch.delattr(Ledger, "objects")
+    monkeypatch.delattr(DiskIndex, "objects")
     status = store.status()
     assert status["objects"] == 2
     assert status["namespaces"] == {kept[0][:12].hex(): {"objects": 2, "used": 2000}}

@@ -12,16 +12,17 @@ from hypothesis import strategies as st
 
 from kvpool.backend import name_of
 from kvpool.config import Settings
-from kvpool.keys import make_part, make_stems
+from kvpool.keys import make_chunk_keys, make_shard_suffix
 from kvpool.remote.header import is_intact, seal
-from kvpool.store import Client, Role, open_store
+from kvpool.store import Role, StoreContext, open_store
 from kvpool.testing import eventually, load, make_keys, save
 from tests.stores.conftest import works
 
 SAMPLES = Path(__file__).parent / "samples"
 PAYLOADS = [bytes(range(number, number + 100)) for number in range(3)]
 KEYS = [
-    stem + make_part(100, shard=1) for stem in make_stems(b"sample-space", [b"a" * 20, b"b" * 20, b"c" * 20])
+    chunk_key + make_shard_suffix(100, shard=1)
+    for chunk_key in make_chunk_keys(b"sample-space", [b"a" * 20, b"b" * 20, b"c" * 20])
 ]
 OBJECT = (SAMPLES / "object-1").read_bytes()
 
@@ -41,7 +42,7 @@ def edited(data, splices):
 
 def disk(directory):
     given = {"backend": "disk", "disk": {"path": directory, "capacity": "1MiB"}, "staging_memory": "1MiB"}
-    return contextlib.closing(open_store(Client(Settings.of(given | {"timeout": 30}), Role.WORKER)))
+    return contextlib.closing(open_store(StoreContext(Settings.of(given | {"timeout": 30}), Role.WORKER)))
 
 
 def test_the_sample_object_is_what_the_manual_describes_and_what_is_written_today():
@@ -60,9 +61,9 @@ def test_the_sample_directory_opens(tmp_path):
     with disk(tmp_path) as store:
         assert store.exists(KEYS) == b"\1\1\0"
         assert (tmp_path / "kvpool-1/journal").read_bytes() == journal  # It was understood, not rebuilt.
-        loan = store.acquire(KEYS[:2])
-        assert [loan.view(index).tobytes() for index in range(2)] == PAYLOADS[:2]
-        store.release(loan)
+        lease = store.acquire(KEYS[:2])
+        assert [lease.view(index).tobytes() for index in range(2)] == PAYLOADS[:2]
+        store.release(lease)
 
 
 def test_every_bit_of_an_object_is_checked():

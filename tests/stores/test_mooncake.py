@@ -219,7 +219,7 @@ def test_a_key_that_is_named_twice_is_never_delivered_unfilled(connect, cluster)
     assert any(load(store, [key, key]))
 
 
-def test_more_objects_than_mooncake_queues_for_a_peer_move_in_one_loan(connect, cluster, monkeypatch):
+def test_more_objects_than_mooncake_queues_for_a_peer_move_in_one_lease(connect, cluster, monkeypatch):
     monkeypatch.setenv("MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER", "1024")
     store, keys = connect(cluster), make_keys(5000, 500)
     assert save(store, keys) == 5000 and all(load(store, keys))

@@ -6,7 +6,7 @@ import pytest
 
 from kvpool.config import load_settings
 from kvpool.errors import ConfigError
-from kvpool.store import Client, Role
+from kvpool.store import Role, StoreContext
 from kvpool_backends.mooncake import options, settings
 
 
@@ -107,7 +107,7 @@ def test_each_rank_passes_mooncake_the_rdma_device_of_its_physical_gpu(read, mon
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,0,5")
 
     def arguments(device):
-        return options.setup_arguments(section, Client(load_settings(), Role.WORKER, device=device))
+        return options.setup_arguments(section, StoreContext(load_settings(), Role.WORKER, device=device))
 
     assert [arguments(f"cuda:{index}")["rdma_devices"] for index in (0, 1)] == ["mlx5_2", "mlx5_0"]
     assert {"protocol": "rdma", "tenant_id": "team"}.items() <= arguments("cuda:0").items()

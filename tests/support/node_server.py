@@ -13,9 +13,9 @@ from pathlib import Path
 from kvpool.config import Settings
 from kvpool.errors import StoreError
 from kvpool.server.arena import NAME as ARENA_NAME
-from kvpool.server.client_socket import Channel
-from kvpool.server.protocol import Hello
-from kvpool.store import Client, Role, open_store
+from kvpool.server.client_socket import ClientSocket
+from kvpool.server.protocol import HelloMessage
+from kvpool.store import Role, StoreContext, open_store
 from kvpool.testing import eventually
 
 KVPOOL = [sys.executable, "-P", "-c", "from kvpool.cli import main; main()"]
@@ -48,7 +48,7 @@ class NodeServer:
         deadline = time.monotonic() + 120
         while True:
             try:
-                return Channel(self.socket, Hello("test"), deadline).close()
+                return ClientSocket(self.socket, HelloMessage("test"), deadline).close()
             except StoreError:
                 assert self.process.poll() is None and time.monotonic() < deadline, self.log.read_text()
                 time.sleep(0.02)
@@ -71,11 +71,15 @@ class NodeServer:
 
     def open(self, role=Role.WORKER, **settings):
         """A client, which is closed with the server."""
-        self._stores.append(open_store(Client(Settings.of({"timeout": 30} | self.settings | settings), role)))
+        self._stores.append(
+            open_store(StoreContext(Settings.of({"timeout": 30} | self.settings | settings), role))
+        )
         return self._stores[-1]
 
     def status(self):
-        with closing(open_store(Client(Settings.of(self.settings | {"timeout": 30}), Role.LOOKUP))) as store:
+        with closing(
+            open_store(StoreContext(Settings.of(self.settings | {"timeout": 30}), Role.LOOKUP))
+        ) as store:
             return store.status()
 
     def close_clients(self):
@@ -101,7 +105,7 @@ def node_server(memory="64MiB", *, env=None, **settings):
 
 
 def settled(store, **expected):
-    """The server's status, once no loan is out and it has the expected fields. Its books must balance."""
+    """The server's status, once no lease is out and it has the expected fields. Its books must balance."""
 
     def quiet():
         status = store.status()

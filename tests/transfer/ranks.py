@@ -9,10 +9,10 @@ import torch
 
 from kvpool.config import Settings
 from kvpool.device import open_device
-from kvpool.keys import make_part, make_stems
+from kvpool.keys import make_chunk_keys, make_shard_suffix
 from kvpool.layout import Section, canonical_layer
-from kvpool.store import Loan
-from kvpool.transfer import Chunks, Share, Transfers
+from kvpool.store import Lease
+from kvpool.transfer import ChunkBlocks, SectionShare, TransferWorker
 
 BLOCKS, LAYERS, TOKENS, WIDTH, PER_CHUNK = 64, 3, 4, 32, 2
 NAMES = [f"layer{number}" for number in range(LAYERS)]
@@ -23,7 +23,7 @@ class Watched:
     """Passes calls on to `target`, after running `before[method]` on their arguments."""
 
     def __init__(self, target, **attributes):
-        self.__dict__.update(attributes, target=target, before={}, calls=defaultdict(list), loans=[])
+        self.__dict__.update(attributes, target=target, before={}, calls=defaultdict(list), leases=[])
 
     def __getattr__(self, name):
         found = getattr(self.target, name)
@@ -35,8 +35,8 @@ class Watched:
             if name in self.before:
                 self.before[name](*arguments)
             result = found(*arguments)
-            if isinstance(result, Loan):
-                self.loans.append(result)
+            if isinstance(result, Lease):
+                self.leases.append(result)
             return result
 
         return call
@@ -70,32 +70,32 @@ class Rank:
             canonical_layer(name, [cache], BLOCKS) for name, cache in zip(NAMES, self.cache, strict=True)
         )
         section = Section(tuple(layers), PER_CHUNK)
-        parts = [make_part(section.object_bytes, shard=head) for head in heads]
-        self.share = Share(section, 0, parts, replica, replicas, check and check(section))
+        parts = [make_shard_suffix(section.object_bytes, shard=head) for head in heads]
+        self.share = SectionShare(section, 0, parts, replica, replicas, check and check(section))
         self.store = Watched(store, batch_bytes=batch_chunks * self.share.chunk_bytes)
         self.device = Watched(open_device([section]))
-        self.transfers = Transfers(self.store, self.device, [self.share], Settings.of(settings))
+        self.transfers = TransferWorker(self.store, self.device, [self.share], Settings.of(settings))
 
     def reports(self):
         assert self.transfers.wait_idle(PATIENCE)
         return [(report.job, report.ok) for report in self.transfers.take_reports()]
 
-    def loans_out(self):
-        back = [loan for method in ("commit", "release") for (loan,) in self.store.calls[method]]
-        return set(self.store.loans) - set(back)
+    def leases_out(self):
+        back = [lease for method in ("commit", "release") for (lease,) in self.store.calls[method]]
+        return set(self.store.leases) - set(back)
 
     def keys_asked(self, method):
         return [key for (keys,) in self.store.calls[method] for key in keys]
 
 
-def new_stems(count):
-    return make_stems(os.urandom(12), [os.urandom(20) for _ in range(count)])
+def new_chunk_keys(count):
+    return make_chunk_keys(os.urandom(12), [os.urandom(20) for _ in range(count)])
 
 
-def placed(stems, seed):
+def placed(chunk_keys, seed):
     """The chunks in scattered blocks."""
-    blocks = np.random.default_rng(seed).permutation(BLOCKS)[: len(stems) * PER_CHUNK]
-    return {0: Chunks(stems, blocks.reshape(-1, PER_CHUNK))}
+    blocks = np.random.default_rng(seed).permutation(BLOCKS)[: len(chunk_keys) * PER_CHUNK]
+    return {0: ChunkBlocks(chunk_keys, blocks.reshape(-1, PER_CHUNK))}
 
 
 def pages(rank, chunks):

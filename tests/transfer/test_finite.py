@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from kvpool.transfer import Hold, Load, Save
+from kvpool.transfer import LoadJob, PrefetchJob, SaveJob
 from kvpool.transfer.finite import NON_FINITE_BITS, FiniteCheck, FloatRange, is_finite
 from kvpool_native._copy import find_non_finite
 from tests.support.node_server import node_server
-from tests.transfer.ranks import LAYERS, Rank, new_stems, pages, placed
+from tests.transfer.ranks import LAYERS, Rank, new_chunk_keys, pages, placed
 
 
 @pytest.mark.parametrize("dtype", [each for each in NON_FINITE_BITS if each.itemsize < 4], ids=str)
@@ -62,7 +62,7 @@ def rank():
         yield make
         for each in made:
             each.transfers.close()
-            assert not each.loans_out()
+            assert not each.leases_out()
             each.store.close()
 
 
@@ -70,40 +70,44 @@ def spoil(rank, chunks, row):
     rank.cache[-1, chunks[0].blocks[row, -1], -1, -1, -2:] = 0xFF
 
 
-def stored(rank, stems):
-    return [all(rank.store.exists([stem + part for part in rank.share.parts])) for stem in stems]
+def stored(rank, chunk_keys):
+    return [
+        all(rank.store.exists([chunk_key + part for part in rank.share.parts])) for chunk_key in chunk_keys
+    ]
 
 
 @pytest.mark.parametrize("device_scans", [True, False])
 @pytest.mark.parametrize("bad", [[0], [7], [2, 3, 5], range(8)], ids=str)
 def test_a_save_leaves_out_the_bad_chunks_and_stores_the_others(rank, bad, device_scans, monkeypatch):
-    writer, reader, stems = rank(batch_chunks=4), rank(checked=False), new_stems(8)
+    writer, reader, chunk_keys = rank(batch_chunks=4), rank(checked=False), new_chunk_keys(8)
     if device_scans:
         monkeypatch.delattr(FiniteCheck, "bad_chunks")
     else:
         monkeypatch.setattr(FiniteCheck, "request", lambda check: None)
-    chunks = placed(stems, 0)
+    chunks = placed(chunk_keys, 0)
     for row in bad:
         spoil(writer, chunks, row)
-    writer.transfers.save(Save(0, chunks)).step_computed()
+    writer.transfers.save(SaveJob(0, chunks)).step_computed()
     assert writer.transfers.wait_idle(60)
     (report,) = writer.transfers.take_reports()
-    assert (report.ok, report.not_finite) == (True, {stems[row] for row in bad})
-    assert stored(writer, stems) == [row not in bad for row in range(8)]
+    assert (report.ok, report.not_finite) == (True, {chunk_keys[row] for row in bad})
+    assert stored(writer, chunk_keys) == [row not in bad for row in range(8)]
     if good := [row for row in range(8) if row not in bad]:
-        source = {0: type(chunks[0])([stems[row] for row in good], chunks[0].blocks[good])}
-        reader.transfers.load(Load(0, target := placed(source[0].stems, 1)))
+        source = {0: type(chunks[0])([chunk_keys[row] for row in good], chunks[0].blocks[good])}
+        reader.transfers.load(LoadJob(0, target := placed(source[0].chunk_keys, 1)))
         assert reader.reports() == [(0, True)]
         assert torch.equal(pages(reader, target), pages(writer, source))
 
 
 @pytest.mark.parametrize("held", [False, True])
 def test_a_load_fails_on_a_bad_chunk_that_was_stored_unchecked_and_removes_it(rank, held):
-    writer, reader, stems = rank(checked=False), rank(), new_stems(4)
-    spoil(writer, chunks := placed(stems, 0), 1)
-    writer.transfers.save(Save(0, chunks)).step_computed()
+    writer, reader, chunk_keys = rank(checked=False), rank(), new_chunk_keys(4)
+    spoil(writer, chunks := placed(chunk_keys, 0), 1)
+    writer.transfers.save(SaveJob(0, chunks)).step_computed()
     assert writer.reports() == [(0, True)]
-    reader.transfers.hold(Hold(0, {0: stems})) if held else reader.transfers.load(Load(0, chunks))
+    reader.transfers.hold(PrefetchJob(0, {0: chunk_keys})) if held else reader.transfers.load(
+        LoadJob(0, chunks)
+    )
     assert reader.reports() == [(0, False)]
-    assert stored(reader, stems) == [True, False, True, True]
+    assert stored(reader, chunk_keys) == [True, False, True, True]
     assert reader.cache.max() <= 0x3F

@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvpool.accelerator import AcceleratorDevice, Slot
+from kvpool.accelerator import AcceleratorDevice, StreamBuffer
 from kvpool.accelerator.tiling import Ints
 from kvpool.device import settings_in_effect
 from kvpool.layout import Section
-from kvpool.utils.log import Log
+from kvpool.utils.log import RateLimitedLogger
 from kvpool_backends.cuda.driver import CudaDriver
 from kvpool_backends.cuda.kernel import TritonRepacker
 
-log = Log(__name__)
+log = RateLimitedLogger(__name__)
 
 
 class CudaDevice(AcceleratorDevice):
@@ -40,7 +40,9 @@ class CudaDevice(AcceleratorDevice):
     def unpin(self, memory: NDArray[np.uint8]) -> None:
         self.module.check_error(int(self.module.cudart().cudaHostUnregister(memory.ctypes.data)))
 
-    def copy_batch(self, slot: Slot, targets: Ints, sources: Ints, sizes: Ints, to_device: bool) -> None:
+    def copy_batch(
+        self, slot: StreamBuffer, targets: Ints, sources: Ints, sizes: Ints, to_device: bool
+    ) -> None:
         assert self._driver is not None
         self._driver.copy_batch(targets, sources, sizes, slot.stream.cuda_stream)
 

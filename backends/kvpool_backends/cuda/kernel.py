@@ -9,7 +9,7 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from kvpool.accelerator import Repacker, Slot, Wave, alignment
+from kvpool.accelerator import CopyTile, Repacker, StreamBuffer, alignment
 from kvpool.accelerator.repack import WHOLE_OBJECTS
 from kvpool.accelerator.tiling import Ints
 from kvpool.layout import SKIP, Section
@@ -75,18 +75,18 @@ class TritonRepacker(Repacker):
         self._table = np.array(table, np.int64)
         self._first = [0, *accumulate(len(layer.regions) for layer in section.layers)]
 
-    def warm_up(self, slot: Slot) -> None:
+    def warm_up(self, slot: StreamBuffer) -> None:
         launch = self._upload(slot, self._table[:1], np.array([[SKIP, 0, 0, 0]]))
         launch(False)
         launch(True)
 
-    def prepare(self, slot: Slot, wave: Wave, to_cache: bool) -> Callable[[], None]:
+    def prepare(self, slot: StreamBuffer, wave: CopyTile, to_cache: bool) -> Callable[[], None]:
         regions = self._table[self._first[wave.layers.start] : self._first[wave.layers.stop]]
         origin = slot.staging.data_ptr() - self.section.layer_offsets[wave.layers.start]
         items = np.stack([wave.block, wave.shard, origin + wave.staged, wave.column], axis=1)
         return partial(self._upload(slot, regions, items), to_cache)
 
-    def _upload(self, slot: Slot, regions: Ints, items: Ints) -> Callable[[bool], None]:
+    def _upload(self, slot: StreamBuffer, regions: Ints, items: Ints) -> Callable[[bool], None]:
         tables = slot.upload(np.concatenate([regions.ravel(), items.ravel()]))
         tiles = -(-int(regions[:, 10].max()) // TILE)
 

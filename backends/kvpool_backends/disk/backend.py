@@ -17,15 +17,15 @@ from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
-from kvpool.backend import Backend, PathText, Read
-from kvpool.config import Section, Size, format_size
+from kvpool.backend import Backend, GetResult, PathText
+from kvpool.config import SettingsSection, Size, format_size
 from kvpool.errors import ConfigError, StoreError
-from kvpool.keys import FORMAT_VERSION, NAMESPACE, NAMESPACE_BYTES, STEM, Key
-from kvpool.store import Client, Role, StoreInfo
-from kvpool.utils.log import Log
+from kvpool.keys import CHUNK_KEY, FORMAT_VERSION, NAMESPACE, NAMESPACE_BYTES, Key
+from kvpool.store import Role, StoreContext, StoreInfo
+from kvpool.utils.log import RateLimitedLogger
 from kvpool_backends.disk import files
-from kvpool_backends.disk.index import BusyError, Ledger
-from kvpool_backends.disk.journal import Event
+from kvpool_backends.disk.index import BusyError, DiskIndex
+from kvpool_backends.disk.journal import JournalEvent
 
 FULL = (errno.ENOSPC, errno.EDQUOT)
 DRAFT_SECONDS = 60.0
@@ -33,10 +33,10 @@ DRAFT_SECONDS = 60.0
 NOTE_SECONDS = 0.05
 """Reads that follow each other faster reach the journal together, with a later read or write."""
 
-log = Log(__name__)
+log = RateLimitedLogger(__name__)
 
 
-class DiskSettings(Section):
+class DiskSettings(SettingsSection):
     path: PathText = Field(
         "", description="A directory, local or shared. It is created if need be. Required."
     )
@@ -64,13 +64,13 @@ class DiskBackend(Backend):
 
     batch_bytes = 32 * 2**20
 
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: StoreContext) -> None:
         super().__init__(client)
         if not self.settings.path:
             raise ConfigError("The disk store needs disk.path, such as /var/cache/kvpool.")
         self._root = Path(self.settings.path, f"kvpool-{FORMAT_VERSION}")
         self._objects, self._drafts = f"{self._root}/objects", f"{self._root}/drafts"
-        self._ledger = Ledger(self._root, self.settings.capacity)
+        self._ledger = DiskIndex(self._root, self.settings.capacity)
         self._patience = client.settings.timeout / 4
         direct = self.settings.direct_reads
         self._direct = client.replicas == 1 if direct is None else direct
@@ -96,7 +96,7 @@ class DiskBackend(Backend):
                 key: age for key in present if not known.get(key) and (age := files.modified(self._path(key)))
             }
             for key in sorted(ages, key=ages.__getitem__):
-                self._ledger.record(Event.STORED, [key])
+                self._ledger.record(JournalEvent.STORED, [key])
             if self.client.role is Role.WORKER:  # A command that only looks must not shrink the pool.
                 self._drop(self._ledger.excess())
         self._sweep_drafts()
@@ -126,12 +126,12 @@ class DiskBackend(Backend):
                 raise
         return [False] * len(keys)
 
-    def get(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[Read]:
+    def get(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[GetResult]:
         outcomes = files.read_all(list(map(self._path, keys)), buffers, self._direct)
         pairs = list(zip(keys, outcomes, strict=True))
-        chunks = {key[STEM]: key for key, outcome in reversed(pairs) if outcome is Read.FILLED}
+        chunks = {key[CHUNK_KEY]: key for key, outcome in reversed(pairs) if outcome is GetResult.FILLED}
         self._reads.append(list(reversed(chunks.values())))
-        absent = [key for key, outcome in pairs if outcome is Read.ABSENT and key in self._ledger]
+        absent = [key for key, outcome in pairs if outcome is GetResult.ABSENT and key in self._ledger]
         if absent or time.monotonic() - self._noted > NOTE_SECONDS:
             self._note(absent, self._patience if absent else 0)
         return outcomes
@@ -173,7 +173,7 @@ class DiskBackend(Backend):
     def _write(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[bool]:
         with self._ledger.changing(self._patience):
             self._record_reads()
-            self._ledger.record(Event.RESERVED, keys)
+            self._ledger.record(JournalEvent.RESERVED, keys)
             self._drop(self._ledger.excess())
         drafts: dict[Key, str] = {}
         stem = f"{self._drafts}/{os.urandom(8).hex()}"
@@ -189,7 +189,7 @@ class DiskBackend(Backend):
                 for key in kept:
                     os.rename(drafts[key], self._path(key))
                     del drafts[key]
-                self._ledger.record(Event.STORED, kept)
+                self._ledger.record(JournalEvent.STORED, kept)
         finally:
             for draft in drafts.values():
                 files.unlink(draft)
@@ -198,7 +198,7 @@ class DiskBackend(Backend):
     def _drop(self, keys: Sequence[Key]) -> None:
         for key in keys:
             files.unlink(self._path(key))
-        self._ledger.record(Event.DROPPED, keys)
+        self._ledger.record(JournalEvent.DROPPED, keys)
         self._remove_empty_directories(keys)
 
     def _forget(self, keys: Sequence[Key]) -> None:
@@ -218,7 +218,7 @@ class DiskBackend(Backend):
     def _record_reads(self) -> None:
         self._noted = time.monotonic()
         while self._reads:
-            self._ledger.record(Event.READ, self._reads.popleft())
+            self._ledger.record(JournalEvent.READ, self._reads.popleft())
 
     def _remove_empty_directories(self, keys: Sequence[Key]) -> None:
         for namespace in {key[NAMESPACE] for key in keys}:

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from kvpool.backend import Read
+from kvpool.backend import GetResult
 from kvpool.utils.memory import PAGE, PAGED_BYTES, is_cached
 
 
@@ -22,7 +22,7 @@ def write(path: str, buffer: memoryview) -> None:
         os.close(descriptor)
 
 
-def read_all(paths: Sequence[str], buffers: Sequence[memoryview], direct: bool) -> list[Read]:
+def read_all(paths: Sequence[str], buffers: Sequence[memoryview], direct: bool) -> list[GetResult]:
     """With `direct`, the device fills the buffers itself where it can, which takes almost no CPU time."""
     reads = [
         (path, buffer, direct and len(buffer) >= PAGED_BYTES and _is_aligned(buffer))
@@ -61,25 +61,25 @@ def _read_ahead(path: str) -> None:
             os.close(descriptor)
 
 
-def _read(path: str, buffer: memoryview, last: mmap.mmap | None) -> Read:
+def _read(path: str, buffer: memoryview, last: mmap.mmap | None) -> GetResult:
     """A direct read needs `last`, as room for the file's last, partial block."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
     except (FileNotFoundError, NotADirectoryError):
-        return Read.ABSENT
+        return GetResult.ABSENT
     except OSError as error:
         if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EACCES):
             raise  # The trouble is this process's, and no reason to remove the object.
-        return Read.FAILED
+        return GetResult.FAILED
     try:
         if last and not is_cached(descriptor) and _fill_directly(descriptor, buffer, last):
-            return Read.FILLED
+            return GetResult.FILLED
         beyond = bytearray(1)
         while (count := os.readv(descriptor, [buffer, beyond])) and count < len(buffer):
             buffer = buffer[count:]
-        return Read.FILLED if count == len(buffer) else Read.WRONG_LENGTH
+        return GetResult.FILLED if count == len(buffer) else GetResult.WRONG_LENGTH
     except OSError:
-        return Read.FAILED
+        return GetResult.FAILED
     finally:
         os.close(descriptor)
 

@@ -14,9 +14,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from kvpool.errors import StoreError
-from kvpool.eviction import Policy
-from kvpool.keys import NAMESPACE, STEM, Key, size_of
-from kvpool_backends.disk.journal import Event, Journal, JournalLostError
+from kvpool.eviction import EvictionPolicy
+from kvpool.keys import CHUNK_KEY, NAMESPACE, Key, size_of
+from kvpool_backends.disk.journal import DiskJournal, JournalEvent, JournalLostError
 
 OBJECT_OVERHEAD = 4096 + 640
 """What an object takes beyond its payload, at most: header, rest of a block, directory entry and records."""
@@ -30,10 +30,10 @@ class BusyError(StoreError):
         super().__init__("another process keeps the directory locked; it may be frozen")
 
 
-class Ledger:
+class DiskIndex:
     def __init__(self, directory: Path, capacity: int) -> None:
         self._lock_path = directory / "lock"
-        self._journal = Journal(directory / "journal")
+        self._journal = DiskJournal(directory / "journal")
         self._capacity = capacity - FIXED_OVERHEAD
         self._lock = threading.Lock()
         self._removed: deque[Key] = deque(maxlen=2**16)
@@ -44,7 +44,7 @@ class Ledger:
         self._objects: dict[Key, bool] = {}
         """Whether each is stored or only reserved, the least recently used first."""
         self._totals: dict[bytes, tuple[int, int]] = {}
-        self._policy = Policy(self._capacity, OBJECT_OVERHEAD)
+        self._policy = EvictionPolicy(self._capacity, OBJECT_OVERHEAD)
         self._victims: OrderedDict[Key, None] = OrderedDict()
         """Those that the policy has given up. Other processes choose their own, so these go only for need."""
 
@@ -70,7 +70,7 @@ class Ledger:
     def take_removed(self) -> list[Key]:
         """As of the last reading of the journal. It takes no lock, since a reading may hang on the disk."""
         keys = [self._removed.popleft() for _ in range(len(self._removed))]
-        return list({key[STEM]: key for key in keys if key not in self}.values())
+        return list({key[CHUNK_KEY]: key for key in keys if key not in self}.values())
 
     def doubt(self, keys: Sequence[Key]) -> None:
         """Stops this process from reporting these objects, where the others cannot be told."""
@@ -95,7 +95,7 @@ class Ledger:
             fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing is not enough if the process has forked.
             os.close(descriptor)
 
-    def record(self, event: Event, keys: Sequence[Key]) -> None:
+    def record(self, event: JournalEvent, keys: Sequence[Key]) -> None:
         if keys:
             with self._lock:
                 self._catch_up()
@@ -110,7 +110,7 @@ class Ledger:
             need = max(self.used - self._capacity, more)
             keys: list[Key] = []
             for key in self._victims:
-                if need <= 0 and not (keys and key[STEM] == keys[-1][STEM]):
+                if need <= 0 and not (keys and key[CHUNK_KEY] == keys[-1][CHUNK_KEY]):
                     break
                 keys.append(key)
                 need -= _cost(key)
@@ -124,19 +124,19 @@ class Ledger:
         objects = self.objects()
         stored = [key for key, done in objects.items() if done]
         reserved = [key for key, done in objects.items() if not done]
-        self._journal.replace([(Event.RESERVED, reserved), (Event.STORED, stored)])
+        self._journal.replace([(JournalEvent.RESERVED, reserved), (JournalEvent.STORED, stored)])
         self.stored([])
 
     def _catch_up(self) -> None:
         for event, keys in self._journal.news():
-            if event is Event.RESTART:
+            if event is JournalEvent.RESTART:
                 self._restart()
-            elif event is Event.DROPPED:
+            elif event is JournalEvent.DROPPED:
                 self._dropped(keys)
-            elif event is Event.READ:
+            elif event is JournalEvent.READ:
                 self._read([key for key in keys if key in self._objects])
             else:
-                self._added(keys, event is Event.STORED)
+                self._added(keys, event is JournalEvent.STORED)
 
     def _added(self, keys: Sequence[Key], stored: bool) -> None:
         new = [key for key in dict.fromkeys(keys) if key not in self._objects and size_of(key)]

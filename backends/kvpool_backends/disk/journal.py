@@ -20,7 +20,7 @@ MAGIC = b"KVJOURNAL"
 SUMMARY_BATCH = 256
 
 
-class Event(Enum):
+class JournalEvent(Enum):
     RESERVED = b"W"
     """Counted against the capacity, and being written."""
     STORED = b"S"
@@ -30,15 +30,15 @@ class Event(Enum):
     """Never written. It tells a reader that has lost its place to forget all that it knew."""
 
 
-Batch = tuple[Event, Sequence[Key]]
-_EVENTS = {event.value[0]: event for event in Event if event.value}
+Batch = tuple[JournalEvent, Sequence[Key]]
+_EVENTS = {event.value[0]: event for event in JournalEvent if event.value}
 
 
 class JournalLostError(StoreError):
     pass
 
 
-class Journal:
+class DiskJournal:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._descriptor: int | None = None
@@ -71,13 +71,13 @@ class Journal:
             if identity != self._id or os.fstat(descriptor).st_size < self._offset:
                 rest = self._rest_of(old) if previous == self._id else None
                 self._id, self._offset = identity, RECORD_BYTES if rest is None else summary_end
-                yield from [(Event.RESTART, [])] if rest is None else rest
+                yield from [(JournalEvent.RESTART, [])] if rest is None else rest
         finally:
             if old is not None:
                 os.close(old)
         yield from self._read(descriptor)
 
-    def append(self, event: Event, keys: Sequence[Key]) -> None:
+    def append(self, event: JournalEvent, keys: Sequence[Key]) -> None:
         """Follows `news` under the lock, so it overwrites a record that a killed writer left torn."""
         assert self._descriptor is not None
         data, done = _encode(event, keys), 0
@@ -118,5 +118,5 @@ class Journal:
             yield from ((_EVENTS[letter], keys) for letter, keys in batches if letter in _EVENTS)
 
 
-def _encode(event: Event, keys: Sequence[Key]) -> bytes:
+def _encode(event: JournalEvent, keys: Sequence[Key]) -> bytes:
     return event.value + event.value.lower().join(keys) if keys else b""

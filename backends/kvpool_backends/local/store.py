@@ -22,14 +22,14 @@ from kvpool.config import format_size
 from kvpool.errors import ConfigError, StoreError
 from kvpool.keys import KEY_BYTES, Key, split_keys
 from kvpool.server import endpoint, launch
-from kvpool.server.client_socket import Channel, NoServerError
-from kvpool.server.protocol import CURSOR, MAX_KEYS, Hello, Op
+from kvpool.server.client_socket import ClientSocket, NoServerError
+from kvpool.server.protocol import CURSOR, MAX_KEYS, HelloMessage, Opcode
 from kvpool.server.settings import LocalSettings
-from kvpool.store import Arena, Client, Loan, Role, Store, StoreInfo
-from kvpool.utils.log import Log
-from kvpool_backends.local.session import Attachment
+from kvpool.store import Arena, Lease, Role, Store, StoreContext, StoreInfo
+from kvpool.utils.log import RateLimitedLogger
+from kvpool_backends.local.session import ServerSession
 
-log = Log(__name__)
+log = RateLimitedLogger(__name__)
 
 _BATCH_BYTES = 2**26
 """Larger ones copy a little faster, but a small hit waits for a batch that is coming from a slow tier."""
@@ -62,7 +62,7 @@ class LocalStore(Store):
     def check(cls, settings: config.Settings) -> None:
         launch.check(settings)
 
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: StoreContext) -> None:
         self._client = client
         self._local: LocalSettings = client.settings.section("local")
         self._timeout = client.settings.timeout
@@ -72,9 +72,9 @@ class LocalStore(Store):
         _stores.add(self)
 
     def _reset(self) -> None:
-        """Starts with no server and no thread. A forked child does too: the loans are its parent's."""
+        """Starts with no server and no thread. A forked child does too: the leases are its parent's."""
         settings = self._client.settings
-        self._hello = Hello(
+        self._hello = HelloMessage(
             secrets.token_hex(8),
             self._client.role.value,
             lookup_wait=min(settings.lookup_timeout, settings.timeout) / 2,
@@ -82,14 +82,14 @@ class LocalStore(Store):
         )
         self._changed = threading.Condition()
         self._watcher: threading.Thread | None = None
-        self._attachment: Attachment | None = None
+        self._attachment: ServerSession | None = None
         self._problem: StoreError | ConfigError = StoreError("The node server is starting.")
         self._asked = self._answered = 0  # attempts to attach that callers asked for, and those made
         self._next_start, self._start_pause = 0.0, 1.0
-        self._loans: dict[Loan, tuple[Attachment, Channel]] = {}
+        self._leases: dict[Lease, tuple[ServerSession, ClientSocket]] = {}
 
     @classmethod
-    def open(cls, client: Client) -> Self:
+    def open(cls, client: StoreContext) -> Self:
         store = cls(client)
         try:
             store._attached(time.monotonic() + launch.START_SECONDS + store._timeout)
@@ -100,37 +100,39 @@ class LocalStore(Store):
         return store
 
     def exists(self, keys: Sequence[Key]) -> bytes:
-        return b"".join(self._call_in_batches(Op.EXISTS, keys))
+        return b"".join(self._call_in_batches(Opcode.EXISTS, keys))
 
-    def reserve(self, keys: Sequence[Key]) -> Loan:
-        return self._borrow(Op.RESERVE, keys)
+    def reserve(self, keys: Sequence[Key]) -> Lease:
+        return self._borrow(Opcode.RESERVE, keys)
 
-    def acquire(self, keys: Sequence[Key]) -> Loan:
-        return self._borrow(Op.ACQUIRE, keys)
+    def acquire(self, keys: Sequence[Key]) -> Lease:
+        return self._borrow(Opcode.ACQUIRE, keys)
 
-    def commit(self, loan: Loan) -> None:
-        if (lent := self._loans.pop(loan, None)) is None:
-            raise StoreError("The loan has ended already.")
-        lent[0].give_back(Op.COMMIT, lent[1], self._deadline())
+    def commit(self, loan: Lease) -> None:
+        if (lent := self._leases.pop(loan, None)) is None:
+            raise StoreError("The lease has ended already.")
+        lent[0].give_back(Opcode.COMMIT, lent[1], self._deadline())
 
-    def release(self, loan: Loan) -> None:
-        if lent := self._loans.pop(loan, None):
+    def release(self, loan: Lease) -> None:
+        if lent := self._leases.pop(loan, None):
             with suppress(StoreError):  # The channel is closed then, which says the same.
-                lent[0].give_back(Op.RELEASE, lent[1], time.monotonic() + _RELEASE_SECONDS)
+                lent[0].give_back(Opcode.RELEASE, lent[1], time.monotonic() + _RELEASE_SECONDS)
 
     def remove(self, keys: Sequence[Key]) -> None:
-        list(self._call_in_batches(Op.REMOVE, keys))
+        list(self._call_in_batches(Opcode.REMOVE, keys))
 
     def clear(self, namespace: bytes) -> int:
         attachment = self._attached(self._deadline())
-        attachment.call(Op.EXISTS, b"", self._deadline())  # A frozen server fails here, and soon.
-        return int(CURSOR.unpack(attachment.call(Op.CLEAR, namespace, time.monotonic() + _CLEAR_SECONDS))[0])
+        attachment.call(Opcode.EXISTS, b"", self._deadline())  # A frozen server fails here, and soon.
+        return int(
+            CURSOR.unpack(attachment.call(Opcode.CLEAR, namespace, time.monotonic() + _CLEAR_SECONDS))[0]
+        )
 
     def take_removed(self) -> list[Key]:
         if (attachment := self._attachment) is None:
             return []
         try:
-            answer = attachment.call(Op.REMOVED, CURSOR.pack(attachment.cursor), self._deadline())
+            answer = attachment.call(Opcode.REMOVED, CURSOR.pack(attachment.cursor), self._deadline())
         except StoreError:
             return []
         (attachment.cursor,) = CURSOR.unpack_from(answer)
@@ -138,7 +140,7 @@ class LocalStore(Store):
 
     def status(self) -> dict[str, Any]:
         deadline = self._deadline()
-        return dict(msgspec.json.decode(self._attached(deadline).call(Op.STATUS, b"", deadline)))
+        return dict(msgspec.json.decode(self._attached(deadline).call(Opcode.STATUS, b"", deadline)))
 
     def arena(self) -> Arena | None:
         attachment = self._attachment
@@ -167,7 +169,7 @@ class LocalStore(Store):
         )
 
     def close(self) -> None:
-        """Loans that are out stay valid until they are given back."""
+        """Leases that are out stay valid until they are given back."""
         with self._changed:
             self._closed = True
             if self._attachment:
@@ -191,22 +193,22 @@ class LocalStore(Store):
     def _deadline(self) -> float:
         return time.monotonic() + self._timeout
 
-    def _call_in_batches(self, op: Op, keys: Sequence[Key]) -> Iterator[bytearray]:
+    def _call_in_batches(self, op: Opcode, keys: Sequence[Key]) -> Iterator[bytearray]:
         deadline = self._deadline()
         for start in range(0, len(keys), MAX_KEYS):
             batch = keys if len(keys) <= MAX_KEYS else keys[start : start + MAX_KEYS]
             yield self._attached(deadline).call(op, _join(batch), deadline)
 
-    def _borrow(self, op: Op, keys: Sequence[Key]) -> Loan:
+    def _borrow(self, op: Opcode, keys: Sequence[Key]) -> Lease:
         if len(keys) > MAX_KEYS:
-            raise StoreError(f"A loan of {len(keys):,} objects is over the limit of {MAX_KEYS:,}.")
+            raise StoreError(f"A lease of {len(keys):,} objects is over the limit of {MAX_KEYS:,}.")
         deadline = self._deadline()
         attachment = self._attached(deadline)
-        loan, channel = attachment.borrow(op, keys, _join(keys), deadline)
-        self._loans[loan] = attachment, channel
-        return loan
+        lease, channel = attachment.borrow(op, keys, _join(keys), deadline)
+        self._leases[lease] = attachment, channel
+        return lease
 
-    def _attached(self, deadline: float) -> Attachment:
+    def _attached(self, deadline: float) -> ServerSession:
         """The attachment. If there is none, waits for one fresh attempt."""
         with self._changed:
             if not (self._attachment or self._closed):
@@ -259,7 +261,7 @@ class LocalStore(Store):
             if not self._closed:
                 log.fault("%s Lookups miss until another is running.", self._problem)
 
-    def _attach(self, may_start: bool) -> Attachment:
+    def _attach(self, may_start: bool) -> ServerSession:
         path = self._local.socket
         may_start = may_start and self._local.autostart and self._client.start_server
         give_up = time.monotonic() + launch.START_SECONDS
@@ -267,7 +269,7 @@ class LocalStore(Store):
             endpoint.check_directory(path)
             while True:
                 try:
-                    return Attachment(path, self._hello, self._timeout, self._client.stats)
+                    return ServerSession(path, self._hello, self._timeout, self._client.stats)
                 except NoServerError:
                     if not may_start or self._closed or time.monotonic() > give_up:
                         raise

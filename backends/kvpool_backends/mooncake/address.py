@@ -10,12 +10,12 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from kvpool.errors import StoreError
-from kvpool.utils.log import Log
+from kvpool.utils.log import RateLimitedLogger
 
 DEFAULT_PORTS = {"": 50051, "etcd": 2379, "redis": 6379}
 SIOCGIFADDR = 0x8915
 
-log = Log(__name__)
+log = RateLimitedLogger(__name__)
 
 
 def endpoints(master: str) -> list[tuple[str, int]]:

@@ -15,17 +15,17 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
-from kvpool.backend import Backend, Read, hide_secrets, name_of, prefix_of
+from kvpool.backend import Backend, GetResult, hide_secrets, name_of, prefix_of
 from kvpool.config import format_size
 from kvpool.errors import ConfigError, StoreError
 from kvpool.keys import Key
-from kvpool.store import Client, Role, Store, StoreInfo
-from kvpool.utils.log import Log
+from kvpool.store import Role, Store, StoreContext, StoreInfo
+from kvpool.utils.log import RateLimitedLogger
 from kvpool_backends.mooncake import options
 from kvpool_backends.mooncake.address import own_address
 from kvpool_backends.mooncake.ascend import device_for_commands, uses_fabric_memory
-from kvpool_backends.mooncake.child_process import ClientProcess
-from kvpool_backends.mooncake.in_process import ResidentClient
+from kvpool_backends.mooncake.child_process import ChildProcessClient
+from kvpool_backends.mooncake.in_process import InProcessClient
 from kvpool_backends.mooncake.session import BAD_ARGUMENT, NO_SPACE, NOT_FOUND, NOT_READY, TRANSFER_FAILED
 from kvpool_backends.mooncake.settings import MooncakeSettings
 
@@ -43,7 +43,7 @@ REFUSALS = {
     TRANSFER_FAILED: "a storage node cannot be reached",
 }
 
-log = Log(__name__)
+log = RateLimitedLogger(__name__)
 
 
 class MooncakeBackend(Backend):
@@ -54,7 +54,7 @@ class MooncakeBackend(Backend):
     batch_bytes = 32 * 2**20
     concurrency = 2
 
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: StoreContext) -> None:
         super().__init__(client)
         settings = self.settings
         if not settings.master_server_address:
@@ -82,14 +82,14 @@ class MooncakeBackend(Backend):
             path, claim = options.claim_ssd_directory(settings.ssd_offload_path)
             self._lending |= {"enable_ssd_offload": True, "ssd_offload_path": path}
             self._claims.append(claim)
-        self.resident: ResidentClient | None = None
+        self.resident: InProcessClient | None = None
         if client.role is not Role.LOOKUP and (self._on_ascend or settings.transfer == "direct"):
-            self.resident = ResidentClient(client, self._on_ascend)
-        self._mover: ClientProcess | None = None
-        self._lender: ClientProcess | None = None
+            self.resident = InProcessClient(client, self._on_ascend)
+        self._mover: ChildProcessClient | None = None
+        self._lender: ChildProcessClient | None = None
 
     @classmethod
-    def open(cls, client: Client) -> Store:
+    def open(cls, client: StoreContext) -> Store:
         if client.settings.section(cls.name).transfer == "staged":
             return super().open(client)
         from kvpool_backends.mooncake.direct import DirectMooncakeStore
@@ -156,9 +156,9 @@ class MooncakeBackend(Backend):
         log_refusals(codes)
         return [code == 0 for code in codes]
 
-    def get(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[Read]:
+    def get(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[GetResult]:
         if not self.moves_objects:
-            return [Read.ABSENT] * len(keys)
+            return [GetResult.ABSENT] * len(keys)
         codes: dict[int, int] = {}
         if self._lender and self.settings.protocol == "tcp":  # The lender copies these without a socket.
             codes = self._move(self._lender, "get_own", keys, buffers)
@@ -193,14 +193,14 @@ class MooncakeBackend(Backend):
     def moves_objects(self) -> bool:
         return self.resident.has_staging if self.resident else self._setup["protocol"] != "rpc_only"
 
-    def _client(self) -> ClientProcess | ResidentClient:
+    def _client(self) -> ChildProcessClient | InProcessClient:
         if client := self.resident or self._mover:
             return client
         raise StoreError("the connection was shut")
 
     def _move(
         self,
-        client: ClientProcess | ResidentClient,
+        client: ChildProcessClient | InProcessClient,
         method: str,
         keys: Sequence[Key],
         buffers: Sequence[memoryview],
@@ -211,13 +211,13 @@ class MooncakeBackend(Backend):
             addresses, sizes = [[address] for address in addresses], [[size] for size in sizes]
         return client.call(method, list(map(name_of, keys)), addresses, sizes)
 
-    def _spawn(self, setup: dict[str, Any], placement: dict[str, Any]) -> ClientProcess:
+    def _spawn(self, setup: dict[str, Any], placement: dict[str, Any]) -> ChildProcessClient:
         host = setup["local_hostname"]
         bound = (
             {} if setup["metadata_server"] == "P2PHANDSHAKE" or ":" in host else {"MC_TCP_BIND_ADDRESS": host}
         )
         environment = options.tuning(self._timeout) | bound | dict(os.environ)
-        process = ClientProcess(environment, (*self._claims, self._staging_file))
+        process = ChildProcessClient(environment, (*self._claims, self._staging_file))
         timeout = START_SECONDS + START_SECONDS_PER_GIB * setup["global_segment_size"] / 2**30
         try:
             process.name = process.call("start", setup, placement, PATIENCE, timeout=timeout)
@@ -240,9 +240,9 @@ def _address(buffer: memoryview) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
 
 
-def _outcome(code: int, size: int) -> Read:
+def _outcome(code: int, size: int) -> GetResult:
     if code in (NOT_FOUND, NOT_READY):
-        return Read.ABSENT
+        return GetResult.ABSENT
     if code >= 0 or code == BAD_ARGUMENT:
-        return Read.FILLED if code == size else Read.WRONG_LENGTH
-    return Read.FAILED
+        return GetResult.FILLED if code == size else GetResult.WRONG_LENGTH
+    return GetResult.FAILED

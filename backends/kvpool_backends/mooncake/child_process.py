@@ -29,7 +29,7 @@ MAX_ERRORS = 2
 """The first errors in Mooncake's log name a cause. The rest follow from it."""
 
 
-class ClientProcess:
+class ChildProcessClient:
     def __init__(self, environment: Mapping[str, str], descriptors: Sequence[int]) -> None:
         """The process inherits `descriptors`. Its client is set up by a call to `start`."""
         pairs = [socket.socketpair() for _ in range(CHANNELS)]

@@ -12,7 +12,7 @@ from kvpool.backend import name_of
 from kvpool.errors import StoreError
 from kvpool.keys import Key
 from kvpool.remote import RemoteStore
-from kvpool.remote.supervisor import Lane
+from kvpool.remote.supervisor import CallKind
 from kvpool.store import DirectStore
 from kvpool_backends.mooncake.backend import MooncakeBackend, log_refusals
 from kvpool_backends.mooncake.session import NOT_FOUND, NOT_READY, TRANSFER_FAILED
@@ -55,13 +55,13 @@ class DirectMooncakeStore(RemoteStore, DirectStore):
     def _move(
         self, method: str, keys: Sequence[Key], addresses: NDArray[np.int64], sizes: NDArray[np.int64]
     ) -> list[int]:
-        lane = Lane.READ if method == "get" else Lane.WRITE
+        lane = CallKind.READ if method == "get" else CallKind.WRITE
         room = None
         if not addresses.all():
             # The pieces that are thrown away all land on one spot of the staging memory.
             room = self.staging.take([int(sizes.max())], False, self.backend.client.settings.timeout)
             if room is None:
-                raise StoreError("The staging memory is all on loan. If this recurs, raise staging_memory.")
+                raise StoreError("The staging memory is all leased. If this recurs, raise staging_memory.")
             addresses = np.where(addresses == 0, self.staging.arena.address + room.starts[0], addresses)
         columns: Any = list(map(name_of, keys)), addresses.tolist(), [sizes.tolist()] * len(keys)
         safe = threading.Event()

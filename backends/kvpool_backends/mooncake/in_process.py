@@ -11,24 +11,24 @@ from collections.abc import Sequence
 from typing import Any
 
 from kvpool.errors import StoreError
-from kvpool.store import Client
-from kvpool.utils.log import Log
+from kvpool.store import StoreContext
+from kvpool.utils.log import RateLimitedLogger
 from kvpool_backends.mooncake import ascend, options
 from kvpool_backends.mooncake.ascend import Span
-from kvpool_backends.mooncake.session import Session
+from kvpool_backends.mooncake.session import MooncakeSession
 
-log = Log(__name__)
+log = RateLimitedLogger(__name__)
 
 
-class ResidentClient:
+class InProcessClient:
     shift = 0
 
-    def __init__(self, client: Client, on_ascend: bool) -> None:
+    def __init__(self, client: StoreContext, on_ascend: bool) -> None:
         self._client = client
         self._on_ascend = on_ascend
         self._holder = ascend.process_engine() if on_ascend else None
         self._lock = threading.Lock()
-        self._session: Session | None = None
+        self._session: MooncakeSession | None = None
         self._wanted: list[Span] = []
         self._registered: list[Span] = []
         self._staging: Span | None = None
@@ -54,7 +54,7 @@ class ResidentClient:
             if not ascend.can_disconnect(self._holder):
                 patience = ascend.GIVE_UP_SECONDS
         with self._lock:
-            self._session = session = Session(setup, placement, patience)
+            self._session = session = MooncakeSession(setup, placement, patience)
             try:
                 self._register_staging(session, staging)
                 self._register_cache(session)
@@ -102,7 +102,7 @@ class ResidentClient:
             session.close()
         self._registered, self._staging = [], None
 
-    def _register_staging(self, session: Session, staging: Span) -> None:
+    def _register_staging(self, session: MooncakeSession, staging: Span) -> None:
         try:
             session.register(*staging)
             self._staging = staging
@@ -112,7 +112,7 @@ class ResidentClient:
                 raise StoreError(self._refusal) from None
             log.warning("%s of host memory, so only KV pages will be stored.", error)
 
-    def _register_cache(self, session: Session) -> None:
+    def _register_cache(self, session: MooncakeSession) -> None:
         if self._holder:
             # It registers once for all connectors, and vllm-ascend undoes and redoes that around a sleep.
             if self._wanted:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kvpool.errors import ConfigError
-from kvpool.store import Client, Role
+from kvpool.store import Role, StoreContext
 from kvpool_backends.mooncake.settings import MooncakeSettings
 
 TUNING = {
@@ -23,7 +23,7 @@ def tuning(timeout: float) -> dict[str, str]:
     return {**TUNING, "MC_RPC_TIMEOUT_MS": milliseconds, "MC_RPC_CONNECT_TIMEOUT_MS": milliseconds}
 
 
-def setup_arguments(settings: MooncakeSettings, client: Client) -> dict[str, Any]:
+def setup_arguments(settings: MooncakeSettings, client: StoreContext) -> dict[str, Any]:
     """For a client that lends nothing. Its `local_hostname` is found when it connects."""
     # An Ascend transfer engine would take a context and streams on a device that the scheduler does not own.
     only_asks = settings.protocol == "ascend" and client.role is Role.LOOKUP

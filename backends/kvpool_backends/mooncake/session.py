@@ -51,7 +51,7 @@ def _ports(state: int) -> list[int]:
     return ports
 
 
-class Session:
+class MooncakeSession:
     def __init__(self, setup: dict[str, Any], placement: dict[str, Any], patience: float) -> None:
         """A transfer that fails after more than `patience` seconds is taken to be still under way."""
         from mooncake.store import MooncakeDistributedStore, ReplicateConfig
@@ -186,17 +186,17 @@ class Session:
         return codes
 
 
-class Server:
+class ChildServer:
     """The process's end: a thread for each socket answers the calls that arrive on it."""
 
     def __init__(self) -> None:
         self.ended = threading.Event()
-        self.session: Session | None = None
+        self.session: MooncakeSession | None = None
         self.lends = self.must_sign_off = False
         self._pollers = ThreadPoolExecutor(8, initializer=os.nice, initargs=(POLLING_NICENESS,))
 
     def start(self, setup: dict[str, Any], placement: dict[str, Any], patience: float) -> str:
-        self.session = Session(setup, placement, patience)
+        self.session = MooncakeSession(setup, placement, patience)
         self.lends = bool(setup["global_segment_size"])
         self.must_sign_off = self.lends or setup["metadata_server"] != "P2PHANDSHAKE"
         return self.session.name()
@@ -226,7 +226,7 @@ class Server:
 
 def main() -> None:
     parent, *descriptors = map(int, sys.argv[1:])
-    server = Server()
+    server = ChildServer()
     for descriptor in descriptors:
         threading.Thread(target=server.answer, args=(Connection(descriptor),), daemon=True).start()
     # A fork of the parent can keep the sockets open after the parent has died.

@@ -12,9 +12,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from kvpool.backend import PathText, Url
-from kvpool.config import Count, Name, Seconds, Section, Size
+from kvpool.config import Count, Name, Seconds, SettingsSection, Size
 from kvpool.config.values import spell, suggest
-from kvpool.utils.log import Log
+from kvpool.utils.log import RateLimitedLogger
 from kvpool_backends.mooncake.address import endpoints
 
 MAX_FILE_BYTES = 2**20
@@ -28,10 +28,10 @@ VARIABLES = {
 
 _NO_PREFETCH = "No effect: objects on SSD are read when they are loaded."
 
-log = Log(__name__)
+log = RateLimitedLogger(__name__)
 
 
-class MooncakeSettings(Section):
+class MooncakeSettings(SettingsSection):
     master_server_address: Url = Field(
         "", description="The master, as `host:port` or `etcd://...`. Required. Variable: `MOONCAKE_MASTER`."
     )

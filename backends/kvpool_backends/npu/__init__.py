@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvpool.accelerator import AcceleratorDevice, Slot
+from kvpool.accelerator import AcceleratorDevice, StreamBuffer
 from kvpool.accelerator.tiling import Ints
 from kvpool.errors import UnsupportedError
 from kvpool.layout import Section
@@ -49,7 +49,9 @@ class NpuDevice(AcceleratorDevice):
     def unpin(self, memory: NDArray[np.uint8]) -> None:
         torch.ops._C_ascend.unregister_pinned_host_mmap(torch.from_numpy(memory))
 
-    def copy_batch(self, slot: Slot, targets: Ints, sources: Ints, sizes: Ints, to_device: bool) -> None:
+    def copy_batch(
+        self, slot: StreamBuffer, targets: Ints, sources: Ints, sizes: Ints, to_device: bool
+    ) -> None:
         operators.copy_batch(targets, sources, sizes, operators.TO_DEVICE if to_device else operators.TO_HOST)
 
     @staticmethod

@@ -13,9 +13,9 @@ from math import prod
 import numpy as np
 import torch
 
-from kvpool.accelerator import Repacker, Slot, Wave
+from kvpool.accelerator import CopyTile, Repacker, StreamBuffer
 from kvpool.accelerator.repack import WHOLE_OBJECTS
-from kvpool.accelerator.tiling import Ints, Runs
+from kvpool.accelerator.tiling import DmaSegments, Ints
 from kvpool.layout import Region, Section
 from kvpool_backends.npu import operators
 
@@ -63,10 +63,10 @@ class TransposingRepacker(Repacker):
         self._address = address + np.arange(self._pages)[:, None] * page_stride
         """`[layer, page, side]`: where block 0 has each dense page."""
 
-    def warm_up(self, slot: Slot) -> None:
+    def warm_up(self, slot: StreamBuffer) -> None:
         self._transpose(slot, chunks=1, layers=1, to_cache=False)
 
-    def prepare(self, slot: Slot, wave: Wave, to_cache: bool) -> Callable[[], None]:
+    def prepare(self, slot: StreamBuffer, wave: CopyTile, to_cache: bool) -> Callable[[], None]:
         section, edges = self.section, self.section.layer_offsets
         chunk = wave.staged // (section.shards * (edges[wave.layers.stop] - edges[wave.layers.start]))
         places, first = np.unique(chunk * section.blocks_per_object + wave.column, return_index=True)
@@ -78,7 +78,9 @@ class TransposingRepacker(Repacker):
             )  # A page holds all shards, so those that the load leaves out are staged as they are.
         return partial(repack, to_cache)
 
-    def _page_runs(self, slot: Slot, wave: Wave, chunk: Ints, column: Ints, block: Ints) -> Runs:
+    def _page_runs(
+        self, slot: StreamBuffer, wave: CopyTile, chunk: Ints, column: Ints, block: Ints
+    ) -> DmaSegments:
         """The dense pages of these blocks. Their `host` is in the scratch buffer."""
         layers = slice(wave.layers.start, wave.layers.stop)
         in_cache = self._address[layers] + block.reshape(-1, 1, 1, 1) * self._block_stride[layers]
@@ -87,9 +89,11 @@ class TransposingRepacker(Repacker):
         size = self.section.shards * self._rows * self._width
         offset = (place[:, :, None] * per_block + np.arange(per_block)).ravel() * size
         in_scratch = slot.scratch.data_ptr() + offset
-        return Runs(in_cache.ravel(), offset, in_scratch, np.full(len(offset), size)).merged()
+        return DmaSegments(in_cache.ravel(), offset, in_scratch, np.full(len(offset), size)).merged()
 
-    def _repack(self, slot: Slot, pages: Runs, chunks: int, layers: int, to_cache: bool) -> None:
+    def _repack(
+        self, slot: StreamBuffer, pages: DmaSegments, chunks: int, layers: int, to_cache: bool
+    ) -> None:
         slot.keep(pages)
         if to_cache:
             self._transpose(slot, chunks, layers, to_cache)
@@ -98,7 +102,7 @@ class TransposingRepacker(Repacker):
             operators.copy_batch(pages.host, pages.device, pages.size, operators.ON_DEVICE)
             self._transpose(slot, chunks, layers, to_cache)
 
-    def _transpose(self, slot: Slot, chunks: int, layers: int, to_cache: bool) -> None:
+    def _transpose(self, slot: StreamBuffer, chunks: int, layers: int, to_cache: bool) -> None:
         """The target is always the dense side, as in `Tensor.contiguous`."""
         word = torch.int32 if self._width % 4 == 0 else torch.int8
         pages = layers * self.section.blocks_per_object * self._pages

@@ -7,11 +7,11 @@ from contextlib import ExitStack
 from importlib.util import find_spec
 from typing import Any
 
-from kvpool.backend import Backend, Read, hide_secrets, name_of, prefix_of
+from kvpool.backend import Backend, GetResult, hide_secrets, name_of, prefix_of
 from kvpool.errors import ConfigError, StoreError
 from kvpool.keys import Key
-from kvpool.store import Client, StoreInfo
-from kvpool_backends.valkey.resp import Command, Node, Refusal
+from kvpool.store import StoreContext, StoreInfo
+from kvpool_backends.valkey.resp import Command, ErrorReply, NodeConnections
 from kvpool_backends.valkey.settings import ValkeySettings
 
 SLOTS = 16384
@@ -24,7 +24,7 @@ class ValkeyBackend(Backend):
     Settings = ValkeySettings
     settings: ValkeySettings
 
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: StoreContext) -> None:
         super().__init__(client)
         if not self.settings.url:
             raise ConfigError("The valkey store needs valkey.url, such as valkey://10.0.0.1:6379.")
@@ -56,8 +56,8 @@ class ValkeyBackend(Backend):
             ) from None
         expiry = self.settings.expiry
         self._expiry = (b"PX", b"%d" % round(1000 * expiry)) if expiry else ()
-        self._nodes: list[Node] = []
-        self._owners: list[Node | None] = []
+        self._nodes: list[NodeConnections] = []
+        self._owners: list[NodeConnections | None] = []
         self._known: list[tuple[str, int]] = []
         """The primaries, where the server is part of a cluster."""
         self._capacity: int | None = None
@@ -86,7 +86,7 @@ class ValkeyBackend(Backend):
         ]
         return [reply == b"OK" for reply in self._run(commands)]
 
-    def get(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[Read]:
+    def get(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[GetResult]:
         verb = b"GETEX" if self._expiry else b"GET"
         replies = self._run([(verb, _name(key), *self._expiry) for key in keys], buffers)
         return [_outcome(reply, len(buffer)) for reply, buffer in zip(replies, buffers, strict=True)]
@@ -115,17 +115,19 @@ class ValkeyBackend(Backend):
         return {"used": used, "capacity": self._capacity}
 
     def _map_slots(self, arguments: dict[str, Any]) -> None:
-        self._nodes = [seed := Node(self._connection_class, arguments)]
+        self._nodes = [seed := NodeConnections(self._connection_class, arguments)]
         _accepted(seed.ask(b"EXISTS", prefix_of(b"").encode()), "MOVED", "ASK", "CLUSTERDOWN")
         ranges = seed.ask(b"CLUSTER", b"SLOTS")
-        owners: list[Node | None] = [seed] * SLOTS
-        if not isinstance(ranges, Refusal):
+        owners: list[NodeConnections | None] = [seed] * SLOTS
+        if not isinstance(ranges, ErrorReply):
             self.disconnect()
-            owners, nodes = [None] * SLOTS, dict[tuple[str, int], Node]()
+            owners, nodes = [None] * SLOTS, dict[tuple[str, int], NodeConnections]()
             for first, last, (name, port, *_), *_ in ranges:
                 host = name.decode() if name and name != b"?" else arguments["host"]
                 if (host, port) not in nodes:
-                    nodes[host, port] = Node(self._connection_class, arguments | {"host": host, "port": port})
+                    nodes[host, port] = NodeConnections(
+                        self._connection_class, arguments | {"host": host, "port": port}
+                    )
                 owners[first : last + 1] = [nodes[host, port]] * (last + 1 - first)
             self._nodes, self._known = list(nodes.values()), list(nodes)
         self._owners = owners
@@ -144,7 +146,7 @@ class ValkeyBackend(Backend):
 
     def _run(self, commands: Sequence[Command], buffers: Sequence[memoryview] | None = None) -> list[Any]:
         """Sends every node its commands, each with its key second, and then gathers the replies."""
-        owners, shares = self._owners, defaultdict[Node | None, list[int]](list)
+        owners, shares = self._owners, defaultdict[NodeConnections | None, list[int]](list)
         for index, command in enumerate(commands):
             shares[owners[crc_hqx(command[1], 0) % SLOTS]].append(index)
         replies: list[Any] = [None] * len(commands)
@@ -166,18 +168,20 @@ def _name(key: Key) -> bytes:
 
 
 def _accepted(reply: Any, *tolerated: str) -> Any:
-    if isinstance(reply, Refusal) and reply.code not in tolerated:
+    if isinstance(reply, ErrorReply) and reply.code not in tolerated:
         raise StoreError(f"the server says: {reply.message}")
     return reply
 
 
-def _outcome(reply: Any, size: int) -> Read:
+def _outcome(reply: Any, size: int) -> GetResult:
     if isinstance(reply, int):
-        return Read.FILLED if reply == size else Read.WRONG_LENGTH
-    return Read.FAILED if isinstance(reply, Refusal) and reply.code == "WRONGTYPE" else Read.ABSENT
+        return GetResult.FILLED if reply == size else GetResult.WRONG_LENGTH
+    return (
+        GetResult.FAILED if isinstance(reply, ErrorReply) and reply.code == "WRONGTYPE" else GetResult.ABSENT
+    )
 
 
-def _memory(node: Node) -> dict[str, str]:
+def _memory(node: NodeConnections) -> dict[str, str]:
     """Empty where the user may not ask."""
     reply = node.ask(b"INFO", b"memory")
     lines = reply.decode(errors="replace").splitlines() if isinstance(reply, bytes) else []

@@ -24,7 +24,7 @@ COALESCE_BYTES = 2**16
 
 
 @dataclass(frozen=True)
-class Refusal:
+class ErrorReply:
     """An error reply."""
 
     message: str
@@ -34,7 +34,7 @@ class Refusal:
         return self.message.partition(" ")[0]
 
 
-class Wire:
+class RespConnection:
     def __init__(self, connection: Any) -> None:
         connection.connect()
         self._connection = connection
@@ -65,7 +65,7 @@ class Wire:
                 "the server's reply is not RESP2" if line else "the server closed the connection"
             )
         if kind in b"+-":
-            return text if kind == b"+" else Refusal(text.decode(errors="replace"))
+            return text if kind == b"+" else ErrorReply(text.decode(errors="replace"))
         number = int(text)
         if kind == b":" or number < 0:
             return number if kind == b":" else None
@@ -98,23 +98,23 @@ class Wire:
         self._connection.disconnect()
 
 
-class Node:
+class NodeConnections:
     """The connections to one server."""
 
     def __init__(self, connection_class: Any, arguments: dict[str, Any]) -> None:
         self._connection = partial(connection_class, **arguments)
         self._lock = threading.Lock()
-        self._idle: list[Wire] = []
-        self._busy: set[Wire] = set()
+        self._idle: list[RespConnection] = []
+        self._busy: set[RespConnection] = set()
         self._closed = False
 
     @contextmanager
-    def wire(self) -> Iterator[Wire]:
+    def wire(self) -> Iterator[RespConnection]:
         with self._lock:
             while self._idle and self._idle[-1].is_stale():
                 self._idle.pop().close()
             wire = self._idle.pop() if self._idle else None
-        wire = wire or Wire(self._connection())
+        wire = wire or RespConnection(self._connection())
         reusable = False
         try:
             with self._lock:

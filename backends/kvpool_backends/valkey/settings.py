@@ -7,12 +7,12 @@ from urllib.parse import urlsplit
 from pydantic import Field, SecretStr, field_validator
 
 from kvpool.backend import Url
-from kvpool.config import Seconds, Section
+from kvpool.config import Seconds, SettingsSection
 
 SCHEMES = ("valkey", "valkeys", "redis", "rediss", "unix")
 
 
-class ValkeySettings(Section):
+class ValkeySettings(SettingsSection):
     url: Url = Field(
         "",
         description="`valkey://[[user]:password@]host[:port][/db]`; `valkeys://` for TLS, `unix://` for a "

@@ -9,7 +9,7 @@ from vllm.config import VllmConfig
 from kvpool.config import Settings
 from kvpool.connector import compat
 from kvpool.connector.identity.namespace import model_namespace, with_other_weights
-from kvpool.connector.metadata import Handshake
+from kvpool.connector.metadata import KVPoolHandshakeMetadata
 from kvpool.connector.startup import settings_of
 from kvpool.errors import UnsupportedError
 from kvpool.namespace import Namespace
@@ -37,7 +37,7 @@ def check_supported(config: VllmConfig) -> None:
 
 
 def encoder_namespace(
-    config: VllmConfig, settings: Settings, workers: Sequence[Handshake] | None = None
+    config: VllmConfig, settings: Settings, workers: Sequence[KVPoolHandshakeMetadata] | None = None
 ) -> Namespace:
     """The model's namespace, less where media is decoded: vLLM picks that by the instance's role.
 

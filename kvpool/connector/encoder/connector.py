@@ -15,27 +15,27 @@ from vllm.v1.request import Request
 from kvpool.connector import compat
 from kvpool.connector.base import waiting_for_encodings
 from kvpool.connector.encoder.config import check_supported, encoder_ranks
-from kvpool.connector.encoder.metadata import EncoderJobs, EncoderReports
+from kvpool.connector.encoder.metadata import EncoderConnectorMetadata, EncoderWorkerMetadata
 from kvpool.connector.encoder.metrics import EncoderPromMetrics
-from kvpool.connector.encoder.scheduler import Scheduler
-from kvpool.connector.encoder.worker import EncoderCache, Worker
-from kvpool.connector.metadata import Handshake
-from kvpool.connector.metrics import PoolStats
-from kvpool.connector.startup import one_message, settings_of
-from kvpool.utils.stats import Stats
+from kvpool.connector.encoder.scheduler import EncoderScheduler
+from kvpool.connector.encoder.worker import EncoderCache, EncoderWorker
+from kvpool.connector.metadata import KVPoolHandshakeMetadata
+from kvpool.connector.metrics import KVPoolStats
+from kvpool.connector.startup import exit_on_startup_error, settings_of
+from kvpool.utils.stats import StatsRecorder
 
 
 class KVPoolECConnector(ECConnectorBase):
-    scheduler: Scheduler
-    worker: Worker | None = None
+    scheduler: EncoderScheduler
+    worker: EncoderWorker | None = None
     """None on a rank that never runs the encoder."""
 
     def __init__(self, vllm_config: VllmConfig, role: ECConnectorRole) -> None:
         super().__init__(vllm_config, role)
-        self._stats = Stats()
+        self._stats = StatsRecorder()
         self._cache: EncoderCache = {}
         parallel = vllm_config.parallel_config
-        with one_message():
+        with exit_on_startup_error():
             settings = settings_of(vllm_config.ec_transfer_config.ec_connector_extra_config)
             check_supported(vllm_config)
             if role is ECConnectorRole.SCHEDULER:
@@ -43,11 +43,11 @@ class KVPoolECConnector(ECConnectorBase):
                 query = compat.encoder_cache_query()
                 # vLLM has no handshake for this kind of connector.
                 workers = [answer for answer in compat.ask_workers(_handshake) if answer]
-                self.scheduler = Scheduler(vllm_config, settings, self._stats, workers)
+                self.scheduler = EncoderScheduler(vllm_config, settings, self._stats, workers)
                 if query:
                     self.bind_encoder_cache_query(query)
             elif (rank := parallel.rank % parallel.world_size) < encoder_ranks(vllm_config):
-                self.worker = Worker(vllm_config, settings, self._stats, rank)
+                self.worker = EncoderWorker(vllm_config, settings, self._stats, rank)
                 # An engine in the caller's own process is often never shut down, and its last saves count.
                 atexit.register(self.shutdown)
 
@@ -75,11 +75,11 @@ class KVPoolECConnector(ECConnectorBase):
     def update_state_after_alloc(self, request: Request, index: int) -> None:
         self.scheduler.allocated(request, index)
 
-    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> EncoderJobs:
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> EncoderConnectorMetadata:
         return self.scheduler.step(scheduler_output)
 
     def update_connector_output(self, connector_output: ECConnectorOutput) -> None:
-        if isinstance(reports := connector_output.ec_connector_worker_meta, EncoderReports):
+        if isinstance(reports := connector_output.ec_connector_worker_meta, EncoderWorkerMetadata):
             self.scheduler.heard(reports)
 
     def request_finished(self, request: Request) -> tuple[bool, dict[str, Any] | None]:
@@ -95,7 +95,7 @@ class KVPoolECConnector(ECConnectorBase):
 
     # The worker's side.
 
-    def bind_connector_metadata(self, connector_metadata: EncoderJobs) -> None:
+    def bind_connector_metadata(self, connector_metadata: EncoderConnectorMetadata) -> None:
         super().bind_connector_metadata(connector_metadata)
         if self.worker:
             self.worker.begin_step(connector_metadata)
@@ -116,7 +116,7 @@ class KVPoolECConnector(ECConnectorBase):
             self.worker.save(self._get_connector_metadata(), self._cache)
         return None, None
 
-    def build_connector_worker_meta(self) -> EncoderReports | None:
+    def build_connector_worker_meta(self) -> EncoderWorkerMetadata | None:
         return self.worker.take_reports() if self.worker else None
 
     # Both sides.
@@ -125,13 +125,13 @@ class KVPoolECConnector(ECConnectorBase):
         if self.role is ECConnectorRole.SCHEDULER:
             self.scheduler.reset()
 
-    def get_ec_connector_stats(self) -> PoolStats | None:
+    def get_ec_connector_stats(self) -> KVPoolStats | None:
         data = self._stats.take()
-        return PoolStats.of(data, self.worker.rank if self.worker else None) if data else None
+        return KVPoolStats.of(data, self.worker.rank if self.worker else None) if data else None
 
     @classmethod
-    def build_ec_connector_stats(cls, data: dict[str, Any] | None = None) -> PoolStats:
-        return PoolStats(data or {})
+    def build_ec_connector_stats(cls, data: dict[str, Any] | None = None) -> KVPoolStats:
+        return KVPoolStats(data or {})
 
     @classmethod
     def build_prom_metrics(cls, *args: Any, **kwargs: Any) -> EncoderPromMetrics:
@@ -146,10 +146,10 @@ class KVPoolECConnector(ECConnectorBase):
             worker.close()
 
 
-def _handshake(engine_worker: Any) -> Handshake | None:
+def _handshake(engine_worker: Any) -> KVPoolHandshakeMetadata | None:
     """Runs on each rank, once its model is loaded."""
     worker = getattr(get_ec_transfer(), "worker", None)
-    if not isinstance(worker, Worker):
+    if not isinstance(worker, EncoderWorker):
         return None
     worker.watch(engine_worker.model_runner)
-    return Handshake(worker.rank, [], worker.store.info().place, worker.monitor.weight_sources)
+    return KVPoolHandshakeMetadata(worker.rank, [], worker.store.info().place, worker.monitor.weight_sources)

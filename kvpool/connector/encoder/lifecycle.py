@@ -1,6 +1,6 @@
 """The life of each encoding that an engine takes from the pool.
 
-One `Transfer` per item serves every request that has a `Claim` on it. Each claim has its own deadlines, and a
+One `EncodingTransfer` per item serves every request that has a `EncodingClaim` on it. Each claim has its own deadlines, and a
 transfer that is not yet held ends as its last claim does. All of this belongs to the scheduler's thread. It
 reads no clock and calls no store: its owner feeds it events, and carries out what it asks for.
 """
@@ -11,21 +11,21 @@ from enum import Enum
 from functools import partial
 
 from kvpool.config import Settings, format_size
-from kvpool.connector.encoder.storage import Manifest
-from kvpool.connector.job_tracker import Ledger
-from kvpool.keys import Stem
-from kvpool.transfer import Report
-from kvpool.utils.log import Log
-from kvpool.utils.stats import Stats
+from kvpool.connector.encoder.storage import EncodingManifest
+from kvpool.connector.job_tracker import JobTracker
+from kvpool.keys import ChunkKey
+from kvpool.transfer import JobResult
+from kvpool.utils.log import RateLimitedLogger
+from kvpool.utils.stats import StatsRecorder
 
-log = Log(__name__)
+log = RateLimitedLogger(__name__)
 
 RECORD_SECONDS = 60.0
 MAX_RECORDS = 4096
 MIN_POLL_SECONDS, MAX_POLL_SECONDS = 0.005, 0.1
 
 
-class State(Enum):
+class TransferState(Enum):
     WAITING = "waiting"
     """For a lookup, or for the producer."""
     AVAILABLE = "available"
@@ -43,27 +43,34 @@ class State(Enum):
     CANCELLED = "cancelled"
 
 
-ENDS = frozenset({State.UNAVAILABLE, State.EXPIRED, State.FAILED, State.CANCELLED})
+ENDS = frozenset(
+    {TransferState.UNAVAILABLE, TransferState.EXPIRED, TransferState.FAILED, TransferState.CANCELLED}
+)
 MOVES = {
-    State.WAITING: {State.AVAILABLE, *ENDS},
-    State.AVAILABLE: {State.LOADING, State.UNAVAILABLE, State.CANCELLED},
-    State.LOADING: {State.READY, State.EXPIRED, State.FAILED, State.CANCELLED},
-    State.READY: {State.RESIDENT},
-    State.RESIDENT: {State.READY, State.EXPIRED, State.CANCELLED},
+    TransferState.WAITING: {TransferState.AVAILABLE, *ENDS},
+    TransferState.AVAILABLE: {TransferState.LOADING, TransferState.UNAVAILABLE, TransferState.CANCELLED},
+    TransferState.LOADING: {
+        TransferState.READY,
+        TransferState.EXPIRED,
+        TransferState.FAILED,
+        TransferState.CANCELLED,
+    },
+    TransferState.READY: {TransferState.RESIDENT},
+    TransferState.RESIDENT: {TransferState.READY, TransferState.EXPIRED, TransferState.CANCELLED},
 }
 
 
 @dataclass(eq=False)
-class Transfer:
-    stem: Stem
+class EncodingTransfer:
+    chunk_key: ChunkKey
     rows: int
     began: float
-    state: State = State.WAITING
-    claims: set["Claim"] = field(default_factory=set)
+    state: TransferState = TransferState.WAITING
+    claims: set["EncodingClaim"] = field(default_factory=set)
     asked: float | None = None
     """When the lookup under way began."""
     next_lookup: float = 0.0
-    manifest: Manifest | None = None
+    manifest: EncodingManifest | None = None
     hold: int | None = None
     """The job that holds it on the workers, for as long as it counts against the budget."""
 
@@ -73,101 +80,110 @@ class Transfer:
 
 
 @dataclass(eq=False)
-class Claim:
+class EncodingClaim:
     """One request's wish for one item."""
 
-    transfer: Transfer
+    transfer: EncodingTransfer
     producer_deadline: float | None
     """None if no producer is expected."""
     can_encode: bool
     hold_deadline: float | None = None
-    end: State | None = None
+    end: TransferState | None = None
 
     @property
-    def state(self) -> State:
+    def state(self) -> TransferState:
         return self.end or self.transfer.state
 
 
 @dataclass(frozen=True)
-class HoldEntry:
+class PrefetchEncodingJob:
     """Keep this entry, verified, in each rank's host memory until it is released."""
 
     id: int
-    stem: Stem
-    manifest: Manifest
+    chunk_key: ChunkKey
+    manifest: EncodingManifest
 
 
-class Lifecycle:
-    def __init__(self, settings: Settings, ledger: Ledger, stats: Stats) -> None:
+class TransferLifecycle:
+    def __init__(self, settings: Settings, ledger: JobTracker, stats: StatsRecorder) -> None:
         self._settings, self._ledger, self._stats = settings, ledger, stats
-        self.transfers: dict[Stem, Transfer] = {}
-        self.records: OrderedDict[Stem, tuple[State, float]] = OrderedDict()
+        self.transfers: dict[ChunkKey, EncodingTransfer] = {}
+        self.records: OrderedDict[ChunkKey, tuple[TransferState, float]] = OrderedDict()
         """How and when transfers ended, oldest first."""
         self.used = 0
-        self._waiting: dict[Transfer, None] = {}
-        self._resident: OrderedDict[Transfer, None] = OrderedDict()
+        self._waiting: dict[EncodingTransfer, None] = {}
+        self._resident: OrderedDict[EncodingTransfer, None] = OrderedDict()
         self._resident_bytes = 0
-        self._holds: list[HoldEntry] = []
+        self._holds: list[PrefetchEncodingJob] = []
         self._releases: list[int] = []
         self._now = 0.0
 
-    def state_of(self, stem: Stem) -> State | None:
-        if transfer := self.transfers.get(stem):
+    def state_of(self, chunk_key: ChunkKey) -> TransferState | None:
+        if transfer := self.transfers.get(chunk_key):
             return transfer.state
-        return self.records[stem][0] if stem in self.records else None
+        return self.records[chunk_key][0] if chunk_key in self.records else None
 
     # Events from requests.
 
-    def claim(self, stem: Stem, rows: int, now: float, *, waits: bool, can_encode: bool) -> Claim:
+    def claim(
+        self, chunk_key: ChunkKey, rows: int, now: float, *, waits: bool, can_encode: bool
+    ) -> EncodingClaim:
         self._now = now
-        if (transfer := self.transfers.get(stem)) is None:
-            transfer = self.transfers[stem] = Transfer(stem, rows, now)
+        if (transfer := self.transfers.get(chunk_key)) is None:
+            transfer = self.transfers[chunk_key] = EncodingTransfer(chunk_key, rows, now)
             self._waiting[transfer] = None
-        claim = Claim(transfer, now + self._settings.encoder.wait_timeout if waits else None, can_encode)
+        claim = EncodingClaim(
+            transfer, now + self._settings.encoder.wait_timeout if waits else None, can_encode
+        )
         transfer.claims.add(claim)
-        if transfer.state is State.RESIDENT:
-            self._move(transfer, State.READY)
+        if transfer.state is TransferState.RESIDENT:
+            self._move(transfer, TransferState.READY)
         return claim
 
-    def advance(self, claim: Claim, now: float, *, urgent: bool = True) -> None:
+    def advance(self, claim: EncodingClaim, now: float, *, urgent: bool = True) -> None:
         """Loads the item if it can. The deadlines for room and for the load run only while it is `urgent`."""
         self._now = now
-        if claim.state is State.AVAILABLE:
+        if claim.state is TransferState.AVAILABLE:
             self._load(claim.transfer)
-        if not urgent or claim.state not in (State.AVAILABLE, State.LOADING):
+        if not urgent or claim.state not in (TransferState.AVAILABLE, TransferState.LOADING):
             claim.hold_deadline = None
         elif claim.hold_deadline is None:
             # A request that would fail has nothing to gain from giving up early.
             patience = max(self._settings.hold_timeout, 0 if claim.can_encode else self._settings.job_timeout)
             claim.hold_deadline = now + patience
         elif now >= claim.hold_deadline:
-            self.drop(claim, State.EXPIRED if claim.state is State.LOADING else State.UNAVAILABLE)
+            self.drop(
+                claim,
+                TransferState.EXPIRED if claim.state is TransferState.LOADING else TransferState.UNAVAILABLE,
+            )
 
-    def drop(self, claim: Claim, end: State = State.CANCELLED) -> None:
+    def drop(self, claim: EncodingClaim, end: TransferState = TransferState.CANCELLED) -> None:
         if claim.end:
             return
         claim.end, transfer = end, claim.transfer
         transfer.claims.remove(claim)
         if not transfer.claims:
-            self._move(transfer, State.RESIDENT if transfer.state is State.READY else end)
+            self._move(transfer, TransferState.RESIDENT if transfer.state is TransferState.READY else end)
 
     def clear(self) -> None:
         """Cancels everything, for the weights may have changed."""
         for transfer in list(self.transfers.values()):
-            self._drop_all(transfer, State.CANCELLED)
-            if transfer.state is State.RESIDENT:
-                self._move(transfer, State.CANCELLED)
+            self._drop_all(transfer, TransferState.CANCELLED)
+            if transfer.state is TransferState.RESIDENT:
+                self._move(transfer, TransferState.CANCELLED)
 
     # Events from the store and the workers. Any of them may be late or repeated.
 
-    def looked_up(self, transfer: Transfer, manifest: Manifest | None, now: float, failed: bool) -> None:
+    def looked_up(
+        self, transfer: EncodingTransfer, manifest: EncodingManifest | None, now: float, failed: bool
+    ) -> None:
         self._now, asked = now, transfer.asked
-        if transfer.state is not State.WAITING or asked is None:
+        if transfer.state is not TransferState.WAITING or asked is None:
             return
         transfer.asked = None
         if manifest:
             transfer.manifest = manifest
-            self._move(transfer, State.AVAILABLE)
+            self._move(transfer, TransferState.AVAILABLE)
             return
         transfer.next_lookup = now + min(max((now - transfer.began) / 8, MIN_POLL_SECONDS), MAX_POLL_SECONDS)
         for claim in list(transfer.claims):
@@ -175,23 +191,23 @@ class Lifecycle:
             # Only a lookup that began after the deadline shows that the producer has missed it.
             overdue = deadline is None or asked >= deadline
             if failed and (overdue or claim.can_encode):
-                self.drop(claim, State.FAILED)
+                self.drop(claim, TransferState.FAILED)
             elif overdue:
-                self.drop(claim, State.UNAVAILABLE if deadline is None else State.EXPIRED)
+                self.drop(claim, TransferState.UNAVAILABLE if deadline is None else TransferState.EXPIRED)
 
-    def _held(self, transfer: Transfer, report: Report) -> None:
-        if transfer.state is not State.LOADING:
+    def _held(self, transfer: EncodingTransfer, report: JobResult) -> None:
+        if transfer.state is not TransferState.LOADING:
             return
         if report.ok:
             self._stats.observe("load_seconds", report.seconds)
-            self._move(transfer, State.READY)
+            self._move(transfer, TransferState.READY)
         else:
             self._stats.count("failures", label="load")
-            self._drop_all(transfer, State.FAILED)
+            self._drop_all(transfer, TransferState.FAILED)
 
     # What it asks for.
 
-    def take_lookups(self, now: float) -> list[Transfer]:
+    def take_lookups(self, now: float) -> list[EncodingTransfer]:
         """Lets time pass. The caller owes one `looked_up` for each transfer returned."""
         self._now = now
         self._forget_records()
@@ -204,45 +220,45 @@ class Lifecycle:
             elif now >= transfer.asked + self._settings.lookup_timeout:
                 for claim in list(transfer.claims):
                     if claim.can_encode or now >= (claim.producer_deadline or 0):
-                        self.drop(claim, State.EXPIRED)
+                        self.drop(claim, TransferState.EXPIRED)
         return due
 
-    def take_jobs(self) -> tuple[list[int], list[HoldEntry]]:
+    def take_jobs(self) -> tuple[list[int], list[PrefetchEncodingJob]]:
         """The holds to release and those to start. A hold that was cancelled at once is among both."""
         jobs = self._releases, self._holds
         self._releases, self._holds = [], []
         return jobs
 
-    def _load(self, transfer: Transfer) -> None:
+    def _load(self, transfer: EncodingTransfer) -> None:
         assert transfer.manifest is not None
         budget, size = self._settings.encoder.resident_memory, transfer.size
         if size > budget:
             log.fault(
                 "kvpool cannot load an encoding of %s. Raise encoder.resident_memory.", format_size(size)
             )
-            self._drop_all(transfer, State.UNAVAILABLE)
+            self._drop_all(transfer, TransferState.UNAVAILABLE)
         elif self.used - self._resident_bytes + size <= budget:
             while self.used + size > budget:
-                self._move(next(iter(self._resident)), State.EXPIRED)
+                self._move(next(iter(self._resident)), TransferState.EXPIRED)
             transfer.hold = self._ledger.open(partial(self._held, transfer))
-            self._holds.append(HoldEntry(transfer.hold, transfer.stem, transfer.manifest))
+            self._holds.append(PrefetchEncodingJob(transfer.hold, transfer.chunk_key, transfer.manifest))
             self._reserve(size)
-            self._move(transfer, State.LOADING)
+            self._move(transfer, TransferState.LOADING)
             for claim in transfer.claims:
                 claim.hold_deadline = None
 
-    def _drop_all(self, transfer: Transfer, end: State) -> None:
+    def _drop_all(self, transfer: EncodingTransfer, end: TransferState) -> None:
         for claim in list(transfer.claims):
             self.drop(claim, end)
 
-    def _move(self, transfer: Transfer, state: State) -> None:
+    def _move(self, transfer: EncodingTransfer, state: TransferState) -> None:
         assert state in MOVES[transfer.state], f"A transfer cannot go from {transfer.state} to {state}."
         self._waiting.pop(transfer, None)
-        if transfer.state is State.RESIDENT:
+        if transfer.state is TransferState.RESIDENT:
             del self._resident[transfer]
             self._resident_bytes -= transfer.size
         transfer.state = state
-        if state is State.RESIDENT:
+        if state is TransferState.RESIDENT:
             self._resident[transfer] = None
             self._resident_bytes += transfer.size
         elif state in ENDS:
@@ -250,9 +266,9 @@ class Lifecycle:
                 self._releases.append(transfer.hold)
                 self._reserve(-transfer.size)
                 transfer.hold = None
-            del self.transfers[transfer.stem]
-            self.records.pop(transfer.stem, None)
-            self.records[transfer.stem] = state, self._now
+            del self.transfers[transfer.chunk_key]
+            self.records.pop(transfer.chunk_key, None)
+            self.records[transfer.chunk_key] = state, self._now
             self._forget_records()
 
     def _reserve(self, size: int) -> None:

@@ -4,59 +4,59 @@ from dataclasses import dataclass, field
 
 from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorMetadata, ECConnectorWorkerMetadata
 
-from kvpool.connector.encoder.lifecycle import HoldEntry
-from kvpool.connector.encoder.storage import Manifest
+from kvpool.connector.encoder.lifecycle import PrefetchEncodingJob
+from kvpool.connector.encoder.storage import EncodingManifest
 from kvpool.connector.metadata import AdapterUse, ModelCheck, ModelReport
-from kvpool.keys import Stem
+from kvpool.keys import ChunkKey
 from kvpool.namespace import Namespace
-from kvpool.transfer import Report
+from kvpool.transfer import JobResult
 
 
 @dataclass(frozen=True)
-class SaveEntry:
+class SaveEncodingJob:
     """Store what the engine's encoder cache has under `identifier`, once this step's encoder has run."""
 
     id: int
     identifier: str
-    stem: Stem
+    chunk_key: ChunkKey
     rows: int
     adapter: AdapterUse | None = None
     """The adapter that took part in the encoding, if one did."""
 
 
 @dataclass(frozen=True)
-class FindEntry:
+class FindEncodingJob:
     """Read an entry's manifest for a scheduler whose client cannot move objects."""
 
     id: int
-    stem: Stem
+    chunk_key: ChunkKey
     rows: int
 
 
 @dataclass
-class EncoderJobs(ECConnectorMetadata):
+class EncoderConnectorMetadata(ECConnectorMetadata):
     """The jobs that start with one step, the same for every rank."""
 
     step: int = 0
     loads: dict[str, int] = field(default_factory=dict)
     """By identifier, the hold to copy into the engine's encoder cache. Loads come before releases."""
     releases: list[int] = field(default_factory=list)
-    holds: list[HoldEntry] = field(default_factory=list)
-    finds: list[FindEntry] = field(default_factory=list)
-    saves: list[SaveEntry] = field(default_factory=list)
+    holds: list[PrefetchEncodingJob] = field(default_factory=list)
+    finds: list[FindEncodingJob] = field(default_factory=list)
+    saves: list[SaveEncodingJob] = field(default_factory=list)
     model_check: ModelCheck | None = None
     record: Namespace | None = None
     """For the first rank to record in the pool, where the scheduler's client cannot."""
 
 
 @dataclass
-class EncoderReports(ECConnectorWorkerMetadata):
-    by_rank: list[tuple[int, Report]]
+class EncoderWorkerMetadata(ECConnectorWorkerMetadata):
+    by_rank: list[tuple[int, JobResult]]
     models: list[ModelReport]
-    manifests: dict[int, Manifest] = field(default_factory=dict)
+    manifests: dict[int, EncodingManifest] = field(default_factory=dict)
     """By job, what the first rank has found."""
 
-    def aggregate(self, other: "EncoderReports") -> "EncoderReports":
-        return EncoderReports(
+    def aggregate(self, other: "EncoderWorkerMetadata") -> "EncoderWorkerMetadata":
+        return EncoderWorkerMetadata(
             self.by_rank + other.by_rank, self.models + other.models, self.manifests | other.manifests
         )

@@ -20,34 +20,49 @@ from kvpool.connector import compat
 from kvpool.connector.base import LOOKUP_THREADS
 from kvpool.connector.encoder import storage
 from kvpool.connector.encoder.config import encoder_namespace, encoder_ranks
-from kvpool.connector.encoder.lifecycle import ENDS, Claim, Lifecycle, State, Transfer
-from kvpool.connector.encoder.metadata import EncoderJobs, EncoderReports, FindEntry, SaveEntry
-from kvpool.connector.encoder.state import Item, Tracked
+from kvpool.connector.encoder.lifecycle import (
+    ENDS,
+    EncodingClaim,
+    EncodingTransfer,
+    TransferLifecycle,
+    TransferState,
+)
+from kvpool.connector.encoder.metadata import (
+    EncoderConnectorMetadata,
+    EncoderWorkerMetadata,
+    FindEncodingJob,
+    SaveEncodingJob,
+)
+from kvpool.connector.encoder.state import EncoderRequestState, MediaItem
 from kvpool.connector.handshake import check_one_pool
-from kvpool.connector.job_tracker import Ledger
-from kvpool.connector.metadata import AdapterUse, Handshake
+from kvpool.connector.job_tracker import JobTracker
+from kvpool.connector.metadata import AdapterUse, KVPoolHandshakeMetadata
 from kvpool.connector.model.content import ContentReader, RequestContent
 from kvpool.connector.model.engine_caches import EngineCaches
 from kvpool.connector.model.loaded_model import LoadedModel
 from kvpool.connector.model.worker_calls import CallEffect
 from kvpool.errors import StoreError
-from kvpool.keys import Stem
-from kvpool.namespace.registry import Recorder
-from kvpool.store import Client, Role, open_store
-from kvpool.transfer import Report
-from kvpool.utils.log import Log
-from kvpool.utils.stats import Stats
-from kvpool.utils.threads import Lane
+from kvpool.keys import ChunkKey
+from kvpool.namespace.registry import NamespacePublisher
+from kvpool.store import Role, StoreContext, open_store
+from kvpool.transfer import JobResult
+from kvpool.utils.log import RateLimitedLogger
+from kvpool.utils.stats import StatsRecorder
+from kvpool.utils.threads import PriorityThreadPool
 
-log = Log(__name__)
+log = RateLimitedLogger(__name__)
 
 
-class Scheduler:
+class EncoderScheduler:
     cached_rows: Callable[[Request, int], int | None] = staticmethod(lambda request, index: None)
     """What the engine's own encoder cache has of an item."""
 
     def __init__(
-        self, config: VllmConfig, settings: Settings, stats: Stats, workers: Sequence[Handshake]
+        self,
+        config: VllmConfig,
+        settings: Settings,
+        stats: StatsRecorder,
+        workers: Sequence[KVPoolHandshakeMetadata],
     ) -> None:
         self._settings, self._stats = settings, stats
         transfer, lora = config.ec_transfer_config, config.lora_config
@@ -56,22 +71,24 @@ class Scheduler:
         self._step_tokens = config.scheduler_config.max_num_batched_tokens + lookahead
         self.model = LoadedModel(config, encoder_ranks(config), self)
         self.model.start(encoder_namespace(config, settings, workers))
-        self.store = open_store(Client(settings, Role.LOOKUP, stats, ranks=config.parallel_config.world_size))
-        self._lane = Lane("encoder-lookup", LOOKUP_THREADS)
+        self.store = open_store(
+            StoreContext(settings, Role.LOOKUP, stats, ranks=config.parallel_config.world_size)
+        )
+        self._lane = PriorityThreadPool("encoder-lookup", LOOKUP_THREADS)
         adapters_matter = bool(lora and lora.enable_tower_connector_lora)
         self._reader = ContentReader(config, settings, self.model, self._lane, adapters_matter)
         self.inspector = self._reader.media.inspector
         self._engine_caches = EngineCaches(self.model, self._reader)
-        self._recorder = Recorder(self.store, self._lane.submit)
+        self._recorder = NamespacePublisher(self.store, self._lane.submit)
         self._results: deque[Callable[[], None]] = deque()
-        self.ledger = Ledger(encoder_ranks(config))
-        self.lifecycle = Lifecycle(settings, self.ledger, stats)
-        self.requests: dict[str, Tracked] = {}
-        self._admitted: Tracked | None = None
+        self.ledger = JobTracker(encoder_ranks(config))
+        self.lifecycle = TransferLifecycle(settings, self.ledger, stats)
+        self.requests: dict[str, EncoderRequestState] = {}
+        self._admitted: EncoderRequestState | None = None
         self._steps = 0
-        self._jobs = EncoderJobs()
-        self._manifests: dict[int, storage.Manifest] = {}
-        self._saving: set[Stem] = set()
+        self._jobs = EncoderConnectorMetadata()
+        self._manifests: dict[int, storage.EncodingManifest] = {}
+        self._saving: set[ChunkKey] = set()
         self._has_deferred_for_doubt = False
         self._failed: set[str] = set()
         info = self.store.info()
@@ -82,9 +99,11 @@ class Scheduler:
         for warning in info.warnings:
             log.warning("%s", warning)
 
-    def arrived(self, request: Request) -> Tracked:
+    def arrived(self, request: Request) -> EncoderRequestState:
         """Starts the lookups, so that they overlap the request's time in the queue."""
-        tracked = self.requests[request.request_id] = Tracked(request, self._reader.known(request))
+        tracked = self.requests[request.request_id] = EncoderRequestState(
+            request, self._reader.known(request)
+        )
         now = time.monotonic()
         if tracked.content is None:
             tracked.reading_deadline = now + self._settings.job_timeout
@@ -126,7 +145,7 @@ class Scheduler:
                 self.lifecycle.advance(claim, now, urgent=at_front and item in needed)
             if claim and item in needed:
                 claim = self._last_chance(tracked, item, now) or claim
-                settled &= claim.state is State.READY or claim.state in ENDS
+                settled &= claim.state is TransferState.READY or claim.state in ENDS
         if settled and any(self._cannot_be_supplied(tracked, item) for item in needed):
             self._failed.add(request.request_id)
             return False
@@ -144,7 +163,7 @@ class Scheduler:
         if claim and claim.end and not claim.can_encode:
             self._stats.count("misses", label=claim.end.value)
             log.fault("A request fails: it has no media, and its encoding's transfer is %s.", claim.end.value)
-        return claim is not None and claim.state is State.READY
+        return claim is not None and claim.state is TransferState.READY
 
     def allocated(self, request: Request, index: int) -> None:
         """vLLM calls this both for an item that `holds` promised and for one that it will encode."""
@@ -153,14 +172,14 @@ class Scheduler:
         self._engine_caches.record(request, tracked.content, [index])
         if (claim := tracked.claims.pop(item, None)) is None:
             return
-        if claim.state is State.READY and claim.transfer.hold is not None:
+        if claim.state is TransferState.READY and claim.transfer.hold is not None:
             self._jobs.loads[item.identifier] = claim.transfer.hold
             item.pooled = True
         else:
-            self._stats.count("misses", label=(claim.end or State.CANCELLED).value)
+            self._stats.count("misses", label=(claim.end or TransferState.CANCELLED).value)
         self.lifecycle.drop(claim)
 
-    def step(self, output: SchedulerOutput) -> EncoderJobs:
+    def step(self, output: SchedulerOutput) -> EncoderConnectorMetadata:
         self._admitted = None
         self._steps += 1
         self._look_up(time.monotonic())
@@ -168,7 +187,7 @@ class Scheduler:
             for request_id, tokens in output.num_scheduled_tokens.items():
                 if tracked := self.requests.get(request_id):
                     self._offer(tracked, tokens)
-        jobs, self._jobs = self._jobs, EncoderJobs()
+        jobs, self._jobs = self._jobs, EncoderConnectorMetadata()
         jobs.step, jobs.model_check = (
             self._steps,
             self.model.take_check(self._steps, self._has_deferred_for_doubt),
@@ -181,7 +200,7 @@ class Scheduler:
         jobs.record = self._recorder.take_for_a_rank()
         return jobs
 
-    def heard(self, reports: EncoderReports) -> None:
+    def heard(self, reports: EncoderWorkerMetadata) -> None:
         self._manifests |= reports.manifests
         for rank, report in reports.by_rank:
             self.ledger.record(rank, report)
@@ -217,7 +236,7 @@ class Scheduler:
         self._lane.close()
         self.store.close()
 
-    def _cannot_be_supplied(self, tracked: Tracked, item: Item) -> bool:
+    def _cannot_be_supplied(self, tracked: EncoderRequestState, item: MediaItem) -> bool:
         request = tracked.request
         if item.can_encode or not self.inspector.would_end_the_engine(request.mm_features[item.last]):
             return False
@@ -228,7 +247,7 @@ class Scheduler:
         for tracked in self.requests.values():
             tracked.claims.clear()
 
-    def _stem(self, tracked: Tracked, item: Item) -> Stem | None:
+    def _chunk_key(self, tracked: EncoderRequestState, item: MediaItem) -> ChunkKey | None:
         """Returns the item's key, or None if the item must not use the pool."""
         request, content = tracked.request, tracked.content
         if not (content and item.shareable and self._reader.adapter_is_as_read(request, content)):
@@ -242,9 +261,11 @@ class Scheduler:
         if name is None or content.adapter is None:
             return None
         salt = content.adapter.encode()
-        return storage.entry_stem(self.model.namespace.id, name, item.modality, item.rows, salt)
+        return storage.entry_chunk_key(self.model.namespace.id, name, item.modality, item.rows, salt)
 
-    def _claim(self, tracked: Tracked, item: Item, now: float, even_if_cached: bool = False) -> Claim | None:
+    def _claim(
+        self, tracked: EncoderRequestState, item: MediaItem, now: float, even_if_cached: bool = False
+    ) -> EncodingClaim | None:
         """The request's claim on an item, unless the engine has the item or the pool cannot.
 
         `even_if_cached` is for an item that vLLM may evict in this very step, to fit an earlier one.
@@ -254,26 +275,26 @@ class Scheduler:
         if cached and not even_if_cached:
             if claim := tracked.claims.pop(item, None):
                 self.lifecycle.drop(claim)
-        elif item not in tracked.claims and (stem := self._stem(tracked, item)):
+        elif item not in tracked.claims and (chunk_key := self._chunk_key(tracked, item)):
             # An instance that encodes for itself expects a producer only if the request speaks of one.
             expected = not self._produces or not item.can_encode or bool(request.ec_transfer_params)
             waits = expected and not cached and "private" not in self.model.namespace.facts
             tracked.claims[item] = self.lifecycle.claim(
-                stem, item.rows, now, waits=waits, can_encode=item.can_encode
+                chunk_key, item.rows, now, waits=waits, can_encode=item.can_encode
             )
         return tracked.claims.get(item)
 
-    def _last_chance(self, tracked: Tracked, item: Item, now: float) -> Claim | None:
+    def _last_chance(self, tracked: EncoderRequestState, item: MediaItem, now: float) -> EncodingClaim | None:
         """A request that would fail asks once more: its claim may have ended long before its turn came."""
         claim = tracked.claims[item]
         if not claim.end or item.can_encode or item.retried:
             return None
         item.retried = True
-        claim = self.lifecycle.claim(claim.transfer.stem, item.rows, now, waits=False, can_encode=False)
+        claim = self.lifecycle.claim(claim.transfer.chunk_key, item.rows, now, waits=False, can_encode=False)
         tracked.claims[item] = claim
         return claim
 
-    def _offer(self, tracked: Tracked, tokens: int) -> None:
+    def _offer(self, tracked: EncoderRequestState, tokens: int) -> None:
         """Saves what this step uses, even if it was encoded earlier: the pool may have lost it since."""
         request, start = tracked.request, tracked.request.num_computed_tokens
         first, end = get_mm_features_in_window(request.mm_features, start, start + tokens)
@@ -284,30 +305,30 @@ class Scheduler:
             self._engine_caches.record(request, tracked.content, [item.last])
             if self.model.in_doubt or not self._engine_caches.encoding_is_sound(item.identifier):
                 continue
-            stem = self._stem(tracked, item)
-            if stem and stem not in self._saving and item.identifier not in self._jobs.loads:
-                self._saving.add(stem)
-                job = self.ledger.open(partial(self._saved, stem))
+            chunk_key = self._chunk_key(tracked, item)
+            if chunk_key and chunk_key not in self._saving and item.identifier not in self._jobs.loads:
+                self._saving.add(chunk_key)
+                job = self.ledger.open(partial(self._saved, chunk_key))
                 self._jobs.saves.append(
-                    SaveEntry(job, item.identifier, stem, item.rows, self._adapter_use(tracked))
+                    SaveEncodingJob(job, item.identifier, chunk_key, item.rows, self._adapter_use(tracked))
                 )
 
-    def _adapter_use(self, tracked: Tracked) -> AdapterUse | None:
+    def _adapter_use(self, tracked: EncoderRequestState) -> AdapterUse | None:
         adapter, identity = (
             self._reader.adapter_of(tracked.request),
             tracked.content and tracked.content.adapter,
         )
         return AdapterUse(adapter.lora_int_id, identity, self._steps) if adapter and identity else None
 
-    def _saved(self, stem: Stem, report: Report) -> None:
-        self._saving.remove(stem)
+    def _saved(self, chunk_key: ChunkKey, report: JobResult) -> None:
+        self._saving.remove(chunk_key)
         if report.ok:
             self._stats.count("saves")
             self._stats.observe("save_seconds", report.seconds)
         elif not report.reason:
             self._stats.count("failures", label="save")
 
-    def _on_content(self, tracked: Tracked, content: RequestContent) -> None:
+    def _on_content(self, tracked: EncoderRequestState, content: RequestContent) -> None:
         """On a lookup thread."""
         tracked.content = content
 
@@ -320,16 +341,16 @@ class Scheduler:
         for transfer in self.lifecycle.take_lookups(now):
             self._lane.submit(partial(self._find, transfer))
 
-    def _find(self, transfer: Transfer) -> None:
+    def _find(self, transfer: EncodingTransfer) -> None:
         """On a lookup thread."""
         answer = partial(self._looked_up, transfer, None, failed=True)
         try:
-            if transfer.state is not State.WAITING:
+            if transfer.state is not TransferState.WAITING:
                 return
             if self.store.moves_objects:
-                manifest = storage.find(self.store, transfer.stem, transfer.rows)
+                manifest = storage.find(self.store, transfer.chunk_key, transfer.rows)
                 answer = partial(self._looked_up, transfer, manifest)
-            elif any(self.store.exists([storage.manifest_key(transfer.stem)])):
+            elif any(self.store.exists([storage.manifest_key(transfer.chunk_key)])):
                 answer = partial(self._ask_a_rank, transfer)
             else:
                 answer = partial(self._looked_up, transfer, None)
@@ -339,14 +360,16 @@ class Scheduler:
         finally:
             self._results.append(answer)
 
-    def _looked_up(self, transfer: Transfer, manifest: storage.Manifest | None, failed: bool = False) -> None:
+    def _looked_up(
+        self, transfer: EncodingTransfer, manifest: storage.EncodingManifest | None, failed: bool = False
+    ) -> None:
         self.lifecycle.looked_up(transfer, manifest, time.monotonic(), failed)
 
-    def _ask_a_rank(self, transfer: Transfer) -> None:
+    def _ask_a_rank(self, transfer: EncodingTransfer) -> None:
         job = self.ledger.open(partial(self._rank_answered, transfer))
-        self._jobs.finds.append(FindEntry(job, transfer.stem, transfer.rows))
+        self._jobs.finds.append(FindEncodingJob(job, transfer.chunk_key, transfer.rows))
 
-    def _rank_answered(self, transfer: Transfer, report: Report) -> None:
+    def _rank_answered(self, transfer: EncodingTransfer, report: JobResult) -> None:
         if not report.ok:
             self._stats.count("failures", label="lookup")
         self._looked_up(transfer, self._manifests.pop(report.job, None), failed=not report.ok)

@@ -6,12 +6,12 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec
 from vllm.v1.request import Request
 
 from kvpool.connector.compat import MediaInspector
-from kvpool.connector.encoder.lifecycle import Claim
+from kvpool.connector.encoder.lifecycle import EncodingClaim
 from kvpool.connector.model.content import RequestContent
 
 
 @dataclass(eq=False)
-class Item:
+class MediaItem:
     """All places in one request that have the same identifier. vLLM keeps one encoding for them."""
 
     identifier: str
@@ -27,16 +27,16 @@ class Item:
 
 
 @dataclass(eq=False)
-class Tracked:
+class EncoderRequestState:
     request: Request
     content: RequestContent | None = None
     """None while another thread reads the request's adapter or media."""
     reading_deadline: float = 0.0
     """When the request stops waiting for that."""
-    places: list[Item] = field(default_factory=list)
+    places: list[MediaItem] = field(default_factory=list)
     """By index in the request's `mm_features`."""
-    items: dict[str, Item] = field(default_factory=dict)
-    claims: dict[Item, Claim] = field(default_factory=dict)
+    items: dict[str, MediaItem] = field(default_factory=dict)
+    claims: dict[MediaItem, EncodingClaim] = field(default_factory=dict)
     """One that has ended stays, so that the request does not wait for it twice."""
     last_step: int = -2
     """The latest step for which vLLM has considered it."""
@@ -45,7 +45,7 @@ class Tracked:
         """A streaming session gains items as it goes."""
         for feature in self.request.mm_features[len(self.places) :]:
             kind = feature.modality, feature.mm_position.get_num_embeds()
-            item = self.items.setdefault(feature.identifier, Item(feature.identifier, *kind))
+            item = self.items.setdefault(feature.identifier, MediaItem(feature.identifier, *kind))
             item.last = len(self.places)
             # vLLM asks by identifier alone, so one that a client gave to unlike items has no right answer.
             item.shareable &= kind == (item.modality, item.rows) and _is_encoded(feature, inspector)

@@ -19,7 +19,16 @@ import xxhash
 from numpy.typing import NDArray
 
 from kvpool.errors import StoreError
-from kvpool.keys import CHUNK, NAMESPACE, Key, Stem, make_part, make_stem, make_stems, size_of
+from kvpool.keys import (
+    CHUNK,
+    NAMESPACE,
+    ChunkKey,
+    Key,
+    make_chunk_key,
+    make_chunk_keys,
+    make_shard_suffix,
+    size_of,
+)
 from kvpool.store import Store
 from kvpool.transfer.receive import acquire_all
 
@@ -33,14 +42,16 @@ _FORMAT = struct.Struct(f">16s32sQ{MAX_DIMENSIONS}Q16s")
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 
 
-def entry_stem(namespace: bytes, identifier: str, modality: str, rows: int, salt: bytes = b"") -> Stem:
+def entry_chunk_key(
+    namespace: bytes, identifier: str, modality: str, rows: int, salt: bytes = b""
+) -> ChunkKey:
     """A request can choose the identifier, so only its hash is used."""
     described = json.dumps([identifier, modality, rows, salt.hex()])
-    return make_stem(namespace, hashlib.sha256(described.encode()).digest())
+    return make_chunk_key(namespace, hashlib.sha256(described.encode()).digest())
 
 
 @dataclass(frozen=True)
-class Manifest:
+class EncodingManifest:
     dtype: str
     shape: tuple[int, ...]
     digest: bytes
@@ -70,84 +81,89 @@ class Manifest:
     def size(self) -> int:
         return math.prod(self.shape) * _DTYPES[self.dtype].itemsize
 
-    def piece_keys(self, stem: Stem) -> list[Key]:
+    def piece_keys(self, chunk_key: ChunkKey) -> list[Key]:
         """The pieces follow the manifest as a prompt's chunks do, so a store evicts an entry tail first."""
-        seed, size = stem + self.pack(), self.size
+        seed, size = chunk_key + self.pack(), self.size
         starts = range(0, size, PIECE_BYTES)
         chunks = [hashlib.sha256(seed + start.to_bytes(8)).digest() for start in starts]
-        stems = make_stems(stem[NAMESPACE], chunks, stem[CHUNK])
-        return [s + make_part(min(PIECE_BYTES, size - at)) for s, at in zip(stems, starts, strict=True)]
+        chunk_keys = make_chunk_keys(chunk_key[NAMESPACE], chunks, chunk_key[CHUNK])
+        return [
+            s + make_shard_suffix(min(PIECE_BYTES, size - at))
+            for s, at in zip(chunk_keys, starts, strict=True)
+        ]
 
 
-def manifest_key(stem: Stem) -> Key:
-    return stem + make_part(_FORMAT.size)
+def manifest_key(chunk_key: ChunkKey) -> Key:
+    return chunk_key + make_shard_suffix(_FORMAT.size)
 
 
-def find(store: Store, stem: Stem, rows: int) -> Manifest | None:
+def find(store: Store, chunk_key: ChunkKey, rows: int) -> EncodingManifest | None:
     """The manifest of an entry that the store has in full. Like any lookup, it is a hint."""
-    keys = [manifest_key(stem)]
+    keys = [manifest_key(chunk_key)]
     if not any(store.exists(keys)):
         return None
-    loan = store.acquire(keys)
+    lease = store.acquire(keys)
     try:
-        manifest = Manifest.parse(loan.view(0).tobytes()) if loan.complete else None
+        manifest = EncodingManifest.parse(lease.view(0).tobytes()) if lease.complete else None
     finally:
-        store.release(loan)
-    whole = manifest and manifest.shape[0] == rows and all(store.exists(manifest.piece_keys(stem)))
+        store.release(lease)
+    whole = manifest and manifest.shape[0] == rows and all(store.exists(manifest.piece_keys(chunk_key)))
     return manifest if whole else None
 
 
-def write(store: Store, stem: Stem, tensor: torch.Tensor) -> Iterator[int]:
+def write(store: Store, chunk_key: ChunkKey, tensor: torch.Tensor) -> Iterator[int]:
     """Stores a contiguous host tensor unless the entry is there. Yields the bytes written by each batch."""
-    if find(store, stem, len(tensor)):
+    if find(store, chunk_key, len(tensor)):
         return
-    manifest = Manifest.of(tensor)
-    for keys, data in _batches(store, manifest.piece_keys(stem), _bytes_of(tensor)):
+    manifest = EncodingManifest.of(tensor)
+    for keys, data in _batches(store, manifest.piece_keys(chunk_key), _bytes_of(tensor)):
         yield _put(store, keys, data)
-    key = manifest_key(stem)
+    key = manifest_key(chunk_key)
     if any(store.exists([key])):
-        if find(store, stem, len(tensor)):
+        if find(store, chunk_key, len(tensor)):
             return
         store.remove([key])  # It is damaged, or its pieces were another producer's and are gone.
     _put(store, [key], memoryview(manifest.pack()))
 
 
-def empty(manifest: Manifest) -> torch.Tensor:
+def empty(manifest: EncodingManifest) -> torch.Tensor:
     return torch.empty(manifest.shape, dtype=_DTYPES[manifest.dtype], device="cpu")
 
 
-def read(store: Store, stem: Stem, manifest: Manifest, tensor: torch.Tensor) -> Iterator[int]:
+def read(
+    store: Store, chunk_key: ChunkKey, manifest: EncodingManifest, tensor: torch.Tensor
+) -> Iterator[int]:
     """Fills `tensor`, and yields the bytes of each batch. Raises unless the whole matches the digest."""
-    pieces, digest = manifest.piece_keys(stem), xxhash.xxh3_128()
+    pieces, digest = manifest.piece_keys(chunk_key), xxhash.xxh3_128()
     for keys, data in _batches(store, pieces, _bytes_of(tensor)):
-        loan = acquire_all(store, keys)
+        lease = acquire_all(store, keys)
         try:
             for index in range(len(keys)):
-                _piece(data, index)[:] = loan.view(index)
+                _piece(data, index)[:] = lease.view(index)
         finally:
-            store.release(loan)
+            store.release(lease)
         digest.update(data)
         yield len(data)
     if digest.digest() != manifest.digest:
-        remove(store, stem, manifest)
+        remove(store, chunk_key, manifest)
         raise StoreError("an encoding does not match its digest, and was removed")
 
 
-def remove(store: Store, stem: Stem, manifest: Manifest) -> None:
-    store.remove([manifest_key(stem), *manifest.piece_keys(stem)])
+def remove(store: Store, chunk_key: ChunkKey, manifest: EncodingManifest) -> None:
+    store.remove([manifest_key(chunk_key), *manifest.piece_keys(chunk_key)])
 
 
 def _put(store: Store, keys: list[Key], data: memoryview) -> int:
-    loan = store.reserve(keys)
+    lease = store.reserve(keys)
     try:
-        if not loan.complete:
+        if not lease.complete:
             raise StoreError("the store has no room for an encoding")
-        lacking = [index for index, offset in enumerate(loan.offsets) if offset >= 0]
+        lacking = [index for index, offset in enumerate(lease.offsets) if offset >= 0]
         for index in lacking:
-            loan.view(index)[:] = _piece(data, index)
-        store.commit(loan)
+            lease.view(index)[:] = _piece(data, index)
+        store.commit(lease)
     finally:
-        store.release(loan)
+        store.release(lease)
     return sum(size_of(keys[index]) for index in lacking)
 
 

@@ -20,42 +20,47 @@ from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 from kvpool.config import Settings
 from kvpool.connector.encoder import storage
 from kvpool.connector.encoder.config import worker_role
-from kvpool.connector.encoder.lifecycle import HoldEntry
-from kvpool.connector.encoder.metadata import EncoderJobs, EncoderReports, FindEntry, SaveEntry
+from kvpool.connector.encoder.lifecycle import PrefetchEncodingJob
+from kvpool.connector.encoder.metadata import (
+    EncoderConnectorMetadata,
+    EncoderWorkerMetadata,
+    FindEncodingJob,
+    SaveEncodingJob,
+)
 from kvpool.connector.model.monitor import ModelMonitor
 from kvpool.errors import KVPoolError, StoreError
-from kvpool.namespace.registry import Recorder
-from kvpool.store import Client, open_store
-from kvpool.transfer import Report
+from kvpool.namespace.registry import NamespacePublisher
+from kvpool.store import StoreContext, open_store
+from kvpool.transfer import JobResult
 from kvpool.transfer.finite import is_finite
-from kvpool.transfer.progress import Run
+from kvpool.transfer.progress import JobProgress
 from kvpool.transfer.worker import CLOSE_SECONDS
-from kvpool.utils.log import Log
-from kvpool.utils.stats import Stats
-from kvpool.utils.threads import Lane
+from kvpool.utils.log import RateLimitedLogger
+from kvpool.utils.stats import StatsRecorder
+from kvpool.utils.threads import PriorityThreadPool
 
-log = Log(__name__)
+log = RateLimitedLogger(__name__)
 
 EncoderCache = dict[str, torch.Tensor]
 
 
 @dataclass(eq=False)
-class _Held:
-    run: Run
+class _PrefetchedEncoding:
+    run: JobProgress
     tensor: torch.Tensor | None = None
 
 
-class Worker:
-    """A hold copies its entry out of the store's loans. It can then stay resident without pinning any of the
+class EncoderWorker:
+    """A hold copies its entry out of the store's leases. It can then stay resident without pinning any of the
     pool, and be larger than the staging memory."""
 
-    def __init__(self, config: VllmConfig, settings: Settings, stats: Stats, rank: int) -> None:
+    def __init__(self, config: VllmConfig, settings: Settings, stats: StatsRecorder, rank: int) -> None:
         self._config, self._settings, self._stats, self.rank = config, settings, stats, rank
         parallel, kind = config.parallel_config, current_platform.device_type
         self._module = torch.get_device_module(kind)
         index = None if kind == "cpu" else self._module.current_device()
         self._device = torch.device(kind) if index is None else torch.device(kind, index)
-        client = Client(
+        client = StoreContext(
             settings,
             worker_role(config, settings),
             stats,
@@ -64,23 +69,23 @@ class Worker:
             replicas=parallel.tensor_parallel_size,
         )
         self.store = open_store(client)
-        self._recorder = Recorder(self.store)
+        self._recorder = NamespacePublisher(self.store)
         self._stream = self._module.Stream()
         """For copies off the device, which on the default stream could hold up the model's kernels."""
-        self._copying = Lane("encoder-copy", 1)
-        self._receiving = Lane("encoder-receive", settings.threads)
-        self._sending = Lane("encoder-send", settings.threads)
-        self.held: dict[int, _Held] = {}
+        self._copying = PriorityThreadPool("encoder-copy", 1)
+        self._receiving = PriorityThreadPool("encoder-receive", settings.threads)
+        self._sending = PriorityThreadPool("encoder-send", settings.threads)
+        self.held: dict[int, _PrefetchedEncoding] = {}
         self._unsaved_bytes: dict[int, int] = {}
-        self._reports: deque[Report] = deque()
-        self._manifests: dict[int, storage.Manifest] = {}
+        self._reports: deque[JobResult] = deque()
+        self._manifests: dict[int, storage.EncodingManifest] = {}
         self.monitor = ModelMonitor(config, rank, None, with_drafter=False)
 
     def watch(self, runner: Any) -> None:
         """Begins to follow the model, which vLLM has loaded by now."""
         self.monitor = ModelMonitor(self._config, self.rank, runner, with_drafter=False)
 
-    def begin_step(self, jobs: EncoderJobs) -> None:
+    def begin_step(self, jobs: EncoderConnectorMetadata) -> None:
         self.monitor.begin_step(jobs.step, jobs.model_check)
         if jobs.record and self.rank == 0:
             self._recorder.tend(jobs.record, time.monotonic())
@@ -89,21 +94,21 @@ class Worker:
             run.spread(self._receiving, [partial(self._find, job)] if self.rank == 0 else [], 0)
             run.end_step()
 
-    def load(self, jobs: EncoderJobs, cache: EncoderCache) -> None:
+    def load(self, jobs: EncoderConnectorMetadata, cache: EncoderCache) -> None:
         for identifier, hold in jobs.loads.items():
             if hold not in self.held or (tensor := self.held[hold].tensor) is None:
                 raise KVPoolError("A load names an encoding that is not held.")
             with gpu_sync_allowed():
                 cache[identifier] = tensor.to(self._device, copy=True)
         for job in jobs.holds:
-            self.held[job.id] = _Held(self._start(job.id))
+            self.held[job.id] = _PrefetchedEncoding(self._start(job.id))
         starting = [(job, self.held[job.id]) for job in jobs.holds]
         for hold in jobs.releases:
             self.held.pop(hold).run.cancel()
         for job, held in starting:
             self._receiving.submit(partial(held.run.step, partial(self._read, job, held)))
 
-    def save(self, jobs: EncoderJobs, cache: EncoderCache) -> None:
+    def save(self, jobs: EncoderConnectorMetadata, cache: EncoderCache) -> None:
         """Every rank has the same encodings, so the first one saves them."""
         for job in jobs.saves:
             run = self._start(job.id, is_save=True)
@@ -111,7 +116,7 @@ class Worker:
                 run.attempt(partial(self._begin_save, job, cache.get(job.identifier), run))
             run.end_step()
 
-    def take_reports(self) -> EncoderReports | None:
+    def take_reports(self) -> EncoderWorkerMetadata | None:
         reports = [(self.rank, self._reports.popleft()) for _ in range(len(self._reports))]
         found = {}
         for _, report in reports:
@@ -119,7 +124,7 @@ class Worker:
             if manifest := self._manifests.pop(report.job, None):
                 found[report.job] = manifest
         models = self.monitor.take_reports()
-        return EncoderReports(reports, models, found) if reports or models else None
+        return EncoderWorkerMetadata(reports, models, found) if reports or models else None
 
     def close(self) -> None:
         """Gives the saves under way a short while to end."""
@@ -130,10 +135,10 @@ class Worker:
             lane.close()
         self.store.close()
 
-    def _start(self, job: int, is_save: bool = False) -> Run:
-        return Run(job, self._settings.job_timeout, self._reports.append, is_save)
+    def _start(self, job: int, is_save: bool = False) -> JobProgress:
+        return JobProgress(job, self._settings.job_timeout, self._reports.append, is_save)
 
-    def _begin_save(self, job: SaveEntry, tensor: torch.Tensor | None, run: Run) -> None:
+    def _begin_save(self, job: SaveEncodingJob, tensor: torch.Tensor | None, run: JobProgress) -> None:
         if (
             tensor is None
             or len(tensor) != job.rows
@@ -154,7 +159,9 @@ class Worker:
         wait: Callable[[], object] = event.synchronize
         return wait
 
-    def _copy_out(self, job: SaveEntry, tensor: torch.Tensor, fence: Callable[[], object], run: Run) -> None:
+    def _copy_out(
+        self, job: SaveEncodingJob, tensor: torch.Tensor, fence: Callable[[], object], run: JobProgress
+    ) -> None:
         self._module.set_device(self._device)
         fence()
         run.start_clock()
@@ -164,24 +171,24 @@ class Worker:
             self._stats.count("not_finite")
             log.fault("The encoder produced NaN or infinity, which kvpool does not save.")
             return run.cancel("not_finite")
-        batches = storage.write(self.store, job.stem, host)
+        batches = storage.write(self.store, job.chunk_key, host)
         run.spread(self._sending, [partial(self._move, run, batches, "save")], job.id)
 
-    def _find(self, job: FindEntry) -> None:
-        if manifest := storage.find(self.store, job.stem, job.rows):
+    def _find(self, job: FindEncodingJob) -> None:
+        if manifest := storage.find(self.store, job.chunk_key, job.rows):
             self._manifests[job.id] = manifest
 
-    def _read(self, job: HoldEntry, held: _Held) -> None:
+    def _read(self, job: PrefetchEncodingJob, held: _PrefetchedEncoding) -> None:
         tensor = storage.empty(job.manifest)
-        self._move(held.run, storage.read(self.store, job.stem, job.manifest, tensor), "load")
+        self._move(held.run, storage.read(self.store, job.chunk_key, job.manifest, tensor), "load")
         if held.run.ok and not is_finite(tensor):
             self._stats.count("checksum_rejections")
-            storage.remove(self.store, job.stem, job.manifest)
+            storage.remove(self.store, job.chunk_key, job.manifest)
             raise StoreError("the pool had an encoding with NaN or infinity, which has now been removed")
         if held.run.ok:
             held.tensor = tensor
 
-    def _move(self, run: Run, batches: Iterator[int], direction: str) -> None:
+    def _move(self, run: JobProgress, batches: Iterator[int], direction: str) -> None:
         """Stops between two batches once the job is cancelled or out of time."""
         for size in batches:
             self._stats.count("bytes", size, direction)

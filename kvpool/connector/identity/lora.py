@@ -16,9 +16,9 @@ from kvpool.connector.identity.vllm_settings import sort_settings
 from kvpool.connector.identity.weight_files import weight_files
 from kvpool.namespace import digest
 from kvpool.namespace.weights import content_digest
-from kvpool.utils.log import Log
+from kvpool.utils.log import RateLimitedLogger
 
-log = Log(__name__)
+log = RateLimitedLogger(__name__)
 
 MAX_PATHS = 4096
 """How many paths' digests are remembered."""
@@ -39,7 +39,7 @@ class _Reading:
         return self.digest is not None and _stamps(self.watched) == self.stamps
 
 
-class AdapterFiles:
+class LoRAIdentities:
     """The digests of adapters' files, each read again once the files change. One thread calls it."""
 
     def __init__(self, config: VllmConfig) -> None:

@@ -12,7 +12,7 @@ from vllm.config import LoadConfig, ModelConfig, VllmConfig
 
 from kvpool.config import Settings
 from kvpool.connector import compat
-from kvpool.connector.cache_groups import Geometry
+from kvpool.connector.cache_groups import CacheGroups
 from kvpool.connector.identity.vllm_settings import sort_settings
 from kvpool.connector.identity.weight_files import (
     FILE_LOADERS,
@@ -22,12 +22,12 @@ from kvpool.connector.identity.weight_files import (
     source_files,
     weight_files,
 )
-from kvpool.connector.metadata import Handshake, SectionFacts
+from kvpool.connector.metadata import KVPoolHandshakeMetadata, SectionFacts
 from kvpool.namespace import Namespace, digest
 from kvpool.namespace.weights import content_digest
-from kvpool.utils.log import Log
+from kvpool.utils.log import RateLimitedLogger
 
-log = Log(__name__)
+log = RateLimitedLogger(__name__)
 
 _UNREADABLE = (OSError, ValueError, KeyError)
 _NOT_THE_MODEL = {
@@ -74,7 +74,7 @@ def model_namespace(config: VllmConfig, settings: Settings) -> Namespace:
     return _with_weights(base, "weights", config, model, load, settings)
 
 
-def engine_namespace(config: VllmConfig, settings: Settings, geometry: Geometry) -> Namespace:
+def engine_namespace(config: VllmConfig, settings: Settings, geometry: CacheGroups) -> Namespace:
     """The model's namespace, with what the scheduler knows of the cache."""
     cache, base = config.cache_config, model_namespace(config, settings)
     seed = os.environ.get("PYTHONHASHSEED")
@@ -119,7 +119,7 @@ def with_sections(namespace: Namespace, sections: Sequence[SectionFacts], direct
 
 
 def with_other_weights(
-    namespace: Namespace, config: VllmConfig, settings: Settings, workers: Sequence[Handshake]
+    namespace: Namespace, config: VllmConfig, settings: Settings, workers: Sequence[KVPoolHandshakeMetadata]
 ) -> Namespace:
     """Adds the weights that the model's code loads from a sub-folder or another repository."""
     model, load = config.model_config, config.load_config

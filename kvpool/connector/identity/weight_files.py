@@ -12,9 +12,9 @@ from vllm.config import LoadConfig, ModelConfig, VllmConfig
 from kvpool.connector import compat
 from kvpool.connector.metadata import WeightSource
 from kvpool.namespace.weights import INDEX, indexed_files
-from kvpool.utils.log import Log
+from kvpool.utils.log import RateLimitedLogger
 
-log = Log(__name__)
+log = RateLimitedLogger(__name__)
 
 FILE_LOADERS = {
     "auto",

@@ -9,13 +9,13 @@ from vllm.lora.request import LoRARequest
 from vllm.v1.request import Request
 
 from kvpool.config import Settings
-from kvpool.connector.identity.lora import AdapterFiles
+from kvpool.connector.identity.lora import LoRAIdentities
 from kvpool.connector.identity.media import MediaNames
 from kvpool.connector.model.loaded_model import LoadedModel
-from kvpool.utils.log import Log
-from kvpool.utils.threads import Lane
+from kvpool.utils.log import RateLimitedLogger
+from kvpool.utils.threads import PriorityThreadPool
 
-log = Log(__name__)
+log = RateLimitedLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -32,10 +32,15 @@ class ContentReader:
     """Finds the content of requests. The scheduler's thread calls it, and other threads do the reading."""
 
     def __init__(
-        self, config: VllmConfig, settings: Settings, model: LoadedModel, lane: Lane, adapters_matter: bool
+        self,
+        config: VllmConfig,
+        settings: Settings,
+        model: LoadedModel,
+        lane: PriorityThreadPool,
+        adapters_matter: bool,
     ) -> None:
         self._model, self._lane, self._adapters_matter = model, lane, adapters_matter
-        self._files = AdapterFiles(config)
+        self._files = LoRAIdentities(config)
         self.media = MediaNames(config, settings)
 
     def adapter_of(self, request: Request) -> LoRARequest | None:

@@ -11,9 +11,9 @@ import torch
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from kvpool.device import device_class
-from kvpool.utils.log import Log
+from kvpool.utils.log import RateLimitedLogger
 
-log = Log(__name__)
+log = RateLimitedLogger(__name__)
 
 ROW_WORDS = 8191
 """The bytes are summed as a table of 32-bit words, by row and by column. The width is a prime, so that

@@ -17,9 +17,9 @@ from kvpool.connector.metadata import ModelCheck, ModelReport
 from kvpool.connector.model import worker_calls
 from kvpool.connector.model.worker_calls import CallEffect
 from kvpool.namespace import Namespace, digest
-from kvpool.utils.log import Log
+from kvpool.utils.log import RateLimitedLogger
 
-log = Log(__name__)
+log = RateLimitedLogger(__name__)
 
 CHECK_PATIENCE_STEPS = 32
 """A check with no answer after so many steps went with a step that failed, and is made again."""

@@ -14,7 +14,7 @@ from vllm.config import VllmConfig
 from vllm.lora.request import LoRARequest
 from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 
-from kvpool.connector.identity.lora import AdapterFiles
+from kvpool.connector.identity.lora import LoRAIdentities
 from kvpool.connector.identity.weight_files import weight_sources
 from kvpool.connector.metadata import AdapterUse, ModelCheck, ModelReport, WeightSource
 from kvpool.connector.model.fingerprint import fingerprint
@@ -35,7 +35,7 @@ class ModelMonitor:
         self._rank, self._runner, self._with_drafter = rank, runner, with_drafter
         self._with_experts = not config.parallel_config.enable_eplb
         self._first_fingerprint = self._fingerprint()
-        self._files = AdapterFiles(config)
+        self._files = LoRAIdentities(config)
         self._adapters: dict[int, _LoadedAdapter] = {}
         self._adapter_manager = getattr(runner, "lora_manager", None)
         if manager := self._adapter_manager:

@@ -13,9 +13,9 @@ from dataclasses import replace
 
 from vllm.v1.request import Request
 
-from kvpool.connector.cache_groups import Geometry
+from kvpool.connector.cache_groups import CacheGroups
 from kvpool.connector.model.content import RequestContent
-from kvpool.keys import NO_PARENT, Stem, make_stems
+from kvpool.keys import NO_PARENT, ChunkKey, make_chunk_keys
 
 UNLIMITED = 2**62
 
@@ -29,9 +29,9 @@ def snapshot(request: Request) -> Request:
 
 
 class ChunkKeyBuilder:
-    """Makes the stems of one request's chunks. One thread at a time uses it."""
+    """Makes the chunk keys of one request's chunks. One thread at a time uses it."""
 
-    def __init__(self, namespace: bytes, geometry: Geometry) -> None:
+    def __init__(self, namespace: bytes, geometry: CacheGroups) -> None:
         self._namespace, self._geometry = namespace, geometry
         self._salt = b""
         self._renamed: Request | None = None
@@ -57,7 +57,7 @@ class ChunkKeyBuilder:
         self._renamed = request
 
     def block_hashes(self, request: Request) -> Sequence[bytes]:
-        """Returns the hashes to make stems from, for all the tokens that the request has by now."""
+        """Returns the hashes to make chunk keys from, for all the tokens that the request has by now."""
         ahead = self._geometry.hashes_ahead
         if (renamed := self._renamed) is None:
             return request.block_hashes[ahead:] if ahead else request.block_hashes  # type: ignore[no-any-return]
@@ -67,13 +67,13 @@ class ChunkKeyBuilder:
         count = max(self.token_limit, 0) // self._geometry.hash_tokens
         return renamed.block_hashes[ahead : ahead + count]  # type: ignore[no-any-return]
 
-    def stems(self, hashes: Sequence[bytes], chunks: range) -> list[Stem]:
-        """Returns the stems of these chunks, as far as the hashes reach."""
+    def chunk_keys(self, hashes: Sequence[bytes], chunks: range) -> list[ChunkKey]:
+        """Returns the chunk keys of these chunks, as far as the hashes reach."""
         # vLLM chains its hashes, so the last one in a chunk stands for the whole prefix.
         per = self._geometry.hashes_per_chunk
         ids = hashes[max(chunks.start, 1) * per - 1 : chunks.stop * per : per]
         if self._salt:
             ids = [hashlib.sha256(self._salt + each).digest() for each in ids]
         if chunks.start == 0:
-            return make_stems(self._namespace, ids, NO_PARENT)
-        return make_stems(self._namespace, ids[1:], ids[0]) if ids else []
+            return make_chunk_keys(self._namespace, ids, NO_PARENT)
+        return make_chunk_keys(self._namespace, ids[1:], ids[0]) if ids else []

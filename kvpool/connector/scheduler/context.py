@@ -3,26 +3,26 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from kvpool.connector.config import Plan
-from kvpool.connector.job_tracker import Ledger
-from kvpool.connector.metadata import StepJobs
+from kvpool.connector.config import ConnectorConfig
+from kvpool.connector.job_tracker import JobTracker
+from kvpool.connector.metadata import KVPoolConnectorMetadata
 from kvpool.connector.model.content import ContentReader
 from kvpool.namespace import Namespace
-from kvpool.transfer.prefix import Need
-from kvpool.utils.stats import Stats
+from kvpool.transfer.prefix import GroupRequirement
+from kvpool.utils.stats import StatsRecorder
 
 
 @dataclass(eq=False)
 class Context:
-    plan: Plan
-    stats: Stats
-    ledger: Ledger
+    plan: ConnectorConfig
+    stats: StatsRecorder
+    ledger: JobTracker
     reader: ContentReader
-    jobs: StepJobs = field(default_factory=StepJobs)
+    jobs: KVPoolConnectorMetadata = field(default_factory=KVPoolConnectorMetadata)
     """What the next step will carry to the workers."""
     namespace: Namespace | None = None
     """None until the workers' handshake."""
-    needs: Mapping[int, Need] = field(default_factory=dict)
+    needs: Mapping[int, GroupRequirement] = field(default_factory=dict)
     rank_bytes: Sequence[Mapping[int, int]] = ()
     """By rank and group: the bytes of one chunk."""
 

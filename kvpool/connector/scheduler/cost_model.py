@@ -27,7 +27,7 @@ class _History:
         return [value for _, _, value in entries[-self._keep :]]
 
 
-class Pace:
+class LoadCostModel:
     def __init__(self) -> None:
         self._seconds_per_token = _History(5)
         self._seconds_per_byte: dict[str, _History] = defaultdict(lambda: _History(2))

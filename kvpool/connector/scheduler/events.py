@@ -19,28 +19,28 @@ from vllm.v1.core.kv_cache_utils import (
 from vllm.v1.request import Request
 
 from kvpool.connector import compat
-from kvpool.connector.cache_groups import Geometry
+from kvpool.connector.cache_groups import CacheGroups
 from kvpool.errors import StoreError
-from kvpool.keys import STEM, Key, Stem
+from kvpool.keys import CHUNK_KEY, ChunkKey, Key
 from kvpool.store import Store
-from kvpool.utils.threads import Lane
+from kvpool.utils.threads import PriorityThreadPool
 
 MAX_ANNOUNCED = 2**18
 """Chunks whose removal can be announced. Past it, the oldest is announced as removed ahead of time."""
 POLL_SECONDS = 1.0
 
 
-class Events:
-    def __init__(self, geometry: Geometry, store: Store, lane: Lane, medium: str) -> None:
+class KVEventQueue:
+    def __init__(self, geometry: CacheGroups, store: Store, lane: PriorityThreadPool, medium: str) -> None:
         self._geometry, self._store, self._lane, self._medium = geometry, store, lane, medium
         # Routers follow the full-attention group, where the model has one.
         self._group = min(geometry.groups, key=lambda number: geometry.groups[number].reach is not None)
         self._events: list[KVCacheEvent] = []
-        self._announced: OrderedDict[Stem, list[ExternalBlockHash]] = OrderedDict()
+        self._announced: OrderedDict[ChunkKey, list[ExternalBlockHash]] = OrderedDict()
         self._removed: deque[Key] = deque()
         self._next_poll = 0.0
 
-    def stored(self, request: Request, chunks: Mapping[int, Stem]) -> None:
+    def stored(self, request: Request, chunks: Mapping[int, ChunkKey]) -> None:
         for _, run in groupby(enumerate(sorted(chunks)), key=lambda pair: pair[1] - pair[0]):
             self._stored_run(request, [(chunk, chunks[chunk]) for _, chunk in run])
         while len(self._announced) > MAX_ANNOUNCED:
@@ -48,15 +48,15 @@ class Events:
 
     def withdraw_all(self) -> None:
         """The engine has moved to another namespace, and can load none of what it announced."""
-        for stem in list(self._announced):
-            self._withdraw(stem)
+        for chunk_key in list(self._announced):
+            self._withdraw(chunk_key)
 
     def take(self) -> list[KVCacheEvent]:
         if self._announced and time.monotonic() >= self._next_poll:
             self._next_poll = float("inf")
             self._lane.submit(self._poll)
         while self._removed:
-            self._withdraw(self._removed.popleft()[STEM])
+            self._withdraw(self._removed.popleft()[CHUNK_KEY])
         events, self._events = self._events, []
         return events
 
@@ -67,11 +67,11 @@ class Events:
         finally:
             self._next_poll = time.monotonic() + POLL_SECONDS
 
-    def _withdraw(self, stem: Stem) -> None:
-        if hashes := self._announced.pop(stem, None):
+    def _withdraw(self, chunk_key: ChunkKey) -> None:
+        if hashes := self._announced.pop(chunk_key, None):
             self._events.append(BlockRemoved(block_hashes=hashes, medium=self._medium, group_idx=self._group))
 
-    def _stored_run(self, request: Request, run: list[tuple[int, Stem]]) -> None:
+    def _stored_run(self, request: Request, run: list[tuple[int, ChunkKey]]) -> None:
         geometry, group = self._geometry, self._geometry.groups[self._group]
         block, per_chunk = group.block_tokens, group.blocks_per_chunk
         lookahead = 0 if geometry.hashes_ahead else geometry.lookahead_tokens  # What vLLM's hashes cover.
@@ -104,5 +104,5 @@ class Events:
                 else None,
             )
         )
-        for index, (_, stem) in enumerate(run):
-            self._announced[stem] = hashes[index * per_chunk : (index + 1) * per_chunk]
+        for index, (_, chunk_key) in enumerate(run):
+            self._announced[chunk_key] = hashes[index * per_chunk : (index + 1) * per_chunk]

@@ -10,42 +10,42 @@ from numpy.typing import NDArray
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
 
 from kvpool.connector import compat
-from kvpool.connector.cache_groups import Group
+from kvpool.connector.cache_groups import StoredGroup
 from kvpool.connector.scheduler.context import Context
-from kvpool.connector.scheduler.cost_model import Pace
-from kvpool.connector.scheduler.lookup import Lookups
-from kvpool.connector.scheduler.prefetch import Held, Holds, stems_to_load
-from kvpool.connector.scheduler.state import Attempt, Holdback, Offer, Tracked
+from kvpool.connector.scheduler.cost_model import LoadCostModel
+from kvpool.connector.scheduler.lookup import AsyncLookup
+from kvpool.connector.scheduler.prefetch import PrefetchManager, PrefetchStatus, chunk_keys_to_load
+from kvpool.connector.scheduler.state import AdmissionState, HitOffer, PendingPrefetch, RequestState
 from kvpool.errors import KVPoolError
 from kvpool.layout import SKIP
-from kvpool.transfer import Chunks, Load, Report
+from kvpool.transfer import ChunkBlocks, JobResult, LoadJob
 
 STALE_SECONDS = 10.0
 """A lookup made on arrival is made again if the request then queued for this long."""
 HANDOVER_POLL_SECONDS = 0.01
 
 
-class Loads:
-    def __init__(self, context: Context, lookups: Lookups) -> None:
+class LoadPlanner:
+    def __init__(self, context: Context, lookups: AsyncLookup) -> None:
         self._context, self._lookups = context, lookups
         self._plan, self._chunk = context.plan, context.plan.geometry.chunk_tokens
-        self.holds = Holds(context)
-        self.pace = Pace()
+        self.holds = PrefetchManager(context)
+        self.pace = LoadCostModel()
 
-    def look_up(self, tracked: Tracked, attempt: Attempt, local_tokens: int) -> None:
+    def look_up(self, tracked: RequestState, attempt: AdmissionState, local_tokens: int) -> None:
         self.drop(attempt)
         if namespace := self._context.namespace:
             first = local_tokens // self._chunk
             attempt.lookup = self._lookups.start(tracked.request, first, namespace.id, self._context.needs)
 
-    def drop(self, attempt: Attempt) -> None:
+    def drop(self, attempt: AdmissionState) -> None:
         """Forgets what has been looked up or held."""
         self.holds.release(attempt)
         if attempt.lookup:
             attempt.lookup.cancelled = True
         attempt.lookup = attempt.offer = attempt.asked = None
 
-    def settle(self, tracked: Tracked, attempt: Attempt, local_tokens: int) -> bool:
+    def settle(self, tracked: RequestState, attempt: AdmissionState, local_tokens: int) -> bool:
         """Sets the attempt's offer or the reason for its miss. False if that needs more time."""
         now, start, limit = time.monotonic(), local_tokens // self._chunk, self._limit(tracked)
         old = attempt.lookup
@@ -82,11 +82,15 @@ class Loads:
             end, attempt.miss = lookup.found.longest(start, fits), "not_held"
         if end == start:
             return True
-        offer = Offer(local_tokens, start, end, lookup.found.tier(start, end))
+        offer = HitOffer(local_tokens, start, end, lookup.found.tier(start, end))
         return self._offer(tracked, attempt, offer, now)
 
     def admit(
-        self, tracked: Tracked, attempt: Attempt, tables: Sequence[Sequence[KVCacheBlock]], tokens: int
+        self,
+        tracked: RequestState,
+        attempt: AdmissionState,
+        tables: Sequence[Sequence[KVCacheBlock]],
+        tokens: int,
     ) -> None:
         """vLLM has allocated blocks, and wants `tokens` from us: what we offered, or fewer, or none."""
         stats, offer = self._context.stats, attempt.offer
@@ -105,8 +109,8 @@ class Loads:
             self.holds.release(attempt)
         hold, attempt.hold = attempt.hold, None
         start = hold.start if hold else offer.start
-        chunks: dict[int, Chunks] = {}
-        for number, stems in stems_to_load(self._context, attempt, start, end).items():
+        chunks: dict[int, ChunkBlocks] = {}
+        for number, chunk_keys in chunk_keys_to_load(self._context, attempt, start, end).items():
             group, span = self._plan.geometry.groups[number], self._context.needs[number].chunks(start, end)
             blocks = _targets(group, tables[number], span, offer.local_tokens, last)
             if blocks is None:
@@ -114,9 +118,9 @@ class Loads:
                     raise KVPoolError("vLLM allocated blocks for a hit that kvpool holds no bytes for.")
                 chunks = {}
                 break
-            chunks[number] = Chunks(stems, blocks)
+            chunks[number] = ChunkBlocks(chunk_keys, blocks)
         job = self._context.ledger.open(partial(self._loaded, tracked, offer, tokens, hold))
-        load = Load(job, chunks, hold.job if hold and chunks else None)
+        load = LoadJob(job, chunks, hold.job if hold and chunks else None)
         if hold and not chunks:
             self._context.jobs.releases.append(hold.job)
         if offer.layerwise:
@@ -125,12 +129,12 @@ class Loads:
             self._context.jobs.loads.append((tracked.request.request_id, load))
         self.pace.loading(offer.tier, self._context.load_bytes(offer.start, offer.end), time.monotonic())
 
-    def _limit(self, tracked: Tracked) -> int:
+    def _limit(self, tracked: RequestState) -> int:
         """The last chunk boundary that leaves the engine something to compute."""
         computed_anew = max(self._plan.geometry.lookahead_tokens, 1)
         return max(int(tracked.request.num_tokens) - computed_anew, 0) // self._chunk
 
-    def _offer(self, tracked: Tracked, attempt: Attempt, offer: Offer, now: float) -> bool:
+    def _offer(self, tracked: RequestState, attempt: AdmissionState, offer: HitOffer, now: float) -> bool:
         if self._plan.may_decline and not attempt.hold:
             size, tokens = (
                 self._context.load_bytes(offer.start, offer.end),
@@ -139,23 +143,32 @@ class Loads:
             if not self.pace.worth_loading(offer.tier, size, tokens, now):
                 attempt.miss = "declined"
                 return True
-        held = self.holds.secure(attempt, offer.start, offer.end, now) if self._plan.holds else Held.NO
-        if held is Held.FAILED:
+        held = (
+            self.holds.secure(attempt, offer.start, offer.end, now) if self._plan.holds else PrefetchStatus.NO
+        )
+        if held is PrefetchStatus.FAILED:
             self._failed(tracked)
             attempt.miss = "load_failed"
-        elif held is Held.NO and self._plan.must_hold:
+        elif held is PrefetchStatus.NO and self._plan.must_hold:
             attempt.miss = "not_held"
-        elif held is not Held.NOT_YET:
-            attempt.offer = replace(offer, layerwise=held is Held.YES and self._plan.loads_layerwise)
-        return held is not Held.NOT_YET
+        elif held is not PrefetchStatus.NOT_YET:
+            attempt.offer = replace(
+                offer, layerwise=held is PrefetchStatus.YES and self._plan.loads_layerwise
+            )
+        return held is not PrefetchStatus.NOT_YET
 
-    def _failed(self, tracked: Tracked) -> None:
+    def _failed(self, tracked: RequestState) -> None:
         # The store may go on claiming an object that it cannot deliver, so this request never asks again.
         tracked.no_load = "load_failed"
         self._context.stats.count("failures", label="load")
 
     def _loaded(
-        self, tracked: Tracked, offer: Offer, tokens: int, hold: Holdback | None, report: Report
+        self,
+        tracked: RequestState,
+        offer: HitOffer,
+        tokens: int,
+        hold: PendingPrefetch | None,
+        report: JobResult,
     ) -> None:
         stats = self._context.stats
         if hold:
@@ -174,7 +187,7 @@ class Loads:
 
 
 def _targets(
-    group: Group, table: Sequence[KVCacheBlock], chunks: range, local_tokens: int, last_token: int
+    group: StoredGroup, table: Sequence[KVCacheBlock], chunks: range, local_tokens: int, last_token: int
 ) -> NDArray[np.int64] | None:
     """Where these chunks' blocks go, or None if vLLM expects a block filled that they do not cover.
 

@@ -19,19 +19,19 @@ from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.request import Request
 
-from kvpool.connector.metadata import AdapterUse, StepJobs
+from kvpool.connector.metadata import AdapterUse, KVPoolConnectorMetadata
 from kvpool.connector.model.loaded_model import LoadedModel
 from kvpool.connector.scheduler.chunk_keys import ChunkKeyBuilder
 from kvpool.connector.scheduler.context import Context
-from kvpool.connector.scheduler.lookup import Lookup
-from kvpool.connector.scheduler.state import NEVER, Tracked
-from kvpool.keys import Stem
-from kvpool.transfer import Chunks, Report, Save
-from kvpool.utils.log import Log
+from kvpool.connector.scheduler.lookup import RequestLookup
+from kvpool.connector.scheduler.state import NEVER, RequestState
+from kvpool.keys import ChunkKey
+from kvpool.transfer import ChunkBlocks, JobResult, SaveJob
+from kvpool.utils.log import RateLimitedLogger
 
-log = Log(__name__)
+log = RateLimitedLogger(__name__)
 
-Saved = Callable[[Request, Mapping[int, Stem]], None]
+Saved = Callable[[Request, Mapping[int, ChunkKey]], None]
 """Hears of a request's chunks, by number, once every rank has committed them."""
 
 _DROP_MESSAGES = {
@@ -47,13 +47,13 @@ def _block_ids(rows: Iterable[Sequence[KVCacheBlock]]) -> NDArray[np.int64]:
 
 
 @dataclass
-class _Part:
+class _RequestChunks:
     """One request's chunks from one step. It holds their blocks."""
 
-    tracked: Tracked
-    chunks: dict[int, dict[Stem, Sequence[KVCacheBlock]]]
+    tracked: RequestState
+    chunks: dict[int, dict[ChunkKey, Sequence[KVCacheBlock]]]
     """By cache group."""
-    stems: dict[int, Stem]
+    chunk_keys: dict[int, ChunkKey]
     """By chunk number, those to announce once they are saved."""
     tokens: int
     """How far the request must have been computed."""
@@ -67,17 +67,19 @@ class _Part:
 
 
 @dataclass
-class _Draft:
+class _SaveDraft:
     """The job that is being put together."""
 
-    chunks: dict[int, dict[Stem, Sequence[KVCacheBlock]]] = field(default_factory=lambda: defaultdict(dict))
+    chunks: dict[int, dict[ChunkKey, Sequence[KVCacheBlock]]] = field(
+        default_factory=lambda: defaultdict(dict)
+    )
     blocks: list[KVCacheBlock] = field(default_factory=list)
-    prompts: list[tuple[Request, dict[int, Stem]]] = field(default_factory=list)
+    prompts: list[tuple[Request, dict[int, ChunkKey]]] = field(default_factory=list)
     adapters: set[AdapterUse] = field(default_factory=set)
     since_step: int = NEVER
 
 
-class Saves:
+class SavePlanner:
     def __init__(
         self, context: Context, manager: KVCacheManager, model: LoadedModel, on_saved: Saved | None
     ) -> None:
@@ -85,15 +87,15 @@ class Saves:
         self._plan, self._geometry = context.plan, context.plan.geometry
         self._pool = manager.block_pool
         self._bound = self._pool.num_gpu_blocks * self._plan.settings.max_held_fraction
-        self._draft = _Draft()
-        self._withheld: list[_Part] = []
+        self._draft = _SaveDraft()
+        self._withheld: list[_RequestChunks] = []
         self.held = 0
-        self._due: dict[str, tuple[int, Tracked]] = {}
+        self._due: dict[str, tuple[int, RequestState]] = {}
         """By request with more to save: there is nothing to do until this many tokens are computed."""
-        self._early: dict[str, Tracked] = {}
+        self._early: dict[str, RequestState] = {}
         """Requests that were admitted before their lookup had ended, oldest first."""
 
-    def begin(self, tracked: Tracked, lookup: Lookup | None) -> None:
+    def begin(self, tracked: RequestState, lookup: RequestLookup | None) -> None:
         """The request has been admitted, after this lookup."""
         saves = lookup and tracked.save_limit and (self._plan.saves_prompts or self._plan.saves_decode)
         tracked.lookup, tracked.computing, tracked.head_checked = lookup if saves else None, False, False
@@ -102,7 +104,7 @@ class Saves:
         if tracked.lookup and tracked.lookup.ended is None:
             self._early[tracked.request.request_id] = tracked
 
-    def stop(self, tracked: Tracked) -> None:
+    def stop(self, tracked: RequestState) -> None:
         """It has ended, or its blocks may hold KV that does not belong under its keys."""
         tracked.lookup = None
         self._set_due(tracked, None)
@@ -125,7 +127,7 @@ class Saves:
         for tracked, computed in ready:
             self.advance(tracked, computed)
 
-    def advance(self, tracked: Tracked, computed: int, last_chance: bool = False) -> None:
+    def advance(self, tracked: RequestState, computed: int, last_chance: bool = False) -> None:
         """Adds the chunks that are new among the first `computed` tokens, which this step's end will have."""
         request, lookup, size = tracked.request, tracked.lookup, self._geometry.chunk_tokens
         if lookup is None:
@@ -150,7 +152,7 @@ class Saves:
             due = (tracked.next_chunk + 1) * size
             self._set_due(tracked, due if due <= limit or request.resumable else None)
 
-    def add_state(self, tracked: Tracked, group: int, block_id: int, tokens: int) -> None:
+    def add_state(self, tracked: RequestState, group: int, block_id: int, tokens: int) -> None:
         """vLLM vouches that this block holds the recurrent state after exactly `tokens` tokens."""
         chunk, rest = divmod(tokens - self._geometry.chunk_tokens, self._geometry.chunk_tokens)
         block, lookup = self._pool.blocks[block_id], tracked.lookup
@@ -161,10 +163,10 @@ class Saves:
         if self.held >= self._bound:
             self._context.stats.count("dropped_tokens", self._geometry.chunk_tokens, "blocks_held")
         elif (keying := lookup.keying) and self._absent(tracked, lookup, group, range(chunk, chunk + 1)):
-            stems = keying.stems(keying.block_hashes(tracked.request), range(chunk, chunk + 1))
-            self._hold(tracked, {group: {stem: [block] for stem in stems}}, {}, tokens)
+            chunk_keys = keying.chunk_keys(keying.block_hashes(tracked.request), range(chunk, chunk + 1))
+            self._hold(tracked, {group: {chunk_key: [block] for chunk_key in chunk_keys}}, {}, tokens)
 
-    def tokens_saved(self, tracked: Tracked) -> int:
+    def tokens_saved(self, tracked: RequestState) -> int:
         """How much of the prompt is in the store or on its way there."""
         return (
             tracked.next_chunk * self._geometry.chunk_tokens
@@ -177,68 +179,76 @@ class Saves:
         while self._withheld:
             self._drop(self._withheld.pop(), reason)
 
-    def fill(self, jobs: StepJobs) -> None:
+    def fill(self, jobs: KVPoolConnectorMetadata) -> None:
         """Gives a step its save job, if it has one."""
         if self._withheld:
             self._release_withheld()
         if not self._draft.blocks:
             return
-        draft, self._draft = self._draft, _Draft()
+        draft, self._draft = self._draft, _SaveDraft()
         self._context.stats.set("held_blocks", self.held)
         chunks = {
-            group: Chunks(list(rows), _block_ids(rows.values()).reshape(len(rows), -1))
+            group: ChunkBlocks(list(rows), _block_ids(rows.values()).reshape(len(rows), -1))
             for group, rows in draft.chunks.items()
             if rows
         }
-        jobs.save = Save(self._context.ledger.open(partial(self._ended, draft)), chunks)
+        jobs.save = SaveJob(self._context.ledger.open(partial(self._ended, draft)), chunks)
         jobs.save_adapters, jobs.save_since_step = draft.adapters, draft.since_step
 
-    def _set_due(self, tracked: Tracked, tokens: int | None) -> None:
+    def _set_due(self, tracked: RequestState, tokens: int | None) -> None:
         if tokens is None:
             self._due.pop(tracked.request.request_id, None)
         else:
             self._due[tracked.request.request_id] = tokens, tracked
 
-    def _first_chunk(self, tracked: Tracked) -> int:
+    def _first_chunk(self, tracked: RequestState) -> int:
         return (
             0
             if self._plan.saves_prompts
             else int(tracked.request.num_prompt_tokens) // self._geometry.chunk_tokens
         )
 
-    def _limit(self, tracked: Tracked) -> int:
+    def _limit(self, tracked: RequestState) -> int:
         request = tracked.request
         # A streaming session discards its last generated token and writes over that token's KV.
         decode = self._plan.saves_decode and not request.resumable
         return tracked.save_limit if decode else min(tracked.save_limit, int(request.num_prompt_tokens))
 
-    def _absent(self, tracked: Tracked, lookup: Lookup, group: int, chunks: range) -> Sequence[int]:
+    def _absent(
+        self, tracked: RequestState, lookup: RequestLookup, group: int, chunks: range
+    ) -> Sequence[int]:
         trusted = lookup.ended is not None and tracked.no_load != "load_failed"
         return lookup.found.absent(group, chunks) if trusted and lookup.found else chunks
 
-    def _add(self, tracked: Tracked, lookup: Lookup, keying: ChunkKeyBuilder, chunks: range) -> None:
+    def _add(
+        self, tracked: RequestState, lookup: RequestLookup, keying: ChunkKeyBuilder, chunks: range
+    ) -> None:
         request = tracked.request
         tables = self._manager.coordinator.get_blocks(request.request_id)
-        stems: list[Stem] | None = None
-        added: dict[int, Stem] = {}
-        rows: dict[int, dict[Stem, Sequence[KVCacheBlock]]] = defaultdict(dict)
+        chunk_keys: list[ChunkKey] | None = None
+        added: dict[int, ChunkKey] = {}
+        rows: dict[int, dict[ChunkKey, Sequence[KVCacheBlock]]] = defaultdict(dict)
         for number, group in self._geometry.groups.items():
             table, step, size = tables[number], group.blocks_per_chunk, group.blocks_per_object
             for chunk in () if group.is_state else self._absent(tracked, lookup, number, chunks):
                 blocks = table[(chunk + 1) * step - size : (chunk + 1) * step]
                 if len(blocks) == size and True not in map(_is_null, blocks):
-                    stems = keying.stems(keying.block_hashes(request), chunks) if stems is None else stems
-                    if chunk - chunks.start < len(stems):
-                        added[chunk] = stem = stems[chunk - chunks.start]
-                        rows[number][stem] = blocks
+                    chunk_keys = (
+                        keying.chunk_keys(keying.block_hashes(request), chunks)
+                        if chunk_keys is None
+                        else chunk_keys
+                    )
+                    if chunk - chunks.start < len(chunk_keys):
+                        added[chunk] = chunk_key = chunk_keys[chunk - chunks.start]
+                        rows[number][chunk_key] = blocks
         if added:
             self._hold(tracked, rows, added, chunks.stop * self._geometry.chunk_tokens)
 
     def _hold(
         self,
-        tracked: Tracked,
-        chunks: dict[int, dict[Stem, Sequence[KVCacheBlock]]],
-        stems: dict[int, Stem],
+        tracked: RequestState,
+        chunks: dict[int, dict[ChunkKey, Sequence[KVCacheBlock]]],
+        chunk_keys: dict[int, ChunkKey],
         tokens: int,
     ) -> None:
         request, adapter = tracked.request, None
@@ -247,7 +257,9 @@ class Saves:
             if not self._context.reader.adapter_is_as_read(request, content):
                 return self.stop(tracked)
         since_step = 0 if tracked.has_local_hit else tracked.first_step
-        part = _Part(tracked, chunks, stems, tokens, request.num_preemptions, adapter, since_step)
+        part = _RequestChunks(
+            tracked, chunks, chunk_keys, tokens, request.num_preemptions, adapter, since_step
+        )
         blocks = part.blocks
         self._pool.touch(blocks)
         self.held += len(blocks)
@@ -271,18 +283,22 @@ class Saves:
                 waiting.append(part)
         self._withheld = waiting
 
-    def _draw_up(self, part: _Part) -> None:
+    def _draw_up(self, part: _RequestChunks) -> None:
         """Adds a part to the next job. Where two requests have computed one chunk, the first is stored."""
         draft = self._draft
         for group, rows in part.chunks.items():
             known = draft.chunks[group]
-            known.update({stem: rows[stem] for stem in rows if stem not in known} if known else rows)
+            known.update(
+                {chunk_key: rows[chunk_key] for chunk_key in rows if chunk_key not in known}
+                if known
+                else rows
+            )
         draft.blocks += part.blocks
-        draft.prompts += [(part.tracked.request, part.stems)] if part.stems else []
+        draft.prompts += [(part.tracked.request, part.chunk_keys)] if part.chunk_keys else []
         draft.adapters |= {part.adapter} if part.adapter else set()
         draft.since_step = min(draft.since_step, part.since_step)
 
-    def _drop(self, part: _Part, reason: str) -> None:
+    def _drop(self, part: _RequestChunks, reason: str) -> None:
         self._free(part.blocks)
         if reason:
             self._count_dropped(len(set().union(*part.chunks.values())), reason)
@@ -298,7 +314,7 @@ class Saves:
         if message := _DROP_MESSAGES.get(reason):
             log.fault(message)
 
-    def _ended(self, draft: _Draft, report: Report) -> None:
+    def _ended(self, draft: _SaveDraft, report: JobResult) -> None:
         self._free(draft.blocks)
         stats = self._context.stats
         if report.not_finite:
@@ -311,8 +327,12 @@ class Saves:
         stats.count("saved_tokens", chunks * self._geometry.chunk_tokens)
         stats.observe("save_seconds", report.seconds)
         if self._on_saved and (namespace := self._context.namespace):
-            for request, stems in draft.prompts:
-                saved = {chunk: stem for chunk, stem in stems.items() if stem not in report.not_finite}
+            for request, chunk_keys in draft.prompts:
+                saved = {
+                    chunk: chunk_key
+                    for chunk, chunk_key in chunk_keys.items()
+                    if chunk_key not in report.not_finite
+                }
                 # The weights may have changed meanwhile.
                 if saved and next(iter(saved.values())).startswith(namespace.id):
                     self._on_saved(request, saved)

@@ -16,29 +16,29 @@ from vllm.v1.request import Request, RequestStatus
 
 from kvpool.connector import compat
 from kvpool.connector.base import LOOKUP_THREADS, waiting_for_encodings
-from kvpool.connector.config import Plan
+from kvpool.connector.config import ConnectorConfig
 from kvpool.connector.handshake import check_one_pool, log_pool
 from kvpool.connector.identity.namespace import engine_namespace, with_other_weights, with_sections
-from kvpool.connector.job_tracker import Ledger
-from kvpool.connector.metadata import Handshake, Reports, StepJobs
+from kvpool.connector.job_tracker import JobTracker
+from kvpool.connector.metadata import KVPoolConnectorMetadata, KVPoolHandshakeMetadata, KVPoolWorkerMetadata
 from kvpool.connector.model.content import ContentReader
 from kvpool.connector.model.engine_caches import EngineCaches
 from kvpool.connector.model.loaded_model import LoadedModel
 from kvpool.connector.model.worker_calls import CallEffect
 from kvpool.connector.scheduler.context import Context
-from kvpool.connector.scheduler.events import Events
-from kvpool.connector.scheduler.load import Loads
-from kvpool.connector.scheduler.lookup import Lookups
-from kvpool.connector.scheduler.save import Saves
-from kvpool.connector.scheduler.state import HANDOVER, Attempt, Tracked, track
-from kvpool.namespace.registry import Recorder
-from kvpool.store import Client, Role, open_store
-from kvpool.transfer.prefix import Need
-from kvpool.utils.log import Log
-from kvpool.utils.stats import Stats
-from kvpool.utils.threads import Lane
+from kvpool.connector.scheduler.events import KVEventQueue
+from kvpool.connector.scheduler.load import LoadPlanner
+from kvpool.connector.scheduler.lookup import AsyncLookup
+from kvpool.connector.scheduler.save import SavePlanner
+from kvpool.connector.scheduler.state import HANDOVER, AdmissionState, RequestState, track
+from kvpool.namespace.registry import NamespacePublisher
+from kvpool.store import Role, StoreContext, open_store
+from kvpool.transfer.prefix import GroupRequirement
+from kvpool.utils.log import RateLimitedLogger
+from kvpool.utils.stats import StatsRecorder
+from kvpool.utils.threads import PriorityThreadPool
 
-log = Log(__name__)
+log = RateLimitedLogger(__name__)
 
 MAX_IDLE_REFUSALS = 50
 """A hit is withdrawn once vLLM has found no room for it in so many steps in a row that did nothing else."""
@@ -46,28 +46,28 @@ PAUSE_SECONDS = 0.001
 """vLLM's engine process pauses so long after a step with nothing to compute."""
 
 
-class Scheduler:
-    saves: Saves
+class ConnectorScheduler:
+    saves: SavePlanner
 
-    def __init__(self, config: VllmConfig, plan: Plan, stats: Stats) -> None:
+    def __init__(self, config: VllmConfig, plan: ConnectorConfig, stats: StatsRecorder) -> None:
         self._config, self._plan = config, plan
         self._unshaped = engine_namespace(config, plan.settings, plan.geometry)
         self.store = open_store(
-            Client(plan.settings, Role.LOOKUP, stats, ranks=config.parallel_config.world_size)
+            StoreContext(plan.settings, Role.LOOKUP, stats, ranks=config.parallel_config.world_size)
         )
-        ranks, lane = config.parallel_config.world_size, Lane("lookup", LOOKUP_THREADS)
+        ranks, lane = config.parallel_config.world_size, PriorityThreadPool("lookup", LOOKUP_THREADS)
         self.model = LoadedModel(config, ranks, self)
         reader = ContentReader(config, plan.settings, self.model, lane, adapters_matter=True)
         self._engine_caches = EngineCaches(self.model, reader)
-        self.context = Context(plan, stats, Ledger(ranks), reader)
-        self.lookups = Lookups(self.store, plan.geometry, reader, lane, stats)
-        self._recorder = Recorder(self.store, self.lookups.lane.submit)
-        self.loads = Loads(self.context, self.lookups)
+        self.context = Context(plan, stats, JobTracker(ranks), reader)
+        self.lookups = AsyncLookup(self.store, plan.geometry, reader, lane, stats)
+        self._recorder = NamespacePublisher(self.store, self.lookups.lane.submit)
+        self.loads = LoadPlanner(self.context, self.lookups)
         self.events = None
         if config.kv_events_config and config.kv_events_config.enable_kv_cache_events:
             medium = "CPU" if self.store.tiers[0] == "memory" else "STORAGE"
-            self.events = Events(plan.geometry, self.store, self.lookups.lane, medium)
-        self.requests: dict[str, Tracked] = {}
+            self.events = KVEventQueue(plan.geometry, self.store, self.lookups.lane, medium)
+        self.requests: dict[str, RequestState] = {}
         self._step = 0
         self._has_deferred_for_doubt = False
         self._quiet_steps = 0
@@ -75,20 +75,22 @@ class Scheduler:
         self._keeps_waiting_order = compat.keeps_waiting_order()
         self._in_callers_process = not envs.VLLM_ENABLE_V1_MULTIPROCESSING
         self._last_empty_step = -PAUSE_SECONDS
-        self._prefills: dict[Tracked, tuple[float, int, int]] = {}
+        self._prefills: dict[RequestState, tuple[float, int, int]] = {}
 
     def bind(self, manager: KVCacheManager) -> None:
         self._manager = manager
-        self.saves = Saves(self.context, manager, self.model, self.events.stored if self.events else None)
+        self.saves = SavePlanner(
+            self.context, manager, self.model, self.events.stored if self.events else None
+        )
 
-    def handshake(self, workers: Sequence[Handshake]) -> None:
+    def handshake(self, workers: Sequence[KVPoolHandshakeMetadata]) -> None:
         """The workers tell what they hold: at start-up, and again each time the engine wakes."""
         if self.context.namespace:
             return self.reset()
         check_one_pool(self._plan.settings, self.store.info(), workers)
         context, sections = self.context, [section for worker in workers for section in worker.sections]
         context.needs = {
-            number: Need(
+            number: GroupRequirement(
                 sorted({part for s in sections if s.group == number for part in s.parts}), group.window
             )
             for number, group in self._plan.geometry.groups.items()
@@ -146,7 +148,7 @@ class Scheduler:
         elif cache_manager is self._manager:
             self._engine_caches.forget_prefixes()
 
-    def arrived(self, request: Request) -> Tracked:
+    def arrived(self, request: Request) -> RequestState:
         tracked = self.requests[request.request_id] = track(
             request, time.monotonic(), self._plan.settings.load
         )
@@ -160,7 +162,7 @@ class Scheduler:
         tracked = self.requests.get(request.request_id) or self.arrived(request)
         if tracked.attempt is None:
             load_failed = not tracked.computing
-            tracked.attempt, tracked.computing = Attempt(), False
+            tracked.attempt, tracked.computing = AdmissionState(), False
             self._prefills.pop(tracked, None)
             if load_failed:
                 # It still heads vLLM's queue of requests with blocks, and may now need those of the ones
@@ -198,7 +200,7 @@ class Scheduler:
             if self.context.namespace:
                 self._record(tracked)
 
-    def step(self, output: SchedulerOutput) -> StepJobs:
+    def step(self, output: SchedulerOutput) -> KVPoolConnectorMetadata:
         now, requests, saves = time.monotonic(), self.requests, self.saves
         self._step += 1
         self._time_prefills(self._prefills, now)
@@ -219,7 +221,7 @@ class Scheduler:
             for request_id, states in output.kv_connector_block_state.boundary_state_offloads.items():
                 for state in states if request_id in requests else ():
                     saves.add_state(requests[request_id], *state)
-        jobs, self.context.jobs = self.context.jobs, StepJobs()
+        jobs, self.context.jobs = self.context.jobs, KVPoolConnectorMetadata()
         jobs.step, jobs.computes = self._step, output.total_num_scheduled_tokens > 0
         saves.fill(jobs)
         jobs.record = self._recorder.take_for_a_rank()
@@ -238,7 +240,7 @@ class Scheduler:
             # Another connector's load failed, and anything computed from it is wrong.
             for tracked in self.requests.values():
                 self.saves.stop(tracked)
-        if isinstance(reports := output.kv_connector_worker_meta, Reports):
+        if isinstance(reports := output.kv_connector_worker_meta, KVPoolWorkerMetadata):
             self.model.on_reports(reports.models)
             for rank, report in reports.by_rank:
                 self.context.ledger.record(rank, report)
@@ -264,7 +266,7 @@ class Scheduler:
         self.lookups.lane.close()
         self.store.close()
 
-    def _blocks_loaded_requests(self, attempt: Attempt) -> bool:
+    def _blocks_loaded_requests(self, attempt: AdmissionState) -> bool:
         """Returns whether a request that found no room keeps vLLM from starting others that are loaded.
 
         Nothing else would free blocks, so it must be deferred for a step to let those pass.
@@ -272,7 +274,7 @@ class Scheduler:
         is_stuck = self._keeps_waiting_order and self._idle and attempt.is_answered
         return is_stuck and any(not (each.attempt or each.computing) for each in self.requests.values())
 
-    def _save_the_rest(self, tracked: Tracked) -> dict[str, Any] | None:
+    def _save_the_rest(self, tracked: RequestState) -> dict[str, Any] | None:
         """Returns what a decode instance needs to know, where one takes over."""
         request = tracked.request
         if not tracked.computing or request.status == RequestStatus.FINISHED_ERROR:
@@ -287,7 +289,7 @@ class Scheduler:
         )
         return {HANDOVER: self.saves.tokens_saved(tracked)} if hands_over and not self._plan.wrapped else None
 
-    def _on_first_step(self, tracked: Tracked) -> None:
+    def _on_first_step(self, tracked: RequestState) -> None:
         """A request is computed for the first time since its admission. Decides whether it may be saved."""
         request = tracked.request
         tracked.computing, tracked.first_step = True, self._step
@@ -308,7 +310,7 @@ class Scheduler:
             if tracked.attempt is None:
                 self._record(tracked)
 
-    def _record(self, tracked: Tracked) -> None:
+    def _record(self, tracked: RequestState) -> None:
         self._engine_caches.record(tracked.request, tracked.admission.content if tracked.admission else None)
 
     def _pause_if_spinning(self, now: float) -> None:
@@ -322,7 +324,7 @@ class Scheduler:
         started = map(self.requests.get, compat.admitted_requests(output))
         return any(t and t.request.num_computed_tokens > t.vouched_tokens for t in started)
 
-    def _time_prefills(self, candidates: Iterable[Tracked], now: float) -> None:
+    def _time_prefills(self, candidates: Iterable[RequestState], now: float) -> None:
         for tracked in [t for t in candidates if t.request.num_output_tokens > self._prefills[t][2]]:
             started, tokens, _ = self._prefills.pop(tracked)
             self.loads.pace.prefilled(tokens, now - started)

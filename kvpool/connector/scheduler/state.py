@@ -6,10 +6,10 @@ from typing import Annotated, Any
 from pydantic import NonNegativeInt, Strict, TypeAdapter, ValidationError
 from vllm.v1.request import Request
 
-from kvpool.connector.scheduler.lookup import Lookup
-from kvpool.utils.log import Log
+from kvpool.connector.scheduler.lookup import RequestLookup
+from kvpool.utils.log import RateLimitedLogger
 
-log = Log(__name__)
+log = RateLimitedLogger(__name__)
 
 NEVER = 2**62
 HANDOVER = "kvpool_tokens"
@@ -21,7 +21,7 @@ _LIMIT: TypeAdapter[int] = TypeAdapter(Annotated[NonNegativeInt, Strict()])
 
 
 @dataclass(frozen=True)
-class Offer:
+class HitOffer:
     """A hit that vLLM has been told of. Only the allocation that follows makes it binding."""
 
     local_tokens: int
@@ -32,7 +32,7 @@ class Offer:
 
 
 @dataclass(eq=False)
-class Holdback:
+class PendingPrefetch:
     """A hold job for a hit, from chunk `start` to `end`."""
 
     start: int
@@ -45,17 +45,17 @@ class Holdback:
 
 
 @dataclass(eq=False)
-class Attempt:
+class AdmissionState:
     """One wait for admission. A request that is preempted, or whose load failed, makes another."""
 
-    lookup: Lookup | None = None
+    lookup: RequestLookup | None = None
     asked: float | None = None
     """When vLLM first asked for this lookup's answer."""
     local_tokens: int = 0
-    offer: Offer | None = None
+    offer: HitOffer | None = None
     miss: str = "not_ready"
     """Why the tokens past the offer are not loaded."""
-    hold: Holdback | None = None
+    hold: PendingPrefetch | None = None
     wants_hold_since: float | None = None
     gave_up_holding: bool = False
     idle_refusals: int = 0
@@ -64,7 +64,7 @@ class Attempt:
 
 
 @dataclass(eq=False, slots=True)
-class Tracked:
+class RequestState:
     request: Request
     arrived: float
     no_load: str | None
@@ -72,15 +72,15 @@ class Tracked:
     save_limit: int
     """Tokens past this are not saved."""
     handover_tokens: int
-    attempt: Attempt | None = field(default_factory=Attempt)
+    attempt: AdmissionState | None = field(default_factory=AdmissionState)
     """None from admission until vLLM asks again."""
-    lookup: Lookup | None = None
+    lookup: RequestLookup | None = None
     """The lookup of the last admission, which tells saves what the store has. None: nothing is saved."""
     tier: str = ""
     loaded_tokens: int = 0
     vouched_tokens: int = 0
     """Where that admission's hit came from, its length, and how far the local cache and our load reach."""
-    admission: Lookup | None = None
+    admission: RequestLookup | None = None
     """The lookup of the last admission, whether or not anything is saved. It has the request's content."""
     first_step: int = 0
     """The first step that computed it since that admission."""
@@ -93,11 +93,11 @@ class Tracked:
     """Its next admission follows a failed load, whose tokens the statistics have counted already."""
 
 
-def track(request: Request, now: float, loads: bool) -> Tracked:
+def track(request: Request, now: float, loads: bool) -> RequestState:
     params = request.kv_transfer_params if isinstance(request.kv_transfer_params, dict) else {}
     limit = 0 if _read(params, "skip_save", _FLAG) else _read(params, "max_offload_tokens", _LIMIT)
     skips = not loads or _read(params, "skip_load", _FLAG)
-    return Tracked(
+    return RequestState(
         request,
         now,
         no_load="skipped" if skips else None,

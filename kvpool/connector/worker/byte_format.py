@@ -50,7 +50,7 @@ _SCALES = ("_k_scale", "_v_scale")
 _LAYOUT_VARIABLES = ("VLLM_SSM_CONV_STATE_LAYOUT", "VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT")
 
 
-class Formats:
+class ByteFormats:
     def __init__(self, config: VllmConfig, cache: KVCacheConfig, byte_format: str) -> None:
         self._config, self._cache, self._wanted = config, cache, byte_format
         self._layout = (

@@ -9,31 +9,31 @@ from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from kvpool.connector import compat
-from kvpool.connector.cache_groups import Geometry
+from kvpool.connector.cache_groups import CacheGroups
 from kvpool.connector.metadata import SectionFacts
-from kvpool.connector.worker.byte_format import Formats
+from kvpool.connector.worker.byte_format import ByteFormats
 from kvpool.connector.worker.float_ranges import finite_check
-from kvpool.connector.worker.sharding import Sharding, Slice
+from kvpool.connector.worker.sharding import LayerSlice, RankSharding
 from kvpool.errors import UnsupportedError
-from kvpool.keys import make_part
+from kvpool.keys import make_shard_suffix
 from kvpool.layout import Layer, Section
 from kvpool.namespace import digest
-from kvpool.transfer import Share
+from kvpool.transfer import SectionShare
 
 Caches: TypeAlias = Mapping[str, torch.Tensor | Sequence[torch.Tensor | None]]
 
 
 def translate(
-    config: VllmConfig, cache: KVCacheConfig, geometry: Geometry, caches: Caches, byte_format: str
-) -> tuple[list[Share], list[SectionFacts]]:
+    config: VllmConfig, cache: KVCacheConfig, geometry: CacheGroups, caches: Caches, byte_format: str
+) -> tuple[list[SectionShare], list[SectionFacts]]:
     """This rank's shares, and what the scheduler must know of each."""
-    sharding, formats = Sharding(config), Formats(config, cache, byte_format)
-    shares: list[Share] = []
+    sharding, formats = RankSharding(config), ByteFormats(config, cache, byte_format)
+    shares: list[SectionShare] = []
     facts = []
     for number, group in geometry.groups.items():
         specs = compat.cache_group(config, cache, number).specs
         formats.check_causal(specs)
-        alike: dict[tuple[str, Slice, int], list[Layer]] = {}
+        alike: dict[tuple[str, LayerSlice, int], list[Layer]] = {}
         for name, tensors in _distinct(specs, caches).items():
             layer, form = formats.translate(
                 name, specs[name], tensors, not sharding.splits_tokens(specs[name])
@@ -42,7 +42,9 @@ def translate(
         for (form, own, shards), layers in alike.items():
             section = Section(tuple(layers), group.blocks_per_object)
             parts = [
-                make_part(section.object_bytes, stage=sharding.stage, section=len(shares), shard=shard)
+                make_shard_suffix(
+                    section.object_bytes, stage=sharding.stage, section=len(shares), shard=shard
+                )
                 for shard in range(own.count * shards)
             ]
             if scales := [
@@ -50,7 +52,7 @@ def translate(
             ]:
                 form += f" scales {digest(scales)[:16]}"
             own_parts, check = parts[own.index * shards :][:shards], finite_check(config, section, specs)
-            share = Share(section, number, own_parts, own.replica, own.replicas, check)
+            share = SectionShare(section, number, own_parts, own.replica, own.replicas, check)
             shares.append(share)
             names = tuple(layer.name for layer in layers)
             facts.append(SectionFacts(number, form, names, tuple(parts), share.chunk_bytes))

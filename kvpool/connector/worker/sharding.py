@@ -12,7 +12,7 @@ _KV_HEADS = re.compile(r"kv_heads?$|key_value_heads|query_groups|attention_group
 
 
 @dataclass(frozen=True)
-class Slice:
+class LayerSlice:
     """The ranks of one pipeline stage hold `count` different slices of a layer. This rank has `index`."""
 
     index: int
@@ -21,7 +21,7 @@ class Slice:
     replicas: int
 
 
-class Sharding:
+class RankSharding:
     def __init__(self, config: VllmConfig) -> None:
         self._config, parallel = config, config.parallel_config
         self._tp = parallel.tensor_parallel_size
@@ -36,16 +36,16 @@ class Sharding:
     def splits_tokens(self, spec: KVCacheSpec) -> bool:
         return bool(self._dcp > 1 and compat.is_dcp_sharded(spec))
 
-    def slice_of(self, spec: KVCacheSpec) -> Slice:
+    def slice_of(self, spec: KVCacheSpec) -> LayerSlice:
         """Where it is not certain that two ranks hold the same bytes, they count as different."""
         pcp_rank, tp_rank = divmod(self._in_stage, self._tp)
         copies, dcp = self._tp_copies(spec), self._dcp if self.splits_tokens(spec) else 1
         if copies % dcp or (self._pcp > 1 and (self._dcp > 1 or not isinstance(spec, AttentionSpec))):
-            return Slice(self._in_stage, self._tp * self._pcp, 0, 1)
+            return LayerSlice(self._in_stage, self._tp * self._pcp, 0, 1)
         # Neighbouring ranks with the same heads split the tokens `dcp` ways; the rest are replicas.
         heads, copy = divmod(tp_rank, copies)
         replica, tokens = divmod(copy, dcp)
-        return Slice(
+        return LayerSlice(
             heads * dcp + tokens,
             self._tp // copies * dcp,
             replica * self._pcp + pcp_rank,

@@ -10,38 +10,38 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransfe
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from kvpool.connector import compat
-from kvpool.connector.config import Plan
-from kvpool.connector.metadata import Handshake, Reports, StepJobs
+from kvpool.connector.config import ConnectorConfig
+from kvpool.connector.metadata import KVPoolConnectorMetadata, KVPoolHandshakeMetadata, KVPoolWorkerMetadata
 from kvpool.connector.model.monitor import ModelMonitor
 from kvpool.connector.worker.register import Caches, translate
-from kvpool.connector.worker.sharding import Sharding
+from kvpool.connector.worker.sharding import RankSharding
 from kvpool.device import open_device
 from kvpool.errors import KVPoolError, UnsupportedError
 from kvpool.layout import allocations
-from kvpool.namespace.registry import Recorder
-from kvpool.store import Client, DirectStore, Role, open_store
-from kvpool.transfer import Report, Transfers
+from kvpool.namespace.registry import NamespacePublisher
+from kvpool.store import DirectStore, Role, StoreContext, open_store
+from kvpool.transfer import JobResult, TransferWorker
 from kvpool.transfer.layerwise import LayerwiseLoad
-from kvpool.transfer.send import Saving
-from kvpool.utils.log import Log
-from kvpool.utils.stats import Stats
+from kvpool.transfer.send import SaveOperation
+from kvpool.utils.log import RateLimitedLogger
+from kvpool.utils.stats import StatsRecorder
 
-log = Log(__name__)
+log = RateLimitedLogger(__name__)
 
 
-class Worker:
+class ConnectorWorker:
     def __init__(
         self,
         config: VllmConfig,
         cache: KVCacheConfig,
-        plan: Plan,
-        stats: Stats,
+        plan: ConnectorConfig,
+        stats: StatsRecorder,
         caches: Caches,
         monitor: ModelMonitor,
     ) -> None:
         settings, parallel = plan.settings, config.parallel_config
         self._config, self._plan, self._monitor = config, plan, monitor
-        self._rank = Sharding(config).rank
+        self._rank = RankSharding(config).rank
         byte_format = "opaque" if plan.direct else settings.byte_format
         self._shares, sections = translate(config, cache, plan.geometry, caches, byte_format)
         if not self._shares:
@@ -54,7 +54,7 @@ class Worker:
             for index, layer in enumerate(share.section.layers)
         }
         device = self._shares[0].section.device
-        client = Client(
+        client = StoreContext(
             settings,
             Role.WORKER,
             stats,
@@ -64,25 +64,25 @@ class Worker:
             replicas=max(share.replicas for share in self._shares),
         )
         self.store = open_store(client)
-        self._recorder = Recorder(self.store)
+        self._recorder = NamespacePublisher(self.store)
         checks = [share.check for share in self._shares if share.check]
         scanned = [check.narrowed.section for check in checks if isinstance(self.store, DirectStore)]
         copied = [*(share.section for share in self._shares), *scanned]
         self._device = open_device(copied, settings.device, self.store)
         if not checks and self._rank == 0:
             log.info("This cache's pages are packed, so kvpool cannot scan them for NaN and infinity.")
-        self.transfers = Transfers(self.store, self._device, self._shares, settings, stats)
+        self.transfers = TransferWorker(self.store, self._device, self._shares, settings, stats)
         self.expose(True)
-        self.handshake = Handshake(
+        self.handshake = KVPoolHandshakeMetadata(
             self._rank, sections, self.store.info().place, self._monitor.weight_sources
         )
 
         self._waiting: dict[int, str] = {}
-        self._reports: list[Report] = []
-        self._step: StepJobs | None = None
+        self._reports: list[JobResult] = []
+        self._step: KVPoolConnectorMetadata | None = None
         self._open_step: compat.StepWatch | None = None
         self._failed_step = -1
-        self._saving: Saving | None = None
+        self._saving: SaveOperation | None = None
         self._loading: list[LayerwiseLoad] = []
         # Layers whose hook fired in this forward pass, and in the last one that had any.
         self._hooked: dict[str, None] = {}
@@ -94,7 +94,7 @@ class Worker:
         if isinstance(self.store, DirectStore):
             self.store.register(allocations(share.section for share in self._shares) if exposed else [])
 
-    def begin_step(self, jobs: StepJobs) -> None:
+    def begin_step(self, jobs: KVPoolConnectorMetadata) -> None:
         """vLLM has queued the zeroing of new blocks by now, and not yet the forward pass."""
         if jobs is self._step:
             return
@@ -175,10 +175,14 @@ class Worker:
                     results.failed_recving.add(request)
         return results
 
-    def take_reports(self) -> Reports | None:
+    def take_reports(self) -> KVPoolWorkerMetadata | None:
         reports, self._reports = self._reports, []
         models = self._monitor.take_reports()
-        return Reports([(self._rank, report) for report in reports], models) if reports or models else None
+        return (
+            KVPoolWorkerMetadata([(self._rank, report) for report in reports], models)
+            if reports or models
+            else None
+        )
 
     def close(self) -> None:
         self.transfers.close()

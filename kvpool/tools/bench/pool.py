@@ -17,11 +17,11 @@ from kvpool.accelerator import AcceleratorDevice
 from kvpool.config import Settings, format_size
 from kvpool.device import open_device
 from kvpool.errors import ConfigError, KVPoolError, StoreError
-from kvpool.keys import CHUNK_BYTES, make_stems
+from kvpool.keys import CHUNK_BYTES, make_chunk_keys
 from kvpool.layout import SKIP
-from kvpool.tools.bench.shapes import Shape
-from kvpool.tools.bench.stores import Target
-from kvpool.transfer import Chunks, Load, Save, Transfers
+from kvpool.tools.bench.shapes import CacheShape
+from kvpool.tools.bench.stores import BenchTarget
+from kvpool.transfer import ChunkBlocks, LoadJob, SaveJob, TransferWorker
 
 WARM_UP_ROUNDS = 2
 MEMORY_PER_BYTE = 6
@@ -30,10 +30,10 @@ DIRECTIONS = ("save", "load")
 
 
 @dataclass(frozen=True)
-class Case:
+class BenchCase:
     """One prompt to measure."""
 
-    shape: Shape
+    shape: CacheShape
     block_tokens: int
     size: int
     """Bytes of KV in the prompt, at most."""
@@ -73,7 +73,7 @@ class _Sample(NamedTuple):
     server_cpu: float
 
 
-def measure(case: Case, target: Target) -> dict[str, Any]:
+def measure(case: BenchCase, target: BenchTarget) -> dict[str, Any]:
     """Each round saves a new prompt from scattered blocks, and loads it into others."""
     shape, store, settings, server = case.shape, target.store, target.settings, target.server
     per_object, chunk_bytes = case.chunk(settings)
@@ -90,21 +90,23 @@ def measure(case: Case, target: Target) -> dict[str, Any]:
 
     with (
         closing(open_device([share.section for share in shares], settings.device, store)) as device,
-        closing(Transfers(store, device, shares, settings)) as transfers,
+        closing(TransferWorker(store, device, shares, settings)) as transfers,
     ):
         arena = store.arena()
         pinned = device.settle(arena) if arena and isinstance(device, AcceleratorDevice) else None
         for job in range(WARM_UP_ROUNDS + case.rounds):
             target.clear()  # Or the store would be free to keep the last prompt in place of this one.
-            stems = make_stems(target.namespace, [secrets.token_bytes(CHUNK_BYTES) for _ in range(chunks)])
+            chunk_keys = make_chunk_keys(
+                target.namespace, [secrets.token_bytes(CHUNK_BYTES) for _ in range(chunks)]
+            )
             if job == WARM_UP_ROUNDS + case.rounds - 1:
                 for layer in cache:
                     layer[targets.ravel()] = 0
             for direction, blocks, flat_copy in zip(DIRECTIONS, (sources, loaded), flat_copies, strict=True):
-                work = {group: Chunks(stems, table) for group, table in enumerate(blocks)}
+                work = {group: ChunkBlocks(chunk_keys, table) for group, table in enumerate(blocks)}
                 device.wait(device.fence())
                 flat = _timed(flat_copy, None)[0]
-                kind = Save if direction == "save" else Load
+                kind = SaveJob if direction == "save" else LoadJob
                 times = _timed(partial(_transfer, transfers, kind(job, work), settings), server)
                 if job >= WARM_UP_ROUNDS:
                     samples[direction].append(_Sample(sizes[direction], flat, *times))
@@ -144,8 +146,8 @@ def measure(case: Case, target: Target) -> dict[str, Any]:
     }
 
 
-def _transfer(transfers: Transfers, job: Save | Load, settings: Settings) -> None:
-    if isinstance(job, Save):
+def _transfer(transfers: TransferWorker, job: SaveJob | LoadJob, settings: Settings) -> None:
+    if isinstance(job, SaveJob):
         transfers.save(job).step_computed()
     else:
         transfers.load(job)

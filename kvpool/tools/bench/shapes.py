@@ -6,16 +6,16 @@ from typing import ClassVar, TypeAlias
 
 import torch
 
-from kvpool.keys import make_part
+from kvpool.keys import make_shard_suffix
 from kvpool.layout import Section, canonical_layer, opaque_layer
-from kvpool.transfer import Share
+from kvpool.transfer import SectionShare
 
 Cache: TypeAlias = torch.Tensor | Sequence[torch.Tensor]
 """Indexed by layer, and then by block."""
 
 
 @dataclass(frozen=True)
-class Shape:
+class CacheShape:
     """A cache in vLLM's default layout: one allocation, with each token's K and V side by side."""
 
     default_block_tokens: ClassVar[int] = 64
@@ -40,7 +40,7 @@ class Shape:
             torch.arange(index * count, (index + 1) * count, out=layer.view(-1).view(torch.int64))
         return cache
 
-    def shares(self, cache: Cache, blocks_per_object: int) -> list[Share]:
+    def shares(self, cache: Cache, blocks_per_object: int) -> list[SectionShare]:
         build = canonical_layer if self.canonical else opaque_layer
         shares = []
         for group in range(self.groups):
@@ -49,8 +49,10 @@ class Shape:
                 for index, layer in enumerate(cache)
             )
             section = Section(tuple(layers), blocks_per_object)
-            parts = [make_part(section.object_bytes, section=group, shard=s) for s in range(section.shards)]
-            shares.append(Share(section, group, parts))
+            parts = [
+                make_shard_suffix(section.object_bytes, section=group, shard=s) for s in range(section.shards)
+            ]
+            shares.append(SectionShare(section, group, parts))
         return shares
 
     def empty(self, num_blocks: int, block_tokens: int, device: str) -> Cache:
@@ -64,7 +66,7 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class AscendShape(Shape):
+class AscendShape(CacheShape):
     """A cache as vllm-ascend makes it: an allocation per layer, and in each page K and then V."""
 
     default_block_tokens: ClassVar[int] = 128
@@ -82,10 +84,12 @@ class AscendShape(Shape):
 
 
 SHAPES = {
-    "llama-8b": Shape("Llama-3.1-8B at TP 1", groups=1, layers=32, heads=8, width=256),
-    "llama-8b-tp8": Shape("Llama-3.1-8B, one rank of TP 8", groups=1, layers=32, heads=1, width=256),
-    "deepseek-v3": Shape("DeepSeek-V3 (MLA)", groups=1, layers=61, heads=1, width=576, canonical=False),
-    "window-hybrid": Shape("gpt-oss-20b (full and window layers)", groups=2, layers=12, heads=8, width=128),
+    "llama-8b": CacheShape("Llama-3.1-8B at TP 1", groups=1, layers=32, heads=8, width=256),
+    "llama-8b-tp8": CacheShape("Llama-3.1-8B, one rank of TP 8", groups=1, layers=32, heads=1, width=256),
+    "deepseek-v3": CacheShape("DeepSeek-V3 (MLA)", groups=1, layers=61, heads=1, width=576, canonical=False),
+    "window-hybrid": CacheShape(
+        "gpt-oss-20b (full and window layers)", groups=2, layers=12, heads=8, width=128
+    ),
 }
 ASCEND_SHAPES = {
     "ascend-llama-8b": AscendShape("Llama-3.1-8B at TP 1 on Ascend", groups=1, layers=32, heads=8, width=256),

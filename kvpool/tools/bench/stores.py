@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 from kvpool.config import Settings
 from kvpool.errors import StoreError
 from kvpool.keys import NAMESPACE_BYTES
-from kvpool.store import Client, Store, open_store
+from kvpool.store import Store, StoreContext, open_store
 
 WARM_SECONDS = 300.0
 IDLE_SECONDS = 5.0
@@ -20,7 +20,7 @@ IDLE_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
-class Target:
+class BenchTarget:
     store: Store
     settings: Settings
     namespace: bytes
@@ -33,9 +33,9 @@ class Target:
 
 
 @contextmanager
-def configured_store(settings: Settings) -> Iterator[Target]:
-    with closing(open_store(Client(settings))) as store:
-        target = Target(store, settings, secrets.token_bytes(NAMESPACE_BYTES))
+def configured_store(settings: Settings) -> Iterator[BenchTarget]:
+    with closing(open_store(StoreContext(settings))) as store:
+        target = BenchTarget(store, settings, secrets.token_bytes(NAMESPACE_BYTES))
         try:
             yield target
         finally:
@@ -43,7 +43,7 @@ def configured_store(settings: Settings) -> Iterator[Target]:
 
 
 @contextmanager
-def private_pool(settings: Settings, memory: int) -> Iterator[Target]:
+def private_pool(settings: Settings, memory: int) -> Iterator[BenchTarget]:
     """A warm node server of its own, whose memory is set up like the configured one's."""
     with TemporaryDirectory(prefix="kvpool-bench-") as directory:
         local = settings.section("local").model_dump(mode="json", include={"huge_pages", "numa"})
@@ -54,13 +54,13 @@ def private_pool(settings: Settings, memory: int) -> Iterator[Target]:
             "idle_timeout": IDLE_SECONDS,
         }
         settings = Settings.of({**settings.given, "backend": "local", "local": local})
-        with closing(open_store(Client(settings))) as store:
+        with closing(open_store(StoreContext(settings))) as store:
             server = store.status()["pid"]
             try:
                 deadline = time.monotonic() + WARM_SECONDS
                 while not store.status()["warm"] and time.monotonic() < deadline:
                     time.sleep(0.05)
-                yield Target(store, settings, secrets.token_bytes(NAMESPACE_BYTES), server)
+                yield BenchTarget(store, settings, secrets.token_bytes(NAMESPACE_BYTES), server)
             finally:
                 store.close()  # first, or it would start another server
                 with suppress(ProcessLookupError):

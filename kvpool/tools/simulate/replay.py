@@ -3,14 +3,14 @@
 from collections import OrderedDict
 from itertools import takewhile
 
-from kvpool.eviction.policy import Policy
+from kvpool.eviction.policy import EvictionPolicy
 from kvpool.keys import Key
-from kvpool.tools.simulate.trace import Trace
+from kvpool.tools.simulate.trace import RequestTrace
 
 
-def replay(trace: Trace, capacity_tokens: int) -> float:
+def replay(trace: RequestTrace, capacity_tokens: int) -> float:
     """Drives the real policy as an engine does: look the prompt up, load the hit, save the rest."""
-    policy, hits = Policy(capacity_tokens), 0
+    policy, hits = EvictionPolicy(capacity_tokens), 0
     for keys in trace.requests:
         hit = (policy.lookup(keys) + b"\0").index(0)
         policy.touch(keys[:hit])
@@ -19,7 +19,7 @@ def replay(trace: Trace, capacity_tokens: int) -> float:
     return hits * trace.block_tokens / trace.input_tokens
 
 
-def replay_lru(trace: Trace, capacity_tokens: int) -> float:
+def replay_lru(trace: RequestTrace, capacity_tokens: int) -> float:
     """LRU at its best: among the blocks of one request, the tail goes first."""
     cache: OrderedDict[Key, None] = OrderedDict()
     capacity, hits = capacity_tokens // trace.block_tokens, 0
@@ -33,6 +33,6 @@ def replay_lru(trace: Trace, capacity_tokens: int) -> float:
     return hits * trace.block_tokens / trace.input_tokens
 
 
-def ceiling(trace: Trace) -> float:
+def ceiling(trace: RequestTrace) -> float:
     """The hit rate of a pool without a limit."""
     return replay_lru(trace, trace.distinct_tokens)

@@ -13,7 +13,7 @@ from typing import Annotated
 import msgspec
 
 from kvpool.errors import ConfigError
-from kvpool.keys import NAMESPACE_BYTES, Key, make_part, make_stem
+from kvpool.keys import NAMESPACE_BYTES, Key, make_chunk_key, make_shard_suffix
 
 MAX_LINE_CHARACTERS = 2**24
 MAX_BLOCKS = 50_000_000
@@ -24,15 +24,15 @@ _ID = struct.Struct("<Q")
 _HEAD, _SEVERAL = 0, -1
 
 
-class Request(msgspec.Struct):
+class TraceRequest(msgspec.Struct):
     input_length: Annotated[int, msgspec.Meta(ge=0, le=2**40)]
     hash_ids: Sequence[int | str]
 
 
-class Trace:
+class RequestTrace:
     """Each request is the keys of its complete blocks. An object's size is its number of tokens."""
 
-    def __init__(self, requests: Iterable[Request], block_tokens: int) -> None:
+    def __init__(self, requests: Iterable[TraceRequest], block_tokens: int) -> None:
         self.block_tokens = block_tokens
         self.input_tokens = 0
         short = 0
@@ -49,9 +49,9 @@ class Trace:
             short += len(path) < complete
             self.input_tokens += request.input_length
 
-        space, part = bytes(NAMESPACE_BYTES), make_part(block_tokens)
+        space, part = bytes(NAMESPACE_BYTES), make_shard_suffix(block_tokens)
         keys = {
-            number: make_stem(space, _ID.pack(number), _ID.pack(max(parent, _HEAD))) + part
+            number: make_chunk_key(space, _ID.pack(number), _ID.pack(max(parent, _HEAD))) + part
             for number, parent in parents.items()
         }
         self.requests: list[list[Key]] = [[keys[number] for number in path] for path in paths]
@@ -69,9 +69,9 @@ class Trace:
             )
 
 
-def read_trace(path: Path, block_tokens: int) -> Trace:
+def read_trace(path: Path, block_tokens: int) -> RequestTrace:
     try:
-        trace = Trace(_requests(path, block_tokens), block_tokens)
+        trace = RequestTrace(_requests(path, block_tokens), block_tokens)
     except (OSError, EOFError, zlib.error) as error:
         problem = error.strerror if isinstance(error, OSError) and error.strerror else error
         raise ConfigError(f"Cannot read the trace {path}: {problem}.") from None
@@ -80,7 +80,7 @@ def read_trace(path: Path, block_tokens: int) -> Trace:
     return trace
 
 
-def _requests(path: Path, block_tokens: int) -> Iterator[Request]:
+def _requests(path: Path, block_tokens: int) -> Iterator[TraceRequest]:
     blocks = 0
     for number, line in enumerate(_lines(path), 1):
         try:
@@ -91,7 +91,7 @@ def _requests(path: Path, block_tokens: int) -> Iterator[Request]:
             # Unlike msgspec's parser, the standard one takes the NaN that Python writes into other fields.
             found = json.loads(line or "[]")
             for fields in found if isinstance(found, list) else [found]:
-                request = msgspec.convert(fields, Request, strict=False)
+                request = msgspec.convert(fields, TraceRequest, strict=False)
                 if len(request.hash_ids) > request.input_length // block_tokens + 1:
                     raise ValueError(
                         f"{len(request.hash_ids)} blocks of {block_tokens} tokens are too many for an input "

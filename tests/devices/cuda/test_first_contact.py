@@ -11,10 +11,10 @@ import pytest
 import torch
 
 from kvpool import Pool
-from kvpool.accelerator import Repacker, Slot
+from kvpool.accelerator import Repacker, StreamBuffer
 from kvpool.config import Settings
 from kvpool.errors import KVPoolError
-from kvpool.store import Client, open_store
+from kvpool.store import StoreContext, open_store
 from kvpool.testing import eventually, load, make_keys, save
 from kvpool_backends.cuda import CudaDevice, kernel
 from kvpool_backends.cuda.driver import CudaDriver
@@ -30,7 +30,7 @@ FAULTS = pytest.mark.parametrize("fault", [Fault.REFUSE, Fault.IGNORE], ids=lamb
 
 @pytest.fixture
 def store():
-    with closing(open_store(Client(Settings.of(POOL)))) as store:
+    with closing(open_store(StoreContext(Settings.of(POOL)))) as store:
         yield store
 
 
@@ -73,7 +73,7 @@ def test_the_proof_evicts_and_changes_no_object(gpu, runtime_dir, store, caplog,
 def test_a_remote_stores_staging_memory_is_proven(gpu, tmp_path, caplog):
     gpu.controls.copy_fault_on_registered = Fault.IGNORE
     disk = {"backend": "disk", "staging_memory": "1MiB", "disk": {"path": str(tmp_path), "capacity": "1GiB"}}
-    with closing(open_store(Client(Settings.of(disk)))) as store, opened(small_section(), store):
+    with closing(open_store(StoreContext(Settings.of(disk)))) as store, opened(small_section(), store):
         assert f"cuda:1: {BOUNCED}." in caplog.text
     assert not list(tmp_path.glob("*/objects/*/*"))
 
@@ -182,7 +182,7 @@ def test_without_kernel_and_indexing_each_block_is_copied_by_itself(monkeypatch)
 
 
 def test_a_device_on_which_no_path_gives_the_right_bytes_is_refused(monkeypatch):
-    monkeypatch.setattr(Slot, "drain", lambda _: None)
+    monkeypatch.setattr(StreamBuffer, "drain", lambda _: None)
     with pytest.raises(KVPoolError, match="No copy path of kvpool works on cuda:1"):
         opened(small_section())
 
@@ -213,6 +213,6 @@ def test_an_arena_that_comes_after_start_up_is_proven_before_its_first_use(
             eventually(lambda: pool.store.arena() is not old)
         gpu.controls.batch_fault_on_registered = Fault.IGNORE
         assert "trial of" not in caplog.text
-        with closing(open_store(Client(Settings.of(POOL)))):
+        with closing(open_store(StoreContext(Settings.of(POOL)))):
             hit_through(pool, cache, seed=1)
     assert "trial of batched copies on the pool's pinned memory failed" in caplog.text

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import torch
 
-from kvpool.accelerator import AcceleratorDevice, Slot
+from kvpool.accelerator import AcceleratorDevice, StreamBuffer
 from kvpool.accelerator.dma import DmaQueue
-from kvpool.accelerator.pipeline import WavePipeline
+from kvpool.accelerator.pipeline import TilePipeline
 from kvpool.errors import KVPoolError
 from tests.devices.cuda.helpers import DEVICE, PATHS, in_thread, opened, same, small_section, views
 from tests.devices.reference import bytes_of, check, copy_of, expected
@@ -49,7 +49,7 @@ def load_after_block_zeroing(device, copy):
     for view in views(copy.section):
         view[:16].zero_()
     in_thread(device.scatter, copy, device.fence())
-    copy.arena.memory[:] = 0  # The loan has ended.
+    copy.arena.memory[:] = 0  # The lease has ended.
     torch.cuda.synchronize()
     return np.array_equal(bytes_of(views(copy.section)[0]), wanted)
 
@@ -76,11 +76,11 @@ def skip_the_wait_before_a_slot_is_reused(patch):
     def borrow(self, flights, to_device):
         return flights.popleft().slot if len(flights) == 2 else self._free[to_device].get()
 
-    patch.setattr(WavePipeline, "_borrow", borrow)
+    patch.setattr(TilePipeline, "_borrow", borrow)
 
 
 def skip_the_wait_for_a_stream(patch):
-    patch.setattr(Slot, "drain", lambda _: None)
+    patch.setattr(StreamBuffer, "drain", lambda _: None)
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
@@ -171,8 +171,8 @@ def test_a_copy_that_fails_leaves_nothing_moving_and_the_device_usable(gpu, devi
 def test_closing_waits_for_the_copy_in_flight_and_refuses_the_next(gpu, device, monkeypatch):
     copy = pinned_copy(device)
     copy = replace(copy, blocks=copy.blocks[:1], offsets=copy.offsets[:1], layers=range(1))
-    arrived, proceed, drain = threading.Event(), threading.Event(), Slot.drain
-    monkeypatch.setattr(Slot, "drain", lambda slot: (arrived.set(), proceed.wait(60), drain(slot)))
+    arrived, proceed, drain = threading.Event(), threading.Event(), StreamBuffer.drain
+    monkeypatch.setattr(StreamBuffer, "drain", lambda slot: (arrived.set(), proceed.wait(60), drain(slot)))
     with ThreadPoolExecutor(2) as pool:
         copying = pool.submit(device.gather, copy)
         assert arrived.wait(60)

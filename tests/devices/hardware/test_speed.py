@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from kvpool.config import Settings
-from kvpool.tools.bench.pool import Case, measure
+from kvpool.tools.bench.pool import BenchCase, measure
 from kvpool.tools.bench.shapes import ASCEND_SHAPES, SHAPES
 from tests.devices.hardware.machine import DEVICE, OTHER_BATCHING, QUICK, VARIANTS
 
@@ -31,7 +31,7 @@ def test_speed(pool, case, record_property):
         shape, size, rounds = replace(shape, layers=1), 512 << 10, 1
     settings = Settings.of({**pool.settings.given, "device": VARIANTS[variant]})
     result = measure(
-        Case(shape, block_tokens, size, rounds, str(DEVICE), skipped), replace(pool, settings=settings)
+        BenchCase(shape, block_tokens, size, rounds, str(DEVICE), skipped), replace(pool, settings=settings)
     )
     kept = "bytes", "path", "pinned_share", "baseline", "spread", "gb_per_second", "baseline_gb_per_second"
     ratio = result[f"ratio_to_{result['baseline']}"]

@@ -1,0 +1,45 @@
+"""Keeps the import paths of kvpool 0.1.0 working.
+
+`released_paths.json` says where each name of a module that has moved now lives. An import of such a module
+gives a stand-in that fetches each name from there. Nothing in kvpool itself uses these paths.
+"""
+
+import json
+from functools import cache
+from importlib import import_module
+from importlib.abc import Loader
+from importlib.machinery import ModuleSpec
+from importlib.resources import files
+from types import ModuleType
+from typing import Any
+
+
+@cache
+def _table() -> dict[str, dict[str, str]]:
+    """Returns the new homes by old module and name. The name `*` has the module for all others."""
+    table: dict[str, dict[str, str]] = json.loads(
+        files(__package__).joinpath("released_paths.json").read_bytes()
+    )
+    return table
+
+
+def released_name(module: str, name: str) -> Any:
+    """Returns what `module.name` meant in 0.1.0. It serves as a module's `__getattr__`."""
+    homes = _table()[module]
+    if name.startswith("__") or not (home := homes.get(name) or homes.get("*")):
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+    new_module, _, new_name = home.partition(":")
+    return getattr(import_module(new_module), new_name or name)
+
+
+class _MovedModuleLoader(Loader):
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__getattr__"] = lambda name: released_name(module.__name__, name)
+
+
+def find_moved_module(name: str) -> ModuleSpec | None:
+    """Returns the spec of the stand-in for a module that has moved, or None if there never was one."""
+    if name not in _table():
+        return None
+    is_package = any(other.startswith(f"{name}.") for other in _table())
+    return ModuleSpec(name, _MovedModuleLoader(), is_package=is_package)
