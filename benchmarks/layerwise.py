@@ -96,7 +96,7 @@ class Model:
         self._cache[:, self._targets.ravel()] = 0
         chunks, start = {0: ChunkBlocks(self._chunk_keys, self._targets)}, time.perf_counter()
         if layerwise:
-            self._transfers.hold(hold := PrefetchJob(next(self._jobs), {0: self._chunk_keys}))
+            self._transfers.prefetch(hold := PrefetchJob(next(self._jobs), {0: self._chunk_keys}))
             self._finish()
             load = self._transfers.load_layerwise(LoadJob(next(self._jobs), chunks, hold.id), self._names)
             self._forward(before=lambda layer: load.wait(self._names[layer]))
@@ -120,7 +120,7 @@ class Model:
 
     def _finish(self) -> None:
         self._transfers.wait_idle(60)
-        require([report.ok for report in self._transfers.take_reports()] == [True], "a transfer failed")
+        require([report.ok for report in self._transfers.take_results()] == [True], "a transfer failed")
 
 
 def main(small: bool = False) -> None:

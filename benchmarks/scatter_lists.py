@@ -12,10 +12,9 @@ import torch
 
 from benchmarks.figures import report, require
 from benchmarks.stores import MIB, OBJECT_BYTES, connect, timed
-from kvpool.device import open_device
 from kvpool.keys import make_shard_suffix
 from kvpool.layout import Section, canonical_layer
-from kvpool.store import Store
+from kvpool.store import Store, capabilities_of
 from kvpool.testing import make_keys
 from kvpool.transfer import ChunkBlocks, LoadJob, SaveJob, SectionShare, TransferWorker
 from kvpool_backends.mooncake.options import TUNING
@@ -50,7 +49,8 @@ def _shape(store: Store, peer: Any, tp: int, size: int, rounds: int, goal: float
     share = SectionShare(
         section, 0, [make_shard_suffix(section.object_bytes, shard=head) for head in range(heads)]
     )
-    transfers = TransferWorker(store, open_device([section]), [share], store.backend.client.settings)
+    settings = store.backend.client.settings
+    transfers = TransferWorker.open(store, [share], settings, direct=capabilities_of(settings).direct)
     order = np.random.default_rng(0).permutation(blocks)
     table = order.reshape(-1, section.blocks_per_object)
     addresses = (cache.ctypes.data + page * (order[:, None] + blocks * np.arange(LAYERS))).tolist()
@@ -59,7 +59,7 @@ def _shape(store: Store, peer: Any, tp: int, size: int, rounds: int, goal: float
 
     def finish() -> None:
         transfers.wait_idle(60)
-        require([each.ok for each in transfers.take_reports()] == [True], "a job failed")
+        require([each.ok for each in transfers.take_results()] == [True], "a job failed")
 
     def our_save() -> None:
         transfers.save(SaveJob(0, chunks)).step_computed()

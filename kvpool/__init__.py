@@ -18,7 +18,7 @@ def __getattr__(name: str) -> Any:
 
 
 class _MovedModuleFinder:
-    """Finds the modules of 0.1.0 that have moved. Python asks it last, so only about imports that would fail."""
+    """Finds the modules of 0.1.0 that have moved. Python asks it last, when an import would fail."""
 
     @staticmethod
     def find_spec(name: str, *_: object) -> Any:

@@ -18,16 +18,17 @@ import torch
 from numpy.typing import NDArray
 
 from kvpool.config import Settings, load_settings
-from kvpool.device import open_device
 from kvpool.errors import ConfigError, KVPoolError, StoreError
 from kvpool.keys import ChunkKey, make_chunk_keys, make_shard_suffix
-from kvpool.layout import Section, allocations, canonical_layer, opaque_layer
+from kvpool.layout import Section, canonical_layer, opaque_layer
 from kvpool.namespace import Namespace, digest
 from kvpool.namespace.registry import NamespacePublisher
-from kvpool.store import DirectStore, Role, StoreContext, open_store
+from kvpool.store import Role, StoreContext, capabilities_of, open_store
 from kvpool.transfer import ChunkBlocks, LoadJob, SaveJob, SectionShare, TransferWorker
 from kvpool.transfer.prefix import GroupRequirement, look_up
 from kvpool.utils.log import RateLimitedLogger
+from kvpool.utils.rounding import cdiv
+from kvpool.utils.threads import completed
 
 log = RateLimitedLogger(__name__)
 
@@ -83,7 +84,7 @@ class Pool:
             self._register(caches, model)
 
     def lookup(self, tokens: Sequence[int]) -> int:
-        """How many leading tokens the pool has, in whole chunks. A later load may find fewer."""
+        """Returns how many leading tokens the pool has, in whole chunks. A later load may find fewer."""
         with self._lock:
             return self._stored(self._chunk_keys(tokens)) * self.chunk_tokens
 
@@ -97,7 +98,7 @@ class Pool:
             self._ready().save(SaveJob(next(self._jobs), {0: ChunkBlocks(chunk_keys, table)})).step_computed()
             if not self._succeeded():
                 return 0
-            self._recorder.tend(None if self._guest else self.namespace, time.monotonic())
+            self._publisher.refresh(None if self._guest else self.namespace, time.monotonic())
             return len(chunk_keys) * self.chunk_tokens
 
     def load(self, tokens: Sequence[int], blocks: Sequence[int]) -> int:
@@ -116,9 +117,7 @@ class Pool:
     def remove(self, tokens: Sequence[int]) -> None:
         """Drops every chunk of `tokens`. Only this call raises `StoreError` if the store fails."""
         with self._lock:
-            self.store.remove(
-                [chunk_key + part for chunk_key in self._chunk_keys(tokens) for part in self._share.parts]
-            )
+            self.store.remove(self._share.keys(self._chunk_keys(tokens)))
 
     def close(self) -> None:
         with self._lock:
@@ -134,13 +133,13 @@ class Pool:
 
     def _register(self, caches: list[list[torch.Tensor]], model: str) -> None:
         blocks, _, block_tokens, _ = caches[0][0].shape
-        per_chunk = -(-self.settings.chunk_tokens // block_tokens)
+        per_chunk = cdiv(self.settings.chunk_tokens, block_tokens)
         self.chunk_tokens = per_chunk * block_tokens
-        direct = isinstance(self.store, DirectStore)
+        direct = capabilities_of(self.settings).direct
         translate = opaque_layer if direct else canonical_layer
         section = Section(tuple(translate(str(n), c, blocks) for n, c in enumerate(caches)), per_chunk)
-        parts = [make_shard_suffix(section.object_bytes, shard=shard) for shard in range(section.shards)]
-        self._share = SectionShare(section, 0, parts)
+        suffixes = [make_shard_suffix(section.object_bytes, shard=shard) for shard in range(section.shards)]
+        self._share = SectionShare(section, 0, suffixes)
         dtypes = sorted({str(t.dtype).removeprefix("torch.") for layer in caches for t in layer})
         # Packed and split K and V make the same objects, and so do blocks of any size.
         shapes: list[Any] = [
@@ -157,13 +156,11 @@ class Pool:
             "sections": digest(shapes),
         }
         self.namespace = Namespace(facts, model)
-        device = open_device([section], self.settings.device, self.store)
-        self._cleanup.callback(device.close)
-        if isinstance(self.store, DirectStore):
-            self.store.register(allocations([section]))
-        self._transfers = TransferWorker(self.store, device, [self._share], self.settings, self._stats)
+        self._transfers = TransferWorker.open(
+            self.store, [self._share], self.settings, self._stats, direct=direct
+        )
         self._cleanup.callback(self._transfers.close)
-        self._recorder = NamespacePublisher(self.store, lambda task: task())
+        self._publisher = NamespacePublisher(self.store, lambda task: completed(task()))
 
     def _ready(self) -> TransferWorker:
         if self._transfers is None:
@@ -190,9 +187,8 @@ class Pool:
 
     def _stored(self, chunk_keys: Sequence[ChunkKey]) -> int:
         try:
-            return look_up(self.store, {0: GroupRequirement(self._share.parts)}, 0, chunk_keys, ()).longest(
-                0, len(chunk_keys)
-            )
+            found = look_up(self.store, {0: GroupRequirement(self._share.suffixes)}, 0, chunk_keys, ())
+            return found.longest(0, len(chunk_keys))
         except StoreError as error:
             log.fault("A kvpool lookup failed, and counts as a miss: %s", error)
             return 0
@@ -205,8 +201,8 @@ class Pool:
                 pass
         finally:
             transfers.wait_idle(self.settings.job_timeout + self.settings.timeout)
-            reports = transfers.take_reports()
-        return reports[-1].ok
+            results = transfers.take_results()
+        return results[-1].ok
 
 
 def _integers(values: Any, what: str) -> NDArray[np.int64]:

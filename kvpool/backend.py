@@ -18,7 +18,7 @@ from kvpool import config
 from kvpool.config import SettingsSection
 from kvpool.errors import UnsupportedError
 from kvpool.keys import FORMAT_VERSION, NAMESPACE, NAMESPACE_BYTES, Key
-from kvpool.store import Role, Store, StoreContext, StoreInfo
+from kvpool.store import Role, Store, StoreCapabilities, StoreContext, StoreInfo
 
 
 class GetResult(Enum):
@@ -55,6 +55,10 @@ class Backend(ABC):
     @classmethod
     def check(cls, settings: config.Settings) -> None:
         cls(StoreContext(settings, Role.LOOKUP))
+
+    @classmethod
+    def capabilities(cls, settings: config.Settings) -> StoreCapabilities:
+        return StoreCapabilities()
 
     @classmethod
     def open(cls, client: StoreContext) -> Store:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -105,6 +106,16 @@ class Device(ABC):
         valid until the next one is asked for.
         """
         return None
+
+
+def record_fence(module: Any, device: torch.device) -> Any:
+    """Returns an event after the work that this thread has queued on `device`. `module` is like `torch.cuda`.
+
+    The event's `synchronize` sleeps, where the default would spin.
+    """
+    event = module.Event() if module is torch.cpu else module.Event(blocking=True)
+    event.record(module.current_stream(device))
+    return event
 
 
 def device_class(kind: str) -> type[Device]:

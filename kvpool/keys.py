@@ -59,6 +59,10 @@ def split_keys(joined: bytes) -> list[Key]:
     return [joined[start : start + KEY_BYTES] for start in range(0, len(joined), KEY_BYTES)]
 
 
+def stage_of(suffix: ShardSuffix) -> int:
+    return suffix[0]
+
+
 def size_of(key: Key | ShardSuffix) -> int:
     return int.from_bytes(key[-4:])
 

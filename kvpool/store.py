@@ -7,7 +7,8 @@ Most stores implement the smaller `kvpool.backend.Backend` instead, and an adapt
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, ClassVar, Self
@@ -110,6 +111,29 @@ class StoreInfo:
     warnings: tuple[str, ...] = ()
 
 
+class Medium(Enum):
+    """Where a store keeps its bytes, as far as an engine's metrics and events tell that apart."""
+
+    MEMORY = "memory"
+    DISK = "disk"
+    NETWORK = "network"
+
+
+MEMORY_TIER = "memory"
+"""In `Store.tiers`: this machine's own memory. Any other tier is named after the store that keeps it."""
+
+
+@dataclass(frozen=True)
+class StoreCapabilities:
+    """What a store declares of itself. It is known from the settings alone, before the store is opened."""
+
+    direct: bool = False
+    """The store moves KV pages itself, and so opens as a `DirectStore`."""
+    medium: Medium = Medium.NETWORK
+    remedy: str = ""
+    """What `kvpool doctor` tells the user to check when the store does not answer."""
+
+
 class Store(ABC):
     """A client of one store.
 
@@ -131,6 +155,10 @@ class Store(ABC):
     @classmethod  # noqa: B027
     def check(cls, settings: config.Settings) -> None:
         """Raises `ConfigError` for settings that can never work, and opens nothing."""
+
+    @classmethod
+    def capabilities(cls, settings: config.Settings) -> StoreCapabilities:
+        return StoreCapabilities(direct=issubclass(cls, DirectStore))
 
     @classmethod
     @abstractmethod
@@ -211,6 +239,57 @@ class DirectStore(Store):
 
 def check_store(settings: Settings, name: str | None = None) -> None:
     plugins.load("stores", name or settings.backend).check(settings)
+
+
+def capabilities_of(settings: Settings, name: str | None = None) -> StoreCapabilities:
+    """Returns what the store called `name` declares; by default, the configured backend."""
+    declared: StoreCapabilities = plugins.load("stores", name or settings.backend).capabilities(settings)
+    return declared
+
+
+def medium_of(settings: Settings, tier: str) -> Medium:
+    """Returns the medium of one of `Store.tiers`. A node server's tier may not be installed here."""
+    if tier == MEMORY_TIER:
+        return Medium.MEMORY
+    return capabilities_of(settings, tier).medium if tier in plugins.installed("stores") else Medium.NETWORK
+
+
+@contextmanager
+def reading(store: Store, keys: Sequence[Key]) -> Iterator[Lease]:
+    """Leases the objects that the store has, for the length of the block.
+
+    This and its kin are functions, so that they cannot clash with a method of someone's `Store`.
+    """
+    lease = store.acquire(keys)
+    try:
+        yield lease
+    finally:
+        store.release(lease)
+
+
+@contextmanager
+def writing(store: Store, keys: Sequence[Key]) -> Iterator[Lease]:
+    """Leases room for the objects that the store lacks, and commits them unless the block raises."""
+    lease = store.reserve(keys)
+    try:
+        yield lease
+        store.commit(lease)
+    finally:
+        store.release(lease)
+
+
+def get_bytes(store: Store, keys: Sequence[Key]) -> dict[Key, bytes]:
+    """Returns copies of those of these objects that the store has."""
+    with reading(store, keys) as lease:
+        return {key: lease.view(i).tobytes() for i, key in enumerate(keys) if lease.offsets[i] >= 0}
+
+
+def put_bytes(store: Store, key: Key, data: bytes) -> bool:
+    """Stores one object unless the store has it already. Returns False if there was no room."""
+    with writing(store, [key]) as lease:
+        if lease.offsets[0] >= 0:
+            lease.view(0).data[:] = data
+        return lease.complete
 
 
 def open_store(client: StoreContext, name: str | None = None) -> Store:

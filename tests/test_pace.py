@@ -10,59 +10,59 @@ SIZE, TOKENS = 2**30, 8000
 def measured(*load_seconds, size=SIZE):
     """Computing the hit takes a second."""
     pace = LoadCostModel()
-    pace.prefilled(TOKENS, 1.0)
+    pace.on_prefill_ended(TOKENS, 1.0)
     for seconds in load_seconds:
-        pace.loaded("disk", size, seconds, now=0)
+        pace.on_load_ended("disk", size, seconds, now=0)
     return pace
 
 
 def test_a_tier_that_is_slower_than_computing_is_declined_and_no_other():
     pace = measured(3, 3)
-    assert not pace.worth_loading("disk", SIZE, TOKENS, now=1)
-    assert pace.worth_loading("memory", SIZE, TOKENS, now=1)
+    assert not pace.is_worth_loading("disk", SIZE, TOKENS, now=1)
+    assert pace.is_worth_loading("memory", SIZE, TOKENS, now=1)
 
 
 @pytest.mark.parametrize("loads", [(), (3,), (0.2, 3), (1.1, 1.1)], ids=["none", "one", "one slow", "close"])
 def test_nothing_is_declined_without_clear_evidence(loads):
-    assert measured(*loads).worth_loading("disk", SIZE, TOKENS, now=1)
+    assert measured(*loads).is_worth_loading("disk", SIZE, TOKENS, now=1)
 
 
 def test_nothing_is_declined_before_a_prefill_was_timed():
     pace = LoadCostModel()
     for _ in range(3):
-        pace.loaded("disk", SIZE, 100, now=0)
-    assert pace.worth_loading("disk", SIZE, TOKENS, now=1)
+        pace.on_load_ended("disk", SIZE, 100, now=0)
+    assert pace.is_worth_loading("disk", SIZE, TOKENS, now=1)
 
 
 def test_the_latency_of_small_loads_is_not_held_against_a_large_one():
-    assert measured(0.5, 0.5, size=SIZE // 100).worth_loading("disk", SIZE, TOKENS, now=1)
+    assert measured(0.5, 0.5, size=SIZE // 100).is_worth_loading("disk", SIZE, TOKENS, now=1)
 
 
 def test_one_probe_goes_through_and_a_fast_one_ends_the_declining():
     pace, later = measured(3, 3), PROBE_SECONDS + 1
-    assert pace.worth_loading("disk", SIZE, TOKENS, later)
-    pace.loading("disk", SIZE, later)
-    assert not pace.worth_loading("disk", SIZE, TOKENS, later)
-    pace.loaded("disk", SIZE, 0.2, later)
-    assert pace.worth_loading("disk", SIZE, TOKENS, later)
+    assert pace.is_worth_loading("disk", SIZE, TOKENS, later)
+    pace.on_load_started("disk", SIZE, later)
+    assert not pace.is_worth_loading("disk", SIZE, TOKENS, later)
+    pace.on_load_ended("disk", SIZE, 0.2, later)
+    assert pace.is_worth_loading("disk", SIZE, TOKENS, later)
 
 
 def test_a_stream_of_small_hits_neither_hides_the_evidence_nor_stands_in_for_the_probe():
     pace = measured(3, 3)
     for _ in range(100):
-        pace.loaded("disk", SIZE // 100, 0.03, now=PROBE_SECONDS - 1)
-    assert not pace.worth_loading("disk", SIZE, TOKENS, now=PROBE_SECONDS - 1)
-    assert pace.worth_loading("disk", SIZE, TOKENS, now=PROBE_SECONDS + 1)
+        pace.on_load_ended("disk", SIZE // 100, 0.03, now=PROBE_SECONDS - 1)
+    assert not pace.is_worth_loading("disk", SIZE, TOKENS, now=PROBE_SECONDS - 1)
+    assert pace.is_worth_loading("disk", SIZE, TOKENS, now=PROBE_SECONDS + 1)
 
 
 def test_short_prefills_say_nothing_of_a_long_one():
     pace = LoadCostModel()
     for _ in range(20):
-        pace.prefilled(TOKENS // 100, 0.01)
-        pace.loaded("disk", SIZE, 3, now=0)
-    assert pace.worth_loading("disk", SIZE, TOKENS, now=1)
-    pace.prefilled(TOKENS, 1.0)
-    assert not pace.worth_loading("disk", SIZE, TOKENS, now=1)
+        pace.on_prefill_ended(TOKENS // 100, 0.01)
+        pace.on_load_ended("disk", SIZE, 3, now=0)
+    assert pace.is_worth_loading("disk", SIZE, TOKENS, now=1)
+    pace.on_prefill_ended(TOKENS, 1.0)
+    assert not pace.is_worth_loading("disk", SIZE, TOKENS, now=1)
 
 
 @pytest.mark.slow
@@ -93,12 +93,12 @@ def test_an_engine_declines_after_two_slow_loads_and_a_probe_brings_it_back(
         assert hit(engine, prompt(200, seed=1)) == 0
         with monkeypatch.context() as slow:
             slow.setattr(
-                "kvpool.transfer.progress.Report", lambda job, *_: JobResult(job, load_ends_well, 1000)
+                "kvpool.transfer.progress.JobResult", lambda job, *_: JobResult(job, load_ends_well, 1000)
             )
             hits = [hit(engine, tokens) for _ in range(3)]
         assert hits == [192 * load_ends_well] * 2 + [third_hit]
         assert engine.counters["missed_tokens", "declined"] == 192 - third_hit
-        monkeypatch.setattr("kvpool.transfer.progress.Report", lambda job, ok, *_: JobResult(job, ok, 0))
+        monkeypatch.setattr("kvpool.transfer.progress.JobResult", lambda job, ok, *_: JobResult(job, ok, 0))
         with monkeypatch.context() as later:
             later.setattr("kvpool.connector.scheduler.cost_model.PROBE_SECONDS", 0)
             assert hit(engine, tokens) == 192

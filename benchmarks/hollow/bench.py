@@ -117,6 +117,7 @@ class Bench:
 
     def empty_store(self) -> None:
         if store := self._store():
-            store.clear(self.scheduler.connector.scheduler.context.namespace.id)
+            side = self.scheduler.connector.scheduler
+            store.clear(getattr(side, "context", side).namespace.id)  # The release keeps it in a context.
         else:
             require(self.scheduler.connector.reset_cache(), "the peer could not empty its store")

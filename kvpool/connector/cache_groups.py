@@ -11,6 +11,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from kvpool.connector import compat
 from kvpool.connector.compat import EngineCacheGroup
 from kvpool.errors import UnsupportedError
+from kvpool.utils.rounding import cdiv, round_up
 
 _REFUSED = {
     "RSWAManager": "its KV depends on where the prompt ends, not on the tokens alone",
@@ -20,40 +21,45 @@ _REFUSED = {
 
 @dataclass(frozen=True)
 class StoredGroup:
+    """One of vLLM's cache groups that kvpool stores."""
+
     block_tokens: int
     blocks_per_chunk: int
-    reach: int | None
+    window_tokens: int | None
     """How many tokens before a boundary it needs in order to resume there; None for all."""
     is_state: bool
     """It holds recurrent state, whose blocks only vLLM can vouch for."""
 
     @property
     def blocks_per_object(self) -> int:
-        """An object holds the last blocks of its chunk: all of them, unless the reach is shorter."""
-        if self.reach is None:
+        """How many blocks an object has: the last of its chunk, which is all unless the window is shorter."""
+        if self.window_tokens is None:
             return self.blocks_per_chunk
-        return min(self.blocks_per_chunk, -(-self.reach // self.block_tokens))
+        return min(self.blocks_per_chunk, cdiv(self.window_tokens, self.block_tokens))
 
     @property
-    def window(self) -> int | None:
-        """The reach in chunks."""
-        return None if self.reach is None else -(-self.reach // (self.block_tokens * self.blocks_per_chunk))
+    def window_chunks(self) -> int | None:
+        """The window in chunks, rounded up."""
+        chunk_tokens = self.block_tokens * self.blocks_per_chunk
+        return None if self.window_tokens is None else cdiv(self.window_tokens, chunk_tokens)
 
 
 @dataclass(frozen=True)
 class CacheGroups:
+    """The engine's chunk size, and its cache groups in terms of chunks."""
+
     chunk_tokens: int
     hash_tokens: int
     lookahead_tokens: int
     """How many tokens after a chunk its key covers, because a drafter's KV in the chunk depends on them."""
-    groups: Mapping[int, StoredGroup]
+    by_id: Mapping[int, StoredGroup]
     """The groups that are stored, by vLLM's id."""
     hashes_ahead: int = 0
     """Where vLLM's hashes cover no such tokens, a chunk is keyed by the hash that comes so many later."""
 
     @property
     def has_state(self) -> bool:
-        return any(group.is_state for group in self.groups.values())
+        return any(group.is_state for group in self.by_id.values())
 
     @property
     def hashes_per_chunk(self) -> int:
@@ -61,6 +67,7 @@ class CacheGroups:
 
 
 def describe_cache_groups(config: VllmConfig, cache: KVCacheConfig, chunk_tokens: int) -> CacheGroups:
+    """Returns the engine's cache groups as numbers, or raises if kvpool cannot store them."""
     _check_engine(config, cache)
     block, hash_tokens = resolve_kv_cache_block_sizes(cache, config)
     stored = {
@@ -72,32 +79,35 @@ def describe_cache_groups(config: VllmConfig, cache: KVCacheConfig, chunk_tokens
             "vLLM keeps Mamba state for reuse only with prefix caching. Add --enable-prefix-caching."
         )
     # vLLM picks the block boundaries at which it keeps state, so each of them has to end a chunk.
-    chunk_tokens = block if states else _round_up(chunk_tokens, block, stored.values())
+    chunk_tokens = block if states else _chunk_size(chunk_tokens, block, stored.values())
     groups = {
         number: StoredGroup(
-            group.block_tokens, chunk_tokens // group.block_tokens, _reach(group), number in states
+            group.block_tokens, chunk_tokens // group.block_tokens, _window_tokens(group), number in states
         )
         for number, group in stored.items()
     }
-    ahead = -(-compat.unhashed_lookahead_tokens(config) // hash_tokens)
+    ahead = cdiv(compat.unhashed_lookahead_tokens(config), hash_tokens)
     lookahead = ahead * hash_tokens or compat.hashed_lookahead_tokens(config)
     return CacheGroups(chunk_tokens, hash_tokens, lookahead, groups, ahead)
 
 
-def _round_up(tokens: int, block: int, groups: Iterable[EngineCacheGroup]) -> int:
-    """Chunked attention frees each span as it ends, so a chunk that straddled two could never be saved."""
+def _chunk_size(tokens: int, block: int, groups: Iterable[EngineCacheGroup]) -> int:
+    """Returns the least chunk size from `tokens` up that suits the blocks, and any span of chunked attention.
+
+    That attention frees each span as it ends, so a chunk that straddled two could never be saved.
+    """
     spans = [
-        _reach(group) or 1
+        _window_tokens(group) or 1
         for group in groups
         if issubclass(group.manager, managers.ChunkedLocalAttentionManager)
     ]
-    tokens = -(-tokens // block) * block
+    tokens = round_up(tokens, block)
     while any(span % tokens and tokens % span for span in spans):
         tokens += block
     return tokens
 
 
-def _reach(group: EngineCacheGroup) -> int | None:
+def _window_tokens(group: EngineCacheGroup) -> int | None:
     manager = group.manager
     for ancestor in manager.__mro__:
         if reason := _REFUSED.get(ancestor.__name__):

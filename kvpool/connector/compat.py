@@ -20,6 +20,7 @@ from importlib import import_module, metadata
 from typing import TYPE_CHECKING, Any
 
 from kvpool.errors import UnsupportedError
+from kvpool.store import Medium
 from kvpool.utils.log import RateLimitedLogger
 
 if TYPE_CHECKING:
@@ -185,13 +186,13 @@ def check_kv_connector(config: VllmConfig, *, direct: bool, layerwise: bool, has
         drafts and layerwise,
         "layerwise: true with speculative decoding on model runner V1",
         "that runner does not say where the model's pass ends and the drafter's begins",
-        "Set layerwise: false, or VLLM_USE_V2_MODEL_RUNNER=1",
+        "Set layerwise: false",
     )
     _refuse_if(
         drafts and config.parallel_config.pipeline_parallel_size > 1 and not ascend_version(),
         "speculative decoding over a pipeline on model runner V1",
         "that runner ends a step only on the last stage",
-        "Set VLLM_USE_V2_MODEL_RUNNER=1",
+        "Leave out --speculative-config, or set VLLM_USE_V2_MODEL_RUNNER=1 if that runner has your method",
     )
 
 
@@ -200,7 +201,7 @@ def check_encoder_connector(config: VllmConfig) -> None:
         _uses_runner_v1(config),
         "the encoder cache on model runner V1",
         "that runner calls the connector only in steps that compute, so a load would never end",
-        "Set VLLM_USE_V2_MODEL_RUNNER=1",
+        "Set VLLM_USE_V2_MODEL_RUNNER=1, or else leave out --ec-transfer-config",
     )
 
 
@@ -254,10 +255,10 @@ def kv_cache_access(registers: bool) -> object:
     return access.REGISTERS if registers else access.IN_PROCESS
 
 
-def cache_hit_source(tier: str) -> object:
-    """Returns vLLM's name for a tier, which only 0.32 and later ask for."""
+def cache_hit_source(medium: Medium) -> object:
+    """Returns vLLM's name for a medium, which only 0.32 and later ask for."""
     source = import_module("vllm.v1.metrics.cache_hit_source").CacheHitSource
-    return {"memory": source.HOST, "disk": source.DISK}.get(tier, source.EXTERNAL_UNSPECIFIED)
+    return {Medium.MEMORY: source.HOST, Medium.DISK: source.DISK}.get(medium, source.EXTERNAL_UNSPECIFIED)
 
 
 _ASCEND_PAGE_SETTINGS = (
@@ -526,7 +527,8 @@ def configs_being_built() -> list[VllmConfig]:
 
 def time_built_ns(config: VllmConfig) -> int:
     """Returns when an engine's configuration was built, or 0 if that is not known."""
-    return int(config.instance_id) if re.fullmatch(r"\d{18,}", config.instance_id) else 0
+    stamp = re.match(r"\d{18,}", config.instance_id)  # Data parallelism under Ray adds a suffix.
+    return int(stamp[0]) if stamp else 0
 
 
 def _callers() -> Iterator[Any]:

@@ -1,7 +1,7 @@
-"""The scheduler's record of jobs under way: each ends when every rank has reported it."""
+"""A scheduler's record of the jobs under way. A job ends when every rank has reported its result."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from kvpool.transfer import JobResult
@@ -10,10 +10,13 @@ from kvpool.transfer import JobResult
 @dataclass
 class _OpenJob:
     on_end: Callable[[JobResult], None]
-    reports: dict[int, JobResult] = field(default_factory=dict)
+    results: dict[int, JobResult] = field(default_factory=dict)
+    """By rank."""
 
 
 class JobTracker:
+    """Gives out job ids, and merges the ranks' results of each job into one. Its length is the open jobs."""
+
     def __init__(self, ranks: int) -> None:
         self._ranks = ranks
         self._ids = itertools.count()
@@ -23,23 +26,28 @@ class JobTracker:
         return len(self._open)
 
     def open(self, on_end: Callable[[JobResult], None]) -> int:
-        """A new job's id. `on_end` gets one report, with the worst outcome and time of any rank."""
+        """Returns a new job's id. `on_end` gets one result, with the worst outcome and time of any rank."""
         job = next(self._ids)
         self._open[job] = _OpenJob(on_end)
         return job
 
-    def record(self, rank: int, report: JobResult) -> None:
-        if (entry := self._open.get(report.job)) is None:
+    def record_all(self, results: Iterable[tuple[int, JobResult]]) -> None:
+        for rank, result in results:
+            self.record(rank, result)
+
+    def record(self, rank: int, result: JobResult) -> None:
+        """Takes one rank's result. One that is repeated, or for a job that has ended, is ignored."""
+        if (job := self._open.get(result.job)) is None:
             return
-        entry.reports.setdefault(rank, report)
-        if len(entry.reports) == self._ranks:
-            del self._open[report.job]
-            reports = entry.reports.values()
+        job.results.setdefault(rank, result)
+        if len(job.results) == self._ranks:
+            del self._open[result.job]
+            results = job.results.values()
             merged = JobResult(
-                report.job,
-                all(each.ok for each in reports),
-                max(each.seconds for each in reports),
-                max(each.reason for each in reports),
-                frozenset().union(*(each.not_finite for each in reports)),
+                result.job,
+                all(each.ok for each in results),
+                max(each.seconds for each in results),
+                max(each.reason for each in results),
+                frozenset().union(*(each.not_finite for each in results)),
             )
-            entry.on_end(merged)
+            job.on_end(merged)

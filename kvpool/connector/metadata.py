@@ -27,20 +27,24 @@ class WeightSource:
 
 @dataclass(frozen=True)
 class SectionFacts:
+    """What the scheduler must know of one section of a rank's cache."""
+
     group: int
     form: str
     layers: tuple[str, ...]
-    parts: tuple[ShardSuffix, ...]
-    """The objects of one chunk, over all ranks of the stage."""
+    suffixes: tuple[ShardSuffix, ...]
+    """The key endings of one chunk's objects, over all ranks of the stage."""
     rank_bytes: int
     """What one rank loads of one chunk."""
 
 
 @dataclass
 class KVPoolHandshakeMetadata(KVConnectorHandshakeMetadata):
+    """What one rank tells the scheduler at start-up."""
+
     rank: int
     sections: list[SectionFacts]
-    place: str | None
+    pool_id: str | None
     """See `StoreInfo.place`."""
     weight_sources: list[WeightSource] | None
     """None if the rank has not found its model."""
@@ -85,8 +89,9 @@ class KVPoolConnectorMetadata(KVConnectorMetadata):
     """Counts from 1, so that a rank can tell when one never reached it."""
     computes: bool = True
     """The step has a forward pass."""
-    holds: list[PrefetchJob] = field(default_factory=list)
+    prefetches: list[PrefetchJob] = field(default_factory=list)
     releases: list[int] = field(default_factory=list)
+    """The prefetch jobs whose bytes no load will use."""
     loads: list[tuple[str, LoadJob]] = field(default_factory=list)
     """Asynchronous loads, each with the request that waits for it."""
     layerwise_loads: list[LoadJob] = field(default_factory=list)
@@ -101,8 +106,10 @@ class KVPoolConnectorMetadata(KVConnectorMetadata):
 
 @dataclass
 class KVPoolWorkerMetadata(KVConnectorWorkerMetadata):
-    by_rank: list[tuple[int, JobResult]]
+    """What the ranks report with a step's output: job results by rank, and news of the model."""
+
+    results: list[tuple[int, JobResult]]
     models: list[ModelReport]
 
     def aggregate(self, other: "KVPoolWorkerMetadata") -> "KVPoolWorkerMetadata":
-        return KVPoolWorkerMetadata(self.by_rank + other.by_rank, self.models + other.models)
+        return KVPoolWorkerMetadata(self.results + other.results, self.models + other.models)

@@ -1,28 +1,48 @@
 """Our statistics on vLLM's `/metrics` and in its periodic log line."""
 
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any, Self
 
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
 SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
-MISS_REASONS = (
-    "absent",
-    "adapter",
-    "declined",
-    "load_failed",
-    "not_held",
-    "not_ready",
-    "skipped",
-    "store_error",
-    "timeout",
-    "unused",
-)
-DROP_REASONS = ("adapter_changed", "blocks_held", "not_finite", "save_failed", "step_failed")
+
+
+class MissReason(Enum):
+    """Why tokens that were looked up are not loaded. The values are the labels of `missed_tokens`."""
+
+    ABSENT = "absent"
+    ADAPTER = "adapter"
+    DECLINED = "declined"
+    LOAD_FAILED = "load_failed"
+    NOT_HELD = "not_held"
+    """The hit could not be prefetched."""
+    NOT_READY = "not_ready"
+    SKIPPED = "skipped"
+    STORE_ERROR = "store_error"
+    TIMEOUT = "timeout"
+    UNUSED = "unused"
+
+
+class DropReason(Enum):
+    """Why tokens that were due to be saved are not. The values are the labels of `dropped_tokens`."""
+
+    ADAPTER_CHANGED = "adapter_changed"
+    BLOCKS_HELD = "blocks_held"
+    NOT_FINITE = "not_finite"
+    SAVE_FAILED = "save_failed"
+    STEP_FAILED = "step_failed"
+
+
+MISS_REASONS = tuple(reason.value for reason in MissReason)
+DROP_REASONS = tuple(reason.value for reason in DropReason)
 
 
 @dataclass(frozen=True)
 class MetricSpec:
+    """How one of our statistics appears in Prometheus."""
+
     kind: str
     """Its place in the data of `kvpool.utils.stats.StatsRecorder`."""
     help: str
@@ -57,6 +77,8 @@ METRICS = {
 
 @dataclass
 class KVPoolStats(KVConnectorStats):
+    """A process's statistics since its last report, on their way to vLLM's front end."""
+
     data: dict[str, Any]
 
     @classmethod
@@ -103,6 +125,8 @@ class KVPoolStats(KVConnectorStats):
 
 
 class KVPoolPromMetrics(KVConnectorPromMetrics):
+    """Publishes `KVPoolStats` on vLLM's `/metrics`."""
+
     prefix = "vllm:kvpool_"
     table = METRICS
 

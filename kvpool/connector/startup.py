@@ -9,7 +9,7 @@ from kvpool.errors import KVPoolError
 
 
 class StartupError(SystemExit, KVPoolError):
-    """Uncaught, it ends the process with its message and no traceback."""
+    """Stops an engine's start. Uncaught, it ends the process with its message and no traceback."""
 
 
 @contextmanager

@@ -4,13 +4,13 @@ No store lists its keys, so the records lie in a table of well-known keys, all o
 the first free one of a few slots that its facts choose, or else the one that was written longest ago. Nothing
 is locked: an engine that loses a race for a slot finds that out when it reads back, and takes another.
 
-The scheduler's thread calls `NamespacePublisher.tend`. One task at a time, on a lane's thread, does the rest. Where the
-scheduler's client cannot move objects, the namespace goes with a step to a rank, whose `NamespacePublisher` does that.
+One thread calls `NamespacePublisher.refresh`, and one task at a time does the rest on another. Where the
+scheduler's client cannot move objects, the namespace goes with a step to a rank, which publishes it.
 """
 
-import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from typing import Annotated
@@ -24,6 +24,7 @@ from kvpool.namespace.diff import differences
 from kvpool.namespace.namespace import Namespace, digest
 from kvpool.store import Store
 from kvpool.utils.log import RateLimitedLogger
+from kvpool.utils.threads import Task, completed, run_in_thread
 
 log = RateLimitedLogger(__name__)
 
@@ -152,27 +153,24 @@ def remove_record(store: Store, namespace: str) -> None:
         store.remove(keys)
 
 
-def _in_a_thread(task: Callable[[], None]) -> None:
-    threading.Thread(target=task, name="kvpool-record", daemon=True).start()
-
-
 class NamespacePublisher:
     """Keeps one engine's record in the table, through evictions and restarts of the store."""
 
-    def __init__(self, store: Store, submit: Callable[[Callable[[], None]], None] = _in_a_thread) -> None:
-        self._store, self._submit = store, submit
+    def __init__(self, store: Store, submit: Callable[[Task], Future[object]] | None = None) -> None:
+        """`submit` runs the calls to the store, by default each on a thread of its own."""
+        self._store, self._submit = store, submit or partial(run_in_thread, name="record")
         self._namespace: Namespace | None = None
         self._for_a_rank: Namespace | None = None
         self._due = 0.0
-        self._busy = self._compared = False
+        self._renewal: Future[object] = completed(None)
+        self._compared = False
 
-    def tend(self, namespace: Namespace | None, now: float) -> None:
+    def refresh(self, namespace: Namespace | None, now: float) -> None:
         """Call it for each request. An idle engine leaves the store alone, and so starts no node server."""
-        if namespace and not self._busy and (namespace is not self._namespace or now >= self._due):
+        if namespace and self._renewal.done() and (namespace is not self._namespace or now >= self._due):
             self._namespace, self._due = namespace, now + CHECK_SECONDS
             if self._store.moves_objects:
-                self._busy = True
-                self._submit(partial(self._renew, namespace))
+                self._renewal = self._submit(partial(self._renew, namespace))
             else:
                 self._for_a_rank = namespace
 
@@ -182,16 +180,13 @@ class NamespacePublisher:
         return namespace
 
     def _renew(self, namespace: Namespace) -> None:
-        try:
-            with suppress(StoreError):  # Lookups report a store that is down.
-                record = NamespaceRecord.of(namespace)
-                # It writes first, so that of two engines that start together at least one sees the other.
-                write_record(self._store, record)
-                if not self._compared:
-                    _log_twin(record, read_records(self._store))
-                    self._compared = True
-        finally:
-            self._busy = False
+        with suppress(StoreError):  # Lookups report a store that is down.
+            record = NamespaceRecord.of(namespace)
+            # It writes first, so that of two engines that start together at least one sees the other.
+            write_record(self._store, record)
+            if not self._compared:
+                _log_twin(record, read_records(self._store))
+                self._compared = True
 
 
 def _log_twin(own: NamespaceRecord, records: Sequence[NamespaceRecord]) -> None:

@@ -39,7 +39,7 @@ _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
 def _close_inherited() -> None:
-    # The server frees a dead client's leases when their connections close, so a child must not keep them open.
+    # The server frees a dead client's leases as its connections close, so no child may keep them open.
     for connection in list(_sockets):
         connection.close()
 

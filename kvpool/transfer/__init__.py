@@ -1,4 +1,4 @@
-"""The worker's side of every transfer: jobs in, exactly one report per job out. It knows nothing of vLLM."""
+"""One rank's sending and receiving threads: jobs in, exactly one result per job out. It knows no engine."""
 
 from kvpool.transfer.jobs import ChunkBlocks, JobResult, LoadJob, PrefetchJob, SaveJob
 from kvpool.transfer.split import SectionShare

@@ -4,7 +4,6 @@ One bad forward pass would otherwise spoil a prefix for every engine, for as lon
 some layers are scanned, which whoever knows the model chooses: a NaN in one layer reaches all later ones.
 """
 
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,8 +13,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvpool.device import Copy, Device, ScanRequest
-from kvpool.layout import SKIP, Section
+from kvpool.device import ScanRequest
+from kvpool.layout import Section
 from kvpool.store import Arena
 from kvpool_native._copy import find_non_finite
 
@@ -29,8 +28,6 @@ NON_FINITE_BITS = {
     torch.float8_e5m2fnuz: (0xFF, 0x80),
 }
 """By type: a mask, and what the masked bits of a NaN or an infinity equal."""
-SCRATCH_BYTES = 2**23
-_OBJECT_ALIGNMENT = 64
 
 
 class FloatRange(NamedTuple):
@@ -74,35 +71,6 @@ class FiniteCheck:
         return [_span(starts[each.layer] + each.offset, each.size, each.dtype) for each in self.ranges]
 
 
-class PageScanner:
-    """Scans pages that a direct store moves, by copying their scanned layers to host memory.
-
-    The device must have been opened with each check's `narrowed` section. The lock guards the scratch memory.
-    """
-
-    def __init__(self, device: Device, checks: Sequence[FiniteCheck]) -> None:
-        self._device = device
-        size = max([SCRATCH_BYTES, *(_stride(check.narrowed.section) for check in checks)])
-        memory = np.empty(size + _OBJECT_ALIGNMENT, np.uint8)
-        self._scratch = Arena(memory[-memory.ctypes.data % _OBJECT_ALIGNMENT :][:size])
-        self._lock = threading.Lock()
-
-    def bad_chunks(self, check: FiniteCheck, blocks: NDArray[np.int64]) -> list[int]:
-        """Returns the rows of `blocks` whose pages hold a NaN or an infinity. The section is opaque."""
-        section, bad = check.narrowed.section, []
-        stride = _stride(section)
-        count = self._scratch.memory.size // stride
-        for first in range(0, len(blocks), count):
-            rows = blocks[first : first + count]
-            offsets = np.arange(len(rows), dtype=np.int64)[:, None] * stride
-            with self._lock:
-                if (rows == SKIP).any():
-                    self._scratch.memory[: len(rows) * stride] = 0
-                self._device.gather(Copy(section, rows, self._scratch, offsets, range(len(section.layers))))
-                bad += [first + row for row in check.narrowed.bad_chunks(self._scratch, offsets)]
-        return bad
-
-
 def is_finite(tensor: torch.Tensor) -> bool:
     """Returns whether a contiguous host tensor is free of NaN and infinity."""
     if tensor.dtype not in NON_FINITE_BITS:
@@ -113,7 +81,3 @@ def is_finite(tensor: torch.Tensor) -> bool:
 
 def _span(offset: int, size: int, dtype: torch.dtype) -> tuple[int, int, int, int, int]:
     return offset, size, dtype.itemsize, *NON_FINITE_BITS[dtype]
-
-
-def _stride(section: Section) -> int:
-    return -(-section.object_bytes // _OBJECT_ALIGNMENT) * _OBJECT_ALIGNMENT

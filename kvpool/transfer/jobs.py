@@ -14,7 +14,7 @@ from kvpool.keys import ChunkKey
 
 @dataclass(frozen=True, slots=True, eq=False)
 class ChunkBlocks:
-    """Distinct chunks of one cache group, and where they lie in the cache."""
+    """Distinct chunks of one cache group, and the blocks in which they lie."""
 
     chunk_keys: Sequence[ChunkKey]
     blocks: NDArray[np.int64]
@@ -23,7 +23,7 @@ class ChunkBlocks:
 
 @dataclass(frozen=True, slots=True)
 class SaveJob:
-    """Store those of these chunks, by cache group, that the store lacks."""
+    """Asks a rank to store those of these chunks, by cache group, that the store lacks."""
 
     id: int
     chunks: Mapping[int, ChunkBlocks]
@@ -31,7 +31,7 @@ class SaveJob:
 
 @dataclass(frozen=True, slots=True)
 class PrefetchJob:
-    """Keep the verified bytes of these chunks in host memory, until a load uses them or they are released."""
+    """Asks a rank to keep these chunks' verified bytes in host memory, until a load or a release."""
 
     id: int
     chunk_keys: Mapping[int, Sequence[ChunkKey]]
@@ -39,17 +39,17 @@ class PrefetchJob:
 
 @dataclass(frozen=True, slots=True)
 class LoadJob:
-    """Fill blocks from the store. A load of no chunks fails."""
+    """Asks a rank to fill blocks from the store. A load of no chunks fails."""
 
     id: int
     chunks: Mapping[int, ChunkBlocks]
-    hold: int | None = None
-    """The hold, of exactly these chunks, to take the bytes from. The load releases it."""
+    prefetch: int | None = None
+    """The prefetch job, of exactly these chunks, to take the bytes from. The load releases them."""
 
 
 @dataclass(frozen=True, slots=True)
 class JobResult:
-    """One rank has ended one job, and will not touch its blocks again."""
+    """Says that one rank has ended one job, and will not touch its blocks again."""
 
     job: int
     ok: bool
@@ -58,3 +58,7 @@ class JobResult:
     """Why the job was cancelled, where that is not the store's doing."""
     not_finite: frozenset[ChunkKey] = frozenset()
     """The chunks that a save left out, because they hold a NaN or an infinity."""
+
+
+def chunk_keys_of(chunks: Mapping[int, ChunkBlocks]) -> dict[int, Sequence[ChunkKey]]:
+    return {group: each.chunk_keys for group, each in chunks.items()}

@@ -1,7 +1,7 @@
-"""A load from held bytes that runs beside the forward pass that needs it.
+"""A load from prefetched bytes that runs beside the forward pass that needs it.
 
 A receiving thread copies layer after layer. The model's thread waits for the layer it needs, and copies it
-itself if nobody else is copying, so a lane that is busy with a slow store never stalls a step. The condition
+itself if nobody else is copying, so threads that are busy with a slow store never stall a step. The condition
 guards the count of layers copied and the claim on the next one.
 """
 
@@ -18,11 +18,13 @@ from kvpool.transfer.progress import JobProgress
 
 
 class LayerwiseLoad:
+    """One load job that is copied layer by layer, in the order in which the model needs the layers."""
+
     def __init__(
-        self, device: Device, copies: Sequence[Copy], order: Sequence[str], run: JobProgress
+        self, device: Device, copies: Sequence[Copy], order: Sequence[str], progress: JobProgress
     ) -> None:
         """`order` names every layer, in the order in which the model will need them."""
-        self._device, self._run = device, run
+        self._device, self._progress = device, progress
         self._fence = device.fence()
         self._order = order
         self._position = {name: position for position, name in enumerate(order)}
@@ -40,8 +42,10 @@ class LayerwiseLoad:
     def wait(self, layer: str) -> None:
         """Returns once the layer is in the cache. If it never will be, the step must not go on."""
         self._advance(self._position[layer] + 1)
-        if not self._run.ok:
-            raise KVPoolError("kvpool could not copy held KV into the cache; the log above has the cause.")
+        if not self._progress.ok:
+            raise KVPoolError(
+                "kvpool could not copy prefetched KV into the cache; the log above has the cause."
+            )
 
     def _advance(self, goal: int) -> None:
         while True:
@@ -50,7 +54,7 @@ class LayerwiseLoad:
                 if self._copied >= goal:
                     return
                 self._claimed = True
-            with self._run.guard():
+            with self._progress.failing_on_error():
                 for copy, index in self._by_layer.get(self._order[self._copied], ()):
                     self._device.scatter(replace(copy, layers=range(index, index + 1)), self._fence)
             with self._changed:
@@ -59,11 +63,11 @@ class LayerwiseLoad:
                 last = self._copied == len(self._order)
                 self._changed.notify_all()
             if last:
-                self._run.end_step()
+                self._progress.end_task()
 
 
 def _merged(copies: Sequence[Copy]) -> list[Copy]:
-    """One copy per section and arena, since a layer of a single batch is too little for a launch."""
+    """Returns one copy per section and arena, since a layer of one batch is too little for a launch."""
     alike: dict[tuple[Section, object], list[Copy]] = {}
     for copy in copies:
         alike.setdefault((copy.section, copy.arena), []).append(copy)

@@ -1,11 +1,13 @@
-"""One job on one rank, from its start to its one report.
+"""Follows one job on one rank, from its start to its one result.
 
-A job's steps run on any threads. The lock guards the count of steps, and whoever ends the last one reports.
+A job's tasks run on any threads. The lock guards the count of tasks, and whoever ends the last one sets the
+result.
 """
 
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
 
@@ -19,20 +21,23 @@ log = RateLimitedLogger(__name__)
 
 
 class JobProgress:
-    """It starts with one step open, for whoever plans the others."""
+    """Tracks one job's tasks on one rank, and sets its `result` when the last one ends.
 
-    def __init__(
-        self, job: int, timeout: float, on_end: Callable[[JobResult], None], is_save: bool = False
-    ) -> None:
-        """A save has no deadline until `start_clock`: the model may take any time to compute its bytes."""
+    The count starts at 1, so the job cannot finish while tasks are still being submitted. Whoever submits
+    them ends that first task.
+    """
+
+    def __init__(self, job: int, timeout: float) -> None:
+        """The timeout runs from `start_clock`."""
         self.job = job
+        self.result: Future[JobResult] = Future()
         self.ok = True
-        self.reason = ""
         self.not_finite: set[ChunkKey] = set()
-        self._started = None if is_save else time.monotonic()
+        self._reason = ""
+        self._started: float | None = None
         self._timeout = timeout
-        self._on_end = [on_end]
-        self._open = 1
+        self._before_result: list[Callable[[JobResult], object]] = []
+        self._open_tasks = 1
         self._lock = threading.Lock()
 
     @property
@@ -43,31 +48,33 @@ class JobProgress:
     def start_clock(self) -> None:
         self._started = time.monotonic()
 
-    def before_report(self, callback: Callable[[JobResult], None]) -> None:
-        self._on_end.insert(0, callback)
+    def before_result(self, callback: Callable[[JobResult], object]) -> None:
+        """Asks for a call once the last task has ended, before any other thread can see the result."""
+        self._before_result.append(callback)
 
     def cancel(self, reason: str = "") -> None:
-        """Steps that have not begun are skipped. The report still waits for those that have."""
-        self.ok, self.reason = False, self.reason or reason
+        """Fails the job, and skips the tasks that have not begun. The result waits for those that have."""
+        self.ok, self._reason = False, self._reason or reason
 
-    def open_steps(self, count: int) -> None:
+    def open_tasks(self, count: int) -> None:
         with self._lock:
-            self._open += count
+            self._open_tasks += count
 
-    def end_step(self) -> None:
+    def end_task(self) -> None:
         with self._lock:
-            self._open -= 1
-            if self._open:
+            self._open_tasks -= 1
+            if self._open_tasks:
                 return
-        report = JobResult(self.job, self.ok, self.seconds, self.reason, frozenset(self.not_finite))
-        callbacks, self._on_end = self._on_end, []
+        result = JobResult(self.job, self.ok, self.seconds, self._reason, frozenset(self.not_finite))
+        callbacks, self._before_result = self._before_result, []
         for callback in callbacks:
-            with self.guard():
-                callback(report)
+            with self.failing_on_error():
+                callback(result)
+        self.result.set_result(result)
 
     @contextmanager
-    def guard(self) -> Iterator[None]:
-        """Whatever goes wrong inside fails the job, and goes no further."""
+    def failing_on_error(self) -> Iterator[None]:
+        """Turns any exception inside into a failure of the job, and logs it."""
         try:
             yield
         except StoreError as error:
@@ -77,20 +84,21 @@ class JobProgress:
             self.ok = False
             log.fault("A kvpool transfer failed unexpectedly.", exc_info=True)
 
-    def attempt(self, task: Task) -> None:
+    def run_if_active(self, task: Task) -> None:
         """Runs `task` unless the job has failed or is out of time."""
-        with self.guard():
+        with self.failing_on_error():
             if self.ok and self.seconds > self._timeout:
                 raise StoreError(f"it was not done after {self._timeout:g} s (job_timeout)")
             if self.ok:
                 task()
 
-    def step(self, task: Task) -> None:
-        self.attempt(task)
-        self.end_step()
+    def run_and_end(self, task: Task) -> None:
+        """Runs a task that has been opened, if the job is still active, and ends it either way."""
+        self.run_if_active(task)
+        self.end_task()
 
-    def spread(self, lane: PriorityThreadPool, tasks: Sequence[Task], order: int) -> None:
-        """Runs each task as a step of its own, on the lane's threads."""
-        self.open_steps(len(tasks))
+    def submit_all(self, threads: PriorityThreadPool, tasks: Sequence[Task], order: int) -> None:
+        """Opens these tasks, and runs them on the pool's threads."""
+        self.open_tasks(len(tasks))
         for task in tasks:
-            lane.submit(partial(self.step, task), order)
+            threads.submit(partial(self.run_and_end, task), order)

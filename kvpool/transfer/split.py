@@ -1,4 +1,9 @@
-"""One rank's share of the objects, and how it cuts a job into batches of them."""
+"""Splits a job's chunk keys across tensor-parallel ranks, and cuts a rank's part into batches.
+
+Every rank gets the same job. Ranks with different KV heads each move their own objects of every chunk, which
+`SectionShare.suffixes` names. Ranks with the same bytes, as under MLA, are replicas: they divide a save's
+chunks between them, and each loads all of them.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -6,33 +11,37 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from kvpool.device import Copy, Device
-from kvpool.errors import StoreError
+from kvpool.device import Copy
 from kvpool.keys import ChunkKey, Key, ShardSuffix
 from kvpool.layout import Section
-from kvpool.store import Lease, Store
-from kvpool.transfer.finite import FiniteCheck, PageScanner
+from kvpool.store import Lease
+from kvpool.transfer.finite import FiniteCheck
 from kvpool.transfer.jobs import ChunkBlocks
-from kvpool.utils.stats import StatsRecorder
+
+KeysByGroup = Mapping[int, Sequence[ChunkKey]]
 
 
 @dataclass(frozen=True, eq=False)
 class SectionShare:
-    """What a rank holds of one section."""
+    """What one rank has of one section of the KV cache."""
 
     section: Section
     group: int
-    parts: Sequence[ShardSuffix]
-    """The key ending of each shard that it holds."""
+    suffixes: Sequence[ShardSuffix]
+    """The key ending of each shard that the rank has."""
     replica: int = 0
     replicas: int = 1
-    """How many ranks hold these same bytes."""
+    """How many ranks have these same bytes. This rank is number `replica` among them."""
     check: FiniteCheck | None = None
     """None if its values are not scanned for NaN and infinity."""
 
     @property
     def chunk_bytes(self) -> int:
-        return self.section.object_bytes * len(self.parts)
+        return self.section.object_bytes * len(self.suffixes)
+
+    def keys(self, chunk_keys: Sequence[ChunkKey]) -> list[Key]:
+        """Returns the keys of this rank's objects of these chunks."""
+        return [chunk_key + suffix for chunk_key in chunk_keys for suffix in self.suffixes]
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,14 +54,14 @@ class KeyBatch:
     rows: range
 
     def keys(self) -> list[Key]:
-        return [self.chunk_keys[row] + part for row in self.rows for part in self.share.parts]
+        return self.share.keys([self.chunk_keys[row] for row in self.rows])
 
     def blocks(self, chunks: Mapping[int, ChunkBlocks]) -> NDArray[np.int64]:
-        return np.ascontiguousarray(
-            chunks[self.share.group].blocks[self.rows.start : self.rows.stop : self.rows.step]
-        )
+        rows = slice(self.rows.start, self.rows.stop, self.rows.step)
+        return np.ascontiguousarray(chunks[self.share.group].blocks[rows])
 
     def copy(self, chunks: Mapping[int, ChunkBlocks], lease: Lease, layers: range | None = None) -> Copy:
+        """Returns the copy between the batch's blocks and its leased objects, by default of all layers."""
         section = self.share.section
         offsets = lease.offsets.reshape(len(self.rows), section.shards)
         layers = range(len(section.layers)) if layers is None else layers
@@ -67,60 +76,40 @@ class KeyBatch:
         return [self.chunk_keys[self.rows[chunk]] for chunk in chunks]
 
 
-@dataclass(frozen=True, eq=False)
-class Rank:
-    store: Store
-    device: Device
-    shares: Sequence[SectionShare]
-    stats: StatsRecorder
-    scanner: PageScanner | None = None
-    """For a direct store, whose objects never pass through host memory."""
+def split_for_save(
+    shares: Sequence[SectionShare], chunk_keys: KeysByGroup, turn: int, batch_bytes: int
+) -> list[KeyBatch]:
+    """Returns the batches that this rank saves. Replicas take turns, chunk by chunk.
 
-    def not_finite(self, batch: KeyBatch, source: Lease | NDArray[np.int64]) -> list[int]:
-        """Returns the batch's chunks with a NaN or an infinity, in a lease or else in these blocks."""
-        if (check := batch.share.check) is None:
-            return []
-        if isinstance(source, Lease):
-            return check.bad_chunks(source.arena, source.offsets)
-        assert self.scanner is not None
-        return self.scanner.bad_chunks(check, source)
-
-    def reject_non_finite(self, batch: KeyBatch, source: Lease | NDArray[np.int64]) -> None:
-        """Raises if what was fetched holds a NaN or an infinity, and removes those chunks from the store."""
-        if bad := self.not_finite(batch, source):
-            keys = [chunk_key + part for chunk_key in batch.chunk_keys_at(bad) for part in batch.share.parts]
-            self.stats.count("checksum_rejections", len(keys))
-            self.store.remove(keys)
-            raise StoreError("the pool had KV with NaN or infinity, which has now been removed")
-
-    def to_save(self, chunk_keys: Mapping[int, Sequence[ChunkKey]], turn: int, limit: int) -> list[KeyBatch]:
-        """Ranks that hold the same bytes take turns, chunk by chunk. `turn` moves on with each job."""
-        batches = []
-        for share in self.shares:
-            own = chunk_keys.get(share.group, ())
-            batches += _cut(
-                share, own, range((share.replica + turn) % share.replicas, len(own), share.replicas), limit
-            )
-        return batches
-
-    def to_load(self, chunk_keys: Mapping[int, Sequence[ChunkKey]]) -> list[KeyBatch]:
-        """Ranks that read the same objects start at different ones, so that they spread over the store."""
-        batches = []
-        for share in self.shares:
-            own = chunk_keys.get(share.group, ())
-            cut = _cut(share, own, range(len(own)), self.store.batch_bytes)
-            start = len(cut) * share.replica // share.replicas
-            batches += cut[start:] + cut[:start]
-        return batches
-
-    def load_bytes(self, chunk_keys: Mapping[int, Sequence[ChunkKey]]) -> int:
-        return sum(share.chunk_bytes * len(chunk_keys.get(share.group, ())) for share in self.shares)
+    `turn` moves on with each job, so that jobs of one chunk do not all fall to one rank.
+    """
+    batches = []
+    for share in shares:
+        keys = chunk_keys.get(share.group, ())
+        first = (share.replica + turn) % share.replicas
+        batches += _cut(share, keys, range(first, len(keys), share.replicas), batch_bytes)
+    return batches
 
 
-def chunk_keys_of(chunks: Mapping[int, ChunkBlocks]) -> dict[int, Sequence[ChunkKey]]:
-    return {group: each.chunk_keys for group, each in chunks.items()}
+def rotate_for_load(
+    shares: Sequence[SectionShare], chunk_keys: KeysByGroup, batch_bytes: int
+) -> list[KeyBatch]:
+    """Returns the batches that this rank loads. Replicas start at different ones, to spread the load."""
+    batches = []
+    for share in shares:
+        keys = chunk_keys.get(share.group, ())
+        in_order = _cut(share, keys, range(len(keys)), batch_bytes)
+        start = len(in_order) * share.replica // share.replicas
+        batches += in_order[start:] + in_order[:start]
+    return batches
 
 
-def _cut(share: SectionShare, chunk_keys: Sequence[ChunkKey], rows: range, limit: int) -> list[KeyBatch]:
-    size = max(1, limit // share.chunk_bytes)
+def bytes_to_load(shares: Sequence[SectionShare], chunk_keys: KeysByGroup) -> int:
+    return sum(share.chunk_bytes * len(chunk_keys.get(share.group, ())) for share in shares)
+
+
+def _cut(
+    share: SectionShare, chunk_keys: Sequence[ChunkKey], rows: range, batch_bytes: int
+) -> list[KeyBatch]:
+    size = max(1, batch_bytes // share.chunk_bytes)
     return [KeyBatch(share, chunk_keys, rows[start : start + size]) for start in range(0, len(rows), size)]

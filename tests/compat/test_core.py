@@ -1,6 +1,8 @@
 """What must work on every supported release of vLLM. The expected tokens come from the installed one."""
 
 import json
+from concurrent.futures import Future
+from dataclasses import replace
 
 import pytest
 import torch
@@ -43,6 +45,20 @@ def test_vllm_serve_hits_after_a_restart(release, shows):
             assert server.metric("vllm:kvpool_hit_tokens_total") == pooled
         assert not tracebacks(server.log) and "does not know these settings" not in server.log
     shows(release, "CPU", "llama")
+
+
+def test_vllm_serve_leaves_the_shared_pool_when_its_weights_are_reloaded(release):
+    update = {"method": "reload_weights", "kwargs": {"weights_path": str(checkpoint("llama", 1))}}
+    other = prompt(300, seed=1)
+    with Server("llama", "--kv-transfer-config", json.dumps(connector()), **on(release)) as server:
+        server.generate(TOKENS)
+        server.forget()
+        server.post("/collective_rpc", update)
+        for tokens in TOKENS, other:
+            check(server.generate(tokens), 0, tokens, checkpoint("llama", 1))
+        server.forget()
+    with Engine(kv_transfer_config=connector(), **on(release)) as never_updated:
+        check(never_updated.generate(other), 0, other)
 
 
 def _events():
@@ -141,13 +157,12 @@ def test_a_request_that_finds_no_room_does_not_stop_one_behind_it_that_is_loaded
     def overtake(llm):
         scheduler = llm.llm_engine.engine_core.engine_core.scheduler
         first, second = scheduler.connector.scheduler.requests.values()
-        while not first.attempt.lookup.ended:
-            pass
-        ended, first.attempt.lookup.ended = first.attempt.lookup.ended, None
-        while second.attempt:
+        lookup, slow = first.admission.lookup, Future()
+        first.admission.lookup = replace(lookup, answer_future=slow)
+        while second.phase.name not in ("LOADING", "ADMITTED"):
             llm.llm_engine.step()
-        first.attempt.lookup.ended = ended
-        return any(llm.llm_engine.step() is None or second.computing for _ in range(20_000))
+        slow.set_result(lookup.answer_future.result())
+        return any(llm.llm_engine.step() is None or second.phase.name == "RUNNING" for _ in range(20_000))
 
     small = {"num_gpu_blocks_override": 26, "max_model_len": 320} | on(release)
     cold = prompt(300, seed=2)

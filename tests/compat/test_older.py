@@ -48,10 +48,10 @@ def test_runner_v1_saves_what_a_request_generates_after_a_preemption(release):
 def computes_again(llm):
     """Returns whether kvpool knows that the one request, which was preempted, is being computed again."""
     scheduler = llm.llm_engine.engine_core.engine_core.scheduler
-    (tracked,) = scheduler.connector.scheduler.requests.values()
+    (state,) = scheduler.connector.scheduler.requests.values()
     while not scheduler.running:
         llm.llm_engine.step()
-    return tracked.request.num_preemptions == 1 and tracked.computing
+    return state.request.num_preemptions == 1 and state.phase.name == "RUNNING"
 
 
 @with_runner_v1

@@ -10,7 +10,7 @@ from vllm.v1.request import RequestStatus
 
 from kvpool.backend import Backend, GetResult
 from kvpool.connector import KVPoolConnector
-from kvpool.connector.worker.register import translate
+from kvpool.connector.worker.register import describe_caches
 from kvpool.errors import KVPoolError
 from kvpool.keys import CHUNK
 from kvpool.utils import plugins
@@ -211,7 +211,7 @@ def test_a_layer_wise_load_is_not_reported_as_a_transfer_and_reaches_layers_with
     engine = world.engine(Setup("sparse", layout="BLHNC"), simulated(chunk_tokens=16, layerwise=True))
     engine.warm(TOKENS)
     result = engine.add(TOKENS)
-    engine.run(lambda: engine.connector.scheduler.loads.holds.used)
+    engine.run(lambda: engine.connector.scheduler.loads.prefetches.used_bytes)
     world.advance()
     with world.paused("receive"):
         engine.run(lambda: result.finish)
@@ -340,6 +340,8 @@ def test_a_nan_in_the_last_layer_of_a_model_or_its_drafter_is_found(world, setup
 def test_an_fp8_cache_is_scanned_in_its_own_type_unless_it_is_packed(world, cache_dtype, dtype):
     rank = world.engine(Setup("mixed")).ranks[0]
     config = altered(rank.config, cache_config=altered(rank.config.cache_config, cache_dtype=cache_dtype))
-    shares, _ = translate(config, rank.cache_config, rank.connector.plan.geometry, rank.caches, "auto")
+    shares, _ = describe_caches(
+        config, rank.cache_config, rank.connector.pool_config.cache_groups, rank.caches, "auto"
+    )
     scanned = {str(each.dtype) for share in shares if share.check for each in share.check.ranges}
     assert scanned - {"torch.bfloat16"} == ({f"torch.float8_{dtype}"} if dtype else set())

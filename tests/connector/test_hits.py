@@ -37,7 +37,7 @@ def test_images_whose_ids_end_alike_share_only_the_chunks_before_them(world):
     def chunk_keys(image):
         feature = MultiModalFeatureSpec(None, "image", image, PlaceholderRange(offset=40, length=20))
         request = Request("r", TOKENS, SamplingParams(), None, mm_features=[feature], block_hasher=hasher)
-        return ChunkKeyBuilder(bytes(12), engine.connector.plan.geometry).chunk_keys(
+        return ChunkKeyBuilder(bytes(12), engine.connector.pool_config.cache_groups).chunk_keys(
             request.block_hashes, range(6)
         )
 

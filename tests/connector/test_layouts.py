@@ -117,7 +117,7 @@ def test_layouts_combine(world, setup):
 def test_a_hit_ends_where_one_rank_of_one_stage_lacks_a_chunk(world):
     engine = world.engine(Setup(tp=2, pp=2), simulated(chunk_tokens=16))
     third = engine.warm(TOKENS).request.block_hashes[2][:20]
-    [part] = engine.ranks[3].connector.worker._shares[0].parts
+    [part] = engine.ranks[3].connector.worker.shares[0].suffixes
     [key] = [key for key in world.pool.keys if key[CHUNK] == third and key.endswith(part)]
     world.pool.evict([key])
     assert engine.generate(TOKENS).external == 32
@@ -200,7 +200,7 @@ def test_a_layer_that_shares_anothers_cache_is_not_stored_again(world):
 @pytest.mark.parametrize(("wanted", "chunk"), [(16, 16), (32, 48), (64, 96)])
 def test_no_chunk_straddles_two_spans_of_chunked_attention(world, wanted, chunk):
     engine = world.engine(Setup("chunked", window=48, batch_tokens=48), simulated(chunk_tokens=wanted))
-    assert engine.connector.plan.geometry.chunk_tokens == chunk
+    assert engine.connector.pool_config.cache_groups.chunk_tokens == chunk
     engine.warm(TOKENS)
     assert [engine.warm(TOKENS[:length]).external for length in (97, 200)] == [96, 192]
 

@@ -29,9 +29,9 @@ def test_the_loser_of_a_lookup_loads_nothing_keeps_nothing_and_goes_on_saving(wo
     assert engine.warm(TOKENS).external == 48
     if policy == "recompute":
         read = {keys[0][NAMESPACE] for name, keys in world.pool.calls if name == "get"}
-        assert read == {winner.context.namespace.id}
+        assert read == {winner.namespace.id}
     assert engine.loads_ended == {"r1": 1}
-    assert loser.loads.holds.used == 0
+    assert loser.loads.prefetches.used_bytes == 0
     assert world.engine(Setup(), child(order[1])).generate(TOKENS).external == 96
 
 
@@ -51,7 +51,7 @@ def test_a_request_is_not_stuck_behind_the_blocks_that_vllm_reserved_for_its_fai
     engine.warm(TOKENS)
     result = engine.add(TOKENS)
     world.advance()
-    first = pools_in(engine.connector)[0].scheduler.context.namespace.id
+    first = pools_in(engine.connector)[0].scheduler.namespace.id
     world.pool.evict([key for key in world.pool.keys if key[NAMESPACE] == first])
     engine.run()
     assert result.finish == "length"

@@ -8,7 +8,7 @@ from vllm.config import KVTransferConfig, ModelConfig
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.kv_cache_interface import KVCacheGroup
 
-from kvpool.connector import handshake as greeting
+from kvpool.connector import handshake as handshake
 from kvpool.connector.cache_groups import describe_cache_groups
 from kvpool.connector.config import make_connector_config
 from kvpool.errors import ConfigError, UnsupportedError
@@ -98,7 +98,7 @@ def test_a_direct_transfer_is_refused_where_bytes_must_be_held(settings, remedy)
 
 @pytest.mark.parametrize(("switch", "policy", "warnings"), [(True, "recompute", 0), (False, "fail", 1)])
 def test_only_an_engine_that_keeps_the_fail_policy_is_warned_of_its_cost(world, switch, policy, warnings):
-    with mock.patch.object(greeting.log, "warning") as warning:
+    with mock.patch.object(handshake.log, "warning") as warning:
         engine = world.engine(Setup(), simulated(switch_failure_policy=switch))
     logged = [call.args[0] % call.args[1:] for call in warning.call_args_list]
     assert engine.config.kv_transfer_config.kv_load_failure_policy == policy
@@ -111,4 +111,4 @@ def test_on_ascend_a_hybrid_keeps_the_fail_policy_and_holds_its_hits(family, swi
     config = altered(planned.config, kv_transfer_config=KVTransferConfig(**pool()))
     with mock.patch("kvpool.connector.config.current_platform", mock.Mock(device_type="npu")):
         decided = make_connector_config(config, planned.scheduler_cache, None)
-    assert (decided.switches_policy, decided.must_hold) == (switches, not switches)
+    assert (decided.switches_policy, decided.requires_prefetch) == (switches, not switches)

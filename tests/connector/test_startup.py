@@ -92,12 +92,16 @@ def test_a_vllm_that_lacks_an_imported_name_is_refused_by_that_name(monkeypatch)
 
 def test_each_look_at_the_stack_that_finds_nothing_takes_the_safe_side_and_says_so(warnings, monkeypatch):
     with Engine(Setup(), pool(local={"memory": "64MiB"})) as engine:
-        assert (engine.connector.plan.wrapped, warnings) == (False, [])
+        assert (engine.connector.pool_config.wrapped, warnings) == (False, [])
         config = altered(engine.config, kv_transfer_config=KVTransferConfig(**pool()))
         unseen = kvpool.connector.KVPoolConnector(
             config, KVConnectorRole.WORKER, engine.ranks[0].cache_config
         )
-    assert unseen.plan.wrapped and unseen.plan.must_hold and not unseen.plan.switches_policy
+    assert (
+        unseen.pool_config.wrapped
+        and unseen.pool_config.requires_prefetch
+        and not unseen.pool_config.switches_policy
+    )
     assert (compat.model_runner(), compat.ask_workers(print)) == (None, [])
     subjects = "whether another connector wraps it", "the engine's model", "the engine's workers"
     assert all(subject in warning for subject, warning in zip(subjects, warnings, strict=True))

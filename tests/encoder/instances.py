@@ -100,4 +100,4 @@ def _held_bytes(worker):
     from vllm.distributed.ec_transfer import get_ec_transfer
 
     ours = get_ec_transfer().worker
-    return ours and sum(held.tensor.nbytes for held in ours.held.values() if held.tensor is not None)
+    return ours and sum(held.tensor.nbytes for held in ours.prefetched.values() if held.tensor is not None)

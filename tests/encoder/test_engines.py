@@ -215,7 +215,7 @@ def test_a_kv_hit_outlasts_the_wait_for_an_encoding(producer):
 
 
 def _kv_is_offered(scheduler):
-    return any(tracked.attempt.offer for tracked in scheduler.connector.scheduler.requests.values())
+    return any(state.admission.offer for state in scheduler.connector.scheduler.requests.values())
 
 
 def test_other_weights_share_nothing_whether_loaded_or_changed_in_place():

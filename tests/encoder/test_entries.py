@@ -8,7 +8,7 @@ import torch
 
 from kvpool.config import Settings
 from kvpool.connector.encoder import storage
-from kvpool.connector.encoder.storage import PIECE_BYTES, EncodingManifest, entry_chunk_key, manifest_key
+from kvpool.connector.encoder.storage import PIECE_BYTES, EncodingManifest, encoding_chunk_key, manifest_key
 from kvpool.errors import StoreError
 from kvpool.store import StoreContext, open_store
 from tests.support.node_server import node_server
@@ -30,7 +30,7 @@ def store(request, tmp_path_factory):
 
 @pytest.fixture
 def chunk_key(request):
-    return entry_chunk_key(NAMESPACE, request.node.name, "image", 0)
+    return encoding_chunk_key(NAMESPACE, request.node.name, "image", 0)
 
 
 def noise(shape, dtype=torch.float32, seed=0):
@@ -84,7 +84,7 @@ def test_each_part_of_an_items_identity_changes_its_key():
     base = {"namespace": NAMESPACE, "identifier": "1111beef", "modality": "image", "rows": 16, "salt": b""}
     changes = [{}, {"namespace": b"m" * 12}, {"modality": "video"}, {"rows": 17}, {"salt": b"adapter"}]
     changes += [{"identifier": text} for text in ("2222beef", "", "\ud800", "x" * 5000, "x" * 5001)]
-    chunk_keys = {entry_chunk_key(**base | change) for change in changes}
+    chunk_keys = {encoding_chunk_key(**base | change) for change in changes}
     assert (len(chunk_keys), {len(chunk_key) for chunk_key in chunk_keys}) == (len(changes), {40})
 
 

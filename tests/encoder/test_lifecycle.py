@@ -49,7 +49,7 @@ class Machine(RuleBasedStateMachine):
 
     def snapshot(self):
         transfers = {chunk_key: transfer.state for chunk_key, transfer in self.life.transfers.items()}
-        return self.states(), transfers, self.life.used
+        return self.states(), transfers, self.life.used_bytes
 
     # Requests.
 
@@ -68,7 +68,7 @@ class Machine(RuleBasedStateMachine):
         self.life.advance(claim, self.now, urgent=urgent)
         if evicted := [transfer for transfer in before if transfer.state in ENDS]:
             assert evicted == before[: len(evicted)]
-            assert self.life.used + evicted[-1].size > BUDGET, "It evicted more than it had to"
+            assert self.life.used_bytes + evicted[-1].size > BUDGET, "It evicted more than it had to"
 
     @precondition(lambda self: self.claims)
     @rule(pick=picks)
@@ -88,7 +88,7 @@ class Machine(RuleBasedStateMachine):
             self.answer(self.lookups.index(transfer), "found")
         self.advance(0)
         self.step(0)
-        for report in [report for report in self.unreported if report[0] == transfer.hold]:
+        for report in [report for report in self.unreported if report[0] == transfer.prefetch_job]:
             self.report(self.unreported.index(report), ok=report[1] != failing)
         self.ready_means_that_every_rank_holds_it()
         self.resident_items_are_listed()
@@ -115,7 +115,7 @@ class Machine(RuleBasedStateMachine):
             self.unreported += [(hold.id, rank) for rank in range(RANKS)]
         for job in releases:
             del self.holds[job]  # So a hold is released once at most.
-        assert sum(SIZES[chunk_key] for chunk_key in self.holds.values()) == self.life.used
+        assert sum(SIZES[chunk_key] for chunk_key in self.holds.values()) == self.life.used_bytes
         assert all(ended > self.now - RECORD_SECONDS for _, ended in self.life.records.values())
 
     @precondition(lambda self: self.lookups)
@@ -153,8 +153,8 @@ class Machine(RuleBasedStateMachine):
     def ready_means_that_every_rank_holds_it(self):
         for transfer in self.life.transfers.values():
             if transfer.state in (TransferState.READY, TransferState.RESIDENT):
-                assert self.holds[transfer.hold] == transfer.chunk_key
-                assert all(self.reports.get((transfer.hold, rank)) for rank in range(RANKS))
+                assert self.holds[transfer.prefetch_job] == transfer.chunk_key
+                assert all(self.reports.get((transfer.prefetch_job, rank)) for rank in range(RANKS))
 
     @invariant()
     def claims_and_transfers_agree(self):
@@ -174,8 +174,8 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def the_budget_is_kept(self):
-        counted = [t.size for t in self.life.transfers.values() if t.hold is not None]
-        assert sum(counted) == self.life.used <= BUDGET
+        counted = [t.size for t in self.life.transfers.values() if t.prefetch_job is not None]
+        assert sum(counted) == self.life.used_bytes <= BUDGET
 
     @invariant()
     def resident_items_are_listed(self):
@@ -194,7 +194,7 @@ class Machine(RuleBasedStateMachine):
         assert {transfer.state for transfer in self.life.transfers.values()} <= {TransferState.RESIDENT}
         self.life.clear()
         self.step(RECORD_SECONDS)
-        assert (self.holds, self.life.used, self.life.transfers, self.life.records) == ({}, 0, {}, {})
+        assert (self.holds, self.life.used_bytes, self.life.transfers, self.life.records) == ({}, 0, {}, {})
 
 
 TestLifecycle = Machine.TestCase

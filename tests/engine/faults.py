@@ -9,14 +9,14 @@ def _pool(scheduler):
 
 
 def _lookup(scheduler):
-    (tracked,) = _pool(scheduler).requests.values()
-    return tracked.attempt.lookup
+    (state,) = _pool(scheduler).requests.values()
+    return state.admission.lookup
 
 
 def _stop_the_clock(scheduler):
-    from kvpool.connector.scheduler import load as loads
+    from kvpool.connector.scheduler import load
 
-    loads.STALE_SECONDS = float("inf")  # Or on a busy machine a second lookup could see the fault.
+    load.STALE_SECONDS = float("inf")  # Or on a busy machine a second lookup could see the fault.
 
 
 def generate_with(fault, engine, prompt):
@@ -24,7 +24,9 @@ def generate_with(fault, engine, prompt):
     failures = engine.metric("vllm:kvpool_failures", kind="load")
     engine.in_scheduler(_stop_the_clock)
     engine.enqueue([prompt])
-    wait_until(lambda: engine.in_scheduler(lambda scheduler: _lookup(scheduler).ended), "the lookup")
+    wait_until(
+        lambda: engine.in_scheduler(lambda scheduler: _lookup(scheduler).answer is not None), "the lookup"
+    )
     fault(engine)
     (output,) = engine.finish()
     assert engine.metric("vllm:kvpool_failures", kind="load") == failures + 1
@@ -36,8 +38,8 @@ def evict_one_object(engine):
 
     def evict(scheduler):
         pool = _pool(scheduler)
-        *_, need = pool.context.needs.values()
-        key = _lookup(scheduler).chunk_keys[-1] + need.parts[-1]
+        *_, need = pool.loads.layout.requirements.values()
+        key = _lookup(scheduler).answer.chunk_keys[-1] + need.suffixes[-1]
         assert any(pool.store.exists([key]))
         pool.store.remove([key])
 

@@ -26,9 +26,7 @@ def enqueue_together(engine, batch, **options):
     """Waits for every lookup, so that the next step admits the whole batch, in its order."""
 
     def looked_up(scheduler):
-        return all(
-            tracked.attempt.lookup.ended for tracked in scheduler.connector.scheduler.requests.values()
-        )
+        return all(state.admission.lookup.answer for state in scheduler.connector.scheduler.requests.values())
 
     engine.enqueue(batch, **options)
     wait_until(lambda: engine.in_scheduler(looked_up), "the lookups")

@@ -17,6 +17,7 @@ from kvpool.namespace.registry import (
     read_records,
     write_record,
 )
+from kvpool.utils.threads import completed
 from tests.ops.commands import config_file, kvpool
 from tests.support.node_server import node_server
 from tests.support.servers import Master, StorageNode, Valkey
@@ -112,12 +113,12 @@ def test_a_slot_that_holds_something_else_is_no_record(data):
 def test_a_busy_engine_puts_its_record_back_and_names_its_twin_once(disk, opened, caplog):
     store, ours = opened(**disk), namespace(dtype="bfloat16")
     write_record(store, NamespaceRecord.of(namespace()))
-    recorder = NamespacePublisher(store, lambda task: task())
-    recorder.tend(ours, 0)
+    recorder = NamespacePublisher(store, lambda task: completed(task()))
+    recorder.refresh(ours, 0)
     records.remove_record(store, ours.id.hex())
-    recorder.tend(ours, 1)
+    recorder.refresh(ours, 1)
     assert len(read_records(store)) == 1
-    recorder.tend(ours, records.CHECK_SECONDS)
+    recorder.refresh(ours, records.CHECK_SECONDS)
     assert len(read_records(store)) == 2
     assert caplog.text.count("dtype is bfloat16 here and float16 there") == 1
 
@@ -164,7 +165,7 @@ def test_only_namespaces_of_one_kind_are_compared(disk, opened, tmp_path, caplog
     model = {"tag": "", "weights": "w", "dtype": "float16"}
     encoder = Namespace(model | {"content": "encodings"}, "m")
     for each in (namespace(), encoder, Namespace(model | {"byte_format": "Python API, canonical"}, "m")):
-        NamespacePublisher(store, lambda task: task()).tend(each, 0)
+        NamespacePublisher(store, lambda task: completed(task())).refresh(each, 0)
     assert "cannot share" not in caplog.text
     out = kvpool("explain", "-c", file).out
     assert "cannot share" not in out and "uses another pool" in out

@@ -13,7 +13,7 @@ from kvpool.layout import SKIP
 
 def pools_in(connector):
     """The kvpool connectors, where a `MultiConnector` may wrap them."""
-    return [each for each in getattr(connector, "_connectors", [connector]) if hasattr(each, "plan")]
+    return [each for each in getattr(connector, "_connectors", [connector]) if hasattr(each, "pool_config")]
 
 
 class Audit:
@@ -53,7 +53,7 @@ class Audit:
     def copying(self, stream, copy, writes):
         engine = self._engine_of[stream]
         # vLLM hashes the blocks of a synchronous load as it allocates them.
-        parked = not any(each.plan.loads_layerwise for each in pools_in(engine.connector))
+        parked = not any(each.pool_config.loads_layerwise for each in pools_in(engine.connector))
         self.seen["layer-wise loads" if writes else "layer-wise saves"] += len(copy.layers) < len(
             copy.section.layers
         )
@@ -69,7 +69,10 @@ class Audit:
 
     def stepped(self, engine):
         for connector in pools_in(engine.connector):
-            used, budget = connector.scheduler.loads.holds.used, connector.plan.settings.hold_memory
+            used, budget = (
+                connector.scheduler.loads.prefetches.used_bytes,
+                connector.pool_config.settings.hold_memory,
+            )
             self.expect(0 <= used <= budget, f"Holds take {used} bytes of a budget of {budget}.")
         failures = max(engine.loads_failed.values(), default=0)
         self.expect(failures <= len(pools_in(engine.connector)), "A hit that had failed was offered again.")
@@ -91,8 +94,10 @@ class Audit:
         assert not used, f"Blocks {used} were never freed."
         assert engine.blocks.get_num_free_blocks() == engine.setup.blocks - 1
         for side in (connector.scheduler for connector in pools_in(engine.connector)):
-            assert not (side.requests or len(side.context.ledger)), "A request or a job is left."
-            assert side.saves.held == side.loads.holds.used == 0, "Blocks or bytes still count as held."
+            assert not (side.requests or len(side.jobs)), "A request or a job is left."
+            assert side.saves.queue.held_blocks == side.loads.prefetches.used_bytes == 0, (
+                "Blocks or bytes still count as held."
+            )
         for worker in (each.worker for rank in engine.ranks for each in pools_in(rank.connector)):
             assert worker.transfers.idle, "A rank has a job or a hold left."
             assert worker.store.staging.free_bytes == worker.store.staging.size, "A lease was never returned."
@@ -101,7 +106,7 @@ class Audit:
         """An object has the words of its key's tokens. Their order shows when a load is attended to."""
         if not rank.pages:
             return
-        geometry = connector.plan.geometry
+        geometry = connector.pool_config.cache_groups
         prefix = self._prefix(engine, key[CHUNK])
         if prefix is None:
             return self.expect(
@@ -109,9 +114,9 @@ class Audit:
             )
         text, end = prefix
         [(share, shard)] = [
-            (s, s.parts.index(key[40:])) for s in connector.worker._shares if key[40:] in s.parts
+            (s, s.suffixes.index(key[40:])) for s in connector.worker.shares if key[40:] in s.suffixes
         ]
-        group = geometry.groups[share.group]
+        group = geometry.by_id[share.group]
         # A namespace stands for one set of weights, for good.
         weights = self._weights.setdefault(key[NAMESPACE], rank.weights)
         start, lookahead = end - group.blocks_per_object * group.block_tokens, geometry.lookahead_tokens
@@ -119,7 +124,9 @@ class Audit:
             rank.pages[layer.name].expected(text, start, end, weights, lookahead)
             for layer in share.section.layers
         ]
-        due = np.concatenate([(each[:, shard] if len(share.parts) > 1 else each).ravel() for each in words])
+        due = np.concatenate(
+            [(each[:, shard] if len(share.suffixes) > 1 else each).ravel() for each in words]
+        )
         self.seen["objects checked"] += 1
         self.expect(
             np.sort(payload.view(np.uint32)).tobytes() == np.sort(due).tobytes(),

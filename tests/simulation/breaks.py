@@ -4,14 +4,16 @@ from types import SimpleNamespace
 from unittest import mock
 
 from kvpool.connector.job_tracker import JobTracker
-from kvpool.connector.scheduler import load as loads
+from kvpool.connector.scheduler.load import LoadPlanner
 from kvpool.connector.scheduler.prefetch import PrefetchManager
 from kvpool.connector.scheduler.save import SavePlanner
+from kvpool.connector.scheduler.save_queue import SaveQueue
 from kvpool.connector.scheduler.scheduler import ConnectorScheduler
+from kvpool.connector.scheduler.state import RequestPhase
 from kvpool.connector.worker.sharding import LayerSlice, RankSharding
 from kvpool.connector.worker.worker import ConnectorWorker
 from kvpool.remote import store
-from kvpool.transfer import worker as transfers
+from kvpool.transfer import receive
 from kvpool.transfer.send import SaveOperation
 
 BREAKS = {}
@@ -32,10 +34,10 @@ def breaks(owner, name):
     return register
 
 
-@breaks(SavePlanner, "__init__")
-def a_save_holds_no_blocks(original, saves, *args):
-    original(saves, *args)
-    saves._pool = SimpleNamespace(blocks=saves._pool.blocks, touch=len, free_blocks=list)
+@breaks(SaveQueue, "__init__")
+def a_save_holds_no_blocks(original, queue, *args):
+    original(queue, *args)
+    queue._block_pool = SimpleNamespace(touch=len, free_blocks=list)
 
 
 @breaks(SaveOperation, "_start_after")
@@ -44,11 +46,11 @@ def a_save_skips_its_fence(original, saving, fence):
 
 
 @breaks(SavePlanner, "advance")
-def a_save_takes_tokens_not_yet_computed(original, saves, tracked, computed, **options):
-    original(saves, tracked, computed + 16, **options)
+def a_save_takes_tokens_not_yet_computed(original, saves, state, computed, **options):
+    original(saves, state, computed + 16, **options)
 
 
-@breaks(transfers, "acquire_all")
+@breaks(receive, "acquire_all")
 def a_failed_get_is_ignored(original, store, keys):
     return store.acquire(keys)
 
@@ -58,7 +60,7 @@ def checksums_are_not_checked(original, key, stored):
     return True
 
 
-@breaks(ConnectorWorker, "take_results")
+@breaks(ConnectorWorker, "get_transfer_results")
 def a_rank_reports_a_load_twice(original, worker):
     results, again = original(worker), getattr(worker, "again", set())
     worker.again = set(results.finished_recving)
@@ -67,27 +69,27 @@ def a_rank_reports_a_load_twice(original, worker):
 
 
 @breaks(JobTracker, "__init__")
-def a_job_ends_with_its_first_rank(original, ledger, ranks):
-    original(ledger, 1)
+def a_job_ends_with_its_first_rank(original, tracker, ranks):
+    original(tracker, 1)
 
 
-@breaks(ConnectorWorker, "_wait_for")
+@breaks(ConnectorWorker, "_wait_for_layer")
 def a_layer_does_not_wait_for_its_load(original, worker, layer):
     pass
 
 
-@breaks(loads.LoadPlanner, "_failed")
-def a_failed_hit_is_offered_again(original, self, tracked):
+@breaks(LoadPlanner, "_on_failure")
+def a_failed_hit_is_offered_again(original, self, state):
     pass
 
 
 @breaks(PrefetchManager, "release")
-def an_unused_hold_is_kept(original, holds, attempt):
-    if attempt.hold:
-        holds.used, attempt.hold = holds.used - attempt.hold.size, None
+def an_unused_prefetch_is_kept(original, manager, admission):
+    if admission.prefetch:
+        manager.used_bytes, admission.prefetch = manager.used_bytes - admission.prefetch.size, None
 
 
-@breaks(ConnectorScheduler, "reset")
+@breaks(ConnectorScheduler, "reset_cache")
 def a_reset_keeps_the_namespace(original, scheduler):
     pass
 
@@ -98,6 +100,12 @@ def ranks_with_other_heads_count_as_replicas(original, sharding, spec):
     return LayerSlice(0, 1, own.index * own.replicas + own.replica, own.count * own.replicas)
 
 
-@breaks(loads.LoadPlanner, "_limit")
-def a_hit_stops_one_chunk_short(original, self, tracked):
-    return max(original(self, tracked) - 1, 0)
+@breaks(LoadPlanner, "_last_boundary")
+def a_hit_stops_one_chunk_short(original, self, state):
+    return max(original(self, state) - 1, 0)
+
+
+@breaks(ConnectorScheduler, "_wait_again")
+def a_request_skips_a_phase(original, scheduler, state):
+    state.move_to(RequestPhase.LOOKING_UP)
+    return original(scheduler, state)

@@ -121,14 +121,17 @@ class Scenario:
             world.advance(60)
             reader.forget()
             theirs, hit = pools_in(reader.connector)[0], reader.generate(tokens).external
-            geometry = theirs.plan.geometry
+            geometry = theirs.pool_config.cache_groups
             due = max(len(tokens) - max(1, geometry.lookahead_tokens), 0)
             due -= due % geometry.chunk_tokens
             if (
-                ours.scheduler.context.namespace == theirs.scheduler.context.namespace
-                and ours.plan.saves_prompts
-                and ours.plan.settings.max_held_fraction == 1
-                and (theirs.plan.settings.hold_memory > 2**20 or not theirs.plan.must_hold)
+                ours.scheduler.namespace == theirs.scheduler.namespace
+                and ours.pool_config.saves_prompts
+                and ours.pool_config.settings.max_held_fraction == 1
+                and (
+                    theirs.pool_config.settings.hold_memory > 2**20
+                    or not theirs.pool_config.requires_prefetch
+                )
             ):
                 assert hit == due, f"{hit} tokens were loaded where {due} were due."
                 self._counts["hits that were due" if reader is writer else "hits on another's work"] += (

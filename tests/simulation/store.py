@@ -98,8 +98,8 @@ class SimulatedBackend(Backend):
             self._pool.calls.append((name, list(keys)))
 
 
-class SimulatedLink:
-    """In place of `kvpool.remote.supervisor.BackendSupervisor`: the seed, not a clock, decides which calls miss the deadline."""
+class SimulatedSupervisor:
+    """In place of `BackendSupervisor`: the seed, not a clock, decides which calls miss the deadline."""
 
     problem = "it is restarting"
 

@@ -1,7 +1,9 @@
+import time
 from collections import Counter
 
 import pytest
 
+from tests.simulation import world
 from tests.simulation.breaks import BREAKS
 from tests.simulation.scenario import FAMILIES, QUICK, first_violation, simulate
 from tests.simulation.store import FAULTS
@@ -25,6 +27,19 @@ def test_a_seed_replays_exactly():
     first = [simulate(seed) for seed in range(10)]
     assert [simulate(seed) for seed in reversed(range(10))] == first[::-1]
     assert len({trace for _, trace in first}) == 10
+
+
+def test_a_module_that_binds_the_real_clock_by_name_is_noticed(monkeypatch):
+    monkeypatch.setattr("kvpool.transfer.progress.monotonic", time.monotonic, raising=False)
+    with pytest.raises(AssertionError, match=r"kvpool\.transfer\.progress keeps the real clock"):
+        simulate(0)
+
+
+def test_a_module_that_the_world_has_not_patched_is_noticed(monkeypatch):
+    others = [module for module in world._our_modules() if module.__name__ != "kvpool.transfer.progress"]
+    monkeypatch.setattr(world, "_our_modules", lambda: others)
+    with pytest.raises(AssertionError, match=r"kvpool\.transfer\.progress has read the real clock"):
+        simulate(0)
 
 
 @pytest.mark.parametrize("name", BREAKS)

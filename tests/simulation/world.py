@@ -1,9 +1,10 @@
 """All that could differ between two runs, decided by one seed: time, threads, the device and the store.
 
-A lane's tasks wait in one list, and run to their end on the caller's thread: between steps, and between the
-layers of one. A device runs its queue as late as its fences allow, or whenever the seed says.
+A thread pool's tasks wait in one list, and run to their end on the caller's thread: between steps, and
+between the layers of one. A device runs its queue as late as its fences allow, or whenever the seed says.
 """
 
+import functools
 import logging
 import random
 import sys
@@ -16,13 +17,16 @@ from unittest import mock
 
 import kvpool.connector.connector  # Each module that reads the clock must be loaded before it can be patched.
 import kvpool.remote
+from kvpool.connector.scheduler.state import UNEXPECTED_MOVE
 from kvpool.utils import plugins
 from kvpool.utils.log import RateLimitedLogger
+from kvpool.utils.threads import PriorityThreadPool
 from kvpool_backends.cpu import CpuDevice
 from tests.rig import Engine, pool
 from tests.simulation.audit import Audit
-from tests.simulation.store import Pool, SimulatedBackend, SimulatedLink
+from tests.simulation.store import Pool, SimulatedBackend, SimulatedSupervisor
 
+CLOCKS = ("monotonic", "perf_counter", "time")
 TICK = 0.002
 """The seconds that a step takes."""
 
@@ -34,7 +38,7 @@ def simulated(role="kv_both", **settings):
 
 @dataclass(eq=False)
 class Task:
-    lane: str
+    threads: str
     rank: int | None
     work: object
     due: float
@@ -61,15 +65,15 @@ class World(ExitStack):
 
     def __enter__(self):
         super().__enter__()
-        clock = SimpleNamespace(monotonic=lambda: self.now, time=lambda: self.now, time_ns=time.time_ns)
+        clock = SimpleNamespace(**dict.fromkeys(CLOCKS, lambda: self.now), time_ns=time.time_ns)
         for module in _clock_readers():
             self._patch(module, "time", clock)
-        self._patch(kvpool.connector.scheduler.scheduler, "Lane", self._lane)
-        self._patch(kvpool.transfer.worker, "Lane", self._lane)
-        self._patch(
-            kvpool.connector.worker.worker, "open_device", lambda s, *_: Device(s, self, self._streams[-1])
-        )
-        self._patch(kvpool.remote.store, "Link", SimulatedLink)
+        for name in CLOCKS:
+            self._patch(time, name, self._tripwire(getattr(time, name)))
+        for module in _users_of(PriorityThreadPool):
+            self._patch(module, "PriorityThreadPool", lambda name, *_, **__: SimulatedThreadPool(self, name))
+        self._patch(kvpool.transfer.worker, "open_device", lambda s, *_: Device(s, self, self._streams[-1]))
+        self._patch(kvpool.remote.store, "BackendSupervisor", SimulatedSupervisor)
         self._patch(kvpool.remote.staging.StagingAllocator, "prefault", lambda staging: None)
         self._patch(SimulatedBackend, "world", self)
         self._patch(RateLimitedLogger, "fault", self._fault)
@@ -87,15 +91,15 @@ class World(ExitStack):
         return self._streams[-1]
 
     @contextmanager
-    def paused(self, lane, rank=None):
-        """No task of the `lookup`, `send` or `receive` lanes starts, on that rank or on any."""
-        self._paused.append((lane, rank))
+    def paused(self, threads, rank=None):
+        """No task of the `lookup`, `send` or `receive` pools starts, on that rank or on any."""
+        self._paused.append((threads, rank))
         yield
-        self._paused.remove((lane, rank))
+        self._paused.remove((threads, rank))
 
-    def submit(self, lane, rank, work, delay=None):
+    def submit(self, threads, rank, work, delay=None):
         delay = self.random.choice(self.delays) * self.random.random() if delay is None else delay
-        self.tasks.append(Task(lane, rank, work, self.now + delay))
+        self.tasks.append(Task(threads, rank, work, self.now + delay))
 
     def run_task(self):
         """Runs any one task that is due. False if there is none."""
@@ -104,8 +108,8 @@ class World(ExitStack):
             task
             for task in self.tasks
             if task.due <= self.now
-            and (task.lane, None) not in paused
-            and (task.lane, task.rank) not in paused
+            and (task.threads, None) not in paused
+            and (task.threads, task.rank) not in paused
         ]
         if due:
             self.tasks.remove(task := self.random.choice(due))
@@ -130,16 +134,19 @@ class World(ExitStack):
         self.callback(setattr, owner, name, getattr(owner, name))
         setattr(owner, name, value)
 
-    def _lane(self, name, *_, **__):
-        rank = None if name == "lookup" else self._streams[-1].rank
-        return SimpleNamespace(
-            submit=lambda task, order=0: self.submit(name, rank, task),
-            wait_idle=lambda timeout: True,
-            close=lambda: None,
-        )
+    def _tripwire(self, real_clock):
+        """Returns the real clock, except that kvpool's own reading of it is a violation."""
+
+        def read():
+            reader = sys._getframe(1).f_globals.get("__name__", "")
+            self.audit.expect(not reader.startswith("kvpool"), f"{reader} has read the real clock.")
+            return real_clock()
+
+        return read
 
     def _fault(self, message, *args, exc_info=False):
         self.faults_logged.append(message % args)
+        self.audit.expect(message is not UNEXPECTED_MOVE, message % args)
         if exc_info and not isinstance(error := sys.exception(), Injected):
             self.audit.violations.append(error)
 
@@ -148,16 +155,39 @@ class Injected(Exception):
     """An error that a test raises on purpose, and that the connector has to survive."""
 
 
-def _clock_readers(found=[]):  # noqa: B006  (a cache: there are thousands of modules)
-    if not found:
-        ours = (
-            "kvpool.connector",
-            "kvpool.transfer",
-            "kvpool.namespace.registry",
-            "vllm.v1.worker.gpu.kv_connector",
-        )
-        found += [m for n, m in sys.modules.items() if n.startswith(ours) and vars(m).get("time") is time]
-    return found
+@functools.cache
+def _our_modules():
+    """Every loaded module of kvpool's, wherever it lies, and the one of vLLM's that polls a connector."""
+    ours = ("kvpool", "vllm.v1.worker.gpu.kv_connector")
+    return [module for name, module in sys.modules.items() if name.startswith(ours)]
+
+
+def _users_of(value):
+    return [module for module in _our_modules() if any(each is value for each in vars(module).values())]
+
+
+def _clock_readers():
+    """Returns the modules that import `time`. One that has bound a clock by name cannot be given ours."""
+    if bound := [module.__name__ for name in CLOCKS for module in _users_of(getattr(time, name))]:
+        raise AssertionError(f"{bound[0]} keeps the real clock.")
+    return _users_of(time)
+
+
+class SimulatedThreadPool(PriorityThreadPool):
+    """A pool with no threads, whose tasks the world runs."""
+
+    def __init__(self, world, name):
+        self._world, self._name = world, name
+        self._rank = None if name == "lookup" else world._streams[-1].rank
+
+    def _enqueue(self, task, order):
+        self._world.submit(self._name, self._rank, task)
+
+    def wait_idle(self, timeout):
+        return True
+
+    def close(self):
+        pass
 
 
 class LazyStream:

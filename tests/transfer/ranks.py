@@ -78,7 +78,7 @@ class Rank:
 
     def reports(self):
         assert self.transfers.wait_idle(PATIENCE)
-        return [(report.job, report.ok) for report in self.transfers.take_reports()]
+        return [(report.job, report.ok) for report in self.transfers.take_results()]
 
     def leases_out(self):
         back = [lease for method in ("commit", "release") for (lease,) in self.store.calls[method]]

@@ -72,7 +72,7 @@ def spoil(rank, chunks, row):
 
 def stored(rank, chunk_keys):
     return [
-        all(rank.store.exists([chunk_key + part for part in rank.share.parts])) for chunk_key in chunk_keys
+        all(rank.store.exists([chunk_key + part for part in rank.share.suffixes])) for chunk_key in chunk_keys
     ]
 
 
@@ -89,7 +89,7 @@ def test_a_save_leaves_out_the_bad_chunks_and_stores_the_others(rank, bad, devic
         spoil(writer, chunks, row)
     writer.transfers.save(SaveJob(0, chunks)).step_computed()
     assert writer.transfers.wait_idle(60)
-    (report,) = writer.transfers.take_reports()
+    (report,) = writer.transfers.take_results()
     assert (report.ok, report.not_finite) == (True, {chunk_keys[row] for row in bad})
     assert stored(writer, chunk_keys) == [row not in bad for row in range(8)]
     if good := [row for row in range(8) if row not in bad]:
@@ -105,7 +105,7 @@ def test_a_load_fails_on_a_bad_chunk_that_was_stored_unchecked_and_removes_it(ra
     spoil(writer, chunks := placed(chunk_keys, 0), 1)
     writer.transfers.save(SaveJob(0, chunks)).step_computed()
     assert writer.reports() == [(0, True)]
-    reader.transfers.hold(PrefetchJob(0, {0: chunk_keys})) if held else reader.transfers.load(
+    reader.transfers.prefetch(PrefetchJob(0, {0: chunk_keys})) if held else reader.transfers.load(
         LoadJob(0, chunks)
     )
     assert reader.reports() == [(0, False)]

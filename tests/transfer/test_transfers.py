@@ -130,13 +130,13 @@ def test_a_save_that_fails_reports_once_and_publishes_nothing(rank, call):
     writer.transfers.save(SaveJob(0, placed(chunk_keys, 0))).step_computed()
     assert writer.reports() == [(0, False)]
     assert not any(
-        writer.store.exists([chunk_key + part for chunk_key in chunk_keys for part in writer.share.parts])
+        writer.store.exists([chunk_key + part for chunk_key in chunk_keys for part in writer.share.suffixes])
     )
 
 
 def test_an_object_that_is_gone_fails_the_load(rank, saved):
     reader = rank()
-    reader.store.remove([saved[0][5] + reader.share.parts[1]])
+    reader.store.remove([saved[0][5] + reader.share.suffixes[1]])
     reader.transfers.load(LoadJob(1, placed(saved[0], 1)))
     assert reader.reports() == [(1, False)]
 
@@ -156,7 +156,7 @@ def test_a_failure_is_not_reported_while_another_batch_can_still_write(rank, sav
     gate.wait_for()
     assert failed.wait(PATIENCE)
     assert not reader.transfers.wait_idle(0.05)
-    assert not reader.transfers.take_reports()
+    assert not reader.transfers.take_results()
     gate.open()
     assert reader.reports() == [(1, False)]
 
@@ -192,7 +192,7 @@ def test_a_slow_forward_pass_drops_no_save(rank, clock, layerwise):
     clock.now += 100
     device_is_busy.open()
     assert sorted(writer.reports()) == [(0, True), (1, True)]
-    assert sum(writer.store.exists(writer.keys_asked("reserve"))) == 2 * 4 * len(writer.share.parts)
+    assert sum(writer.store.exists(writer.keys_asked("reserve"))) == 2 * 4 * len(writer.share.suffixes)
 
 
 def test_a_save_that_queues_behind_a_stalled_store_runs_out_of_time(rank, clock):
@@ -253,7 +253,7 @@ def test_a_layer_wise_save_copies_each_layer_as_it_comes_and_commits_after_the_l
     writer, chunk_keys = rank(), new_chunk_keys(8)
     chunks, keys = (
         placed(chunk_keys, 0),
-        [chunk_key + part for chunk_key in chunk_keys for part in writer.share.parts],
+        [chunk_key + part for chunk_key in chunk_keys for part in writer.share.suffixes],
     )
     saving, expected = writer.transfers.save(SaveJob(0, chunks)), torch.empty_like(pages(writer, chunks))
     for layer in range(LAYERS):
@@ -272,9 +272,9 @@ def test_a_layer_wise_save_copies_each_layer_as_it_comes_and_commits_after_the_l
 
 
 def held(reader, chunk_keys):
-    reader.transfers.hold(PrefetchJob(1, {0: chunk_keys}))
+    reader.transfers.prefetch(PrefetchJob(1, {0: chunk_keys}))
     assert reader.reports() == [(1, True)]
-    return LoadJob(2, placed(chunk_keys, 1), hold=1)
+    return LoadJob(2, placed(chunk_keys, 1), prefetch=1)
 
 
 @pytest.mark.parametrize("call", ["fence", "scatter"])
@@ -303,9 +303,9 @@ def test_held_bytes_load_after_their_server_has_died():
 def test_a_hold_that_is_released_while_it_is_fetched_keeps_nothing(rank, saved):
     reader, gate = rank(), Gate()
     reader.store.before["acquire"] = gate
-    reader.transfers.hold(PrefetchJob(1, {0: saved[0]}))
+    reader.transfers.prefetch(PrefetchJob(1, {0: saved[0]}))
     gate.wait_for()
-    reader.transfers.release(1)
+    reader.transfers.release_prefetch(1)
     gate.open()
     assert [job for job, _ in reader.reports()] == [1]
     assert reader.transfers.idle
@@ -318,7 +318,7 @@ def test_a_layer_wise_load_does_not_wait_for_threads_that_a_slow_store_has_taken
     reader, gate = rank(), Gate()
     load = held(reader, chunk_keys)
     reader.store.before["acquire"] = gate
-    reader.transfers.hold(PrefetchJob(3, {0: chunk_keys}))
+    reader.transfers.prefetch(PrefetchJob(3, {0: chunk_keys}))
     gate.wait_for(2)
     loading = reader.transfers.load_layerwise(load, NAMES)
     for layer, name in enumerate(NAMES):

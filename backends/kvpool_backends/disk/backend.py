@@ -17,11 +17,12 @@ from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
+from kvpool import config
 from kvpool.backend import Backend, GetResult, PathText
 from kvpool.config import SettingsSection, Size, format_size
 from kvpool.errors import ConfigError, StoreError
 from kvpool.keys import CHUNK_KEY, FORMAT_VERSION, NAMESPACE, NAMESPACE_BYTES, Key
-from kvpool.store import Role, StoreContext, StoreInfo
+from kvpool.store import Medium, Role, StoreCapabilities, StoreContext, StoreInfo
 from kvpool.utils.log import RateLimitedLogger
 from kvpool_backends.disk import files
 from kvpool_backends.disk.index import BusyError, DiskIndex
@@ -63,6 +64,10 @@ class DiskBackend(Backend):
     settings: DiskSettings
 
     batch_bytes = 32 * 2**20
+
+    @classmethod
+    def capabilities(cls, settings: config.Settings) -> StoreCapabilities:
+        return StoreCapabilities(medium=Medium.DISK)
 
     def __init__(self, client: StoreContext) -> None:
         super().__init__(client)

@@ -15,11 +15,12 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
+from kvpool import config
 from kvpool.backend import Backend, GetResult, hide_secrets, name_of, prefix_of
 from kvpool.config import format_size
 from kvpool.errors import ConfigError, StoreError
 from kvpool.keys import Key
-from kvpool.store import Role, Store, StoreContext, StoreInfo
+from kvpool.store import Role, Store, StoreCapabilities, StoreContext, StoreInfo
 from kvpool.utils.log import RateLimitedLogger
 from kvpool_backends.mooncake import options
 from kvpool_backends.mooncake.address import own_address
@@ -89,8 +90,12 @@ class MooncakeBackend(Backend):
         self._lender: ChildProcessClient | None = None
 
     @classmethod
+    def capabilities(cls, settings: config.Settings) -> StoreCapabilities:
+        return StoreCapabilities(direct=settings.section(cls.name).transfer == "direct")
+
+    @classmethod
     def open(cls, client: StoreContext) -> Store:
-        if client.settings.section(cls.name).transfer == "staged":
+        if not cls.capabilities(client.settings).direct:
             return super().open(client)
         from kvpool_backends.mooncake.direct import DirectMooncakeStore
 

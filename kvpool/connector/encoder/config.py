@@ -17,7 +17,7 @@ from kvpool.store import Role
 
 
 def encoder_ranks(config: VllmConfig) -> int:
-    """The encoder runs on the first pipeline stage, whose ranks come first. vLLM calls us on no other."""
+    """Returns how many ranks run the encoder. They are those of the first pipeline stage, and come first."""
     parallel = config.parallel_config
     return int(parallel.tensor_parallel_size * parallel.prefill_context_parallel_size)
 
@@ -39,7 +39,7 @@ def check_supported(config: VllmConfig) -> None:
 def encoder_namespace(
     config: VllmConfig, settings: Settings, workers: Sequence[KVPoolHandshakeMetadata] | None = None
 ) -> Namespace:
-    """The model's namespace, less where media is decoded: vLLM picks that by the instance's role.
+    """Returns the model's namespace, less where media is decoded: vLLM picks that by the instance's role.
 
     Given the `workers`' handshakes, it includes the weights that only they know of.
     """
@@ -61,14 +61,14 @@ def encoder_namespace(
 
 
 def worker_role(config: VllmConfig, settings: Settings) -> Role:
-    """A rank lends memory to a cluster once: through the KV connector, if that uses the same store."""
+    """Returns a rank's role. It lends memory once: through the KV connector, if that has the same store."""
     kv = config.kv_transfer_config
     backends = {each.backend for each in _kv_settings(vars(kv) if kv else {})}
     return Role.TOOL if settings.backend in backends else Role.WORKER
 
 
 def _kv_settings(connector: Mapping[str, Any]) -> Iterator[Settings]:
-    """Those of our KV connector, which may be a child of a `MultiConnector`."""
+    """Yields the settings of our KV connector, which may be a child of a `MultiConnector`."""
     extra = connector.get("kv_connector_extra_config") or {}
     if connector.get("kv_connector") == "KVPoolConnector":
         yield settings_of(extra)

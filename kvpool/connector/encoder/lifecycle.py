@@ -1,8 +1,9 @@
 """The life of each encoding that an engine takes from the pool.
 
-One `EncodingTransfer` per item serves every request that has a `EncodingClaim` on it. Each claim has its own deadlines, and a
-transfer that is not yet held ends as its last claim does. All of this belongs to the scheduler's thread. It
-reads no clock and calls no store: its owner feeds it events, and carries out what it asks for.
+One `EncodingTransfer` per item serves every request that has an `EncodingClaim` on it. Each claim has its own
+deadlines, and a transfer that is not yet prefetched ends as its last claim does. All of this belongs to the
+scheduler's thread. It reads no clock and calls no store: its owner feeds it events, and carries out what it
+asks for.
 """
 
 from collections import OrderedDict
@@ -26,17 +27,19 @@ MIN_POLL_SECONDS, MAX_POLL_SECONDS = 0.005, 0.1
 
 
 class TransferState(Enum):
+    """Where an encoding stands on its way from the pool to the model."""
+
     WAITING = "waiting"
     """For a lookup, or for the producer."""
     AVAILABLE = "available"
     """The pool had it when it was looked up."""
     LOADING = "loading"
     READY = "ready"
-    """Every rank holds it, verified, and a request needs it."""
+    """Every rank has prefetched it, verified, and a request needs it."""
     RESIDENT = "resident"
-    """Every rank holds it, and no request needs it."""
+    """Every rank has prefetched it, and no request needs it."""
     UNAVAILABLE = "unavailable"
-    """Not in the pool and not worth waiting for, or no room to hold it."""
+    """Not in the pool and not worth waiting for, or no room to prefetch it."""
     EXPIRED = "expired"
     """A deadline passed, or a resident item gave way to another."""
     FAILED = "failed"
@@ -62,6 +65,8 @@ MOVES = {
 
 @dataclass(eq=False)
 class EncodingTransfer:
+    """One encoding's way from the pool into each rank's host memory."""
+
     chunk_key: ChunkKey
     rows: int
     began: float
@@ -71,8 +76,8 @@ class EncodingTransfer:
     """When the lookup under way began."""
     next_lookup: float = 0.0
     manifest: EncodingManifest | None = None
-    hold: int | None = None
-    """The job that holds it on the workers, for as long as it counts against the budget."""
+    prefetch_job: int | None = None
+    """The job that prefetches it on the workers, for as long as it counts against the budget."""
 
     @property
     def size(self) -> int:
@@ -81,13 +86,13 @@ class EncodingTransfer:
 
 @dataclass(eq=False)
 class EncodingClaim:
-    """One request's wish for one item."""
+    """One request's need for one item."""
 
     transfer: EncodingTransfer
     producer_deadline: float | None
     """None if no producer is expected."""
     can_encode: bool
-    hold_deadline: float | None = None
+    prefetch_deadline: float | None = None
     end: TransferState | None = None
 
     @property
@@ -97,7 +102,7 @@ class EncodingClaim:
 
 @dataclass(frozen=True)
 class PrefetchEncodingJob:
-    """Keep this entry, verified, in each rank's host memory until it is released."""
+    """Asks every rank to keep this encoding, verified, in host memory until it is released."""
 
     id: int
     chunk_key: ChunkKey
@@ -105,16 +110,18 @@ class PrefetchEncodingJob:
 
 
 class TransferLifecycle:
-    def __init__(self, settings: Settings, ledger: JobTracker, stats: StatsRecorder) -> None:
-        self._settings, self._ledger, self._stats = settings, ledger, stats
+    """Moves each transfer through `MOVES`, within the deadlines and the budget of host memory."""
+
+    def __init__(self, settings: Settings, jobs: JobTracker, stats: StatsRecorder) -> None:
+        self._settings, self._jobs, self._stats = settings, jobs, stats
         self.transfers: dict[ChunkKey, EncodingTransfer] = {}
         self.records: OrderedDict[ChunkKey, tuple[TransferState, float]] = OrderedDict()
         """How and when transfers ended, oldest first."""
-        self.used = 0
+        self.used_bytes = 0
         self._waiting: dict[EncodingTransfer, None] = {}
         self._resident: OrderedDict[EncodingTransfer, None] = OrderedDict()
         self._resident_bytes = 0
-        self._holds: list[PrefetchEncodingJob] = []
+        self._prefetches: list[PrefetchEncodingJob] = []
         self._releases: list[int] = []
         self._now = 0.0
 
@@ -146,12 +153,12 @@ class TransferLifecycle:
         if claim.state is TransferState.AVAILABLE:
             self._load(claim.transfer)
         if not urgent or claim.state not in (TransferState.AVAILABLE, TransferState.LOADING):
-            claim.hold_deadline = None
-        elif claim.hold_deadline is None:
+            claim.prefetch_deadline = None
+        elif claim.prefetch_deadline is None:
             # A request that would fail has nothing to gain from giving up early.
             patience = max(self._settings.hold_timeout, 0 if claim.can_encode else self._settings.job_timeout)
-            claim.hold_deadline = now + patience
-        elif now >= claim.hold_deadline:
+            claim.prefetch_deadline = now + patience
+        elif now >= claim.prefetch_deadline:
             self.drop(
                 claim,
                 TransferState.EXPIRED if claim.state is TransferState.LOADING else TransferState.UNAVAILABLE,
@@ -195,11 +202,11 @@ class TransferLifecycle:
             elif overdue:
                 self.drop(claim, TransferState.UNAVAILABLE if deadline is None else TransferState.EXPIRED)
 
-    def _held(self, transfer: EncodingTransfer, report: JobResult) -> None:
+    def _on_prefetched(self, transfer: EncodingTransfer, result: JobResult) -> None:
         if transfer.state is not TransferState.LOADING:
             return
-        if report.ok:
-            self._stats.observe("load_seconds", report.seconds)
+        if result.ok:
+            self._stats.observe("load_seconds", result.seconds)
             self._move(transfer, TransferState.READY)
         else:
             self._stats.count("failures", label="load")
@@ -224,9 +231,9 @@ class TransferLifecycle:
         return due
 
     def take_jobs(self) -> tuple[list[int], list[PrefetchEncodingJob]]:
-        """The holds to release and those to start. A hold that was cancelled at once is among both."""
-        jobs = self._releases, self._holds
-        self._releases, self._holds = [], []
+        """Returns the prefetches to release and those to start. One that was cancelled at once is in both."""
+        jobs = self._releases, self._prefetches
+        self._releases, self._prefetches = [], []
         return jobs
 
     def _load(self, transfer: EncodingTransfer) -> None:
@@ -237,15 +244,17 @@ class TransferLifecycle:
                 "kvpool cannot load an encoding of %s. Raise encoder.resident_memory.", format_size(size)
             )
             self._drop_all(transfer, TransferState.UNAVAILABLE)
-        elif self.used - self._resident_bytes + size <= budget:
-            while self.used + size > budget:
+        elif self.used_bytes - self._resident_bytes + size <= budget:
+            while self.used_bytes + size > budget:
                 self._move(next(iter(self._resident)), TransferState.EXPIRED)
-            transfer.hold = self._ledger.open(partial(self._held, transfer))
-            self._holds.append(PrefetchEncodingJob(transfer.hold, transfer.chunk_key, transfer.manifest))
+            transfer.prefetch_job = self._jobs.open(partial(self._on_prefetched, transfer))
+            self._prefetches.append(
+                PrefetchEncodingJob(transfer.prefetch_job, transfer.chunk_key, transfer.manifest)
+            )
             self._reserve(size)
             self._move(transfer, TransferState.LOADING)
             for claim in transfer.claims:
-                claim.hold_deadline = None
+                claim.prefetch_deadline = None
 
     def _drop_all(self, transfer: EncodingTransfer, end: TransferState) -> None:
         for claim in list(transfer.claims):
@@ -262,18 +271,18 @@ class TransferLifecycle:
             self._resident[transfer] = None
             self._resident_bytes += transfer.size
         elif state in ENDS:
-            if transfer.hold is not None:
-                self._releases.append(transfer.hold)
+            if transfer.prefetch_job is not None:
+                self._releases.append(transfer.prefetch_job)
                 self._reserve(-transfer.size)
-                transfer.hold = None
+                transfer.prefetch_job = None
             del self.transfers[transfer.chunk_key]
             self.records.pop(transfer.chunk_key, None)
             self.records[transfer.chunk_key] = state, self._now
             self._forget_records()
 
     def _reserve(self, size: int) -> None:
-        self.used += size
-        self._stats.set("resident_bytes", self.used)
+        self.used_bytes += size
+        self._stats.set("resident_bytes", self.used_bytes)
 
     def _forget_records(self) -> None:
         records = self.records

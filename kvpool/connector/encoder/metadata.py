@@ -41,7 +41,7 @@ class EncoderConnectorMetadata(ECConnectorMetadata):
     loads: dict[str, int] = field(default_factory=dict)
     """By identifier, the hold to copy into the engine's encoder cache. Loads come before releases."""
     releases: list[int] = field(default_factory=list)
-    holds: list[PrefetchEncodingJob] = field(default_factory=list)
+    prefetches: list[PrefetchEncodingJob] = field(default_factory=list)
     finds: list[FindEncodingJob] = field(default_factory=list)
     saves: list[SaveEncodingJob] = field(default_factory=list)
     model_check: ModelCheck | None = None
@@ -51,12 +51,14 @@ class EncoderConnectorMetadata(ECConnectorMetadata):
 
 @dataclass
 class EncoderWorkerMetadata(ECConnectorWorkerMetadata):
-    by_rank: list[tuple[int, JobResult]]
+    """What the ranks report with a step's output: job results by rank, news of the model, and manifests."""
+
+    results: list[tuple[int, JobResult]]
     models: list[ModelReport]
     manifests: dict[int, EncodingManifest] = field(default_factory=dict)
     """By job, what the first rank has found."""
 
     def aggregate(self, other: "EncoderWorkerMetadata") -> "EncoderWorkerMetadata":
         return EncoderWorkerMetadata(
-            self.by_rank + other.by_rank, self.models + other.models, self.manifests | other.manifests
+            self.results + other.results, self.models + other.models, self.manifests | other.manifests
         )

@@ -23,5 +23,7 @@ ENCODER_METRICS = {
 
 
 class EncoderPromMetrics(KVPoolPromMetrics):
+    """Publishes the encoder cache's statistics on vLLM's `/metrics`."""
+
     prefix = "vllm:kvpool_encoder_"
     table = ENCODER_METRICS

@@ -1,5 +1,6 @@
 """A request's media items, by identifier, as the scheduler's side follows them."""
 
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from vllm.multimodal.inputs import MultiModalFeatureSpec
@@ -8,6 +9,7 @@ from vllm.v1.request import Request
 from kvpool.connector.compat import MediaInspector
 from kvpool.connector.encoder.lifecycle import EncodingClaim
 from kvpool.connector.model.content import RequestContent
+from kvpool.utils.threads import result_so_far
 
 
 @dataclass(eq=False)
@@ -28,11 +30,12 @@ class MediaItem:
 
 @dataclass(eq=False)
 class EncoderRequestState:
+    """What the encoder connector's scheduler remembers of one request."""
+
     request: Request
-    content: RequestContent | None = None
-    """None while another thread reads the request's adapter or media."""
-    reading_deadline: float = 0.0
-    """When the request stops waiting for that."""
+    content_future: Future[RequestContent]
+    reading_deadline: float
+    """When the request stops waiting for its adapter and media to be read."""
     places: list[MediaItem] = field(default_factory=list)
     """By index in the request's `mm_features`."""
     items: dict[str, MediaItem] = field(default_factory=dict)
@@ -41,8 +44,13 @@ class EncoderRequestState:
     last_step: int = -2
     """The latest step for which vLLM has considered it."""
 
+    @property
+    def content(self) -> RequestContent | None:
+        """The request's content. It is None while another thread reads the adapter or the media."""
+        return result_so_far(self.content_future)
+
     def catch_up(self, inspector: MediaInspector) -> None:
-        """A streaming session gains items as it goes."""
+        """Adds the items that are new since the last call. A streaming session gains some as it goes."""
         for feature in self.request.mm_features[len(self.places) :]:
             kind = feature.modality, feature.mm_position.get_num_embeds()
             item = self.items.setdefault(feature.identifier, MediaItem(feature.identifier, *kind))
@@ -54,7 +62,7 @@ class EncoderRequestState:
 
 
 def _is_encoded(feature: MultiModalFeatureSpec, inspector: MediaInspector) -> bool:
-    """False for an item that brings its own embeddings, or has none: there is nothing to share."""
+    """Returns False for an item that brings its own embeddings or has none, as nothing can be shared."""
     given = feature.modality == "prompt_embeds" or any(
         name.endswith("_embeds") and value.data is not None for name, value in (feature.data or {}).items()
     )

@@ -29,8 +29,7 @@ from kvpool.keys import (
     make_shard_suffix,
     size_of,
 )
-from kvpool.store import Store
-from kvpool.transfer.receive import acquire_all
+from kvpool.store import Store, get_bytes, reading, writing
 
 PIECE_BYTES = 2**18
 """Large enough to cross a network at full speed, and small enough for the least staging memory."""
@@ -42,16 +41,18 @@ _FORMAT = struct.Struct(f">16s32sQ{MAX_DIMENSIONS}Q16s")
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 
 
-def entry_chunk_key(
+def encoding_chunk_key(
     namespace: bytes, identifier: str, modality: str, rows: int, salt: bytes = b""
 ) -> ChunkKey:
-    """A request can choose the identifier, so only its hash is used."""
+    """Returns the key of an item's manifest. A request can choose the identifier, so that is hashed."""
     described = json.dumps([identifier, modality, rows, salt.hex()])
     return make_chunk_key(namespace, hashlib.sha256(described.encode()).digest())
 
 
 @dataclass(frozen=True)
 class EncodingManifest:
+    """An encoding's type, shape and digest. It is stored last, and names the objects that have the bytes."""
+
     dtype: str
     shape: tuple[int, ...]
     digest: bytes
@@ -82,7 +83,7 @@ class EncodingManifest:
         return math.prod(self.shape) * _DTYPES[self.dtype].itemsize
 
     def piece_keys(self, chunk_key: ChunkKey) -> list[Key]:
-        """The pieces follow the manifest as a prompt's chunks do, so a store evicts an entry tail first."""
+        """Returns the pieces' keys. They are chained as chunks are, so a store evicts the tail first."""
         seed, size = chunk_key + self.pack(), self.size
         starts = range(0, size, PIECE_BYTES)
         chunks = [hashlib.sha256(seed + start.to_bytes(8)).digest() for start in starts]
@@ -98,15 +99,12 @@ def manifest_key(chunk_key: ChunkKey) -> Key:
 
 
 def find(store: Store, chunk_key: ChunkKey, rows: int) -> EncodingManifest | None:
-    """The manifest of an entry that the store has in full. Like any lookup, it is a hint."""
+    """Returns the manifest of an entry that the store has in full. Like any lookup, it is a hint."""
     keys = [manifest_key(chunk_key)]
     if not any(store.exists(keys)):
         return None
-    lease = store.acquire(keys)
-    try:
-        manifest = EncodingManifest.parse(lease.view(0).tobytes()) if lease.complete else None
-    finally:
-        store.release(lease)
+    data = get_bytes(store, keys).get(keys[0])
+    manifest = EncodingManifest.parse(data) if data else None
     whole = manifest and manifest.shape[0] == rows and all(store.exists(manifest.piece_keys(chunk_key)))
     return manifest if whole else None
 
@@ -136,12 +134,11 @@ def read(
     """Fills `tensor`, and yields the bytes of each batch. Raises unless the whole matches the digest."""
     pieces, digest = manifest.piece_keys(chunk_key), xxhash.xxh3_128()
     for keys, data in _batches(store, pieces, _bytes_of(tensor)):
-        lease = acquire_all(store, keys)
-        try:
+        with reading(store, keys) as lease:
+            if not lease.complete:
+                raise StoreError("an object was evicted or found damaged after its lookup")
             for index in range(len(keys)):
                 _piece(data, index)[:] = lease.view(index)
-        finally:
-            store.release(lease)
         digest.update(data)
         yield len(data)
     if digest.digest() != manifest.digest:
@@ -154,16 +151,12 @@ def remove(store: Store, chunk_key: ChunkKey, manifest: EncodingManifest) -> Non
 
 
 def _put(store: Store, keys: list[Key], data: memoryview) -> int:
-    lease = store.reserve(keys)
-    try:
+    with writing(store, keys) as lease:
         if not lease.complete:
             raise StoreError("the store has no room for an encoding")
         lacking = [index for index, offset in enumerate(lease.offsets) if offset >= 0]
         for index in lacking:
             lease.view(index)[:] = _piece(data, index)
-        store.commit(lease)
-    finally:
-        store.release(lease)
     return sum(size_of(keys[index]) for index in lacking)
 
 
@@ -174,7 +167,7 @@ def _batches(store: Store, keys: list[Key], data: memoryview) -> Iterator[tuple[
 
 
 def _piece(data: memoryview, index: int) -> NDArray[np.uint8]:
-    """As an array, because numpy copies without the GIL."""
+    """Returns a piece as an array, because numpy copies without the GIL."""
     return np.frombuffer(data[index * PIECE_BYTES : (index + 1) * PIECE_BYTES], np.uint8)
 
 

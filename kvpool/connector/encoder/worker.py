@@ -1,13 +1,12 @@
 """A rank's side of the encoder cache.
 
-The model's thread starts jobs and takes reports, and owns the tables. One thread copies new encodings off the
-device, so that a slow store never keeps device memory. The two lanes' threads talk to the store, and hand
-reports back through a deque. A hold's tensor is a receiving thread's until the report, and read-only after.
+The model's thread starts jobs, takes their results and owns the tables. One thread copies new encodings off
+the device, so that a slow store never keeps device memory. The sending and receiving threads talk to the
+store. A prefetched tensor belongs to a receiving thread until its job's result, and is read-only after.
 """
 
 import time
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -28,6 +27,7 @@ from kvpool.connector.encoder.metadata import (
     SaveEncodingJob,
 )
 from kvpool.connector.model.monitor import ModelMonitor
+from kvpool.device import record_fence
 from kvpool.errors import KVPoolError, StoreError
 from kvpool.namespace.registry import NamespacePublisher
 from kvpool.store import StoreContext, open_store
@@ -37,7 +37,7 @@ from kvpool.transfer.progress import JobProgress
 from kvpool.transfer.worker import CLOSE_SECONDS
 from kvpool.utils.log import RateLimitedLogger
 from kvpool.utils.stats import StatsRecorder
-from kvpool.utils.threads import PriorityThreadPool
+from kvpool.utils.threads import CompletionQueue, PriorityThreadPool
 
 log = RateLimitedLogger(__name__)
 
@@ -46,13 +46,16 @@ EncoderCache = dict[str, torch.Tensor]
 
 @dataclass(eq=False)
 class _PrefetchedEncoding:
-    run: JobProgress
+    progress: JobProgress
     tensor: torch.Tensor | None = None
 
 
 class EncoderWorker:
-    """A hold copies its entry out of the store's leases. It can then stay resident without pinning any of the
-    pool, and be larger than the staging memory."""
+    """Prefetches, loads and saves encodings on one rank.
+
+    A prefetch copies its encoding out of the store's leases. It can then stay resident without keeping any of
+    the pool, and be larger than the staging memory.
+    """
 
     def __init__(self, config: VllmConfig, settings: Settings, stats: StatsRecorder, rank: int) -> None:
         self._config, self._settings, self._stats, self.rank = config, settings, stats, rank
@@ -69,129 +72,133 @@ class EncoderWorker:
             replicas=parallel.tensor_parallel_size,
         )
         self.store = open_store(client)
-        self._recorder = NamespacePublisher(self.store)
+        self._publisher = NamespacePublisher(self.store)
         self._stream = self._module.Stream()
         """For copies off the device, which on the default stream could hold up the model's kernels."""
         self._copying = PriorityThreadPool("encoder-copy", 1)
         self._receiving = PriorityThreadPool("encoder-receive", settings.threads)
         self._sending = PriorityThreadPool("encoder-send", settings.threads)
-        self.held: dict[int, _PrefetchedEncoding] = {}
+        self.prefetched: dict[int, _PrefetchedEncoding] = {}
         self._unsaved_bytes: dict[int, int] = {}
-        self._reports: deque[JobResult] = deque()
+        self._results: CompletionQueue[JobResult] = CompletionQueue()
         self._manifests: dict[int, storage.EncodingManifest] = {}
-        self.monitor = ModelMonitor(config, rank, None, with_drafter=False)
+        self.monitor = ModelMonitor(config, rank, None, for_encodings=True)
 
     def watch(self, runner: Any) -> None:
         """Begins to follow the model, which vLLM has loaded by now."""
-        self.monitor = ModelMonitor(self._config, self.rank, runner, with_drafter=False)
+        self.monitor = ModelMonitor(self._config, self.rank, runner, for_encodings=True)
 
-    def begin_step(self, jobs: EncoderConnectorMetadata) -> None:
+    def bind_connector_metadata(self, jobs: EncoderConnectorMetadata) -> None:
         self.monitor.begin_step(jobs.step, jobs.model_check)
         if jobs.record and self.rank == 0:
-            self._recorder.tend(jobs.record, time.monotonic())
+            self._publisher.refresh(jobs.record, time.monotonic())
         for job in jobs.finds:
-            run = self._start(job.id)
-            run.spread(self._receiving, [partial(self._find, job)] if self.rank == 0 else [], 0)
-            run.end_step()
+            progress = self._start(job.id)
+            progress.submit_all(self._receiving, [partial(self._find, job)] if self.rank == 0 else [], 0)
+            progress.end_task()
 
-    def load(self, jobs: EncoderConnectorMetadata, cache: EncoderCache) -> None:
-        for identifier, hold in jobs.loads.items():
-            if hold not in self.held or (tensor := self.held[hold].tensor) is None:
-                raise KVPoolError("A load names an encoding that is not held.")
+    def start_load_caches(self, jobs: EncoderConnectorMetadata, cache: EncoderCache) -> None:
+        for identifier, job_id in jobs.loads.items():
+            if job_id not in self.prefetched or (tensor := self.prefetched[job_id].tensor) is None:
+                raise KVPoolError("A load names an encoding that has not been prefetched.")
             with gpu_sync_allowed():
                 cache[identifier] = tensor.to(self._device, copy=True)
-        for job in jobs.holds:
-            self.held[job.id] = _PrefetchedEncoding(self._start(job.id))
-        starting = [(job, self.held[job.id]) for job in jobs.holds]
-        for hold in jobs.releases:
-            self.held.pop(hold).run.cancel()
-        for job, held in starting:
-            self._receiving.submit(partial(held.run.step, partial(self._read, job, held)))
+        for job in jobs.prefetches:
+            self.prefetched[job.id] = _PrefetchedEncoding(self._start(job.id))
+        starting = [(job, self.prefetched[job.id]) for job in jobs.prefetches]
+        for job_id in jobs.releases:
+            self.prefetched.pop(job_id).progress.cancel()
+        for job, prefetched in starting:
+            self._receiving.submit(
+                partial(prefetched.progress.run_and_end, partial(self._read, job, prefetched))
+            )
 
     def save(self, jobs: EncoderConnectorMetadata, cache: EncoderCache) -> None:
-        """Every rank has the same encodings, so the first one saves them."""
+        """Starts the step's saves. Every rank has the same encodings, so only the first one stores them."""
         for job in jobs.saves:
-            run = self._start(job.id, is_save=True)
+            progress = self._start(job.id, is_save=True)
             if self.rank == 0:
-                run.attempt(partial(self._begin_save, job, cache.get(job.identifier), run))
-            run.end_step()
+                progress.run_if_active(partial(self._begin_save, job, cache.get(job.identifier), progress))
+            progress.end_task()
 
-    def take_reports(self) -> EncoderWorkerMetadata | None:
-        reports = [(self.rank, self._reports.popleft()) for _ in range(len(self._reports))]
+    def build_connector_worker_meta(self) -> EncoderWorkerMetadata | None:
+        results = [(self.rank, result) for result in self._results.take()]
         found = {}
-        for _, report in reports:
-            self._unsaved_bytes.pop(report.job, None)
-            if manifest := self._manifests.pop(report.job, None):
-                found[report.job] = manifest
+        for _, result in results:
+            self._unsaved_bytes.pop(result.job, None)
+            if manifest := self._manifests.pop(result.job, None):
+                found[result.job] = manifest
         models = self.monitor.take_reports()
-        return EncoderWorkerMetadata(reports, models, found) if reports or models else None
+        return EncoderWorkerMetadata(results, models, found) if results or models else None
 
-    def close(self) -> None:
+    def shutdown(self) -> None:
         """Gives the saves under way a short while to end."""
-        while self.held:
-            self.held.popitem()[1].run.cancel()
-        for lane in (self._copying, self._sending, self._receiving):
-            lane.wait_idle(CLOSE_SECONDS if lane is self._sending else 1.0)
-            lane.close()
+        while self.prefetched:
+            self.prefetched.popitem()[1].progress.cancel()
+        for threads in (self._copying, self._sending, self._receiving):
+            threads.wait_idle(CLOSE_SECONDS if threads is self._sending else 1.0)
+            threads.close()
         self.store.close()
 
     def _start(self, job: int, is_save: bool = False) -> JobProgress:
-        return JobProgress(job, self._settings.job_timeout, self._reports.append, is_save)
+        """Opens a job. A save's clock starts later, once its bytes have been computed."""
+        progress = JobProgress(job, self._settings.job_timeout)
+        self._results.watch(progress.result)
+        if not is_save:
+            progress.start_clock()
+        return progress
 
-    def _begin_save(self, job: SaveEncodingJob, tensor: torch.Tensor | None, run: JobProgress) -> None:
+    def _begin_save(self, job: SaveEncodingJob, tensor: torch.Tensor | None, progress: JobProgress) -> None:
         if (
             tensor is None
             or len(tensor) != job.rows
             or not self.monitor.has_used(filter(None, [job.adapter]))
         ):
-            run.cancel()
+            progress.cancel()
             return
         backlog = sum(self._unsaved_bytes.values())
         if backlog and backlog + tensor.nbytes > self._settings.encoder.resident_memory:
             raise StoreError("the encodings that wait to be saved exceed encoder.resident_memory")
         self._unsaved_bytes[job.id] = tensor.nbytes
-        run.spread(self._copying, [partial(self._copy_out, job, tensor, self._fence(), run)], job.id)
-
-    def _fence(self) -> Callable[[], object]:
-        """A call that blocks until the work that this thread has queued so far has ended."""
-        event = self._module.Event() if self._device.type == "cpu" else self._module.Event(blocking=True)
-        event.record(self._module.current_stream(self._device))
-        wait: Callable[[], object] = event.synchronize
-        return wait
+        progress.submit_all(
+            self._copying,
+            [partial(self._copy_out, job, tensor, record_fence(self._module, self._device), progress)],
+            job.id,
+        )
 
     def _copy_out(
-        self, job: SaveEncodingJob, tensor: torch.Tensor, fence: Callable[[], object], run: JobProgress
+        self, job: SaveEncodingJob, tensor: torch.Tensor, fence: Any, progress: JobProgress
     ) -> None:
         self._module.set_device(self._device)
-        fence()
-        run.start_clock()
+        fence.synchronize()
+        progress.start_clock()
         with self._module.stream(self._stream), torch.inference_mode():
             host = tensor.detach().cpu().contiguous()
         if not is_finite(host):
             self._stats.count("not_finite")
             log.fault("The encoder produced NaN or infinity, which kvpool does not save.")
-            return run.cancel("not_finite")
+            return progress.cancel("not_finite")
         batches = storage.write(self.store, job.chunk_key, host)
-        run.spread(self._sending, [partial(self._move, run, batches, "save")], job.id)
+        progress.submit_all(self._sending, [partial(self._move, progress, batches, "save")], job.id)
 
     def _find(self, job: FindEncodingJob) -> None:
         if manifest := storage.find(self.store, job.chunk_key, job.rows):
             self._manifests[job.id] = manifest
 
-    def _read(self, job: PrefetchEncodingJob, held: _PrefetchedEncoding) -> None:
+    def _read(self, job: PrefetchEncodingJob, prefetched: _PrefetchedEncoding) -> None:
         tensor = storage.empty(job.manifest)
-        self._move(held.run, storage.read(self.store, job.chunk_key, job.manifest, tensor), "load")
-        if held.run.ok and not is_finite(tensor):
+        self._move(prefetched.progress, storage.read(self.store, job.chunk_key, job.manifest, tensor), "load")
+        if prefetched.progress.ok and not is_finite(tensor):
             self._stats.count("checksum_rejections")
             storage.remove(self.store, job.chunk_key, job.manifest)
             raise StoreError("the pool had an encoding with NaN or infinity, which has now been removed")
-        if held.run.ok:
-            held.tensor = tensor
+        if prefetched.progress.ok:
+            prefetched.tensor = tensor
 
-    def _move(self, run: JobProgress, batches: Iterator[int], direction: str) -> None:
-        """Stops between two batches once the job is cancelled or out of time."""
+    def _move(self, progress: JobProgress, batches: Iterator[int], direction: str) -> None:
+        """Runs the batches, and stops between two once the job is cancelled or out of time."""
         for size in batches:
             self._stats.count("bytes", size, direction)
-            run.attempt(lambda: None)
-            if not run.ok:
+            progress.run_if_active(lambda: None)
+            if not progress.ok:
                 return

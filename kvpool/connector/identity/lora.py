@@ -4,9 +4,9 @@ A worker identifies each adapter as it loads it. The scheduler identifies the fi
 thread of their own, to look the request up before any worker has seen it.
 """
 
-import threading
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from vllm.config import LoadConfig, VllmConfig
@@ -17,6 +17,7 @@ from kvpool.connector.identity.weight_files import weight_files
 from kvpool.namespace import digest
 from kvpool.namespace.weights import content_digest
 from kvpool.utils.log import RateLimitedLogger
+from kvpool.utils.threads import run_in_thread
 
 log = RateLimitedLogger(__name__)
 
@@ -54,8 +55,7 @@ class LoRAIdentities:
         path = request.lora_path
         reading = self._readings.pop(path, None)
         if reading is None or (reading.done() and not reading.result().is_current):
-            reading = Future()
-            threading.Thread(target=_read, args=(path, reading), name="kvpool-adapter", daemon=True).start()
+            reading = run_in_thread(partial(_read, path), "adapter")
         self._readings[path] = reading
         if len(self._readings) > MAX_PATHS:
             del self._readings[next(iter(self._readings))]
@@ -74,20 +74,21 @@ class LoRAIdentities:
         return reading.digest and digest([reading.digest, request.is_3d_lora_weight, self._settings])
 
 
-def _read(path: str, result: Future[_Reading]) -> None:
-    reading = _Reading(None, [], [])
+def _read(path: str) -> _Reading:
+    """Returns the digest of an adapter's files. It has none if they cannot be read, or change meanwhile."""
     try:
         files = weight_files(path, None, LoadConfig())
-        files.append(files[0].parent / "adapter_config.json")
+        # vLLM reads whichever form of `adapter_model` it finds, whatever other weights lie beside that.
+        folder = files[0].parent
+        files += [*sorted(set(folder.glob("adapter_model.*")) - set(files)), folder / "adapter_config.json"]
         # The path itself is watched too, for a link that is pointed elsewhere and for files that are added.
         watched = [*files, local] if (local := Path(path).expanduser()).exists() else files
         stamps = _stamps(watched)
-        found = _Reading(content_digest(files), watched, stamps)
-        reading = found if found.is_current else reading
-    except (OSError, ValueError, KeyError) as error:
+        if (found := _Reading(content_digest(files), watched, stamps)).is_current:
+            return found
+    except Exception as error:  # A request names the path, so it may hold anything.
         log.debug("kvpool cannot read an adapter's files: %s", error)
-    finally:
-        result.set_result(reading)
+    return _Reading(None, [], [])
 
 
 def _stamps(paths: list[Path]) -> _Stamps:

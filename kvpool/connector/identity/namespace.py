@@ -23,6 +23,7 @@ from kvpool.connector.identity.weight_files import (
     weight_files,
 )
 from kvpool.connector.metadata import KVPoolHandshakeMetadata, SectionFacts
+from kvpool.keys import stage_of
 from kvpool.namespace import Namespace, digest
 from kvpool.namespace.weights import content_digest
 from kvpool.utils.log import RateLimitedLogger
@@ -55,7 +56,7 @@ _ROPE_ORDER_DIFFERS = {
 
 
 def model_namespace(config: VllmConfig, settings: Settings) -> Namespace:
-    """The namespace of whatever the model computes, before anything is known of its cache."""
+    """Returns the namespace of whatever the model computes, before anything is known of its cache."""
     model, load = config.model_config, config.load_config
     facts = {
         "tag": settings.namespace,
@@ -74,8 +75,8 @@ def model_namespace(config: VllmConfig, settings: Settings) -> Namespace:
     return _with_weights(base, "weights", config, model, load, settings)
 
 
-def engine_namespace(config: VllmConfig, settings: Settings, geometry: CacheGroups) -> Namespace:
-    """The model's namespace, with what the scheduler knows of the cache."""
+def engine_namespace(config: VllmConfig, settings: Settings, cache_groups: CacheGroups) -> Namespace:
+    """Returns the model's namespace, with what the scheduler knows of the cache."""
     cache, base = config.cache_config, model_namespace(config, settings)
     seed = os.environ.get("PYTHONHASHSEED")
     if seed is None and cache.prefix_caching_hash_algo.startswith("xxhash"):
@@ -87,19 +88,21 @@ def engine_namespace(config: VllmConfig, settings: Settings, geometry: CacheGrou
         "kv_cache_dtype": _cache_dtype(config),
         "block_size": " ".join(
             str(n)
-            for n in sorted({geometry.hash_tokens, *(g.block_tokens for g in geometry.groups.values())})
+            for n in sorted(
+                {cache_groups.hash_tokens, *(g.block_tokens for g in cache_groups.by_id.values())}
+            )
         ),
-        "chunk_tokens": str(geometry.chunk_tokens),
-        "windows": " ".join(str(group.reach or "full") for group in geometry.groups.values()),
+        "chunk_tokens": str(cache_groups.chunk_tokens),
+        "windows": " ".join(str(group.window_tokens or "full") for group in cache_groups.by_id.values()),
         "hash_algorithm": cache.prefix_caching_hash_algo,
         "PYTHONHASHSEED": "unset" if seed is None else digest(seed)[:8],
     }
     speculation = config.speculative_config
     draft = speculation and speculation.draft_model_config
-    if not draft or (draft is config.model_config and not geometry.lookahead_tokens):
+    if not draft or (draft is config.model_config and not cache_groups.lookahead_tokens):
         return Namespace(facts, base.model)
     drafter = digest([_architecture(draft), draft.quantization, compat.speculator_options(config)])
-    facts["drafter"] = f"{speculation.method} {geometry.lookahead_tokens} {drafter}"
+    facts["drafter"] = f"{speculation.method} {cache_groups.lookahead_tokens} {drafter}"
     if draft is not config.model_config and (model_class := _model_class(draft)):
         facts["drafter_class"] = model_class
     load = speculation.draft_load_config or config.load_config
@@ -108,11 +111,11 @@ def engine_namespace(config: VllmConfig, settings: Settings, geometry: CacheGrou
 
 def with_sections(namespace: Namespace, sections: Sequence[SectionFacts], direct: bool) -> Namespace:
     """Adds what only the workers know. Canonical sections read the same at any TP size and in any layout."""
-    layout = sorted({(s.parts, s.group, s.layers, s.form) for s in sections})
+    layout = sorted({(s.suffixes, s.group, s.layers, s.form) for s in sections})
     forms = "; ".join(sorted({section.form for section in sections})[:8])
     facts = {
         "byte_format": f"direct; {forms}" if direct else forms,
-        "pipeline_stages": str(len({section.parts[0][0] for section in sections})),
+        "pipeline_stages": str(len({stage_of(section.suffixes[0]) for section in sections})),
         "sections": digest(layout),
     }
     return namespace.with_facts(**facts)

@@ -143,7 +143,7 @@ def _matching(folder: Path, patterns: Iterable[str]) -> set[Path]:
 
 
 def _stamps(name: str, load: LoadConfig) -> list[tuple[str, int, int]]:
-    """Without inodes, which some mounts invent, or ctimes, which a `chmod` or a hard link moves."""
+    """Returns each file's path, size and time. Some mounts invent inodes, and a `chmod` moves the ctime."""
     stamps = []
     try:
         for path in weight_files(name, None, load):

@@ -1,6 +1,6 @@
 """What decides a request's KV beside its tokens and the weights: its adapter and its media, by content."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ from kvpool.connector.identity.lora import LoRAIdentities
 from kvpool.connector.identity.media import MediaNames
 from kvpool.connector.model.loaded_model import LoadedModel
 from kvpool.utils.log import RateLimitedLogger
-from kvpool.utils.threads import PriorityThreadPool
+from kvpool.utils.threads import PriorityThreadPool, completed
 
 log = RateLimitedLogger(__name__)
 
@@ -36,10 +36,10 @@ class ContentReader:
         config: VllmConfig,
         settings: Settings,
         model: LoadedModel,
-        lane: PriorityThreadPool,
+        threads: PriorityThreadPool,
         adapters_matter: bool,
     ) -> None:
-        self._model, self._lane, self._adapters_matter = model, lane, adapters_matter
+        self._model, self._threads, self._adapters_matter = model, threads, adapters_matter
         self._files = LoRAIdentities(config)
         self.media = MediaNames(config, settings)
 
@@ -51,26 +51,18 @@ class ContentReader:
         names = [self.media.trusted(feature) for feature in request.mm_features]
         return None if self.adapter_of(request) or None in names else RequestContent("", names)
 
-    def read(self, request: Request, then: Callable[[RequestContent], None]) -> None:
-        """Reads the request's content, and calls `then` with it on one of the lane's threads.
+    def read(self, request: Request) -> Future[RequestContent]:
+        """Reads the request's adapter and media on other threads.
 
-        No thread of the lane waits for an adapter, so a large one delays only its own requests.
+        No lookup thread waits for an adapter, so a large one delays only its own requests.
         """
         features, adapter = list(request.mm_features), self.adapter_of(request)
-
-        def finish(identity: str | None) -> None:
-            then(RequestContent(identity, [self.media.read(feature) for feature in features]))
-
-        if adapter is None:
-            self._lane.submit(lambda: finish(""))
-            return
-        # An adapter whose files have gone since it was loaded is still the one that the workers hold.
-        held = self._model.adapters.get(adapter.lora_int_id)
-
-        def identified(identity: Future[str | None]) -> None:
-            self._lane.submit(lambda: finish(identity.result() or held))
-
-        self._files.identify(adapter).add_done_callback(identified)
+        identity: Future[str | None] = self._files.identify(adapter) if adapter else completed("")
+        # An adapter whose files have gone since it was loaded is still the one that the workers have.
+        otherwise = self._model.adapters.get(adapter.lora_int_id) if adapter else ""
+        return self._threads.submit_after(
+            identity, lambda found: RequestContent(found or otherwise, list(map(self.media.read, features)))
+        )
 
     def adapter_is_as_read(self, request: Request, content: RequestContent) -> bool:
         """Returns whether the workers will compute this request with the adapter that `content` names."""

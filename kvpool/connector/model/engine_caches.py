@@ -43,6 +43,7 @@ class EngineCaches:
 
     def __init__(self, model: LoadedModel, reader: ContentReader) -> None:
         self._model, self._reader = model, reader
+        self._owes_weights = False
         self.forget_prefixes()
         self.forget_encodings()
 
@@ -61,7 +62,10 @@ class EngineCaches:
         `content` is None if it is unknown. `items` are the numbers of the media items concerned, if not all
         are.
         """
-        self.record_weights()
+        if self._model.weights_in_doubt:  # A request that may not load does not wait for the check.
+            self._owes_weights = True
+        else:
+            self._record_weights()
         weights, adapter = self._model.namespace.id, self._reader.adapter_of(request)
         identity: str | None = ""
         if adapter:
@@ -84,9 +88,15 @@ class EngineCaches:
             self._encodings.record(
                 feature.identifier, None if None in (item, tower) else (weights, item, tower)
             )
+            if not self.encoding_is_sound(feature.identifier):
+                # The KV that is built on a stale encoding outlasts a reset of the encoder cache.
+                self._prefixes.record(("media", feature.identifier), None)
 
-    def record_weights(self) -> None:
-        self._prefixes.record(_WEIGHTS, self._model.namespace.id)
+    def on_weights_checked(self, have_changed: bool) -> None:
+        """Notes which weights have computed what was recorded while they were in doubt."""
+        if have_changed or self._owes_weights:
+            self._owes_weights = False
+            self._record_weights()
 
     def record_adapter(self, adapter_id: int, identity: str | None) -> None:
         """Notes that the workers have loaded this adapter, under every name that has had its id."""
@@ -95,6 +105,9 @@ class EngineCaches:
 
     def record_failed_step(self) -> None:
         self._prefixes.record(_WEIGHTS, None)
+
+    def _record_weights(self) -> None:
+        self._prefixes.record(_WEIGHTS, self._model.namespace.id)
 
     def prefix_is_sound(self, request: Request) -> bool:
         """Returns whether any hit of this recorded request in vLLM's prefix cache is what its keys say."""

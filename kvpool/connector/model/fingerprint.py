@@ -5,7 +5,7 @@ convert nothing, because an engine's KV cache has usually taken all the memory t
 """
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
@@ -22,16 +22,17 @@ COPY_BYTES = 2**20
 """How much of a tensor with gaps is made contiguous at a time."""
 
 
-def fingerprint(*models: torch.nn.Module, experts: bool = True) -> str | None:
+def fingerprint(*models: torch.nn.Module, experts: bool = True, without: Sequence[str] = ()) -> str | None:
     """Returns a digest of the models' parameters and scales, or None if one of them cannot be read.
 
     `experts=False` leaves out the experts of MoE layers, for engines that move those between ranks.
+    `without` names submodules to leave out.
     """
-    state = hashlib.sha256()
+    state, left_out = hashlib.sha256(), tuple(f"{name}." for name in without)
     try:
         for model in models:
             for name, parameter in _weights(model, experts):
-                for tensor in _inner_tensors(parameter):
+                for tensor in () if name.startswith(left_out) else _inner_tensors(parameter):
                     state.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
                     for piece in _byte_views(tensor.detach()):
                         for sums in _sums(piece):

@@ -28,7 +28,7 @@ CHECK_PATIENCE_STEPS = 32
 class ModelObserver(Protocol):
     """A connector's scheduler, as far as it must act on what becomes of the model."""
 
-    def on_weights_changed(self) -> None: ...
+    def on_weights_checked(self, have_changed: bool) -> None: ...
     def on_adapter_loaded(self, adapter_id: int, identity: str | None) -> None: ...
     def on_step_failed(self) -> None: ...
     def on_cache_emptied(self, effect: CallEffect, cache_manager: KVCacheManager | None) -> None: ...
@@ -71,6 +71,12 @@ class LoadedModel:
         return bool(self._doubts or self._open_checks)
 
     @property
+    def weights_in_doubt(self) -> bool:
+        """Whether `namespace` may be out of date. A check of the weights will then come, and be reported."""
+        is_due = bool(self._doubts - {CallEffect.CHANGES_ADAPTERS})
+        return is_due or any(check.weights for check in self._open_checks)
+
+    @property
     def is_being_checked(self) -> bool:
         return bool(self._open_checks)
 
@@ -108,7 +114,7 @@ class LoadedModel:
                 if len(check.answers) == self._ranks:
                     del self._open_checks[report.check]
                     if report.check.weights:
-                        self._move_to(self._namespace_after(check))
+                        self._observer.on_weights_checked(self._move_to(self._namespace_after(check)))
 
     def _note_adapters(self, report: ModelReport) -> None:
         before = self._adapters_by_rank.get(report.rank, {})
@@ -129,9 +135,10 @@ class LoadedModel:
             return self._first_namespace
         return with_loaded_weights(self._first_namespace, digest([answer.fingerprint for answer in answers]))
 
-    def _move_to(self, namespace: Namespace) -> None:
+    def _move_to(self, namespace: Namespace) -> bool:
+        """Takes this namespace, and returns whether it is another."""
         if namespace.id == self.namespace.id:
-            return
+            return False
         self.namespace = namespace
         if namespace is self._first_namespace:
             log.info(
@@ -147,4 +154,4 @@ class LoadedModel:
                 "The weights have changed. kvpool now uses namespace %s, as do engines with the same update.",
                 namespace.id.hex(),
             )
-        self._observer.on_weights_changed()
+        return True

@@ -30,9 +30,13 @@ class _LoadedAdapter:
 class ModelMonitor:
     """Answers the scheduler's checks, and tells whether KV came from the adapters that it is meant to."""
 
-    def __init__(self, config: VllmConfig, rank: int, runner: Any, with_drafter: bool) -> None:
+    def __init__(self, config: VllmConfig, rank: int, runner: Any, for_encodings: bool = False) -> None:
         """`runner` is vLLM's model runner, or None if it was not found. Then nothing can be vouched for."""
-        self._rank, self._runner, self._with_drafter = rank, runner, with_drafter
+        self._rank, self._runner, self._with_drafter = rank, runner, not for_encodings
+        # An encoder instance loads no language model, so neither it nor its consumers can count that.
+        self._without_language_model = for_encodings and (
+            config.is_mm_encoder_only or not config.ec_transfer_config.is_ec_producer
+        )
         self._with_experts = not config.parallel_config.enable_eplb
         self._first_fingerprint = self._fingerprint()
         self._files = LoRAIdentities(config)
@@ -80,7 +84,7 @@ class ModelMonitor:
         return reports
 
     def _models(self) -> list[torch.nn.Module]:
-        """The drafter counts where its KV is stored: `reload_weights` leaves it out after a sleep."""
+        """Returns the model, and the drafter where its KV is stored: `reload_weights` leaves that out."""
         if self._runner is None:
             return []
         has_drafter = self._with_drafter and hasattr(self._runner, "get_draft_model")
@@ -88,8 +92,11 @@ class ModelMonitor:
         return [model for model in models if model is not None]
 
     def _fingerprint(self) -> str | None:
+        if not (models := self._models()):
+            return None
+        without = getattr(models[0], "_language_model_names", ()) if self._without_language_model else ()
         with gpu_sync_allowed():
-            return fingerprint(*models, experts=self._with_experts) if (models := self._models()) else None
+            return fingerprint(*models, experts=self._with_experts, without=without)
 
     def _resident_adapters(self) -> dict[int, str | None]:
         resident = self._adapter_manager.list_adapters() if self._adapter_manager else ()

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 from vllm import envs
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig, VllmConfig
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.executor.abstract import Executor
 
@@ -50,13 +50,17 @@ _EFFECTS = {
     **dict.fromkeys(("add_lora", "remove_lora"), CallEffect.CHANGES_ADAPTERS),
     "reset_encoder_cache": CallEffect.EMPTIES_ENCODER_CACHE,
 }
-_listeners: WeakKeyDictionary[CallListener, str] = WeakKeyDictionary()
-"""Each with its engine's instance id, since one process can hold several engines."""
+_listeners: WeakKeyDictionary[CallListener, ModelConfig] = WeakKeyDictionary()
+"""Each with the object that stands for its engine, since one process can have several.
+
+Neither the whole config nor its `instance_id` would do. `MultiConnector` copies the one, and vLLM renews the
+other once an engine process has started.
+"""
 
 
 def listen(config: VllmConfig, listener: CallListener) -> None:
     """Has `listener` hear of this engine's calls for as long as it lives."""
-    _listeners[listener] = config.instance_id
+    _listeners[listener] = config.model_config
     _wrap_once(Executor.get_class(config), "collective_rpc", _report_worker_call)
     _wrap_once(KVCacheManager, "reset_prefix_cache", _report_reset)
 
@@ -88,8 +92,8 @@ def _report_worker_call(
     try:
         return original(executor, method, *args, **kwargs)
     finally:  # A call that fails may have written part of the weights.
-        for listener, instance in list(_listeners.items()):
-            if instance == executor.vllm_config.instance_id:
+        for listener, model in list(_listeners.items()):
+            if model is executor.vllm_config.model_config:
                 listener.on_call(_EFFECTS.get(name, CallEffect.WRITES_WEIGHTS))
 
 

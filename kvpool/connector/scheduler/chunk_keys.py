@@ -31,8 +31,8 @@ def snapshot(request: Request) -> Request:
 class ChunkKeyBuilder:
     """Makes the chunk keys of one request's chunks. One thread at a time uses it."""
 
-    def __init__(self, namespace: bytes, geometry: CacheGroups) -> None:
-        self._namespace, self._geometry = namespace, geometry
+    def __init__(self, namespace: bytes, cache_groups: CacheGroups) -> None:
+        self._namespace, self._cache_groups = namespace, cache_groups
         self._salt = b""
         self._renamed: Request | None = None
         self.token_limit = UNLIMITED
@@ -45,12 +45,12 @@ class ChunkKeyBuilder:
         features = []
         for feature, name in zip(request.mm_features, content.media, strict=True):
             if name is None:
-                self.token_limit = feature.mm_position.offset - self._geometry.lookahead_tokens
+                self.token_limit = feature.mm_position.offset - self._cache_groups.lookahead_tokens
                 break
             features.append(replace(feature, identifier=name, data=None))
         if request.resumable:  # A streaming session takes tokens back and gains items, which the copy misses.
             self.token_limit = min(
-                self.token_limit, request.num_prompt_tokens - self._geometry.lookahead_tokens
+                self.token_limit, request.num_prompt_tokens - self._cache_groups.lookahead_tokens
             )
         request.lora_request, request.mm_features, request.block_hashes = None, features, []
         request.update_block_hashes()
@@ -58,19 +58,19 @@ class ChunkKeyBuilder:
 
     def block_hashes(self, request: Request) -> Sequence[bytes]:
         """Returns the hashes to make chunk keys from, for all the tokens that the request has by now."""
-        ahead = self._geometry.hashes_ahead
+        ahead = self._cache_groups.hashes_ahead
         if (renamed := self._renamed) is None:
             return request.block_hashes[ahead:] if ahead else request.block_hashes  # type: ignore[no-any-return]
         if request.num_tokens > renamed.num_tokens:
             renamed._all_token_ids.extend(request._all_token_ids[renamed.num_tokens :])
             renamed.update_block_hashes()
-        count = max(self.token_limit, 0) // self._geometry.hash_tokens
+        count = max(self.token_limit, 0) // self._cache_groups.hash_tokens
         return renamed.block_hashes[ahead : ahead + count]  # type: ignore[no-any-return]
 
     def chunk_keys(self, hashes: Sequence[bytes], chunks: range) -> list[ChunkKey]:
         """Returns the chunk keys of these chunks, as far as the hashes reach."""
         # vLLM chains its hashes, so the last one in a chunk stands for the whole prefix.
-        per = self._geometry.hashes_per_chunk
+        per = self._cache_groups.hashes_per_chunk
         ids = hashes[max(chunks.start, 1) * per - 1 : chunks.stop * per : per]
         if self._salt:
             ids = [hashlib.sha256(self._salt + each).digest() for each in ids]

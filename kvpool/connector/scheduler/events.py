@@ -1,13 +1,13 @@
 """KV events in vLLM's format, for routers that send a prompt to where its prefix is.
 
 The scheduler's thread owns the events and the table of announced chunks. A lookup thread asks the store what
-it has removed, and hands the keys over through a deque.
+it has removed.
 """
 
 import time
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Mapping
-from contextlib import suppress
+from concurrent.futures import Future
 from itertools import groupby
 
 from vllm.distributed.kv_events import BlockRemoved, KVCacheEvent
@@ -23,7 +23,7 @@ from kvpool.connector.cache_groups import CacheGroups
 from kvpool.errors import StoreError
 from kvpool.keys import CHUNK_KEY, ChunkKey, Key
 from kvpool.store import Store
-from kvpool.utils.threads import PriorityThreadPool
+from kvpool.utils.threads import PriorityThreadPool, result_so_far
 
 MAX_ANNOUNCED = 2**18
 """Chunks whose removal can be announced. Past it, the oldest is announced as removed ahead of time."""
@@ -31,56 +31,66 @@ POLL_SECONDS = 1.0
 
 
 class KVEventQueue:
-    def __init__(self, geometry: CacheGroups, store: Store, lane: PriorityThreadPool, medium: str) -> None:
-        self._geometry, self._store, self._lane, self._medium = geometry, store, lane, medium
+    """Collects the events for what this engine has stored, and for what the store has removed of that."""
+
+    def __init__(
+        self, cache_groups: CacheGroups, store: Store, threads: PriorityThreadPool, medium: str
+    ) -> None:
+        self._cache_groups, self._store, self._threads, self._medium = cache_groups, store, threads, medium
         # Routers follow the full-attention group, where the model has one.
-        self._group = min(geometry.groups, key=lambda number: geometry.groups[number].reach is not None)
+        self._group = min(
+            cache_groups.by_id, key=lambda number: cache_groups.by_id[number].window_tokens is not None
+        )
         self._events: list[KVCacheEvent] = []
         self._announced: OrderedDict[ChunkKey, list[ExternalBlockHash]] = OrderedDict()
-        self._removed: deque[Key] = deque()
+        self._poll: Future[list[Key]] | None = None
         self._next_poll = 0.0
 
-    def stored(self, request: Request, chunks: Mapping[int, ChunkKey]) -> None:
+    def on_stored(self, request: Request, chunks: Mapping[int, ChunkKey]) -> None:
+        """Announces a request's chunks, by number, which every rank has committed."""
         for _, run in groupby(enumerate(sorted(chunks)), key=lambda pair: pair[1] - pair[0]):
             self._stored_run(request, [(chunk, chunks[chunk]) for _, chunk in run])
         while len(self._announced) > MAX_ANNOUNCED:
             self._withdraw(next(iter(self._announced)))
 
     def withdraw_all(self) -> None:
-        """The engine has moved to another namespace, and can load none of what it announced."""
+        """Announces every chunk as removed. After a move to another namespace, the engine can load none."""
         for chunk_key in list(self._announced):
             self._withdraw(chunk_key)
 
     def take(self) -> list[KVCacheEvent]:
-        if self._announced and time.monotonic() >= self._next_poll:
-            self._next_poll = float("inf")
-            self._lane.submit(self._poll)
-        while self._removed:
-            self._withdraw(self._removed.popleft()[CHUNK_KEY])
+        """Returns the events since the last call, and asks the store for its removals when that is due."""
+        if self._poll and self._poll.done():
+            for key in result_so_far(self._poll) or ():
+                self._withdraw(key[CHUNK_KEY])
+            self._poll, self._next_poll = None, time.monotonic() + POLL_SECONDS
+        if self._announced and self._poll is None and time.monotonic() >= self._next_poll:
+            self._poll = self._threads.submit(self._take_removed)
         events, self._events = self._events, []
         return events
 
-    def _poll(self) -> None:
+    def _take_removed(self) -> list[Key]:
         try:
-            with suppress(StoreError):
-                self._removed.extend(self._store.take_removed())
-        finally:
-            self._next_poll = time.monotonic() + POLL_SECONDS
+            return self._store.take_removed()
+        except StoreError:
+            return []  # Lookups report a store that is down.
 
     def _withdraw(self, chunk_key: ChunkKey) -> None:
         if hashes := self._announced.pop(chunk_key, None):
             self._events.append(BlockRemoved(block_hashes=hashes, medium=self._medium, group_idx=self._group))
 
     def _stored_run(self, request: Request, run: list[tuple[int, ChunkKey]]) -> None:
-        geometry, group = self._geometry, self._geometry.groups[self._group]
+        cache_groups, group = self._cache_groups, self._cache_groups.by_id[self._group]
         block, per_chunk = group.block_tokens, group.blocks_per_chunk
-        lookahead = 0 if geometry.hashes_ahead else geometry.lookahead_tokens  # What vLLM's hashes cover.
-        start, end = run[0][0] * geometry.chunk_tokens, (run[-1][0] + 1) * geometry.chunk_tokens
-        if len(request.block_hashes) * geometry.hash_tokens < end:
+        lookahead = (
+            0 if cache_groups.hashes_ahead else cache_groups.lookahead_tokens
+        )  # What vLLM's hashes cover.
+        start, end = run[0][0] * cache_groups.chunk_tokens, (run[-1][0] + 1) * cache_groups.chunk_tokens
+        if len(request.block_hashes) * cache_groups.hash_tokens < end:
             return
 
         def hash_at(tokens: int) -> ExternalBlockHash:
-            return maybe_convert_block_hash(request.block_hashes[tokens // geometry.hash_tokens - 1])
+            return maybe_convert_block_hash(request.block_hashes[tokens // cache_groups.hash_tokens - 1])
 
         ends = range(start + block, end + 1, block)
         hashes, extras, media = [hash_at(at) for at in ends], [], 0

@@ -1,113 +1,139 @@
-"""Lookups, off the scheduler's thread.
+"""Asks the store which of a request's chunks it has, off the scheduler's thread.
 
-The scheduler's thread makes a `RequestLookup` and may cancel it. One lookup thread fills it in and sets `ended`
-last, and nothing changes it after that.
+The scheduler's thread starts a lookup and may cancel it. The lookup threads hand back both of its stages in
+futures, and change nothing afterwards.
 """
 
 import time
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 
 from vllm.v1.request import Request
 
 from kvpool.connector.cache_groups import CacheGroups
+from kvpool.connector.chunk_layout import ChunkLayout
 from kvpool.connector.model.content import ContentReader, RequestContent
 from kvpool.connector.scheduler.chunk_keys import ChunkKeyBuilder, snapshot
 from kvpool.errors import StoreError
 from kvpool.keys import ChunkKey
 from kvpool.store import Store
-from kvpool.transfer.prefix import GroupRequirement, LookupResult, look_up
+from kvpool.transfer.prefix import LookupResult, look_up
 from kvpool.utils.log import RateLimitedLogger
 from kvpool.utils.stats import StatsRecorder
-from kvpool.utils.threads import PriorityThreadPool
+from kvpool.utils.threads import PriorityThreadPool, completed, result_so_far
 
 log = RateLimitedLogger(__name__)
 
 
-@dataclass(eq=False)
-class RequestLookup:
-    first: int
-    """The first chunk that the engine's own cache lacked."""
-    content: RequestContent | None = None
-    """None while the request's adapter or media are being read."""
-    keying: ChunkKeyBuilder | None = None
-    """None until then too, and for good if the adapter cannot be identified."""
+@dataclass(frozen=True)
+class RequestKeys:
+    """How a request is keyed, once its adapter and media have been read."""
+
+    content: RequestContent
+    builder: ChunkKeyBuilder | None
+    """None if its adapter cannot be identified."""
+    hashes: Sequence[bytes] = ()
+    """Those of the tokens that it had when the lookup began."""
+
+
+@dataclass(frozen=True)
+class StoreAnswer:
+    """What the store said of a request's chunks, and when."""
+
+    ended: float
     found: LookupResult | None = None
+    """None if the store failed, or the request has no keys."""
     chunk_keys: Sequence[ChunkKey] = ()
-    """Of the chunks from `first` on."""
-    ended: float | None = None
-    cancelled: bool = False
+    """Those of the chunks from `RequestLookup.first` on."""
+
+
+@dataclass(frozen=True, eq=False)
+class RequestLookup:
+    """One lookup of one request. Each of its two stages reads as None until it has ended."""
+
+    first: int
+    """The first chunk that vLLM's own cache lacked."""
+    layout: ChunkLayout
+    keys_future: Future[RequestKeys]
+    answer_future: Future[StoreAnswer]
+
+    @property
+    def keys(self) -> RequestKeys | None:
+        return result_so_far(self.keys_future)
+
+    @property
+    def content(self) -> RequestContent | None:
+        return keys.content if (keys := self.keys) else None
+
+    @property
+    def answer(self) -> StoreAnswer | None:
+        if not self.answer_future.done():
+            return None
+        return result_so_far(self.answer_future) or StoreAnswer(time.monotonic())
+
+    def cancel(self) -> None:
+        """Spares the store the call, unless that has begun."""
+        self.answer_future.cancel()
+
+    def chunk_keys_to_load(self, start: int, end: int) -> Mapping[int, Sequence[ChunkKey]]:
+        """Returns, by cache group, the chunk keys that a hit from chunk `start` to `end` loads."""
+        chunk_keys = self.answer_future.result().chunk_keys
+        return {
+            group: chunk_keys[required.chunks(start, end).start - self.first : end - self.first]
+            for group, required in self.layout.requirements.items()
+        }
 
 
 class AsyncLookup:
+    """Runs lookups on the lookup threads."""
+
     def __init__(
         self,
         store: Store,
-        geometry: CacheGroups,
+        cache_groups: CacheGroups,
         reader: ContentReader,
-        lane: PriorityThreadPool,
+        threads: PriorityThreadPool,
         stats: StatsRecorder,
     ) -> None:
-        self._store, self._geometry, self._reader, self._stats = store, geometry, reader, stats
-        self.lane = lane
+        self._store, self._cache_groups, self._reader = store, cache_groups, reader
+        self._threads, self._stats = threads, stats
 
-    def start(
-        self, request: Request, first: int, namespace: bytes, needs: Mapping[int, GroupRequirement]
-    ) -> RequestLookup:
-        lookup, keying = (
-            RequestLookup(first, self._reader.known(request)),
-            ChunkKeyBuilder(namespace, self._geometry),
-        )
-        if lookup.content:
-            lookup.keying = keying
-            self.lane.submit(partial(self._run, lookup, keying, list(keying.block_hashes(request)), needs))
+    def start(self, request: Request, first: int, namespace: bytes, layout: ChunkLayout) -> RequestLookup:
+        """Looks a request up from chunk `first` on. Its adapter and media are read first, if need be."""
+        builder = ChunkKeyBuilder(namespace, self._cache_groups)
+        if content := self._reader.known(request):
+            keys = completed(RequestKeys(content, builder, list(builder.block_hashes(request))))
         else:
-            self._reader.read(
-                request, partial(self._rename_and_run, lookup, keying, snapshot(request), needs)
-            )
-        return lookup
+            key_by_content = partial(_key_by_content, builder, snapshot(request))
+            keys = self._threads.submit_after(self._reader.read(request), key_by_content)
+        answer = self._threads.submit_after(keys, partial(self._ask_store, first, layout))
+        return RequestLookup(first, layout, keys, answer)
 
-    def _rename_and_run(
-        self,
-        lookup: RequestLookup,
-        keying: ChunkKeyBuilder,
-        request: Request,
-        needs: Mapping[int, GroupRequirement],
-        content: RequestContent,
-    ) -> None:
-        lookup.content = content
+    def _ask_store(self, first: int, layout: ChunkLayout, keys: RequestKeys) -> StoreAnswer:
+        started, builder, hashes = time.monotonic(), keys.builder, keys.hashes
+        if builder is None:
+            return StoreAnswer(started)
+        chunk_keys = builder.chunk_keys(
+            hashes, range(first, len(hashes) // self._cache_groups.hashes_per_chunk)
+        )
+        # Check that the store still has the prefix that vLLM has cached. Probing its first and last chunk is
+        # enough: kvpool evicts a prefix from the end, and Mooncake from the start.
+        ends = sorted({0, first - 1}) if first else []
+        head = [chunk_key for end in ends for chunk_key in builder.chunk_keys(hashes, range(end, end + 1))]
         try:
-            if content.adapter is not None and not lookup.cancelled:
-                keying.rename(request, content)
-                hashes = list(keying.block_hashes(request))
-                lookup.keying = keying
-                self._run(lookup, keying, hashes, needs)
-        finally:
-            lookup.ended = lookup.ended or time.monotonic()
-
-    def _run(
-        self,
-        lookup: RequestLookup,
-        keying: ChunkKeyBuilder,
-        hashes: list[bytes],
-        needs: Mapping[int, GroupRequirement],
-    ) -> None:
-        started = time.monotonic()
-        try:
-            if lookup.cancelled:
-                return
-            first = lookup.first
-            lookup.chunk_keys = keying.chunk_keys(
-                hashes, range(first, len(hashes) // self._geometry.hashes_per_chunk)
-            )
-            # The store may lack what the engine has. Ours evict tails first and Mooncake heads, so two tell.
-            ends = sorted({0, first - 1}) if first else []
-            head = [chunk_key for end in ends for chunk_key in keying.chunk_keys(hashes, range(end, end + 1))]
-            lookup.found = look_up(self._store, needs, first, lookup.chunk_keys, head)
-            self._stats.observe("lookup_seconds", time.monotonic() - started)
+            found = look_up(self._store, layout.requirements, first, chunk_keys, head)
         except StoreError as error:
             self._stats.count("failures", label="lookup")
             log.fault("A kvpool lookup failed, and counts as a miss: %s", error)
-        finally:
-            lookup.ended = time.monotonic()
+            return StoreAnswer(time.monotonic())
+        self._stats.observe("lookup_seconds", time.monotonic() - started)
+        return StoreAnswer(time.monotonic(), found, chunk_keys)
+
+
+def _key_by_content(builder: ChunkKeyBuilder, request: Request, content: RequestContent) -> RequestKeys:
+    if content.adapter is None:
+        return RequestKeys(content, None)
+    builder.rename(request, content)
+    return RequestKeys(content, builder, list(builder.block_hashes(request)))

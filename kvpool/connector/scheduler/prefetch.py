@@ -1,83 +1,103 @@
-"""Holds, on the scheduler's side: a hit is promised only once every rank has its bytes in host memory."""
+"""Prefetches: a hit is promised only once every rank has its verified bytes in host memory.
+
+They serve engines on which a failed load would fail its request, and layer-wise loads, which have no way to
+fail. The settings call them holds: `hold_memory` is their budget, and `hold_timeout` their deadline.
+"""
 
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 from functools import partial
 
-from kvpool.connector.scheduler.context import Context
-from kvpool.connector.scheduler.state import AdmissionState, PendingPrefetch
-from kvpool.keys import ChunkKey
+from kvpool.connector.chunk_layout import ChunkLayout
+from kvpool.connector.config import ConnectorConfig
+from kvpool.connector.job_tracker import JobTracker
+from kvpool.connector.metadata import KVPoolConnectorMetadata
+from kvpool.connector.scheduler.state import AdmissionState, HitOffer, PendingPrefetch
 from kvpool.transfer import JobResult, PrefetchJob
 
 
 class PrefetchStatus(Enum):
-    YES = auto()
-    NOT_YET = auto()
-    NO = auto()
-    """Not within the budget or the deadline."""
+    """How the prefetch of a hit stands."""
+
+    READY = auto()
+    PENDING = auto()
+    UNAVAILABLE = auto()
+    """It does not fit the budget, or has missed its deadline."""
     FAILED = auto()
     """An object is gone or damaged."""
 
 
 class PrefetchManager:
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self._settings = context.plan.settings
-        self.used = 0
+    """Starts and releases prefetch jobs, within the budget of host memory that each rank has for them."""
 
-    def longest(self, start: int, end: int) -> int:
-        """The last boundary up to `end` whose hit fits in the whole budget."""
-        cost = partial(self._context.load_bytes, start)
+    def __init__(self, pool_config: ConnectorConfig, jobs: JobTracker) -> None:
+        self._settings, self._is_required = pool_config.settings, pool_config.requires_prefetch
+        self._jobs = jobs
+        self.used_bytes = 0
+        self._to_start: list[PrefetchJob] = []
+        self._to_release: list[int] = []
+
+    @property
+    def has_releases(self) -> bool:
+        return bool(self._to_release)
+
+    def longest_hit(self, layout: ChunkLayout, start: int, end: int) -> int:
+        """Returns the last boundary up to `end` whose hit fits in the whole budget."""
+        cost = partial(layout.load_bytes, start)
         return start + bisect_right(range(start + 1, end + 1), self._settings.hold_memory, key=cost)
 
-    def secure(self, attempt: AdmissionState, start: int, end: int, now: float) -> PrefetchStatus:
-        """Starts or follows the hold for a hit. The hold may begin before `start`, if the local hit grew."""
-        hold = attempt.hold
-        if hold and (hold.start > start or hold.end != end):
-            self.release(attempt)
-            hold = None
-        if hold is None:
-            return PrefetchStatus.NO if attempt.gave_up_holding else self._start(attempt, start, end, now)
-        if hold.ok:
-            return PrefetchStatus.YES
-        if hold.ok is None and now < hold.deadline:
-            return PrefetchStatus.NOT_YET
-        self.release(attempt)
-        attempt.gave_up_holding = True
-        return PrefetchStatus.NO if hold.ok is None else PrefetchStatus.FAILED
+    def ensure(self, admission: AdmissionState, offer: HitOffer, now: float) -> PrefetchStatus:
+        """Starts or follows the prefetch for a hit. It may begin earlier, if the local hit has grown."""
+        if admission.prefetch and (
+            admission.prefetch.start > offer.start or admission.prefetch.end != offer.end
+        ):
+            self.release(admission)
+        if (prefetch := admission.prefetch) is None:
+            return (
+                PrefetchStatus.UNAVAILABLE
+                if admission.gave_up_prefetch
+                else self._start(admission, offer, now)
+            )
+        if prefetch.result and prefetch.result.ok:
+            return PrefetchStatus.READY
+        if prefetch.result is None and now < prefetch.deadline:
+            return PrefetchStatus.PENDING
+        self.release(admission)
+        admission.gave_up_prefetch = True
+        return PrefetchStatus.FAILED if prefetch.result else PrefetchStatus.UNAVAILABLE
 
-    def release(self, attempt: AdmissionState) -> None:
-        if attempt.hold:
-            self._context.jobs.releases.append(attempt.hold.job)
-            self.used -= attempt.hold.size
-            attempt.hold = None
+    def release(self, admission: AdmissionState) -> None:
+        """Has the ranks drop a prefetch that no load will use."""
+        if prefetch := admission.prefetch:
+            self._to_release.append(prefetch.job)
+            self.used_bytes -= prefetch.size
+            admission.prefetch = None
 
-    def _start(self, attempt: AdmissionState, start: int, end: int, now: float) -> PrefetchStatus:
-        context, size = self._context, self._context.load_bytes(start, end)
-        if self.used + size > self._settings.hold_memory:
-            if attempt.wants_hold_since is None:
-                attempt.wants_hold_since = now
-            # Where an ordinary load is safe, it is better than waiting for others to use their holds.
-            waits = context.plan.must_hold and now < attempt.wants_hold_since + self._settings.hold_timeout
-            return PrefetchStatus.NOT_YET if waits else PrefetchStatus.NO
-        hold = attempt.hold = PendingPrefetch(start, end, size, now + self._settings.hold_timeout)
+    def on_loaded(self, prefetch: PendingPrefetch) -> None:
+        """Returns a prefetch's bytes to the budget. Its load has released them on the ranks."""
+        self.used_bytes -= prefetch.size
 
-        def ended(report: JobResult) -> None:
-            hold.ok, hold.seconds = report.ok, report.seconds
+    def add_jobs(self, metadata: KVPoolConnectorMetadata) -> None:
+        metadata.prefetches, self._to_start = self._to_start, []
+        metadata.releases, self._to_release = self._to_release, []
 
-        hold.job = context.ledger.open(ended)
-        self.used += size
-        context.jobs.holds.append(PrefetchJob(hold.job, chunk_keys_to_load(context, attempt, start, end)))
-        return PrefetchStatus.NOT_YET
+    def _start(self, admission: AdmissionState, offer: HitOffer, now: float) -> PrefetchStatus:
+        assert admission.lookup is not None
+        timeout = self._settings.hold_timeout
+        if self.used_bytes + offer.size > self._settings.hold_memory:
+            if admission.prefetch_wanted_since is None:
+                admission.prefetch_wanted_since = now
+            # Where an ordinary load is safe, it is better than waiting for others to use their prefetches.
+            waits = self._is_required and now < admission.prefetch_wanted_since + timeout
+            return PrefetchStatus.PENDING if waits else PrefetchStatus.UNAVAILABLE
+        prefetch = admission.prefetch = PendingPrefetch(offer.start, offer.end, offer.size, now + timeout)
+        prefetch.job = self._jobs.open(partial(_note_result, prefetch))
+        self.used_bytes += offer.size
+        self._to_start.append(
+            PrefetchJob(prefetch.job, admission.lookup.chunk_keys_to_load(offer.start, offer.end))
+        )
+        return PrefetchStatus.PENDING
 
 
-def chunk_keys_to_load(
-    context: Context, attempt: AdmissionState, start: int, end: int
-) -> Mapping[int, Sequence[ChunkKey]]:
-    assert attempt.lookup is not None
-    chunk_keys, first = attempt.lookup.chunk_keys, attempt.lookup.first
-    return {
-        group: chunk_keys[need.chunks(start, end).start - first : end - first]
-        for group, need in context.needs.items()
-    }
+def _note_result(prefetch: PendingPrefetch, result: JobResult) -> None:
+    prefetch.result = result

@@ -1,10 +1,11 @@
-"""The scheduler's side of the connector: it follows requests, and turns each step into jobs.
+"""The scheduler's side of the KV connector: it follows requests, and turns each step into jobs.
 
-Every method runs on the scheduler's thread, and after start-up none of them waits for the store.
+A method that serves one of vLLM's hooks has that hook's name. Every method runs on the scheduler's thread,
+and after start-up none of them waits for the store.
 """
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from vllm import envs
@@ -16,24 +17,37 @@ from vllm.v1.request import Request, RequestStatus
 
 from kvpool.connector import compat
 from kvpool.connector.base import LOOKUP_THREADS, waiting_for_encodings
+from kvpool.connector.chunk_layout import ChunkLayout
 from kvpool.connector.config import ConnectorConfig
-from kvpool.connector.handshake import check_one_pool, log_pool
+from kvpool.connector.handshake import check_store_is_shared, log_pool
 from kvpool.connector.identity.namespace import engine_namespace, with_other_weights, with_sections
 from kvpool.connector.job_tracker import JobTracker
 from kvpool.connector.metadata import KVPoolConnectorMetadata, KVPoolHandshakeMetadata, KVPoolWorkerMetadata
+from kvpool.connector.metrics import MissReason
 from kvpool.connector.model.content import ContentReader
 from kvpool.connector.model.engine_caches import EngineCaches
 from kvpool.connector.model.loaded_model import LoadedModel
 from kvpool.connector.model.worker_calls import CallEffect
-from kvpool.connector.scheduler.context import Context
+from kvpool.connector.scheduler.cost_model import PrefillTimer
 from kvpool.connector.scheduler.events import KVEventQueue
 from kvpool.connector.scheduler.load import LoadPlanner
 from kvpool.connector.scheduler.lookup import AsyncLookup
 from kvpool.connector.scheduler.save import SavePlanner
-from kvpool.connector.scheduler.state import HANDOVER, AdmissionState, RequestState, track
+from kvpool.connector.scheduler.save_queue import SaveQueue
+from kvpool.connector.scheduler.state import (
+    HANDOVER,
+    WAITING,
+    AdmissionState,
+    Deferral,
+    HitOffer,
+    MatchResult,
+    RequestOptions,
+    RequestPhase,
+    RequestState,
+)
+from kvpool.namespace import Namespace
 from kvpool.namespace.registry import NamespacePublisher
-from kvpool.store import Role, StoreContext, open_store
-from kvpool.transfer.prefix import GroupRequirement
+from kvpool.store import Medium, Role, StoreContext, medium_of, open_store
 from kvpool.utils.log import RateLimitedLogger
 from kvpool.utils.stats import StatsRecorder
 from kvpool.utils.threads import PriorityThreadPool
@@ -47,284 +61,318 @@ PAUSE_SECONDS = 0.001
 
 
 class ConnectorScheduler:
-    saves: SavePlanner
+    """Moves each request through its phases, and has the load and save planners fill each step's jobs."""
 
-    def __init__(self, config: VllmConfig, plan: ConnectorConfig, stats: StatsRecorder) -> None:
-        self._config, self._plan = config, plan
-        self._unshaped = engine_namespace(config, plan.settings, plan.geometry)
-        self.store = open_store(
-            StoreContext(plan.settings, Role.LOOKUP, stats, ranks=config.parallel_config.world_size)
-        )
-        ranks, lane = config.parallel_config.world_size, PriorityThreadPool("lookup", LOOKUP_THREADS)
+    saves: SavePlanner
+    """Set once vLLM has bound its cache manager."""
+
+    def __init__(self, config: VllmConfig, pool_config: ConnectorConfig, stats: StatsRecorder) -> None:
+        self._config, self._pool_config, self._stats = config, pool_config, stats
+        settings, cache_groups = pool_config.settings, pool_config.cache_groups
+        ranks = config.parallel_config.world_size
+        self._namespace_before_handshake = engine_namespace(config, settings, cache_groups)
+        self.store = open_store(StoreContext(settings, Role.LOOKUP, stats, ranks=ranks))
+        self._threads = PriorityThreadPool("lookup", LOOKUP_THREADS)
+        self.jobs = JobTracker(ranks)
         self.model = LoadedModel(config, ranks, self)
-        reader = ContentReader(config, plan.settings, self.model, lane, adapters_matter=True)
-        self._engine_caches = EngineCaches(self.model, reader)
-        self.context = Context(plan, stats, JobTracker(ranks), reader)
-        self.lookups = AsyncLookup(self.store, plan.geometry, reader, lane, stats)
-        self._recorder = NamespacePublisher(self.store, self.lookups.lane.submit)
-        self.loads = LoadPlanner(self.context, self.lookups)
+        self._reader = ContentReader(config, settings, self.model, self._threads, adapters_matter=True)
+        self._engine_caches = EngineCaches(self.model, self._reader)
+        self._publisher = NamespacePublisher(self.store, self._threads.submit)
+        lookups = AsyncLookup(self.store, cache_groups, self._reader, self._threads, stats)
+        self.loads = LoadPlanner(pool_config, self.model, self._reader, lookups, self.jobs, stats)
+        self._prefills = PrefillTimer(self.loads.cost_model)
         self.events = None
         if config.kv_events_config and config.kv_events_config.enable_kv_cache_events:
-            medium = "CPU" if self.store.tiers[0] == "memory" else "STORAGE"
-            self.events = KVEventQueue(plan.geometry, self.store, self.lookups.lane, medium)
+            medium = "CPU" if medium_of(settings, self.store.tiers[0]) is Medium.MEMORY else "STORAGE"
+            self.events = KVEventQueue(cache_groups, self.store, self._threads, medium)
         self.requests: dict[str, RequestState] = {}
         self._step = 0
+        self._steps_without_saves = 0
         self._has_deferred_for_doubt = False
-        self._quiet_steps = 0
-        self._idle = False
+        self._was_idle = False
+        """The last step computed nothing, and no job was open."""
         self._keeps_waiting_order = compat.keeps_waiting_order()
-        self._in_callers_process = not envs.VLLM_ENABLE_V1_MULTIPROCESSING
+        self._is_in_callers_process = not envs.VLLM_ENABLE_V1_MULTIPROCESSING
         self._last_empty_step = -PAUSE_SECONDS
-        self._prefills: dict[RequestState, tuple[float, int, int]] = {}
 
-    def bind(self, manager: KVCacheManager) -> None:
+    @property
+    def namespace(self) -> Namespace | None:
+        """The namespace of the loaded weights. It is None until the workers' handshake."""
+        return self.model.namespace if self.loads.layout else None
+
+    # vLLM's hooks, in the order in which it first calls them.
+
+    def bind_kv_cache_manager(self, manager: KVCacheManager) -> None:
         self._manager = manager
-        self.saves = SavePlanner(
-            self.context, manager, self.model, self.events.stored if self.events else None
-        )
+        on_saved = self.events.on_stored if self.events else None
+        queue = SaveQueue(self._pool_config, manager.block_pool, self.model, self.jobs, self._stats, on_saved)
+        self.saves = SavePlanner(self._pool_config, manager, self._reader, queue)
 
-    def handshake(self, workers: Sequence[KVPoolHandshakeMetadata]) -> None:
-        """The workers tell what they hold: at start-up, and again each time the engine wakes."""
-        if self.context.namespace:
-            return self.reset()
-        check_one_pool(self._plan.settings, self.store.info(), workers)
-        context, sections = self.context, [section for worker in workers for section in worker.sections]
-        context.needs = {
-            number: GroupRequirement(
-                sorted({part for s in sections if s.group == number for part in s.parts}), group.window
+    def set_xfer_handshake_metadata(self, workers: Sequence[KVPoolHandshakeMetadata]) -> None:
+        """Learns what the workers' caches are made of. vLLM repeats this when the engine wakes."""
+        if self.namespace:
+            return self.reset_cache()
+        settings, info = self._pool_config.settings, self.store.info()
+        check_store_is_shared(settings, info, workers)
+        sections = [section for worker in workers for section in worker.sections]
+        namespace = with_other_weights(self._namespace_before_handshake, self._config, settings, workers)
+        namespace = with_sections(namespace, sections, self._pool_config.direct)
+        self.model.start(namespace)
+        layout = self.loads.layout = ChunkLayout.of(self._pool_config.cache_groups, workers)
+        self._publisher.refresh(namespace, time.monotonic())
+        log_pool(self._pool_config, namespace, layout, info, self._manager.block_pool.num_gpu_blocks)
+
+    def on_new_request(self, request: Request) -> RequestState:
+        """Starts a request's lookup, so that it overlaps the request's time in the queue."""
+        state = RequestState(request, time.monotonic(), RequestOptions.of(request))
+        if state.options.skip_load or not self._pool_config.settings.load:
+            state.no_load = MissReason.SKIPPED
+        self.requests[request.request_id] = state
+        self.loads.start_lookup(state, compat.local_hit_tokens(self._manager, request))
+        self._publisher.refresh(self.namespace, state.arrived)
+        return state
+
+    def get_num_new_matched_tokens(self, request: Request, local_tokens: int) -> tuple[int | None, bool]:
+        """Returns the tokens to load, or None to defer, and whether the load is asynchronous."""
+        state = self.requests.get(request.request_id) or self.on_new_request(request)
+        answer = self._answer(state, local_tokens)
+        state.answer_with(answer)
+        if isinstance(answer, HitOffer):
+            return (
+                answer.end * self._pool_config.cache_groups.chunk_tokens - local_tokens,
+                not answer.layerwise,
             )
-            for number, group in self._plan.geometry.groups.items()
-        }
-        context.rank_bytes = [
-            {
-                number: sum(s.rank_bytes for s in worker.sections if s.group == number)
-                for number in context.needs
-            }
-            for worker in workers
-        ]
-        namespace = with_other_weights(self._unshaped, self._config, self._plan.settings, workers)
-        context.namespace = with_sections(namespace, sections, self._plan.direct)
-        self.model.start(context.namespace)
-        self._recorder.tend(context.namespace, time.monotonic())
-        log_pool(context, self.store.info(), self._manager.block_pool.num_gpu_blocks)
+        return None if isinstance(answer, Deferral) else 0, False
 
-    def reset(self) -> None:
-        """The weights may have changed, so they are checked before the pool is used again."""
-        if self.context.namespace:
+    def update_state_after_alloc(self, request: Request, blocks: KVCacheBlocks, tokens: int) -> None:
+        """Admits a request that now has blocks. vLLM calls this again after a load, which changes nothing."""
+        state = self.requests.get(request.request_id)
+        if state and state.phase in WAITING:
+            self.loads.admit(state, blocks.blocks, tokens)
+            self.saves.begin(state)
+            self._record_in_engine_caches(state)
+
+    def build_connector_meta(self, output: SchedulerOutput) -> KVPoolConnectorMetadata:
+        """Returns the jobs that start with this step."""
+        now = time.monotonic()
+        self._step += 1
+        self._prefills.note_ended(now)
+        for request_id in compat.admitted_requests(output):
+            if state := self.requests.get(request_id):
+                self._on_first_step(state, now)
+        self._plan_saves(output)
+
+        metadata = KVPoolConnectorMetadata(self._step, computes=output.total_num_scheduled_tokens > 0)
+        metadata.model_check = self.model.take_check(
+            self._step, metadata.computes or self._has_deferred_for_doubt
+        )
+        self._has_deferred_for_doubt = False
+        metadata.record = self._publisher.take_for_a_rank()
+        self.loads.add_jobs(metadata)
+        self.saves.queue.add_job(metadata)
+
+        self._was_idle = not (metadata.computes or len(self.jobs))
+        if self._is_in_callers_process and not metadata.computes:
+            self._pause_if_spinning(now)
+        return metadata
+
+    def update_connector_output(self, output: KVConnectorOutput) -> None:
+        """Takes in what the ranks have reported with a step's output."""
+        if output.invalid_block_ids:
+            self._stop_all_saves()  # Another connector's load failed, and anything computed from it is wrong.
+        if isinstance(reported := output.kv_connector_worker_meta, KVPoolWorkerMetadata):
+            self.model.on_reports(reported.models)
+            self.jobs.record_all(reported.results)
+
+    def request_finished(self, request: Request) -> dict[str, Any] | None:
+        """Saves what is left of a request. Returns what a decode instance must know, where one takes over."""
+        if (state := self.requests.pop(request.request_id, None)) is None:
+            return None
+        self._prefills.note_finished(request, time.monotonic())
+        if state.phase in WAITING:
+            self.loads.forget_lookup(state.admission)
+        handover = self._save_the_rest(state) if state.phase is RequestPhase.RUNNING else None
+        self.saves.stop(state)
+        state.move_to(RequestPhase.FINISHED)
+        return handover
+
+    def has_pending_push_work(self) -> bool:
+        """Returns whether the engine must keep stepping, since jobs and results travel only with steps."""
+        has_jobs = len(self.jobs) or self.saves.queue.held_blocks or self.loads.prefetches.has_releases
+        return bool(has_jobs or self.model.is_being_checked)
+
+    def reset_cache(self) -> None:
+        """Has the weights checked before the pool is used again, since they may have changed."""
+        if self.namespace:
             self.model.doubt()
 
-    def on_weights_changed(self) -> None:
-        """Moves to the namespace of the new weights. Requests under way have KV of both, and save none."""
-        self.context.namespace = self.model.namespace
-        self.saves.drop_withheld()
-        for tracked in self.requests.values():
-            self.saves.stop(tracked)
-            if tracked.attempt:
-                self.loads.drop(tracked.attempt)
-        self._record_admitted()
-        self._engine_caches.record_weights()
-        if self.events:
-            self.events.withdraw_all()
-        self._recorder.tend(self.model.namespace, time.monotonic())
+    def shutdown(self) -> None:
+        self._threads.close()
+        self.store.close()
+
+    # What `LoadedModel` reports.
+
+    def on_weights_checked(self, have_changed: bool) -> None:
+        """Follows the weights to a new namespace. Requests under way then have KV of both, and save none."""
+        if have_changed:
+            self.saves.queue.drop_withheld()
+            self._stop_all_saves()
+            for state in self.requests.values():
+                if state.phase in WAITING:
+                    self.loads.forget_lookup(state.admission)
+            self._record_all_with_blocks()
+            if self.events:
+                self.events.withdraw_all()
+            self._publisher.refresh(self.namespace, time.monotonic())
+        self._engine_caches.on_weights_checked(have_changed)
 
     def on_adapter_loaded(self, adapter_id: int, identity: str | None) -> None:
+        """Stops saving the requests that were keyed by another adapter under this id."""
         self._engine_caches.record_adapter(adapter_id, identity)
-        for tracked in self.requests.values():
-            adapter, content = tracked.request.lora_request, tracked.lookup and tracked.lookup.content
+        for state in self.requests.values():
+            adapter, lookup = state.request.lora_request, state.admission.lookup
+            content = lookup.content if lookup else None
             if adapter and adapter.lora_int_id == adapter_id and content and content.adapter != identity:
-                self.saves.stop(tracked)
+                self.saves.stop(state)
 
     def on_step_failed(self) -> None:
-        if self._plan.confirms_steps:
-            return  # vLLM itself drops what the step wrote, or ends.
-        self._engine_caches.record_failed_step()
-        for tracked in self.requests.values():
-            self.saves.stop(tracked)
+        if not self._pool_config.confirms_steps:  # Where it does, vLLM itself drops what the step wrote.
+            self._engine_caches.record_failed_step()
+            self._stop_all_saves()
 
     def on_cache_emptied(self, effect: CallEffect, cache_manager: KVCacheManager | None) -> None:
         if effect is CallEffect.EMPTIES_ENCODER_CACHE:
             self._engine_caches.forget_encodings()
-            self._record_admitted()
+            self._record_all_with_blocks()
         elif cache_manager is self._manager:
             self._engine_caches.forget_prefixes()
 
-    def arrived(self, request: Request) -> RequestState:
-        tracked = self.requests[request.request_id] = track(
-            request, time.monotonic(), self._plan.settings.load
-        )
-        local = compat.local_hit_tokens(self._manager, request)
-        assert tracked.attempt is not None
-        self.loads.look_up(tracked, tracked.attempt, local)
-        self._recorder.tend(self.context.namespace, tracked.arrived)
-        return tracked
+    # Answering vLLM.
 
-    def matched(self, request: Request, local_tokens: int) -> tuple[int | None, bool]:
-        tracked = self.requests.get(request.request_id) or self.arrived(request)
-        if tracked.attempt is None:
-            load_failed = not tracked.computing
-            tracked.attempt, tracked.computing = AdmissionState(), False
-            self._prefills.pop(tracked, None)
-            if load_failed:
-                # It still heads vLLM's queue of requests with blocks, and may now need those of the ones
-                # behind it, as a window model does. Being deferred once moves it out of their way.
-                return None, False
-        if self.model.in_doubt and not compat.skips_external_kv(request):
+    def _answer(self, state: RequestState, local_tokens: int) -> MatchResult:
+        """Returns a hit, a miss, or the reason to defer. `LoadPlanner.match` has the remaining reasons."""
+        if state.phase not in WAITING and self._wait_again(state) is RequestPhase.LOAD_FAILED:
+            # The request still heads vLLM's queue of those with blocks, and may now need the blocks of the
+            # ones behind it, as a window model does. Being deferred once moves it out of their way.
+            return Deferral.YIELDING
+        if self.model.in_doubt and not compat.skips_external_kv(state.request):
             self._has_deferred_for_doubt = True
-            return None, False
-        if self._blocks_loaded_requests(tracked.attempt):
-            tracked.attempt.is_answered = False
-            return None, False
-        if tracked.attempt.offer and not tracked.attempt.offer.layerwise:
-            # vLLM admits a load only beside the blocks that it has reserved for others, and never gives up
-            # on it. Those may be waiting behind this request, which computing can get past.
-            refused = self._idle and request not in waiting_for_encodings
-            tracked.attempt.idle_refusals = tracked.attempt.idle_refusals + 1 if refused else 0
-            if tracked.attempt.idle_refusals >= MAX_IDLE_REFUSALS:
-                tracked.no_load = "unused"
-        if not self.loads.settle(tracked, tracked.attempt, local_tokens):
-            return None, False
-        tracked.attempt.is_answered = True
-        if offer := tracked.attempt.offer:
-            return offer.end * self._plan.geometry.chunk_tokens - local_tokens, not offer.layerwise
-        return 0, False
+            return Deferral.MODEL_CHECK
+        if self._blocks_loaded_requests(state):
+            return Deferral.YIELDING
+        self._withdraw_hit_without_room(state)
+        return self.loads.match(state, local_tokens)
 
-    def allocated(self, request: Request, blocks: KVCacheBlocks, tokens: int) -> None:
-        tracked = self.requests.get(request.request_id)
-        if tracked and (attempt := tracked.attempt):
-            tracked.attempt = None
-            tracked.tier = attempt.offer.tier if attempt.offer else ""
-            tracked.loaded_tokens, tracked.vouched_tokens = tokens, attempt.local_tokens + tokens
-            tracked.admission = attempt.lookup
-            self.loads.admit(tracked, attempt, blocks.blocks, tokens)
-            self.saves.begin(tracked, attempt.lookup)
-            if self.context.namespace:
-                self._record(tracked)
+    def _wait_again(self, state: RequestState) -> RequestPhase:
+        """Starts a new wait for a request that vLLM asks about again, and returns how it lost its blocks.
 
-    def step(self, output: SchedulerOutput) -> KVPoolConnectorMetadata:
-        now, requests, saves = time.monotonic(), self.requests, self.saves
-        self._step += 1
-        self._time_prefills(self._prefills, now)
-        for request_id in compat.admitted_requests(output):
-            if tracked := requests.get(request_id):
-                request = tracked.request
-                self._on_first_step(tracked)
-                tokens = request.num_tokens - request.num_computed_tokens
-                if self._plan.may_decline and tokens >= self._plan.geometry.chunk_tokens:
-                    self._prefills[tracked] = now, tokens, request.num_output_tokens
-        # Another connector's synchronous load may fail, and we hear of it only with that step's output.
-        if self._plan.wrapped and output.has_sync_kv_loads and self._others_load(output):
-            self._quiet_steps = self._config.max_concurrent_batches
-        if self._quiet_steps:
-            self._quiet_steps -= 1
-        else:
-            saves.step(output.num_scheduled_tokens)
-            for request_id, states in output.kv_connector_block_state.boundary_state_offloads.items():
-                for state in states if request_id in requests else ():
-                    saves.add_state(requests[request_id], *state)
-        jobs, self.context.jobs = self.context.jobs, KVPoolConnectorMetadata()
-        jobs.step, jobs.computes = self._step, output.total_num_scheduled_tokens > 0
-        saves.fill(jobs)
-        jobs.record = self._recorder.take_for_a_rank()
-        serves_requests = self._has_deferred_for_doubt or jobs.computes
-        jobs.model_check, self._has_deferred_for_doubt = (
-            self.model.take_check(self._step, serves_requests),
-            False,
-        )
-        self._idle = not (output.total_num_scheduled_tokens or len(self.context.ledger))
-        if self._in_callers_process and not output.total_num_scheduled_tokens:
-            self._pause_if_spinning(now)
-        return jobs
+        vLLM tells a connector neither of a preemption nor of another connector's failed load.
+        """
+        if state.phase is not RequestPhase.LOAD_FAILED:
+            was_running = state.phase is RequestPhase.RUNNING
+            state.move_to(RequestPhase.PREEMPTED if was_running else RequestPhase.LOAD_FAILED)
+        cause = state.phase
+        state.admission = AdmissionState()
+        state.move_to(RequestPhase.LOOKING_UP)
+        self.saves.stop(state)
+        self._prefills.forget(state.request)
+        return cause
 
-    def heard(self, output: KVConnectorOutput) -> None:
-        if output.invalid_block_ids:
-            # Another connector's load failed, and anything computed from it is wrong.
-            for tracked in self.requests.values():
-                self.saves.stop(tracked)
-        if isinstance(reports := output.kv_connector_worker_meta, KVPoolWorkerMetadata):
-            self.model.on_reports(reports.models)
-            for rank, report in reports.by_rank:
-                self.context.ledger.record(rank, report)
-
-    def finished(self, request: Request) -> dict[str, Any] | None:
-        if (tracked := self.requests.pop(request.request_id, None)) is None:
-            return None
-        self._time_prefills([tracked] if tracked in self._prefills else [], time.monotonic())
-        self._prefills.pop(tracked, None)
-        if tracked.attempt:
-            self.loads.drop(tracked.attempt)
-        handover = self._save_the_rest(tracked)
-        self.saves.stop(tracked)
-        return handover
-
-    @property
-    def busy(self) -> bool:
-        """Jobs and reports travel only with steps, so the engine must keep stepping while any is due."""
-        has_jobs = len(self.context.ledger) or self.saves.held or self.context.jobs.releases
-        return bool(has_jobs or self.model.is_being_checked)
-
-    def close(self) -> None:
-        self.lookups.lane.close()
-        self.store.close()
-
-    def _blocks_loaded_requests(self, attempt: AdmissionState) -> bool:
+    def _blocks_loaded_requests(self, state: RequestState) -> bool:
         """Returns whether a request that found no room keeps vLLM from starting others that are loaded.
 
         Nothing else would free blocks, so it must be deferred for a step to let those pass.
         """
-        is_stuck = self._keeps_waiting_order and self._idle and attempt.is_answered
-        return is_stuck and any(not (each.attempt or each.computing) for each in self.requests.values())
+        was_answered = state.phase in (RequestPhase.OFFERED, RequestPhase.MISSED)
+        if not (self._keeps_waiting_order and self._was_idle and was_answered):
+            return False
+        with_blocks = RequestPhase.LOADING, RequestPhase.ADMITTED, RequestPhase.LOAD_FAILED
+        return any(each.phase in with_blocks for each in self.requests.values())
 
-    def _save_the_rest(self, tracked: RequestState) -> dict[str, Any] | None:
-        """Returns what a decode instance needs to know, where one takes over."""
-        request = tracked.request
-        if not tracked.computing or request.status == RequestStatus.FINISHED_ERROR:
-            return None
-        if self._plan.wrapped and request.status == RequestStatus.FINISHED_ABORTED:
-            return None  # The step in flight may yet report that another connector's load failed.
-        settled = min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens)
-        self.saves.advance(tracked, settled, last_chance=True)
-        params = request.kv_transfer_params
-        hands_over = self._config.kv_transfer_config.kv_role == "kv_producer" or (
-            isinstance(params, dict) and params.get("do_remote_decode")
-        )
-        return {HANDOVER: self.saves.tokens_saved(tracked)} if hands_over and not self._plan.wrapped else None
+    def _withdraw_hit_without_room(self, state: RequestState) -> None:
+        """Avoids a deadlock, by withdrawing a hit after `MAX_IDLE_REFUSALS` idle steps without room for it.
 
-    def _on_first_step(self, tracked: RequestState) -> None:
-        """A request is computed for the first time since its admission. Decides whether it may be saved."""
-        request = tracked.request
-        tracked.computing, tracked.first_step = True, self._step
-        tracked.has_local_hit = request.num_computed_tokens > tracked.loaded_tokens
-        caches = self._engine_caches
+        vLLM retries an asynchronous load until its blocks fit, but the free blocks may be reserved for
+        requests that are queued behind it. A request that is computed can get past that.
+        """
+        admission = state.admission
+        if admission.offer and not admission.offer.layerwise:
+            was_refused = self._was_idle and state.request not in waiting_for_encodings
+            admission.idle_refusals = admission.idle_refusals + 1 if was_refused else 0
+            if admission.idle_refusals >= MAX_IDLE_REFUSALS:
+                state.no_load = MissReason.UNUSED
+
+    # Saving.
+
+    def _on_first_step(self, state: RequestState, now: float) -> None:
+        """Moves a request to `RUNNING`, and stops its saves if it builds on stale entries in vLLM."""
+        request, caches = state.request, self._engine_caches
+        state.move_to(RequestPhase.RUNNING)
+        has_local_hit = request.num_computed_tokens > state.admission.loaded_tokens
+        self.saves.on_first_step(state, self._step, has_local_hit)
         is_sound = all(caches.encoding_is_sound(feature.identifier) for feature in request.mm_features)
-        if tracked.lookup and not (
-            is_sound and (not tracked.has_local_hit or caches.prefix_is_sound(request))
+        if self.saves.is_saving(state) and not (
+            is_sound and (not has_local_hit or caches.prefix_is_sound(request))
         ):
-            self.saves.stop(tracked)
+            self.saves.stop(state)
             log.fault(
                 "vLLM's own caches may hold entries from other weights, adapters or media, so kvpool does "
                 "not save the requests that use them. Reset the prefix and encoder caches after an update."
             )
+        tokens = request.num_tokens - request.num_computed_tokens
+        if self._pool_config.may_decline and tokens >= self._pool_config.cache_groups.chunk_tokens:
+            self._prefills.note_started(request, tokens, now)
 
-    def _record_admitted(self) -> None:
-        for tracked in self.requests.values():
-            if tracked.attempt is None:
-                self._record(tracked)
+    def _plan_saves(self, output: SchedulerOutput) -> None:
+        # Another connector's synchronous load may fail, and we hear of that only with its step's output.
+        if self._pool_config.wrapped and output.has_sync_kv_loads and self._another_connector_loads(output):
+            self._steps_without_saves = self._config.max_concurrent_batches
+        if self._steps_without_saves:
+            self._steps_without_saves -= 1
+            return
+        self.saves.on_step(output.num_scheduled_tokens)
+        for request_id, boundaries in output.kv_connector_block_state.boundary_state_offloads.items():
+            if state := self.requests.get(request_id):
+                for group, block_id, tokens in boundaries:
+                    self.saves.add_state(state, group, block_id, tokens)
 
-    def _record(self, tracked: RequestState) -> None:
-        self._engine_caches.record(tracked.request, tracked.admission.content if tracked.admission else None)
+    def _another_connector_loads(self, output: SchedulerOutput) -> bool:
+        """Returns whether a request starts with more tokens than its local hit and our load explain."""
+        started = filter(None, map(self.requests.get, compat.admitted_requests(output)))
+        return any(
+            each.request.num_computed_tokens > each.admission.expected_computed_tokens for each in started
+        )
+
+    def _save_the_rest(self, state: RequestState) -> dict[str, Any] | None:
+        request, wrapped = state.request, self._pool_config.wrapped
+        if request.status == RequestStatus.FINISHED_ERROR:
+            return None
+        if wrapped and request.status == RequestStatus.FINISHED_ABORTED:
+            return None  # The step in flight may yet report that another connector's load failed.
+        settled = min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens)
+        self.saves.advance(state, settled, last_chance=True)
+        params = request.kv_transfer_params
+        is_producer = self._config.kv_transfer_config.kv_role == "kv_producer"
+        hands_over = is_producer or (isinstance(params, dict) and params.get("do_remote_decode"))
+        return {HANDOVER: self.saves.tokens_saved(state)} if hands_over and not wrapped else None
+
+    def _stop_all_saves(self) -> None:
+        for state in self.requests.values():
+            self.saves.stop(state)
+
+    def _record_all_with_blocks(self) -> None:
+        for state in self.requests.values():
+            # A preempted request stays in `RUNNING` until vLLM asks about it again.
+            if state.phase not in WAITING and state.request.status != RequestStatus.PREEMPTED:
+                self._record_in_engine_caches(state)
+
+    def _record_in_engine_caches(self, state: RequestState) -> None:
+        if self.namespace:
+            lookup = state.admission.lookup
+            self._engine_caches.record(state.request, lookup.content if lookup else None)
 
     def _pause_if_spinning(self, now: float) -> None:
-        """An engine in its caller's process polls with no pause, which keeps the GIL from our threads."""
+        """Sleeps between empty steps, or an engine in its caller's process would starve our threads."""
         if now - self._last_empty_step < PAUSE_SECONDS:
             time.sleep(PAUSE_SECONDS)
         self._last_empty_step = time.monotonic()
-
-    def _others_load(self, output: SchedulerOutput) -> bool:
-        """Whether a request starts with more computed tokens than its local hit and our own load explain."""
-        started = map(self.requests.get, compat.admitted_requests(output))
-        return any(t and t.request.num_computed_tokens > t.vouched_tokens for t in started)
-
-    def _time_prefills(self, candidates: Iterable[RequestState], now: float) -> None:
-        for tracked in [t for t in candidates if t.request.num_output_tokens > self._prefills[t][2]]:
-            started, tokens, _ = self._prefills.pop(tracked)
-            self.loads.pace.prefilled(tokens, now - started)

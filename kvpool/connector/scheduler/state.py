@@ -1,109 +1,199 @@
-"""What the scheduler's side remembers of one request."""
+"""The life of a request, as the scheduler's side sees it: its phases, and what is remembered in each."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from enum import Enum, auto
+from typing import Annotated, Any, Self
 
 from pydantic import NonNegativeInt, Strict, TypeAdapter, ValidationError
 from vllm.v1.request import Request
 
+from kvpool.connector.metrics import MissReason
 from kvpool.connector.scheduler.lookup import RequestLookup
+from kvpool.transfer import JobResult
 from kvpool.utils.log import RateLimitedLogger
 
 log = RateLimitedLogger(__name__)
 
-NEVER = 2**62
 HANDOVER = "kvpool_tokens"
 """In `kv_transfer_params`: the tokens that a prefill instance is saving, for the decode one to wait for."""
 
-_FLAG = TypeAdapter(bool)
-_COUNT = TypeAdapter(int)
-_LIMIT: TypeAdapter[int] = TypeAdapter(Annotated[NonNegativeInt, Strict()])
+
+class RequestPhase(Enum):
+    """Where a request stands. The first four are its wait for admission, during which vLLM keeps asking."""
+
+    LOOKING_UP = auto()
+    """The store's answer has not come, or has not been used yet."""
+    PREFETCHING = auto()
+    """The ranks are fetching its hit into host memory, or it waits for room there."""
+    OFFERED = auto()
+    """vLLM has been told of a hit, and has not allocated blocks yet."""
+    MISSED = auto()
+    """vLLM has been told that there is no hit, and has not allocated blocks yet."""
+    LOADING = auto()
+    """It has blocks, and waits while the ranks fill them."""
+    ADMITTED = auto()
+    """It has blocks and waits for no load of ours, but no step has computed it yet."""
+    RUNNING = auto()
+    """A step has computed it since its admission, so its blocks hold what `num_computed_tokens` says."""
+    LOAD_FAILED = auto()
+    """A load of ours or of another connector has failed, and vLLM takes its blocks back."""
+    PREEMPTED = auto()
+    """vLLM took its blocks back while it was running."""
+    FINISHED = auto()
+
+
+WAITING = frozenset(
+    {RequestPhase.LOOKING_UP, RequestPhase.PREFETCHING, RequestPhase.OFFERED, RequestPhase.MISSED}
+)
+
+MOVES: dict[RequestPhase, frozenset[RequestPhase]] = {
+    # Each answer to vLLM can differ from the last. vLLM may also admit a request and ignore the answer.
+    RequestPhase.LOOKING_UP: WAITING | {RequestPhase.ADMITTED},
+    RequestPhase.PREFETCHING: WAITING | {RequestPhase.ADMITTED},
+    RequestPhase.MISSED: WAITING | {RequestPhase.ADMITTED},
+    RequestPhase.OFFERED: WAITING | {RequestPhase.ADMITTED, RequestPhase.LOADING},
+    # vLLM may hear of a load's end before we do, and start the request.
+    RequestPhase.LOADING: frozenset({RequestPhase.ADMITTED, RequestPhase.RUNNING, RequestPhase.LOAD_FAILED}),
+    RequestPhase.ADMITTED: frozenset({RequestPhase.RUNNING, RequestPhase.LOAD_FAILED}),
+    # A streaming session is admitted again for each new input, and keeps its blocks.
+    RequestPhase.RUNNING: frozenset({RequestPhase.RUNNING, RequestPhase.PREEMPTED}),
+    RequestPhase.LOAD_FAILED: frozenset({RequestPhase.LOOKING_UP}),
+    RequestPhase.PREEMPTED: frozenset({RequestPhase.LOOKING_UP}),
+    RequestPhase.FINISHED: frozenset(),
+}
+"""The allowed moves. A request may also finish in any phase."""
 
 
 @dataclass(frozen=True)
 class HitOffer:
-    """A hit that vLLM has been told of. Only the allocation that follows makes it binding."""
+    """The answer that the pool can load chunks `start` to `end`. Only an allocation makes it binding."""
 
     local_tokens: int
     start: int
     end: int
     tier: str
+    size: int
+    """The most bytes that any rank moves for it."""
+    rest: MissReason
+    """Why the tokens after it are not loaded."""
     layerwise: bool = False
+
+
+@dataclass(frozen=True)
+class Miss:
+    """The answer that the pool loads nothing."""
+
+    reason: MissReason
+
+
+class Deferral(Enum):
+    """The answer that vLLM must ask again in a later step, and why. Other requests run meanwhile."""
+
+    LOOKUP = "its lookup has not ended"
+    HANDOVER = "a prefill instance is still saving its prompt"
+    PREFETCH = "its hit is being prefetched"
+    MODEL_CHECK = "the workers must first check their weights and adapters"
+    YIELDING = "requests behind it have blocks, and must start first"
+
+
+MatchResult = HitOffer | Miss | Deferral
 
 
 @dataclass(eq=False)
 class PendingPrefetch:
-    """A hold job for a hit, from chunk `start` to `end`."""
+    """A prefetch job for a hit from chunk `start` to `end`."""
 
     start: int
     end: int
     size: int
     deadline: float
     job: int = -1
-    ok: bool | None = None
-    seconds: float = 0.0
+    result: JobResult | None = None
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class AdmissionState:
-    """One wait for admission. A request that is preempted, or whose load failed, makes another."""
+    """One wait for admission, and what came of it. A request that loses its blocks starts another."""
 
     lookup: RequestLookup | None = None
-    asked: float | None = None
+    first_asked: float | None = None
     """When vLLM first asked for this lookup's answer."""
     local_tokens: int = 0
-    offer: HitOffer | None = None
-    miss: str = "not_ready"
-    """Why the tokens past the offer are not loaded."""
-    hold: PendingPrefetch | None = None
-    wants_hold_since: float | None = None
-    gave_up_holding: bool = False
+    """What vLLM's own prefix cache had when it last asked."""
+    answer: MatchResult | None = None
     idle_refusals: int = 0
-    is_answered: bool = False
-    """vLLM had an answer when it last asked. If it asks again, it has found no room for the request."""
+    """For how many idle steps in a row vLLM has found no room for the hit."""
+    prefetch: PendingPrefetch | None = None
+    prefetch_wanted_since: float | None = None
+    gave_up_prefetch: bool = False
+    loaded_tokens: int = 0
+    """How much of the hit vLLM took."""
+
+    @property
+    def offer(self) -> HitOffer | None:
+        return self.answer if isinstance(self.answer, HitOffer) else None
+
+    @property
+    def expected_computed_tokens(self) -> int:
+        """How far vLLM's own cache and our load reach. Anything more came from another connector."""
+        return self.local_tokens + self.loaded_tokens
+
+
+@dataclass(frozen=True)
+class RequestOptions:
+    """What a request asks of the pool in its `kv_transfer_params`."""
+
+    skip_load: bool
+    save_limit: int | None
+    """Tokens past this are not saved."""
+    handover_tokens: int
+
+    @classmethod
+    def of(cls, request: Request) -> Self:
+        params = request.kv_transfer_params if isinstance(request.kv_transfer_params, dict) else {}
+        limit = 0 if _read(params, "skip_save", _FLAG) else _read(params, "max_offload_tokens", _LIMIT)
+        return cls(bool(_read(params, "skip_load", _FLAG)), limit, _read(params, HANDOVER, _COUNT) or 0)
 
 
 @dataclass(eq=False, slots=True)
 class RequestState:
+    """What the scheduler's side remembers of one request. `SavePlanner` keeps how far it has been saved."""
+
     request: Request
     arrived: float
-    no_load: str | None
-    """Why it must not load, if it must not."""
-    save_limit: int
-    """Tokens past this are not saved."""
-    handover_tokens: int
-    attempt: AdmissionState | None = field(default_factory=AdmissionState)
-    """None from admission until vLLM asks again."""
-    lookup: RequestLookup | None = None
-    """The lookup of the last admission, which tells saves what the store has. None: nothing is saved."""
-    tier: str = ""
-    loaded_tokens: int = 0
-    vouched_tokens: int = 0
-    """Where that admission's hit came from, its length, and how far the local cache and our load reach."""
-    admission: RequestLookup | None = None
-    """The lookup of the last admission, whether or not anything is saved. It has the request's content."""
-    first_step: int = 0
-    """The first step that computed it since that admission."""
-    has_local_hit: bool = False
-    computing: bool = False
-    """It has been scheduled since that admission, so its blocks hold what `num_computed_tokens` says."""
-    next_chunk: int = 0
-    head_checked: bool = False
-    counted: bool = False
+    options: RequestOptions
+    phase: RequestPhase = RequestPhase.LOOKING_UP
+    admission: AdmissionState = field(default_factory=AdmissionState)
+    no_load: MissReason | None = None
+    """Why it must never load again, if it must not."""
+    is_counted: bool = False
     """Its next admission follows a failed load, whose tokens the statistics have counted already."""
 
+    def move_to(self, phase: RequestPhase) -> None:
+        """Changes the phase. A move that the table lacks is logged, and the request loads no more."""
+        if phase is not RequestPhase.FINISHED and phase not in MOVES[self.phase]:
+            self.no_load = self.no_load or MissReason.SKIPPED
+            log.fault(UNEXPECTED_MOVE, self.phase.name, phase.name)
+        self.phase = phase
 
-def track(request: Request, now: float, loads: bool) -> RequestState:
-    params = request.kv_transfer_params if isinstance(request.kv_transfer_params, dict) else {}
-    limit = 0 if _read(params, "skip_save", _FLAG) else _read(params, "max_offload_tokens", _LIMIT)
-    skips = not loads or _read(params, "skip_load", _FLAG)
-    return RequestState(
-        request,
-        now,
-        no_load="skipped" if skips else None,
-        save_limit=NEVER if limit is None else limit,
-        handover_tokens=_read(params, HANDOVER, _COUNT) or 0,
-    )
+    def answer_with(self, answer: MatchResult) -> None:
+        """Remembers what vLLM is told, and moves to the phase that this implies."""
+        if isinstance(answer, Deferral):
+            if answer is not self.admission.answer:
+                log.debug("kvpool defers request %s: %s.", self.request.request_id, answer.value)
+            self.move_to(RequestPhase.PREFETCHING if answer is Deferral.PREFETCH else RequestPhase.LOOKING_UP)
+        else:
+            self.move_to(RequestPhase.OFFERED if isinstance(answer, HitOffer) else RequestPhase.MISSED)
+        self.admission.answer = answer
+
+
+UNEXPECTED_MOVE = (
+    "vLLM has moved a request from %s to %s, which kvpool does not expect. It loads nothing more."
+)
+
+_FLAG = TypeAdapter(bool)
+_COUNT = TypeAdapter(int)
+_LIMIT: TypeAdapter[int] = TypeAdapter(Annotated[NonNegativeInt, Strict()])
 
 
 def _read(params: dict[str, Any], name: str, kind: TypeAdapter[Any]) -> Any:

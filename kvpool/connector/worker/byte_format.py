@@ -51,6 +51,8 @@ _LAYOUT_VARIABLES = ("VLLM_SSM_CONV_STATE_LAYOUT", "VLLM_ROCM_SHUFFLE_KV_CACHE_L
 
 
 class ByteFormats:
+    """Chooses each layer's byte format, from what is known of its attention backend."""
+
     def __init__(self, config: VllmConfig, cache: KVCacheConfig, byte_format: str) -> None:
         self._config, self._cache, self._wanted = config, cache, byte_format
         self._layout = (
@@ -61,7 +63,7 @@ class ByteFormats:
     def translate(
         self, name: str, spec: KVCacheSpec, tensors: Sequence[torch.Tensor], whole_tokens: bool
     ) -> tuple[Layer, str]:
-        """The layer as regions, and a text that is equal exactly where objects can be exchanged."""
+        """Returns the layer as regions, and a text that is equal exactly where objects can be exchanged."""
         views = self._canonical_views(name, spec, tensors) if whole_tokens else None
         device = tensors[0].device.type
         if views is None:
@@ -83,7 +85,7 @@ class ByteFormats:
                 )
 
     def scales(self, name: str, spec: KVCacheSpec) -> list[Any]:
-        """Per-tensor quantisation scales, which live on the layer and do not travel with its pages."""
+        """Returns the per-tensor scales of a quantised cache, which do not travel with its pages."""
         if not isinstance(spec, AttentionSpec) or not (spec.kv_quant_mode or spec.dtype not in _FLOATS):
             return []
         found = (getattr(self._modules.get(name), scale, None) for scale in _SCALES)
@@ -99,7 +101,7 @@ class ByteFormats:
     def _canonical_views(
         self, name: str, spec: KVCacheSpec, tensors: Sequence[torch.Tensor]
     ) -> list[torch.Tensor] | None:
-        """The tensors indexed `[block, head, token, content]`, or None where that is not proven."""
+        """Returns the tensors indexed `[block, head, token, content]`, or None where that is not proven."""
         known = _PLAIN_SPECS.get(f"{type(spec).__module__}.{type(spec).__name__}")
         if known is None or self._wanted == "opaque" or not _is_plain(spec):
             return None
@@ -121,7 +123,7 @@ class ByteFormats:
         return views if fits else None
 
     def _heads_first(self, keys: torch.Tensor, spec: AttentionSpec) -> bool:
-        """The order of vllm-ascend's K and V. The shape tells, unless a page has as many heads as tokens."""
+        """Returns whether vllm-ascend's K has heads before tokens. The shape usually tells."""
         if keys.dim() == 4 and keys.shape[1] != keys.shape[2]:
             return bool(keys.shape[1] == spec.num_kv_heads)
         return self._layout in ("HND", "LBHNC", "BLHNC")
@@ -161,7 +163,7 @@ def _memory_order(tensor: torch.Tensor) -> list[int]:
 
 
 def _hardware(device: torch.device) -> str:
-    """Pages may be packed for an instruction set or a chip."""
+    """Returns the instruction set or the chip, for which pages may be packed."""
     if device.type == "cpu":
         vectors, tiles = torch.backends.cpu.get_cpu_capability(), torch.cpu._is_amx_tile_supported()
         return f"{platform.machine()} {vectors} {tiles}"

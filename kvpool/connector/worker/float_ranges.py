@@ -16,6 +16,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheSpec, MambaSpec
 from kvpool.connector import compat
 from kvpool.layout import Section
 from kvpool.transfer.finite import NON_FINITE_BITS, FiniteCheck, FloatRange
+from kvpool.utils.rounding import round_up
 
 
 def finite_check(
@@ -71,7 +72,7 @@ def _recurrent_state(section: Section, index: int, spec: MambaSpec) -> FloatRang
         offset = layer.regions[state].offset
     else:
         alignment = compat.state_alignment(spec)
-        offset = sum(-(-size // alignment) * alignment for size in sizes[:state])
+        offset = sum(round_up(size, alignment) for size in sizes[:state])
     if offset + sizes[state] > layer.block_bytes:
         return None
     return FloatRange(index, offset, sizes[state], spec.dtypes[state])

@@ -23,14 +23,14 @@ from kvpool.transfer import SectionShare
 Caches: TypeAlias = Mapping[str, torch.Tensor | Sequence[torch.Tensor | None]]
 
 
-def translate(
-    config: VllmConfig, cache: KVCacheConfig, geometry: CacheGroups, caches: Caches, byte_format: str
+def describe_caches(
+    config: VllmConfig, cache: KVCacheConfig, cache_groups: CacheGroups, caches: Caches, byte_format: str
 ) -> tuple[list[SectionShare], list[SectionFacts]]:
-    """This rank's shares, and what the scheduler must know of each."""
+    """Returns this rank's shares, and what the scheduler must know of each."""
     sharding, formats = RankSharding(config), ByteFormats(config, cache, byte_format)
     shares: list[SectionShare] = []
     facts = []
-    for number, group in geometry.groups.items():
+    for number, group in cache_groups.by_id.items():
         specs = compat.cache_group(config, cache, number).specs
         formats.check_causal(specs)
         alike: dict[tuple[str, LayerSlice, int], list[Layer]] = {}
@@ -41,7 +41,7 @@ def translate(
             alike.setdefault((form, sharding.slice_of(specs[name]), layer.shards), []).append(layer)
         for (form, own, shards), layers in alike.items():
             section = Section(tuple(layers), group.blocks_per_object)
-            parts = [
+            suffixes = [
                 make_shard_suffix(
                     section.object_bytes, stage=sharding.stage, section=len(shares), shard=shard
                 )
@@ -51,16 +51,19 @@ def translate(
                 scale for layer in layers for scale in formats.scales(layer.name, specs[layer.name])
             ]:
                 form += f" scales {digest(scales)[:16]}"
-            own_parts, check = parts[own.index * shards :][:shards], finite_check(config, section, specs)
-            share = SectionShare(section, number, own_parts, own.replica, own.replicas, check)
+            own_suffixes, check = (
+                suffixes[own.index * shards :][:shards],
+                finite_check(config, section, specs),
+            )
+            share = SectionShare(section, number, own_suffixes, own.replica, own.replicas, check)
             shares.append(share)
             names = tuple(layer.name for layer in layers)
-            facts.append(SectionFacts(number, form, names, tuple(parts), share.chunk_bytes))
+            facts.append(SectionFacts(number, form, names, tuple(suffixes), share.chunk_bytes))
     return shares, facts
 
 
 def _distinct(specs: Mapping[str, object], caches: Caches) -> dict[str, list[torch.Tensor]]:
-    """The group's layers in the model's order, without those that only alias an earlier one's cache."""
+    """Returns a group's layers in the model's order, less those that alias an earlier one's cache."""
     layers, seen = {}, set()
     for name in sorted(specs, key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(9), name)):
         given = caches.get(name)

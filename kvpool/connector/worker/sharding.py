@@ -13,7 +13,7 @@ _KV_HEADS = re.compile(r"kv_heads?$|key_value_heads|query_groups|attention_group
 
 @dataclass(frozen=True)
 class LayerSlice:
-    """The ranks of one pipeline stage hold `count` different slices of a layer. This rank has `index`."""
+    """Which of the `count` different slices of a layer a rank has, and which replica of it that is."""
 
     index: int
     count: int
@@ -22,6 +22,8 @@ class LayerSlice:
 
 
 class RankSharding:
+    """Tells which slice of each layer this rank has, from the engine's parallel sizes."""
+
     def __init__(self, config: VllmConfig) -> None:
         self._config, parallel = config, config.parallel_config
         self._tp = parallel.tensor_parallel_size
@@ -37,7 +39,7 @@ class RankSharding:
         return bool(self._dcp > 1 and compat.is_dcp_sharded(spec))
 
     def slice_of(self, spec: KVCacheSpec) -> LayerSlice:
-        """Where it is not certain that two ranks hold the same bytes, they count as different."""
+        """Returns this rank's slice of a layer. Ranks count as different unless their bytes must be equal."""
         pcp_rank, tp_rank = divmod(self._in_stage, self._tp)
         copies, dcp = self._tp_copies(spec), self._dcp if self.splits_tokens(spec) else 1
         if copies % dcp or (self._pcp > 1 and (self._dcp > 1 or not isinstance(spec, AttentionSpec))):
@@ -67,7 +69,7 @@ class RankSharding:
 
 
 def _head_counts(model: ModelConfig) -> set[int]:
-    """Every number of KV heads that some layer of the model may have."""
+    """Returns every number of KV heads that some layer of the model may have."""
     arch = model.model_arch_config
     counts = {arch[layer].total_num_kv_heads for layer in range(len(arch.per_layer_overrides or [None]))}
     for name, value in model.hf_text_config.to_dict().items():

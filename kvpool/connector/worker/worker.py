@@ -1,6 +1,7 @@
-"""The worker's side of the connector: it hands each step's jobs to the transfer threads.
+"""The worker's side of the KV connector: it hands each step's jobs to the sending and receiving threads.
 
-Every method runs on the model's thread. Only a layer-wise load, or a check of the weights, makes it wait.
+A method that serves one of vLLM's hooks has that hook's name. Every method runs on the model's thread, and
+only a layer-wise load or a check of the weights makes it wait.
 """
 
 import time
@@ -12,14 +13,13 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from kvpool.connector import compat
 from kvpool.connector.config import ConnectorConfig
 from kvpool.connector.metadata import KVPoolConnectorMetadata, KVPoolHandshakeMetadata, KVPoolWorkerMetadata
+from kvpool.connector.metrics import DropReason
 from kvpool.connector.model.monitor import ModelMonitor
-from kvpool.connector.worker.register import Caches, translate
+from kvpool.connector.worker.register import Caches, describe_caches
 from kvpool.connector.worker.sharding import RankSharding
-from kvpool.device import open_device
 from kvpool.errors import KVPoolError, UnsupportedError
-from kvpool.layout import allocations
 from kvpool.namespace.registry import NamespacePublisher
-from kvpool.store import DirectStore, Role, StoreContext, open_store
+from kvpool.store import Role, StoreContext, open_store
 from kvpool.transfer import JobResult, TransferWorker
 from kvpool.transfer.layerwise import LayerwiseLoad
 from kvpool.transfer.send import SaveOperation
@@ -30,173 +30,171 @@ log = RateLimitedLogger(__name__)
 
 
 class ConnectorWorker:
+    """One rank's store client and transfer threads, driven by the hooks around each forward pass."""
+
     def __init__(
         self,
         config: VllmConfig,
         cache: KVCacheConfig,
-        plan: ConnectorConfig,
+        pool_config: ConnectorConfig,
         stats: StatsRecorder,
         caches: Caches,
         monitor: ModelMonitor,
     ) -> None:
-        settings, parallel = plan.settings, config.parallel_config
-        self._config, self._plan, self._monitor = config, plan, monitor
-        self._rank = RankSharding(config).rank
-        byte_format = "opaque" if plan.direct else settings.byte_format
-        self._shares, sections = translate(config, cache, plan.geometry, caches, byte_format)
-        if not self._shares:
+        settings = pool_config.settings
+        self._config, self._settings, self._monitor = config, settings, monitor
+        self.rank = RankSharding(config).rank
+        byte_format = "opaque" if pool_config.direct else settings.byte_format
+        self.shares, sections = describe_caches(config, cache, pool_config.cache_groups, caches, byte_format)
+        if not self.shares:
             raise UnsupportedError(
                 "A pipeline stage has no layer with a KV cache. Choose another split of the layers."
             )
+        if self.rank == 0 and not any(share.check for share in self.shares):
+            log.info("This cache's pages are packed, so kvpool cannot scan them for NaN and infinity.")
         self._layers = {
             layer.name: (share, index)
-            for share in self._shares
+            for share in self.shares
             for index, layer in enumerate(share.section.layers)
         }
-        device = self._shares[0].section.device
-        client = StoreContext(
+        context = StoreContext(
             settings,
             Role.WORKER,
             stats,
-            hold_bytes=settings.hold_memory if plan.holds else 0,
-            device=str(device),
-            ranks=parallel.world_size,
-            replicas=max(share.replicas for share in self._shares),
+            hold_bytes=settings.hold_memory if pool_config.uses_prefetch else 0,
+            device=str(self.shares[0].section.device),
+            ranks=config.parallel_config.world_size,
+            replicas=max(share.replicas for share in self.shares),
         )
-        self.store = open_store(client)
-        self._recorder = NamespacePublisher(self.store)
-        checks = [share.check for share in self._shares if share.check]
-        scanned = [check.narrowed.section for check in checks if isinstance(self.store, DirectStore)]
-        copied = [*(share.section for share in self._shares), *scanned]
-        self._device = open_device(copied, settings.device, self.store)
-        if not checks and self._rank == 0:
-            log.info("This cache's pages are packed, so kvpool cannot scan them for NaN and infinity.")
-        self.transfers = TransferWorker(self.store, self._device, self._shares, settings, stats)
-        self.expose(True)
+        self.store = open_store(context)
+        self._publisher = NamespacePublisher(self.store)
+        self.transfers = TransferWorker.open(
+            self.store, self.shares, settings, stats, direct=pool_config.direct
+        )
         self.handshake = KVPoolHandshakeMetadata(
-            self._rank, sections, self.store.info().place, self._monitor.weight_sources
+            self.rank, sections, self.store.info().place, monitor.weight_sources
         )
 
-        self._waiting: dict[int, str] = {}
-        self._reports: list[JobResult] = []
+        self._loading_requests: dict[int, str] = {}
+        """By load job, the request that waits for it."""
+        self._results: list[JobResult] = []
         self._step: KVPoolConnectorMetadata | None = None
         self._open_step: compat.StepWatch | None = None
-        self._failed_step = -1
-        self._saving: SaveOperation | None = None
-        self._loading: list[LayerwiseLoad] = []
-        # Layers whose hook fired in this forward pass, and in the last one that had any.
-        self._hooked: dict[str, None] = {}
-        self._hooked_before: dict[str, None] = {}
-        self._in_forward = False
+        self._last_failed_step = -1
+        self._save: SaveOperation | None = None
+        self._layerwise_loads: list[LayerwiseLoad] = []
+        self._follows_layers = False
+        """The model's forward pass is under way, and each layer's hooks fire once in it."""
+        self._hooked_layers: dict[str, None] = {}
+        self._hooked_layers_before: dict[str, None] = {}
+        """The layers whose hook fired in this forward pass, and in the last that had any, in order."""
 
-    def expose(self, exposed: bool) -> None:
-        """Lets a store that moves the pages itself reach the cache, or stops it before a sleep."""
-        if isinstance(self.store, DirectStore):
-            self.store.register(allocations(share.section for share in self._shares) if exposed else [])
-
-    def begin_step(self, jobs: KVPoolConnectorMetadata) -> None:
-        """vLLM has queued the zeroing of new blocks by now, and not yet the forward pass."""
-        if jobs is self._step:
+    def bind_connector_metadata(self, step: KVPoolConnectorMetadata) -> None:
+        """Starts a step's jobs. vLLM has queued the zeroing of new blocks by now, but not the model."""
+        if step is self._step:
             return
         if self._step is None:
-            self._device.fence()  # Graph capture is over, so the device may begin to pin the pool's memory.
-        elif self._open_step or jobs.step > self._step.step + 1:
-            self._abandon_step(jobs.step - 1)
-        self._step, self._open_step = jobs, compat.StepWatch()
-        self._monitor.begin_step(jobs.step, jobs.model_check)
-        if jobs.record and self._rank == 0:
-            self._recorder.tend(jobs.record, time.monotonic())
-        for hold in jobs.holds:
-            self.transfers.hold(hold)
-        for released in jobs.releases:
-            self.transfers.release(released)
-        for request, load in jobs.loads:
-            self._waiting[load.id] = request
+            self.transfers.device.fence()  # Graph capture is over, so the device may begin to pin memory.
+        elif self._open_step or step.step > self._step.step + 1:
+            self._abandon_step(step.step - 1)
+        self._step, self._open_step = step, compat.StepWatch()
+        self._monitor.begin_step(step.step, step.model_check)
+        if step.record and self.rank == 0:
+            self._publisher.refresh(step.record, time.monotonic())
+        for prefetch in step.prefetches:
+            self.transfers.prefetch(prefetch)
+        for released in step.releases:
+            self.transfers.release_prefetch(released)
+        for request_id, load in step.loads:
+            self._loading_requests[load.id] = request_id
             self.transfers.load(load)
-        if jobs.save:
-            self._saving = self.transfers.save(jobs.save)
+        if step.save:
+            self._save = self.transfers.save(step.save)
         # With micro-batches a layer runs more than once in a step, and a full graph replays without hooks.
-        self._in_forward = self._plan.settings.layerwise and not (
+        self._follows_layers = self._settings.layerwise and not (
             self._config.parallel_config.use_ubatching
             or self._config.compilation_config.cudagraph_mode.has_full_cudagraphs()
         )
-        if jobs.layerwise_loads:
-            # A layer never seen to ask for its KV, such as an indexer or a drafter, gets it up front.
-            silent = [name for name in self._layers if name not in self._hooked_before]
-            order = [*silent, *self._hooked_before]
-            self._loading = [self.transfers.load_layerwise(load, order) for load in jobs.layerwise_loads]
-            if silent:
-                self._wait_for(silent[-1])
-        if not jobs.computes:
-            self.end_step()  # Not every release of vLLM ends such a step.
+        if step.layerwise_loads:
+            self._start_layerwise_loads(step)
+        if not step.computes:
+            self.wait_for_save()  # Not every release of vLLM ends such a step.
 
-    def before_layer(self, name: str) -> None:
-        if self._in_forward and name in self._layers:
-            self._hooked[name] = None
-            self._wait_for(name)
+    def wait_for_layer_load(self, name: str) -> None:
+        if self._follows_layers and name in self._layers:
+            self._hooked_layers[name] = None
+            self._wait_for_layer(name)
 
-    def after_layer(self, name: str) -> None:
-        if self._in_forward and self._saving and name in self._layers:
-            self._saving.layer_computed(*self._layers[name])
+    def save_kv_layer(self, name: str) -> None:
+        if self._follows_layers and self._save and name in self._layers:
+            self._save.layer_computed(*self._layers[name])
 
-    def end_forward(self) -> None:
-        """Hooks that fire after this belong to a drafter, which may write a layer more than once."""
-        skipped = [name for name in self._hooked_before if name not in self._hooked] if self._loading else []
-        if self._hooked:
-            self._hooked_before, self._hooked = self._hooked, {}
-        self._loading, self._in_forward = [], False
+    def finish_forward(self) -> None:
+        """Stops following layers. Later hooks belong to a drafter, which may write a layer more than once."""
+        expected = self._hooked_layers_before if self._layerwise_loads else ()
+        skipped = [name for name in expected if name not in self._hooked_layers]
+        if self._hooked_layers:
+            self._hooked_layers_before, self._hooked_layers = self._hooked_layers, {}
+        self._layerwise_loads, self._follows_layers = [], False
         if skipped:
             raise KVPoolError(f"Layer {skipped[0]} ran without waiting for its KV. Set layerwise: false.")
 
-    def end_step(self) -> None:
-        """The forward pass and any drafting are queued, so the step's save may be copied and committed."""
+    def wait_for_save(self) -> None:
+        """Lets the step's save be copied and committed, now that all its work is queued. It does not wait."""
         if self._step and self._open_step and self._open_step.has_raised:
             self._abandon_step(self._step.step)
-        elif self._in_forward or self._loading:
-            self.end_forward()
-        if (jobs := self._step) and (saving := self._saving):
-            # The scheduler planned the steps that were in flight before it could hear of a failure.
-            was_unheard = jobs.step <= self._failed_step + self._config.max_concurrent_batches
-            if was_unheard and jobs.save_since_step <= self._failed_step:
-                saving.abandon("step_failed")
-            elif not self._monitor.has_used(jobs.save_adapters):
-                saving.abandon("adapter_changed")
+        elif self._follows_layers or self._layerwise_loads:
+            self.finish_forward()
+        if self._step and self._save:
+            if reason := self._reason_to_drop(self._step):
+                self._save.abandon(reason.value)
             else:
-                saving.step_computed()
-        self._saving = self._open_step = None
+                self._save.step_computed()
+        self._save = self._open_step = None
 
-    def take_results(self) -> KVConnectorTransferResults:
-        results = KVConnectorTransferResults()
-        for report in self.transfers.take_reports():
-            self._reports.append(report)
-            if (request := self._waiting.pop(report.job, None)) is not None:
-                results.finished_recving.add(request)
-                if not report.ok:
-                    results.failed_recving.add(request)
-        return results
+    def get_transfer_results(self) -> KVConnectorTransferResults:
+        """Returns the requests whose loads have ended, and keeps all results for the scheduler."""
+        ended = KVConnectorTransferResults()
+        for result in self.transfers.take_results():
+            self._results.append(result)
+            if (request_id := self._loading_requests.pop(result.job, None)) is not None:
+                ended.finished_recving.add(request_id)
+                if not result.ok:
+                    ended.failed_recving.add(request_id)
+        return ended
 
-    def take_reports(self) -> KVPoolWorkerMetadata | None:
-        reports, self._reports = self._reports, []
+    def build_connector_worker_meta(self) -> KVPoolWorkerMetadata | None:
+        results, self._results = [(self.rank, result) for result in self._results], []
         models = self._monitor.take_reports()
-        return (
-            KVPoolWorkerMetadata([(self._rank, report) for report in reports], models)
-            if reports or models
-            else None
-        )
+        return KVPoolWorkerMetadata(results, models) if results or models else None
 
-    def close(self) -> None:
+    def shutdown(self) -> None:
         self.transfers.close()
-        self._device.close()
         self.store.close()
 
-    def _abandon_step(self, step: int) -> None:
-        """A step raised before its end, so its blocks hold only part of its KV."""
-        self._failed_step = step
-        self._monitor.report_failed_step()
-        if self._saving:
-            self._saving.abandon("step_failed")
-        self._saving, self._loading, self._hooked = None, [], {}
+    def _start_layerwise_loads(self, step: KVPoolConnectorMetadata) -> None:
+        # A layer that has never asked for its KV, such as an indexer or a drafter, gets it up front.
+        silent = [name for name in self._layers if name not in self._hooked_layers_before]
+        order = [*silent, *self._hooked_layers_before]
+        self._layerwise_loads = [self.transfers.load_layerwise(load, order) for load in step.layerwise_loads]
+        if silent:
+            self._wait_for_layer(silent[-1])
 
-    def _wait_for(self, layer: str) -> None:
-        for load in self._loading:
-            load.wait(layer)
+    def _wait_for_layer(self, name: str) -> None:
+        for load in self._layerwise_loads:
+            load.wait(name)
+
+    def _reason_to_drop(self, step: KVPoolConnectorMetadata) -> DropReason | None:
+        """Returns why a step's save must be dropped, where the scheduler could not know that yet."""
+        was_in_flight = step.step <= self._last_failed_step + self._config.max_concurrent_batches
+        if was_in_flight and step.save_since_step <= self._last_failed_step:
+            return DropReason.STEP_FAILED
+        return None if self._monitor.has_used(step.save_adapters) else DropReason.ADAPTER_CHANGED
+
+    def _abandon_step(self, step: int) -> None:
+        """Drops the save of a step that raised before its end, whose blocks hold only part of its KV."""
+        self._last_failed_step = step
+        self._monitor.report_failed_step()
+        if self._save:
+            self._save.abandon(DropReason.STEP_FAILED.value)
+        self._save, self._layerwise_loads, self._hooked_layers = None, [], {}

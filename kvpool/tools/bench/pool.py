@@ -15,7 +15,6 @@ import torch
 
 from kvpool.accelerator import AcceleratorDevice
 from kvpool.config import Settings, format_size
-from kvpool.device import open_device
 from kvpool.errors import ConfigError, KVPoolError, StoreError
 from kvpool.keys import CHUNK_BYTES, make_chunk_keys
 from kvpool.layout import SKIP
@@ -88,11 +87,8 @@ def measure(case: BenchCase, target: BenchTarget) -> dict[str, Any]:
     baseline, flat_copies = _flat_copies(sizes["save"], sizes["load"], cache[0].device)
     samples: dict[str, list[_Sample]] = {direction: [] for direction in DIRECTIONS}
 
-    with (
-        closing(open_device([share.section for share in shares], settings.device, store)) as device,
-        closing(TransferWorker(store, device, shares, settings)) as transfers,
-    ):
-        arena = store.arena()
+    with closing(TransferWorker.open(store, shares, settings)) as transfers:
+        device, arena = transfers.device, store.arena()
         pinned = device.settle(arena) if arena and isinstance(device, AcceleratorDevice) else None
         for job in range(WARM_UP_ROUNDS + case.rounds):
             target.clear()  # Or the store would be free to keep the last prompt in place of this one.
@@ -152,7 +148,7 @@ def _transfer(transfers: TransferWorker, job: SaveJob | LoadJob, settings: Setti
     else:
         transfers.load(job)
     transfers.wait_idle(settings.job_timeout + settings.timeout)
-    if [report.ok for report in transfers.take_reports()] != [True]:
+    if [report.ok for report in transfers.take_results()] != [True]:
         raise StoreError("A transfer failed; the warning above says why. A smaller --size may fit the store.")
 
 

@@ -191,7 +191,7 @@ def hit_through(pool, cache, seed):
     """Saves a prompt once the pool's memory is pinned, and checks that it loads into other blocks."""
     tokens = np.random.default_rng(seed).integers(1000, size=64)
     eventually(lambda: pool.store.arena() is not None)
-    pool._transfers._rank.device.settle(pool.store.arena())
+    pool._transfers.device.settle(pool.store.arena())
     cache[4:].zero_()
     assert pool.save(tokens, range(4)) == pool.load(tokens, range(4, 8)) == 64
     assert torch.equal(cache[:4].cpu(), cache[4:].cpu())

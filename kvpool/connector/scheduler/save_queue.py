@@ -1,0 +1,176 @@
+"""Turns the chunks to save into one job per step, and holds their blocks until every rank is done.
+
+A hold is a reference in vLLM's block pool, so it outlasts whatever becomes of the request: preemption, abort,
+or a window that slides on.
+
+A save usually travels with the step that computes its KV. It is withheld while the weights are in doubt, and
+on engines where a step can turn out to have failed, until the step's output has been accepted.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import numpy as np
+from vllm.v1.core.block_pool import BlockPool
+from vllm.v1.core.kv_cache_utils import KVCacheBlock
+from vllm.v1.request import Request
+
+from kvpool.connector.config import ConnectorConfig
+from kvpool.connector.job_tracker import JobTracker
+from kvpool.connector.metadata import AdapterUse, KVPoolConnectorMetadata
+from kvpool.connector.metrics import DropReason
+from kvpool.connector.model.loaded_model import LoadedModel
+from kvpool.keys import NAMESPACE, ChunkKey
+from kvpool.transfer import ChunkBlocks, JobResult, SaveJob
+from kvpool.utils.log import RateLimitedLogger
+from kvpool.utils.stats import StatsRecorder
+
+log = RateLimitedLogger(__name__)
+
+BlocksByChunk = Mapping[ChunkKey, Sequence[KVCacheBlock]]
+SavedCallback = Callable[[Request, Mapping[int, ChunkKey]], None]
+"""Hears of a request's chunks, by number, once every rank has committed them."""
+
+_DROP_MESSAGES = {
+    DropReason.NOT_FINITE: "The model computed KV with NaN or infinity, which kvpool does not save. The "
+    "engine's own prefix cache may still hold it: reset that.",
+    DropReason.STEP_FAILED: "A step failed, or a request left before its step ended, so kvpool does not save "
+    "that KV.",
+}
+
+
+@dataclass
+class RequestChunks:
+    """The chunks that one step completes of one request."""
+
+    request: Request
+    blocks_by_group: Mapping[int, BlocksByChunk]
+    by_number: Mapping[int, ChunkKey]
+    """Those to announce once they are saved."""
+    tokens: int
+    """How far the request must have been computed."""
+    preemptions: int
+    adapter: AdapterUse | None
+    since_step: int
+    """The first step that may have computed any of their KV."""
+
+    @cached_property
+    def blocks(self) -> list[KVCacheBlock]:
+        return [block for chunks in self.blocks_by_group.values() for row in chunks.values() for block in row]
+
+
+class SaveQueue:
+    """Holds the blocks of the chunks to save, from when they are picked until their job has ended."""
+
+    def __init__(
+        self,
+        pool_config: ConnectorConfig,
+        block_pool: BlockPool,
+        model: LoadedModel,
+        jobs: JobTracker,
+        stats: StatsRecorder,
+        on_saved: SavedCallback | None,
+    ) -> None:
+        self._pool_config, self._block_pool, self._model = pool_config, block_pool, model
+        self._jobs, self._stats, self._on_saved = jobs, stats, on_saved
+        self._most_blocks = block_pool.num_gpu_blocks * pool_config.settings.max_held_fraction
+        self.held_blocks = 0
+        self._for_next_job: list[RequestChunks] = []
+        self._withheld: list[RequestChunks] = []
+
+    @property
+    def has_room(self) -> bool:
+        return bool(self.held_blocks < self._most_blocks)
+
+    def add(self, chunks: RequestChunks) -> None:
+        self._block_pool.touch(chunks.blocks)
+        self.held_blocks += len(chunks.blocks)
+        must_wait = self._pool_config.confirms_steps or self._model.in_doubt
+        (self._withheld if must_wait else self._for_next_job).append(chunks)
+
+    def drop_withheld(self) -> None:
+        """Forgets the withheld saves, whose KV may not be what their keys say."""
+        withheld, self._withheld = self._withheld, []
+        self._free(withheld)
+
+    def add_job(self, metadata: KVPoolConnectorMetadata) -> None:
+        """Gives a step its save job, if it has one. Any check of the model must be in `metadata` already."""
+        if self._withheld:
+            self._release_withheld()
+        if not self._for_next_job:
+            return
+        saved, self._for_next_job = self._for_next_job, []
+        self._stats.set("held_blocks", self.held_blocks)
+        metadata.save = SaveJob(self._jobs.open(partial(self._on_job_ended, saved)), _merge(saved))
+        metadata.save_adapters = {each.adapter for each in saved if each.adapter}
+        metadata.save_since_step = min(each.since_step for each in saved)
+
+    def count_dropped(self, chunks: int, reason: DropReason) -> None:
+        self._stats.count(
+            "dropped_tokens", chunks * self._pool_config.cache_groups.chunk_tokens, reason.value
+        )
+        if message := _DROP_MESSAGES.get(reason):
+            log.fault(message)
+
+    def _release_withheld(self) -> None:
+        """Moves to the next job what has been confirmed, and drops what no longer can be."""
+        if self._model.in_doubt and not self._model.is_being_checked:
+            # Only a request brings a check, and none may come. Held blocks would keep a pause waiting.
+            return self.drop_withheld()
+        withheld, self._withheld = self._withheld, []
+        for chunks in withheld:
+            request = chunks.request
+            is_accepted = request.num_computed_tokens - request.num_in_flight_tokens >= chunks.tokens
+            if request.num_preemptions != chunks.preemptions or (request.is_finished() and not is_accepted):
+                self._free([chunks])
+                self.count_dropped(len(_distinct_keys([chunks])), DropReason.STEP_FAILED)
+            else:
+                is_confirmed = is_accepted and not self._model.in_doubt
+                (self._for_next_job if is_confirmed else self._withheld).append(chunks)
+
+    def _free(self, saved: Sequence[RequestChunks]) -> None:
+        blocks = [block for each in saved for block in each.blocks]
+        # Tails go first, as vLLM frees them, so that its own cache keeps the heads longest.
+        self._block_pool.free_blocks(reversed(blocks))
+        self.held_blocks -= len(blocks)
+        self._stats.set("held_blocks", self.held_blocks)
+
+    def _on_job_ended(self, saved: Sequence[RequestChunks], result: JobResult) -> None:
+        self._free(saved)
+        if result.not_finite:
+            self.count_dropped(len(result.not_finite), DropReason.NOT_FINITE)
+        chunks = len(_distinct_keys(saved) - result.not_finite)
+        if not result.ok:
+            self._stats.count("failures", int(not result.reason), "save")
+            return self.count_dropped(chunks, DropReason(result.reason or DropReason.SAVE_FAILED))
+        self._stats.count("saved_tokens", chunks * self._pool_config.cache_groups.chunk_tokens)
+        self._stats.observe("save_seconds", result.seconds)
+        if self._on_saved:
+            for each in saved:
+                stored = {
+                    number: key for number, key in each.by_number.items() if key not in result.not_finite
+                }
+                # The weights, and so the namespace, may have changed meanwhile.
+                if stored and next(iter(stored.values()))[NAMESPACE] == self._model.namespace.id:
+                    self._on_saved(each.request, stored)
+
+
+def _merge(saved: Sequence[RequestChunks]) -> dict[int, ChunkBlocks]:
+    """Returns the chunks by cache group. Where two requests have computed one chunk, the first is stored."""
+    by_group: dict[int, dict[ChunkKey, Sequence[KVCacheBlock]]] = defaultdict(dict)
+    for each in saved:
+        for group, chunks in each.blocks_by_group.items():
+            known = by_group[group]
+            known.update({key: row for key, row in chunks.items() if key not in known} if known else chunks)
+    merged = {}
+    for group, chunks in by_group.items():
+        if chunks:
+            ids = np.array([block.block_id for row in chunks.values() for block in row], np.int64)
+            merged[group] = ChunkBlocks(list(chunks), ids.reshape(len(chunks), -1))
+    return merged
+
+
+def _distinct_keys(saved: Sequence[RequestChunks]) -> set[ChunkKey]:
+    return set().union(*(chunks for each in saved for chunks in each.blocks_by_group.values()))
