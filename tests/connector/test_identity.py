@@ -259,8 +259,10 @@ def test_the_settings_that_change_how_an_adapter_is_applied_are_part_of_it(model
     assert not differences(loaded(usual), loaded(other))
 
 
-def test_without_a_note_of_the_files_their_time_tells_whether_they_changed_during_the_start(model):
+@pytest.mark.parametrize("suffix", ["", "_dp1"], ids=["one engine", "data parallel under Ray"])
+def test_without_a_note_of_the_files_their_time_tells_whether_they_changed_during_the_start(model, suffix):
     config = config_of(model)  # With no KV connector, vLLM never asks for our class.
+    config.instance_id += suffix
     assert "private" not in loaded(config).facts
     time.sleep(0.05)  # A file's time is as coarse as the kernel's tick.
     write_weights(model, 2)

@@ -68,7 +68,7 @@ def test_an_older_vllm_gets_one_message(version, name):
 def test_a_newer_vllm_starts_with_a_warning_and_shares_only_with_its_own_version(version, warnings):
     tested = compat.engine_generation()
     version("0.36.2")
-    with Engine(Setup(tp=2), pool(local={"memory": "64MiB"})) as engine:
+    with Engine(Setup(tp=2), pool(local={"memory": "64MiB"}, timeout=30, lookup_timeout=30)) as engine:
         engine.generate(prompt(200))
         engine.forget()
         assert engine.generate(prompt(200)).external == 192

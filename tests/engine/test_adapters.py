@@ -154,3 +154,20 @@ def test_an_adapter_replaced_over_http_misses_and_then_hits_as_itself(runtime_di
             for hit in hits:
                 check_adapter(server.generate(TOKENS, model="ours"), hit, seed)
                 server.forget()
+
+
+def test_an_adapter_in_a_pickle_is_told_apart_whatever_safetensors_lie_beside_it(runtime_dir, tmp_path):
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    def pickled(seed):
+        path = install(seed, tmp_path / str(seed))
+        torch.save(load_file(path / "adapter_model.safetensors"), path / "adapter_model.bin")
+        (path / "adapter_model.safetensors").unlink()
+        save_file({"unused": torch.zeros(2)}, path / "new_embeddings.safetensors")
+        return adapter(path, f"adapter {seed}", seed + 1)
+
+    with Engine(kv_transfer_config=connector(), **LORA) as engine:
+        saved(engine, TOKENS, lora=(first := pickled(0)))
+        check_adapter(engine.generate(TOKENS, lora=pickled(1)), 0, 1)
+        check_adapter(engine.generate(TOKENS, lora=first), 192, 0)

@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from tests.encoder.instances import ec_connector
+from tests.engine.test_media import about
 from tests.support.harness import Engine, Server, check, checkpoint, connector, prompt, reference, saved
 
 pytestmark = pytest.mark.engine
@@ -171,3 +173,86 @@ def test_a_server_keeps_the_shared_pool_through_a_pause_and_leaves_it_with_an_up
         check_weights(server, TOKENS, 0, seed=5)
         server.forget()
         check_weights(server, TOKENS, 192, seed=5)
+
+
+def pause_and_keep(engine):
+    """Pauses while a request runs, and empties vLLM's caches, as asynchronous RL does before an update."""
+    engine.enqueue([prompt(20, 5)], max_tokens=20)
+    while not engine.in_scheduler(lambda scheduler: bool(scheduler.running)):
+        engine.run(lambda llm: llm.llm_engine.step() and None)
+    engine.run(lambda llm: llm.llm_engine.engine_core.engine_core.pause_scheduler("keep", True))
+    reload_weights(engine, 1)
+    engine.run(lambda llm: llm.llm_engine.engine_core.engine_core.resume_scheduler())
+    engine.finish()
+
+
+def score_first(engine):
+    """A request for prompt logprobs does not wait for the check of the weights."""
+    update(engine, 1)
+    engine.generate(prompt(20, 5), max_tokens=1, prompt_logprobs=0)
+
+
+@pytest.mark.parametrize("recipe", [pause_and_keep, score_first])
+def test_saves_go_on_after_an_update_with_vllms_caches_emptied(runtime_dir, recipe):
+    with Engine(kv_transfer_config=connector()) as engine:
+        recipe(engine)
+        engine.generate(TOKENS[:40])
+        assert engine.generate(TOKENS).cached == 32
+        engine.forget()
+        check_weights(engine, TOKENS, 192, 1)
+        assert "may hold entries" not in engine.log
+
+
+def test_a_withheld_save_does_not_keep_an_idle_engine_from_resetting(runtime_dir):
+    def answer_and_reset(llm):
+        from vllm import SamplingParams
+
+        llm.generate({"prompt_token_ids": TOKENS}, SamplingParams(max_tokens=1), use_tqdm=False)
+        return any(llm.reset_prefix_cache() or llm.llm_engine.step() for _ in range(500))
+
+    with Engine(kv_transfer_config=connector(), worker_cls="tests.engine.tolerant_worker.Worker") as engine:
+        assert engine.run(answer_and_reset)
+
+
+def retrain_projector(model):
+    model.multi_modal_projector.linear_2.weight.data.neg_()
+
+
+def test_kv_from_an_encoding_of_the_old_weights_is_not_saved_after_the_encoder_cache_is_reset(runtime_dir):
+    with Engine("llava") as plain:
+        plain.call("apply_model", retrain_projector)
+        expected = plain.generate(about("red")).tokens
+    with Engine("llava", kv_transfer_config=connector()) as learner:
+        learner.generate(about("red"))
+        update(learner, None, lambda engine, _: engine.call("apply_model", retrain_projector))
+        learner.generate(about("red"))
+        learner.run(lambda llm: llm.llm_engine.reset_encoder_cache())
+        learner.generate(about("red"))
+    with Engine("llava", kv_transfer_config=connector()) as replica:
+        replica.call("apply_model", retrain_projector)
+        output = replica.generate(about("red"))
+    assert (output.pooled, output.tokens) == (0, expected)
+
+
+def test_an_encoder_instance_and_its_consumer_share_exactly_while_their_encoders_are_equal(runtime_dir):
+    def retrain(engine):
+        engine.call("apply_model", retrain_projector)
+        engine.run(lambda llm: llm.llm_engine.reset_encoder_cache())
+
+    def hits_after(colour):
+        producer.generate(about(colour), max_tokens=1)
+        producer.drain()
+        consumer.generate(about(colour))
+        return consumer.metric("vllm:kvpool_encoder_hits")
+
+    with (
+        Engine(
+            "llava", ec_transfer_config=ec_connector("ec_producer"), enable_prefix_caching=False
+        ) as producer,
+        Engine("llava", ec_transfer_config=ec_connector("ec_consumer", wait_timeout=0)) as consumer,
+    ):
+        assert hits_after("red") == 1
+        retrain(producer)
+        assert hits_after("green") == 1
+        retrain(consumer)
+        assert hits_after("blue") == 2

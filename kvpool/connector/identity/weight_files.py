@@ -2,6 +2,7 @@
 
 import os
 import socket
+import time
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -123,8 +124,9 @@ def changed_during_start(config: VllmConfig, model: ModelConfig, load: LoadConfi
         return bool(noted != _stamps(name, load))
     log.info("kvpool has not seen the weights' files before the load, so it goes by when they last changed.")
     times = [modified for _, _, modified in _stamps(name, load)]
-    links = (path for path in (Path(name), *Path(name).glob("*")) if path.is_symlink())
-    return max([0, *times, *(link.lstat().st_mtime_ns for link in links)]) > compat.time_built_ns(config)
+    times += [path.lstat().st_mtime_ns for path in (Path(name), *Path(name).glob("*")) if path.is_symlink()]
+    # A time that has not come yet only shows that the file server's clock is ahead.
+    return any(compat.time_built_ns(config) < modified <= time.time_ns() for modified in times)
 
 
 def _locate(name: str, revision: str | None, load: LoadConfig) -> Path:
