@@ -6,6 +6,8 @@ from typing import Any, Self
 
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
+from kvpool.utils.released_paths import keep_released_names
+
 SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 
 
@@ -161,3 +163,6 @@ class KVPoolPromMetrics(KVConnectorPromMetrics):
     def _series(self, name: str, engine: int, label: str) -> Any:
         own = [label] if self.table[name].label else []
         return self._metrics[name].labels(*self.per_engine_labelvalues[engine], *own)
+
+
+keep_released_names(__name__)

@@ -6,6 +6,7 @@ from typing import Any
 
 from kvpool.config import Settings, load_settings
 from kvpool.errors import KVPoolError
+from kvpool.utils.released_paths import keep_released_names
 
 
 class StartupError(SystemExit, KVPoolError):
@@ -23,3 +24,6 @@ def exit_on_startup_error() -> Iterator[None]:
 
 def settings_of(extra_config: Mapping[str, Any]) -> Settings:
     return load_settings(inline=extra_config)
+
+
+keep_released_names(__name__)

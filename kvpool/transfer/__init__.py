@@ -3,5 +3,9 @@
 from kvpool.transfer.jobs import ChunkBlocks, JobResult, LoadJob, PrefetchJob, SaveJob
 from kvpool.transfer.split import SectionShare
 from kvpool.transfer.worker import TransferWorker
+from kvpool.utils.released_paths import keep_released_names
 
 __all__ = ["ChunkBlocks", "JobResult", "LoadJob", "PrefetchJob", "SaveJob", "SectionShare", "TransferWorker"]
+
+
+keep_released_names(__name__)

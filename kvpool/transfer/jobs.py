@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvpool.keys import ChunkKey
+from kvpool.utils.released_paths import keep_released_names
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -62,3 +63,6 @@ class JobResult:
 
 def chunk_keys_of(chunks: Mapping[int, ChunkBlocks]) -> dict[int, Sequence[ChunkKey]]:
     return {group: each.chunk_keys for group, each in chunks.items()}
+
+
+keep_released_names(__name__)

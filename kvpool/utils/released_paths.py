@@ -1,11 +1,12 @@
-"""Keeps the import paths of kvpool 0.1.0 working.
+"""Keeps the import paths and names of kvpool 0.1.0 working. Nothing in kvpool itself uses them.
 
-`released_paths.json` says where each name of a module that has moved now lives. An import of such a module
-gives a stand-in that fetches each name from there. Nothing in kvpool itself uses these paths.
+`released_paths.json` says where each name now lives. An import of a module that has moved gives a stand-in,
+which fetches each name from there. A module that is still in its place calls `keep_released_names`.
 """
 
 import json
-from functools import cache
+import sys
+from functools import cache, partial
 from importlib import import_module
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
@@ -23,8 +24,12 @@ def _table() -> dict[str, dict[str, str]]:
     return table
 
 
-def released_name(module: str, name: str) -> Any:
-    """Returns what `module.name` meant in 0.1.0. It serves as a module's `__getattr__`."""
+def keep_released_names(module: str) -> None:
+    """Has a module answer to the names that it had in 0.1.0, and has no longer."""
+    vars(sys.modules[module])["__getattr__"] = partial(_released_name, module)
+
+
+def _released_name(module: str, name: str) -> Any:
     homes = _table()[module]
     if name.startswith("__") or not (home := homes.get(name) or homes.get("*")):
         raise AttributeError(f"module {module!r} has no attribute {name!r}")
@@ -34,7 +39,7 @@ def released_name(module: str, name: str) -> Any:
 
 class _MovedModuleLoader(Loader):
     def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__getattr__"] = lambda name: released_name(module.__name__, name)
+        keep_released_names(module.__name__)
 
 
 def find_moved_module(name: str) -> ModuleSpec | None:

@@ -17,6 +17,7 @@ from kvpool.connector.job_tracker import JobTracker
 from kvpool.keys import ChunkKey
 from kvpool.transfer import JobResult
 from kvpool.utils.log import RateLimitedLogger
+from kvpool.utils.released_paths import keep_released_names
 from kvpool.utils.stats import StatsRecorder
 
 log = RateLimitedLogger(__name__)
@@ -290,3 +291,6 @@ class TransferLifecycle:
             len(records) > MAX_RECORDS or next(iter(records.values()))[1] + RECORD_SECONDS <= self._now
         ):
             records.popitem(last=False)
+
+
+keep_released_names(__name__)

@@ -47,6 +47,7 @@ from kvpool.namespace.registry import NamespacePublisher
 from kvpool.store import Role, StoreContext, open_store
 from kvpool.transfer import JobResult
 from kvpool.utils.log import RateLimitedLogger
+from kvpool.utils.released_paths import keep_released_names
 from kvpool.utils.stats import StatsRecorder
 from kvpool.utils.threads import CompletionQueue, PriorityThreadPool, completed
 
@@ -372,3 +373,6 @@ class EncoderScheduler:
         self.lifecycle.looked_up(
             transfer, self._manifests.pop(result.job, None), time.monotonic(), not result.ok
         )
+
+
+keep_released_names(__name__)

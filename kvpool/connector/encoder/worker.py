@@ -36,6 +36,7 @@ from kvpool.transfer.finite import is_finite
 from kvpool.transfer.progress import JobProgress
 from kvpool.transfer.worker import CLOSE_SECONDS
 from kvpool.utils.log import RateLimitedLogger
+from kvpool.utils.released_paths import keep_released_names
 from kvpool.utils.stats import StatsRecorder
 from kvpool.utils.threads import CompletionQueue, PriorityThreadPool
 
@@ -202,3 +203,6 @@ class EncoderWorker:
             progress.run_if_active(lambda: None)
             if not progress.ok:
                 return
+
+
+keep_released_names(__name__)
