@@ -55,7 +55,7 @@ def start(settings: Settings) -> bool:
             log_path.replace(endpoint.beside(log_path, ".old"))
         with os.fdopen(os.open(log_path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)) as file:
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "kvpool_backends.local", str(lock)],
+                [sys.executable, "-P", "-m", "kvpool.server", str(lock)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=file,
