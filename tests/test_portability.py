@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from kvpool.config import Settings
-from kvpool.server import arena as memory
+from kvpool.server import arena as server_arena
 from kvpool.utils import memory as pages
 from tests.ops.commands import WITHOUT_TORCH, config_file
 from tests.support.servers import Master, StorageNode, Valkey, private_network
@@ -88,7 +88,7 @@ def linux_5_10(monkeypatch):
 
 def create_arena():
     """Returns the arena, whether it has reserved huge pages, and how many of its bytes are allocated."""
-    fd, arena, huge = memory.create(Settings.of({"local": {"memory": "4MiB"}}).section("local"))
+    fd, arena, huge = server_arena.create(Settings.of({"local": {"memory": "4MiB"}}).section("local"))
     with open(fd, "rb"):
         return arena, huge, os.fstat(fd).st_blocks * 512
 
@@ -114,8 +114,8 @@ def test_huge_pages_that_are_refused_when_touched_give_way_to_small_ones(linux_5
         return mapping
 
     limited = []
-    monkeypatch.setattr(memory, "create_memory_file", create_file)
-    monkeypatch.setattr(memory, "map_file", map_file)
+    monkeypatch.setattr(server_arena, "create_memory_file", create_file)
+    monkeypatch.setattr(server_arena, "map_file", map_file)
     arena, huge, _ = create_arena()
     assert (limited, huge) == ([True, False], False) and not arena.any()
 

@@ -71,7 +71,7 @@ void Index::for_each(Keys keys, Visit visit) {
       prefetch(keys, i);
       chunk = policy_.find(key);
     }
-    // The parts of a chunk are mostly read in the order in which they were written.
+    // The objects of a chunk are mostly read in the order in which they were written.
     Id next = same_chunk ? objects_[object].siblings.next : kNone;
     object = next && load64(objects_[next].part) == load64(part) ? next : find(chunk, part);
     // A key that differs only in its parent is another key.
@@ -95,7 +95,7 @@ std::string Index::lookup(Keys keys) {
   return found;
 }
 
-// Loans
+// Leases
 
 Loan Index::acquire(Keys keys, bool is_use) {
   Loan loan{std::vector<int64_t>(count(keys), kMissing), {}};
@@ -333,7 +333,7 @@ uint64_t Index::drop_chunk(Id chunk) {
   return before - usage_.objects;
 }
 
-// Nobody can find the object after this. Its memory is freed once no loan is left.
+// Nobody can find the object after this. Its memory is freed once no lease is left.
 void Index::unlist(Id id) {
   Object& object = objects_[id];
   Id chunk = object.chunk;
@@ -368,7 +368,7 @@ std::string Index::take_evicted(bool one_per_chunk) {
   return firsts;
 }
 
-// Facts
+// Statistics
 
 std::string Index::used_since(uint64_t tick, size_t most) const {
   std::string keys;

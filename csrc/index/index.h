@@ -1,4 +1,4 @@
-// The objects of a store: where they lie, who has them on loan, and which go when room is needed.
+// The objects of a store: where they lie, who has leased them, and which go when room is needed.
 // Not thread-safe. Keys are those of kvpool/keys.py, joined in one buffer.
 #pragma once
 
@@ -15,7 +15,7 @@ namespace kvpool {
 constexpr size_t kKeyBytes = 48;
 constexpr int64_t kMissing = -1, kPresent = -2;
 
-// The objects of a loan. Until it is committed or released, their bytes are neither moved nor reused.
+// The objects of a lease. Until it is committed or released, their bytes are neither moved nor reused.
 using Ticket = std::vector<Id>;
 
 struct Loan {
@@ -24,7 +24,7 @@ struct Loan {
 };
 
 struct Usage {
-  uint64_t used = 0;      // bytes of committed objects, with those removed but still on loan
+  uint64_t used = 0;      // bytes of committed objects, with those removed but still leased
   uint64_t reserved = 0;  // bytes being written
   uint64_t leased = 0;    // the part of `used` that is being read
   uint64_t objects = 0, leases = 0;
@@ -61,7 +61,7 @@ class Index {
   // Publishes a reservation, and returns the keys that were not removed meanwhile.
   std::string commit(const Ticket& ticket);
   void release(const Ticket& ticket);
-  // Lets others write the keys of a stalled reservation. Its memory stays on loan.
+  // Lets others write the keys of a stalled reservation. Its memory stays leased.
   void disown(const Ticket& ticket);
 
   void remove(Keys keys);
@@ -90,7 +90,7 @@ class Index {
  private:
   struct Object {
     uint8_t part[kKeyBytes - kStemBytes] = {};
-    Id chunk = kNone;  // kNone once removed, while loans keep its memory
+    Id chunk = kNone;  // kNone once removed, while leases keep its memory
     Id chain = kNone, block = kNone;
     Link siblings;
     uint32_t loans : 31, committed : 1;

@@ -187,7 +187,7 @@ void Policy::count_reuse(Chunk& chunk) {
 
 void Policy::count_traffic(uint64_t bytes) {
   traffic_ += bytes;
-  // Old winnings must not pay for a long run of losses.
+  // Cap the credit, so that old gains over LRU cannot cover a long run of losses.
   credit_ = std::min(credit_ + kTolerance * bytes, 2.0 * capacity_);
   if ((since_decay_ += bytes) < capacity_) return;
   since_decay_ = 0;

@@ -2,8 +2,9 @@
 //
 // * Using a chunk makes it and then its ancestors the most recent, and no ancestor has a lower level of
 //   reuse than its descendant. Every order of eviction below therefore takes tails before heads.
-// * An order evicts the chunk of greatest age, where each level's age is divided by a weight. Several rival
-//   orders run on the same history, the first being plain LRU, and the one with most recent hits leads.
+// * An order evicts the chunk of greatest age, where each level's age is divided by a weight. Several
+//   orders, the rivals, run as shadow caches on one history. The first is plain LRU, and the one with most
+//   recent hits decides.
 // * Evicting a chunk that LRU would keep risks one miss. It is allowed only while the hits won over LRU, plus
 //   a small share of the traffic, cover every such risk. That bounds how far the hit rate can trail LRU's.
 #pragma once
@@ -52,7 +53,7 @@ class Policy {
   Id end() const { return chunks_.end(); }
 
   Id find(const uint8_t* stem) const;
-  // A shortcut that may fail: a prompt's chunks lie side by side in the history, as it was last used.
+  // Guesses without hashing, and may fail: a prompt's chunks lie side by side in the history.
   Id find_after(Id parent, const uint8_t* stem) const;
   Id parent_of(Id id);
   // Starts to load what `find` will read: step 0 well ahead, and step 1 shortly before.

@@ -52,11 +52,11 @@ def stop(file: ConfigFile = None, socket: Socket = None, as_json: AsJson = False
     pid = None
     with suppress(NoServerError):
         deadline = time.monotonic() + settings.timeout
-        with closing(ClientSocket(path, HelloMessage("stop"), deadline)) as channel:
-            pid = channel.welcome.pid
-            channel.call(Opcode.STOP, b"", deadline)
+        with closing(ClientSocket(path, HelloMessage("stop"), deadline)) as connection:
+            pid = connection.welcome.pid
+            connection.call(Opcode.STOP, b"", deadline)
             # This connection closes with the server's process.
-            if not channel.has_news(channel.welcome.settings["local"]["flush_timeout"] + _EXIT_SECONDS):
+            if not connection.poll(connection.welcome.settings["local"]["flush_timeout"] + _EXIT_SECONDS):
                 raise StoreError(f"The node server at {path} (pid {pid}) has not ended yet.")
     text = (
         f"Stopped the node server at {path} (pid {pid})." if pid else f"No node server is running at {path}."

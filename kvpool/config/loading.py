@@ -33,7 +33,7 @@ class _TextLoader(yaml.BaseLoader):
 
 
 def load_settings(path: str | Path | None = None, inline: Mapping[str, Any] | None = None) -> Settings:
-    """The file is `path`, else `config` among the inline keys, else `KVPOOL_CONFIG`."""
+    """Returns the settings. The file is `path`, else the inline key `config`, else `KVPOOL_CONFIG`."""
     keys = {spell(key): value for key, value in (inline or {}).items()}
     named = keys.pop("config", None)
     path = path or named or os.environ.get("KVPOOL_CONFIG")

@@ -127,4 +127,5 @@ def translate(given: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 @cache
 def _report(name: str, reason: str) -> None:
+    """Warns that a setting has no effect, once per process."""
     log.warning("%s has no effect in kvpool: %s.", name, reason)

@@ -18,14 +18,14 @@ def _default_backend() -> str:
 
 
 class EncoderSettings(SettingsSection):
-    """The encoder cache connector."""
+    """The settings of the encoder cache connector."""
 
     resident_memory: Size = Field(2**30, description="Loaded encodings that each rank keeps in host memory.")
     wait_timeout: Seconds = Field(5.0, description="How long a consumer waits for an encoder instance.")
 
 
 class DeviceSettings(SettingsSection):
-    """The copies between an accelerator's KV cache and host memory."""
+    """The settings of the copies between an accelerator's KV cache and host memory."""
 
     batch: bool | None = Field(
         None, description="Hand the driver many copies in one call. Unset: off on CUDA, on on Ascend."
@@ -39,7 +39,7 @@ class DeviceSettings(SettingsSection):
 
 
 def _belongs_in(key: str) -> str:
-    """The remedy for a store's key that stands outside its section, as `memory` or `local.memory`."""
+    """Returns the remedy for a store's key that stands outside its section, as `memory` does."""
     named, _, name = key.rpartition(".")
     for store in plugins.installed("stores"):
         if named in ("", store) and name in plugins.load("stores", store).Settings.model_fields:
@@ -48,6 +48,8 @@ def _belongs_in(key: str) -> str:
 
 
 class Settings(SettingsSection):
+    """All of kvpool's settings: those of the core as fields, and each store's through `section`."""
+
     backend: Annotated[str, Name] = Field(
         default_factory=_default_backend,
         description="The store. Unset: `mooncake` where `MOONCAKE_CONFIG_PATH` is set, else `local`.",
@@ -132,13 +134,13 @@ class Settings(SettingsSection):
         return section.stores_below
 
     def section(self, store: str) -> Any:
-        """The settings of one store, as an instance of its `Settings` model."""
+        """Returns the settings of one store, as an instance of its `Settings` model."""
         if store not in self._sections:
             model: type[SettingsSection] = plugins.load("stores", store).Settings
             self._sections[store] = model.parse(self._given.get(store) or {}, store)
         return self._sections[store]
 
     def shown(self) -> dict[str, Any]:
-        """The settings in effect, in the YAML's shape, with sizes in bytes and secrets hidden."""
+        """Returns the settings in effect, in the YAML's shape, with sizes in bytes and secrets hidden."""
         sections = {name: section.model_dump(mode="json") for name, section in self._sections.items()}
         return self.model_dump(mode="json") | sections

@@ -22,7 +22,7 @@ _PLAINER = {
 
 
 def parse_size(value: object) -> int:
-    """Bytes from a number or a number with a unit. GB, GiB, Gi and G all mean 2^30, as in Mooncake."""
+    """Returns the bytes of a number with or without a unit. GB, GiB, Gi and G are 2^30, as in Mooncake."""
     match = _SIZE.fullmatch(" ".join(str(value).split()))
     size = Decimal(match[1]) * 1024 ** " kmgtp".index((match[2] or " ").lower()) if match else None
     if match is None or size is None or size >= 2**63 or (not match[2] and size % 1):
@@ -63,12 +63,12 @@ Name = BeforeValidator(_name)
 
 
 def spell(key: object) -> str:
-    """A key as the models spell it."""
+    """Returns a key as the models spell it: in lower case, with underscores."""
     return str(key).strip().lower().replace("-", "_")
 
 
 def suggest(word: str, known: Iterable[str], others: bool = False) -> str:
-    """The nearest of `known`. All are listed if none is near, or for `others`."""
+    """Returns a hint that names the nearest of `known`. It lists all if none is near, or for `others`."""
     known = sorted(known)
     choices = f"choices are {', '.join(known)}"
     if nearest := difflib.get_close_matches(word, known, n=1):

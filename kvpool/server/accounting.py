@@ -1,4 +1,4 @@
-"""What the server remembers for those who ask: hits, and the chunks that left. Both are bounded."""
+"""The server's hit counts, and its log of removed chunks. Both are bounded."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ MAX_NAMESPACES = 4096
 
 
 class RemovalLog:
-    """The latest keys that left the store. Each client reads on from its own cursor."""
+    """The latest keys that left the store. Each client reads the log from a cursor of its own."""
 
     def __init__(self) -> None:
         self.cursor = 0
@@ -23,12 +23,13 @@ class RemovalLog:
         del self._keys[: -MAX_REMOVED_KEYS * KEY_BYTES]
 
     def since(self, cursor: int) -> bytes:
+        """Returns the new cursor, followed by the keys that were added after `cursor` and are still kept."""
         new = max(self.cursor - cursor, 0) * KEY_BYTES
         return CURSOR.pack(self.cursor) + self._keys[max(len(self._keys) - new, 0) :]
 
 
 class HitCounts:
-    """The outcome of each key that was looked up: 0 for a miss, else 1 plus its tier's index."""
+    """Counts looked-up keys by outcome: 0 for a miss, else 1 plus the index of the tier that hit."""
 
     def __init__(self, tiers: Sequence[str]) -> None:
         self._outcomes = range(len(tiers) + 1)
@@ -36,11 +37,11 @@ class HitCounts:
         self.by_namespace: dict[bytes, Counter[int]] = {}
 
     def add(self, keys: bytes, found: bytes) -> None:
-        """A lookup is of one prompt, so it counts for the namespace of its first key."""
+        """Counts a lookup under the namespace of its first key, since all its keys are of one prompt."""
         if not found:
             return
         namespace = keys[NAMESPACE]
-        # The namespace that was looked up longest ago gives way.
+        # Reinserting keeps the dict in LRU order, so the namespace looked up longest ago is dropped.
         counts = self.by_namespace[namespace] = self.by_namespace.pop(namespace, Counter())
         if len(self.by_namespace) > MAX_NAMESPACES:
             del self.by_namespace[next(iter(self.by_namespace))]

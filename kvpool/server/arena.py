@@ -28,14 +28,14 @@ _MBIND = {"x86_64": 237, "aarch64": 235}
 
 
 def check(settings: LocalSettings, huge_bytes: int) -> None:
-    """Raises for an arena that this host cannot give, with so much free in reserved huge pages."""
+    """Raises `ConfigError` if this host cannot give the arena. `huge_bytes` of huge pages are free."""
     size, limit = settings.memory, host_memory.memory_limit()
     if size >= limit and (settings.huge_pages == "off" or size > huge_bytes):
         raise ConfigError(
             f"local.memory is {format_size(size)}, but this host or container has {format_size(limit)} "
             "in all. Lower it, or raise the container's memory limit."
         )
-    _nodes(settings)
+    _numa_nodes(settings)
 
 
 def create(settings: LocalSettings) -> tuple[int, NDArray[np.uint8], bool]:
@@ -61,7 +61,7 @@ def _create(settings: LocalSettings, huge: bool) -> tuple[int, NDArray[np.uint8]
     fd = create_memory_file(NAME, settings.memory, reserved_huge_pages=huge)
     try:
         memory = map_file(fd, settings.huge_pages == "auto")
-        _place(memory, settings)
+        _interleave_over_numa_nodes(memory, settings)
         if huge:  # A container's limit on huge pages shows only when they are touched.
             claim_pages(memory, os.fstat(fd).st_blksize)
     except BaseException:
@@ -70,7 +70,7 @@ def _create(settings: LocalSettings, huge: bool) -> tuple[int, NDArray[np.uint8]
     return fd, memory[: settings.memory]
 
 
-def _nodes(settings: LocalSettings) -> set[int]:
+def _numa_nodes(settings: LocalSettings) -> set[int]:
     present = sorted(
         int(node.name[4:])
         for node in Path("/sys/devices/system/node").glob("node*")
@@ -82,10 +82,10 @@ def _nodes(settings: LocalSettings) -> set[int]:
     return nodes
 
 
-def _place(memory: NDArray[np.uint8], settings: LocalSettings) -> None:
+def _interleave_over_numa_nodes(memory: NDArray[np.uint8], settings: LocalSettings) -> None:
     if not settings.numa:
         return
-    mask = sum(1 << node for node in _nodes(settings)).to_bytes(128, "little")
+    mask = sum(1 << node for node in _numa_nodes(settings)).to_bytes(128, "little")
     call = [_MBIND.get(platform.machine(), -1), memory.ctypes.data, len(memory), _MPOL_INTERLEAVE]
     if libc.syscall(*map(ctypes.c_long, call), mask, ctypes.c_long(8 * len(mask) + 1), ctypes.c_long(0)):
         raise ConfigError(

@@ -23,7 +23,7 @@ from kvpool.server.protocol import CURSOR
 from kvpool.server.settings import LocalSettings
 from kvpool.server.tier import MAX_BACKLOG_OBJECTS, LowerTier
 from kvpool.server.tiers import TierChain
-from kvpool.store import MISSING, Role, StoreContext
+from kvpool.store import MEMORY_TIER, MISSING, Role, StoreContext
 from kvpool_native._index import Index
 
 Answer: TypeAlias = bytes | Coroutine[Any, Any, bytes]
@@ -33,12 +33,14 @@ _STATUS_SECONDS = 0.5
 
 @dataclass
 class LeaseHandle:
-    """Holds a lease's ticket, which grows as objects arrive from the tiers."""
+    """One lease on the server. The index's ticket for it grows as objects arrive from the tiers."""
 
     ticket: bytes = b""
 
 
 class TieredCache:
+    """Answers clients' requests from memory, and from the lower tiers where memory misses."""
+
     def __init__(self, settings: Settings, memory: NDArray[np.uint8]) -> None:
         self._local: LocalSettings = settings.section("local")
         self.index = Index.over(memory)
@@ -49,54 +51,56 @@ class TieredCache:
             self.index.set_rule(bytes.fromhex(name), rule.quota or 0, expiry, rule.pinned)
         self.capacity = self.index.usage()["capacity"]
         self.removed = RemovalLog()
-        self._client = StoreContext(settings, Role.WORKER)
-        self._tiers = [LowerTier(name, self._client, self.index, memory) for name in self._local.tiers]
-        self._below = TierChain(self._tiers, self.index, self._local.tier_wait, self._note_evictions)
-        self._names = ["memory", *self._local.tiers]
-        self._hits = HitCounts(self._names)
+        self._context = StoreContext(settings, Role.WORKER)
+        self._tiers = [LowerTier(name, self._context, self.index, memory) for name in self._local.tiers]
+        self._chain = TierChain(self._tiers, self.index, self._local.tier_wait, self._log_evictions)
+        self._tier_names = [MEMORY_TIER, *self._local.tiers]
+        self._hits = HitCounts(self._tier_names)
         self._checksum_rejections = 0
         self._polling: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
-        await self._below.open()
+        await self._chain.open()
 
     async def close(self, flush_timeout: float) -> None:
-        await self._below.close(flush_timeout)
+        await self._chain.close(flush_timeout)
 
     def tick(self, now: float) -> None:
+        """Does the periodic work: expiry, write-back, and asking the last tier what it has evicted."""
         self.index.expire(now)
-        self._note_evictions()
-        counters = self._client.stats.take().get("counters", {})
+        self._log_evictions()
+        counters = self._context.stats.take().get("counters", {})
         self._checksum_rejections += sum(counters.get("checksum_rejections", {}).values())
         for tier in self._tiers:
             tier.flush_soon()
         if self._tiers and (self._polling is None or self._polling.done()):
-            self._polling = asyncio.create_task(self._note_last_tier())
+            self._polling = asyncio.create_task(self._log_last_tier_removals())
 
     # Requests
 
     def exists(self, keys: bytes, wait: float) -> Answer:
         found = self.index.lookup(keys)
         if self._tiers and 0 in found:
-            return self._exists_below(keys, found, wait)
+            return self._exists_in_tiers(keys, found, wait)
         self._hits.add(keys, found)
         return found
 
-    def reserve(self, keys: bytes, borrower: LeaseHandle) -> bytes:
-        has_copies = any(tier.keeps_up for tier in self._tiers)
-        offsets, borrower.ticket = self.index.reserve(keys, has_copies)
-        self._note_evictions()
+    def reserve(self, keys: bytes, lease: LeaseHandle) -> bytes:
+        backed_by_tier = any(tier.keeps_up for tier in self._tiers)
+        offsets, lease.ticket = self.index.reserve(keys, backed_by_tier)
+        self._log_evictions()
         return offsets
 
-    def acquire(self, keys: bytes, borrower: LeaseHandle, wait: float) -> Answer:
-        offsets, borrower.ticket = self.index.acquire(keys)
-        places = np.frombuffer(offsets, np.int64)
-        if self._tiers and MISSING in places:
-            return self._acquire_below(split_keys(keys), places.copy(), borrower, wait)
+    def acquire(self, keys: bytes, lease: LeaseHandle, wait: float) -> Answer:
+        offsets, lease.ticket = self.index.acquire(keys)
+        starts = np.frombuffer(offsets, np.int64)
+        if self._tiers and MISSING in starts:
+            return self._acquire_from_tiers(split_keys(keys), starts.copy(), lease, wait)
         return offsets
 
-    def give_back(self, borrower: LeaseHandle, commit: bool) -> None:
-        ticket, borrower.ticket = borrower.ticket, b""
+    def end_lease(self, lease: LeaseHandle, commit: bool) -> None:
+        """Releases a lease, or commits it and queues its objects for the tiers."""
+        ticket, lease.ticket = lease.ticket, b""
         if not commit:
             return self.index.release(ticket)
         committed = self.index.commit(ticket)
@@ -108,34 +112,34 @@ class TieredCache:
 
     def remove(self, keys: bytes, wait: float) -> Answer:
         self.index.remove(keys)
-        self._note_evictions()
+        self._log_evictions()
         if not self._tiers:
             return b""
         self.removed.add(keys)
         listed = split_keys(keys)
-        return self._finish(self._below.remove(listed, lambda store: store.remove(listed)), wait)
+        return self._await_removal(self._chain.remove(listed, lambda store: store.remove(listed)), wait)
 
     async def clear(self, namespace: bytes) -> bytes:
-        """Counts the objects of the tier that had most, since the tiers hold copies of each other."""
+        """Removes a namespace, and returns the largest count of any tier, since the tiers hold copies."""
         count = self.index.clear(namespace)
         self.removed.add(self.index.take_evicted(one_per_chunk=True))
         for tier in self._tiers:
             for key in [key for key in tier.only_in_memory if key[NAMESPACE] == namespace]:
                 del tier.only_in_memory[key]
-        below = self._below.remove([namespace], lambda store: store.clear(namespace))
+        removal = self._chain.remove([namespace], lambda store: store.clear(namespace))
         self._hits.by_namespace.pop(namespace, None)
-        return CURSOR.pack(max([count, *await asyncio.shield(below)]))
+        return CURSOR.pack(max([count, *await asyncio.shield(removal)]))
 
     async def status(self) -> dict[str, Any]:
-        below = await asyncio.gather(*(tier.status(_STATUS_SECONDS) for tier in self._tiers))
+        lower = await asyncio.gather(*(tier.status(_STATUS_SECONDS) for tier in self._tiers))
         usage = self.index.usage()
         own = {name: usage[name] for name in ("capacity", "used", "objects")}
-        held = {name: (objects, used) for name, objects, used in self.index.namespaces()}
+        in_memory = {name: (objects, used) for name, objects, used in self.index.namespaces()}
         namespaces = {}
-        for name in sorted(held.keys() | self._hits.by_namespace.keys()):
-            objects, used = held.get(name, (0, 0))
+        for name in sorted(in_memory.keys() | self._hits.by_namespace.keys()):
+            objects, used = in_memory.get(name, (0, 0))
             counts = self._hits.by_namespace.get(name, Counter())
-            hits = {tier: counts[i] for i, tier in enumerate(self._names, 1)}
+            hits = {tier: counts[i] for i, tier in enumerate(self._tier_names, 1)}
             namespaces[name.hex()] = {"objects": objects, "used": used, "hits": hits, "misses": counts[0]}
         total = self._hits.total
         return usage | {
@@ -143,58 +147,62 @@ class TieredCache:
             "misses": total[0],
             "tiers": {
                 name: tier | {"hits": total[i]}
-                for i, (name, tier) in enumerate(zip(self._names, [own, *below], strict=True), 1)
+                for i, (name, tier) in enumerate(zip(self._tier_names, [own, *lower], strict=True), 1)
             },
             "checksum_rejections": self._checksum_rejections,
             "namespaces": namespaces,
         }
 
-    # The way up
+    # Reading from the tiers
 
-    async def _exists_below(self, joined: bytes, in_memory: bytes, wait: float) -> bytes:
+    async def _exists_in_tiers(self, joined: bytes, in_memory: bytes, wait: float) -> bytes:
         keys = split_keys(joined)
-        hurry = 1 in in_memory
+        skip_slow = 1 in in_memory
         absent = [key for key, hit in zip(keys, in_memory, strict=True) if not hit]
-        levels = await self._below.locate(absent, min(wait, self._local.tier_wait) if hurry else wait, hurry)
-        self._below.prefetch(levels)
+        levels = await self._chain.locate(
+            absent, min(wait, self._local.tier_wait) if skip_slow else wait, skip_slow
+        )
+        self._chain.promote_ahead(levels)
+        # Memory is 1, so the tier at level 0 is 2. A key in no tier gives 0.
         found = bytes(hit or levels.get(key, -2) + 2 for key, hit in zip(keys, in_memory, strict=True))
         self._hits.add(joined, found)
         return found
 
-    async def _acquire_below(
-        self, keys: list[Key], offsets: NDArray[np.int64], borrower: LeaseHandle, wait: float
+    async def _acquire_from_tiers(
+        self, keys: list[Key], offsets: NDArray[np.int64], lease: LeaseHandle, wait: float
     ) -> bytes:
-        """Leases each batch as it arrives. What has not come within `wait` is missing."""
+        """Promotes the missing objects, and leases each batch as it arrives. After `wait`, the rest miss."""
         wanted = {keys[i]: i for i in np.flatnonzero(offsets == MISSING)}
 
-        def lease(batch: list[Key]) -> list[Key]:
-            places, ticket = self.index.acquire(b"".join(batch))
-            borrower.ticket += ticket
-            offsets[[wanted[key] for key in batch]] = np.frombuffer(places, np.int64)
+        def lease_batch(batch: list[Key]) -> list[Key]:
+            starts, ticket = self.index.acquire(b"".join(batch))
+            lease.ticket += ticket
+            offsets[[wanted[key] for key in batch]] = np.frombuffer(starts, np.int64)
             return [key for key in batch if offsets[wanted[key]] == MISSING]
 
         with suppress(TimeoutError):
             async with asyncio.timeout(wait):
-                levels = await self._below.locate(list(wanted), wait / 2, hurry=False)
-                for batch in self._below.batches(levels):
-                    await self._below.bring(batch, levels, needed=True)
-                    # A prefetch that was under way may have found no room.
-                    if rest := lease(batch):
-                        await self._below.bring(rest, levels, needed=True)
-                        lease(rest)
-        lease([key for key, i in wanted.items() if offsets[i] == MISSING])
+                levels = await self._chain.locate(list(wanted), wait / 2, skip_slow=False)
+                for batch in self._chain.batches(levels):
+                    await self._chain.promote(batch, levels, needed=True)
+                    # A promotion that was already under way may have found no room.
+                    if rest := lease_batch(batch):
+                        await self._chain.promote(rest, levels, needed=True)
+                        lease_batch(rest)
+        lease_batch([key for key, i in wanted.items() if offsets[i] == MISSING])
         return offsets.tobytes()
 
-    # The way out
+    # Removals
 
-    async def _finish(self, task: "asyncio.Task[Any]", wait: float) -> bytes:
+    async def _await_removal(self, task: "asyncio.Task[Any]", wait: float) -> bytes:
         try:
             await asyncio.wait_for(asyncio.shield(task), wait)
         except TimeoutError:
             raise StoreError("a tier did not answer in time") from None
         return b""
 
-    def _note_evictions(self) -> None:
+    def _log_evictions(self) -> None:
+        """Logs as removed the chunks that memory has evicted and the last tier does not have."""
         gone = self.index.take_evicted(one_per_chunk=not self._tiers)
         if not self._tiers:
             self.removed.add(gone)
@@ -208,10 +216,10 @@ class TieredCache:
         while len(only_in_memory) > MAX_BACKLOG_OBJECTS:
             only_in_memory.popitem(last=False)
 
-    async def _note_last_tier(self) -> None:
-        """With tiers, a chunk has left the store once both the farthest and memory have let go of it."""
+    async def _log_last_tier_removals(self) -> None:
+        """Logs as removed the chunks that the last tier has evicted and memory does not have."""
         tier = self._tiers[-1]
         if keys := await tier.ask(lambda store: store.take_removed()):
-            held = self.index.peek(b"".join(keys))
-            self.removed.add(b"".join(key for key, hit in zip(keys, held, strict=True) if not hit))
-            self._note_only_in_memory(compress(keys, held))
+            in_memory = self.index.peek(b"".join(keys))
+            self.removed.add(b"".join(key for key, hit in zip(keys, in_memory, strict=True) if not hit))
+            self._note_only_in_memory(compress(keys, in_memory))

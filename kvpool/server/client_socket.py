@@ -48,7 +48,10 @@ os.register_at_fork(after_in_child=_close_inherited)
 
 
 class ClientSocket:
-    """Deadlines are on `time.monotonic`. A call that fails closes the channel, which ends its lease."""
+    """One connection to the node server. Deadlines are on `time.monotonic`.
+
+    A call that fails closes the socket, which ends its lease.
+    """
 
     def __init__(self, path: Path, hello: HelloMessage, deadline: float) -> None:
         self._path = path
@@ -74,6 +77,7 @@ class ClientSocket:
             raise self._error("is not a kvpool node server") from None
 
     def call(self, op: Opcode, body: bytes, deadline: float) -> bytearray:
+        """Sends a request, and returns the body of its answer."""
         try:
             self.send(op, body, deadline)
             kind, answer = self.receive(deadline)
@@ -95,6 +99,7 @@ class ClientSocket:
                 self._wait(select.POLLOUT, deadline)
 
     def receive(self, deadline: float) -> tuple[int, bytearray]:
+        """Returns the opcode and the body of the next frame."""
         magic, version, kind, length = HEADER.unpack(self._read(HEADER.size, deadline))
         if magic != MAGIC or length > MAX_BODY_BYTES:
             raise self._error("is not a kvpool node server")
@@ -102,13 +107,14 @@ class ClientSocket:
             raise self._error(f"speaks protocol {version}, not {VERSION}; restart it with this kvpool")
         return kind, self._read(length, deadline)
 
-    def has_news(self, timeout: float | None = 0, event: int = select.POLLIN) -> bool:
+    def poll(self, timeout: float | None = 0, event: int = select.POLLIN) -> bool:
+        """Returns whether the socket becomes ready within `timeout`. None waits without a limit."""
         poller = select.poll()
         poller.register(self._socket, event)
         return bool(poller.poll(None if timeout is None else min(max(timeout * 1000, 0), 2**31 - 1)))
 
     def interrupt(self) -> None:
-        """From any thread: the one that waits for news sees the connection end."""
+        """Ends the connection from any thread, which wakes the thread that waits in `poll`."""
         try:
             self._socket.shutdown(socket.SHUT_RDWR)
         except OSError:
@@ -140,7 +146,7 @@ class ClientSocket:
         return data
 
     def _wait(self, event: int, deadline: float) -> None:
-        if not self.has_news(deadline - time.monotonic(), event):
+        if not self.poll(deadline - time.monotonic(), event):
             raise ServerTimeoutError(f"The node server at {self._path} did not answer in time.")
 
     def _error(self, what: str, kind: type[StoreError] = StoreError) -> StoreError:

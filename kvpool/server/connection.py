@@ -40,23 +40,25 @@ _CREDENTIALS = struct.Struct("iII")
 
 
 class BadRequestError(Exception):
-    pass
+    """A client has broken the protocol."""
 
 
 def _connection_limit() -> int:
-    """Leaves half of the process's descriptors to the tiers, and to telling clients why they are refused."""
+    """Returns the most connections to serve. Half of the descriptors stay for tiers and refusals."""
     return min(MAX_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
 
 
 class ClientConnection(asyncio.Protocol):
+    """Serves one connection: one request at a time, and at most one lease."""
+
     def __init__(self, server: "NodeServer") -> None:
         self._server = server
-        self._pool = server.pool
+        self._cache = server.cache
         self._input = bytearray()
         self._task: asyncio.Task[None] | None = None
         self._refused = False
-        self._attaching = False
-        self._borrower: LeaseHandle | None = None
+        self._sends_arena_fd = False
+        self._lease: LeaseHandle | None = None
         self._reserved_at: float | None = None
         self.hello: HelloMessage | None = None
 
@@ -72,7 +74,7 @@ class ClientConnection(asyncio.Protocol):
         self._server.connections.discard(self)
         if self._task:
             self._task.cancel()
-        self._give_back(commit=False)
+        self._end_lease(commit=False)
 
     def data_received(self, data: bytes) -> None:
         if self._refused:
@@ -89,17 +91,19 @@ class ClientConnection(asyncio.Protocol):
         except Exception as error:
             self._refuse(error)
 
-    def tell(self, news: Opcode) -> None:
+    def notify(self, notification: Opcode) -> None:
+        """Sends a notification, if this is a client's control connection."""
         if self.hello and self.hello.attach and not self._transport.is_closing():
-            self._transport.write(frame(news))
+            self._transport.write(frame(notification))
 
     def disown_if_older(self, moment: float) -> None:
-        """A frozen writer keeps its memory, but not the right to write those keys."""
-        if self._borrower and self._reserved_at is not None and self._reserved_at < moment:
+        """Lets others write the keys of a reservation made before `moment`. Its memory stays leased."""
+        if self._lease and self._reserved_at is not None and self._reserved_at < moment:
             self._reserved_at = None
-            self._pool.index.disown(self._borrower.ticket)
+            self._cache.index.disown(self._lease.ticket)
 
     def _take_request(self) -> tuple[int, bytes] | None:
+        """Returns the opcode and the body of the request, or None until all of it has arrived."""
         if self._task or self._transport.get_write_buffer_size():
             raise BadRequestError("a request came before the last was answered")
         if len(self._input) < HEADER.size:
@@ -122,34 +126,34 @@ class ClientConnection(asyncio.Protocol):
         return op, bytes(memoryview(whole)[HEADER.size :])
 
     def _answer(self, op: int, body: bytes) -> Answer:
-        if self._borrower:
+        if self._lease:
             if op not in (Opcode.COMMIT, Opcode.RELEASE):
-                raise BadRequestError("the connection's lease has not been given back")
-            self._give_back(commit=op == Opcode.COMMIT)
+                raise BadRequestError("the connection's lease has not ended")
+            self._end_lease(commit=op == Opcode.COMMIT)
             return b""
         if self._server.stopping.is_set() and op not in (Opcode.STOP, Opcode.HELLO):
             raise StoreError("it is stopping")
         if op == Opcode.HELLO:
-            return self._greet(body)
+            return self._answer_hello(body)
         if self.hello is None:
             raise BadRequestError("the first request must be a hello")
         match op:
             case Opcode.EXISTS:
-                return self._pool.exists(self._keys(body), self.hello.lookup_wait)
+                return self._cache.exists(self._checked_keys(body), self.hello.lookup_wait)
             case Opcode.RESERVE:
-                keys = self._keys(body)
-                self._borrower, self._reserved_at = LeaseHandle(), time.monotonic()
-                return self._pool.reserve(keys, self._borrower)
+                keys = self._checked_keys(body)
+                self._lease, self._reserved_at = LeaseHandle(), time.monotonic()
+                return self._cache.reserve(keys, self._lease)
             case Opcode.ACQUIRE:
-                keys = self._keys(body)
-                self._borrower = LeaseHandle()
-                return self._pool.acquire(keys, self._borrower, self.hello.wait)
+                keys = self._checked_keys(body)
+                self._lease = LeaseHandle()
+                return self._cache.acquire(keys, self._lease, self.hello.wait)
             case Opcode.REMOVE:
-                return self._pool.remove(self._keys(body), self.hello.wait)
+                return self._cache.remove(self._checked_keys(body), self.hello.wait)
             case Opcode.CLEAR if len(body) == NAMESPACE_BYTES:
-                return self._pool.clear(body)
+                return self._cache.clear(body)
             case Opcode.REMOVED if len(body) == CURSOR.size:
-                return self._pool.removed.since(CURSOR.unpack(body)[0])
+                return self._cache.removed.since(CURSOR.unpack(body)[0])
             case Opcode.STATUS:
                 return self._status()
             case Opcode.STOP:
@@ -159,7 +163,7 @@ class ClientConnection(asyncio.Protocol):
                 return b""
         raise BadRequestError(f"operation {op} with a body of {len(body)} bytes is not a request")
 
-    def _greet(self, body: bytes) -> bytes:
+    def _answer_hello(self, body: bytes) -> bytes:
         try:
             self.hello = msgspec.msgpack.decode(body, type=HelloMessage)
         except (msgspec.DecodeError, UnicodeError, RecursionError):
@@ -168,34 +172,34 @@ class ClientConnection(asyncio.Protocol):
             raise BadRequestError(f"the server has reached its limit of {limit:,} connections")
         if self.hello.attach and self._server.stopping.is_set():
             raise StoreError("it is stopping")
-        self._attaching = self.hello.attach
+        self._sends_arena_fd = self.hello.attach
         return msgspec.msgpack.encode(self._server.welcome())
 
     async def _status(self) -> bytes:
         return msgspec.json.encode(await self._server.status())
 
-    def _keys(self, body: bytes) -> bytes:
+    def _checked_keys(self, body: bytes) -> bytes:
         if len(body) % KEY_BYTES:
             raise BadRequestError(f"{len(body)} bytes are not a whole number of keys")
         if body and self.hello:
             self._server.note_use(self.hello.client, body[:NAMESPACE_BYTES])
         return body
 
-    def _give_back(self, commit: bool) -> None:
-        borrower, self._borrower, self._reserved_at = self._borrower, None, None
-        if borrower:
-            self._pool.give_back(borrower, commit)
+    def _end_lease(self, commit: bool) -> None:
+        lease, self._lease, self._reserved_at = self._lease, None, None
+        if lease:
+            self._cache.end_lease(lease, commit)
 
     def _send(self, body: bytes) -> None:
         answer = frame(Opcode.OK, body)
-        if not self._attaching:
+        if not self._sends_arena_fd:
             return self._transport.write(answer)
-        self._attaching = False
+        self._sends_arena_fd = False
         with self._socket.dup() as raw:
             sent = socket.send_fds(raw, [answer], [self._server.arena_fd])
         self._transport.write(answer[sent:])
         if self._server.warm:
-            self.tell(Opcode.WARM)
+            self.notify(Opcode.WARM)
 
     async def _send_later(self, answer: Coroutine[Any, Any, bytes]) -> None:
         try:
@@ -206,7 +210,10 @@ class ClientConnection(asyncio.Protocol):
             self._task = None
 
     def _refuse(self, error: Exception) -> None:
-        """Answers with the reason and ignores the rest. Closing is left to a client that has a lease."""
+        """Answers with the error, and ignores further input.
+
+        A connection with a lease stays open, because its client may still be using the memory.
+        """
         if isinstance(error, BadRequestError):
             self._server.bad_requests += 1
             log.fault("Refused a request of process %d: %s.", self.pid, error)
@@ -215,5 +222,5 @@ class ClientConnection(asyncio.Protocol):
         self._refused = True
         self._input = bytearray()
         self._transport.write(frame(Opcode.ERROR, str(error).encode(errors="replace")))
-        if not self._borrower:
+        if not self._lease:
             self._transport.close()

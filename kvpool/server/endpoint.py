@@ -1,4 +1,4 @@
-"""The socket's place in the file system, and the lock beside it that allows one server at a time."""
+"""The socket's path, and the lock file beside it that allows one server at a time."""
 
 import fcntl
 import grp
@@ -17,12 +17,12 @@ from kvpool.server.settings import LocalSettings, default_socket
 _MAX_ADDRESS_BYTES = 107
 
 
-def beside(path: Path, suffix: str) -> Path:
+def with_suffix_added(path: Path, suffix: str) -> Path:
     return path.with_name(path.name + suffix)
 
 
 def check_directory(path: Path) -> None:
-    """Anyone can create the default directory before us, so it is trusted only if it is ours alone."""
+    """Raises unless the default directory is this user's alone, since anyone can create it."""
     if path != default_socket():
         return
     with suppress(FileExistsError):
@@ -35,8 +35,8 @@ def check_directory(path: Path) -> None:
         )
 
 
-def place(path: Path) -> str:
-    """Names a socket by its directory's inode, which is the same in every container that mounts it."""
+def pool_id(path: Path) -> str:
+    """Returns an id of the socket that is equal in every container that mounts its directory."""
     path = Path(os.path.realpath(path))
     directory = next(parent for parent in path.parents if os.path.exists(parent))
     found = directory.stat()
@@ -48,7 +48,8 @@ def place(path: Path) -> str:
     return xxhash.xxh3_64_hexdigest(name)
 
 
-def identity(path: Path) -> tuple[int, int] | None:
+def inode_of(path: Path) -> tuple[int, int] | None:
+    """Returns the device and inode of a path, or None if it has gone."""
     try:
         found = path.lstat()
     except OSError:
@@ -72,11 +73,11 @@ def prepare(settings: LocalSettings) -> None:
 
 
 def take_lock(settings: LocalSettings) -> int | None:
-    """The descriptor that a server holds for life, or None if another has it."""
+    """Returns the locked descriptor, which a server keeps until it exits, or None if another has it."""
     path = settings.socket
     prepare(settings)
     try:
-        lock = os.open(beside(path, ".lock"), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        lock = os.open(with_suffix_added(path, ".lock"), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     except OSError as error:
         raise _unusable(path, error) from None
     try:
@@ -106,7 +107,7 @@ def listen(settings: LocalSettings) -> socket.socket:
 
 
 def connect(path: Path) -> socket.socket:
-    """Never waits: a server whose backlog is full raises `BlockingIOError`."""
+    """Connects without waiting. Raises `BlockingIOError` if the server's backlog is full."""
     connection = socket.socket(socket.AF_UNIX)
     try:
         connection.setblocking(False)
@@ -128,6 +129,7 @@ def is_listening(path: Path) -> bool:
 
 @contextmanager
 def _address(path: Path) -> Iterator[str]:
+    """Yields an address for the path, through /proc if the path is too long for a socket address."""
     if len(os.fsencode(path)) <= _MAX_ADDRESS_BYTES:
         yield str(path)
         return

@@ -11,23 +11,23 @@ _CGROUP_FILES = {
 
 
 def memory_limit(root: Path = Path("/")) -> int:
-    """The most that this process could ever have."""
+    """Returns the most memory that this process could ever have."""
     return min(limit for limit, _ in _limits(root))
 
 
 def memory_available(root: Path = Path("/")) -> int:
-    """What it could have now, once caches are dropped."""
+    """Returns the memory that this process could have now, once caches are dropped."""
     return max(0, min(available for _, available in _limits(root)))
 
 
 def huge_pages_free(root: Path = Path("/")) -> int:
-    """Bytes in reserved huge pages, which count against neither of the above."""
+    """Returns the free bytes in reserved huge pages, which count against no memory limit."""
     host = _read(root / "proc/meminfo")
     return _field(host, "HugePages_Free:") * _field(host, "Hugepagesize:") * 1024
 
 
 def _limits(root: Path) -> Iterator[tuple[int, int]]:
-    """The limit and what is left of it, for the host and for each cgroup that holds this process."""
+    """Yields the limit and what is left of it, for the host and for each cgroup of this process."""
     host = _read(root / "proc/meminfo")
     yield _field(host, "MemTotal:") * 1024, _field(host, "MemAvailable:") * 1024
     for line in _read(root / "proc/self/cgroup").splitlines():

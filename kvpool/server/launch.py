@@ -14,8 +14,7 @@ from contextlib import suppress
 
 from kvpool.config import Settings, format_size
 from kvpool.errors import ConfigError, KVPoolError, StoreError
-from kvpool.server import arena as memory
-from kvpool.server import endpoint, host_memory
+from kvpool.server import arena, endpoint, host_memory
 from kvpool.server.settings import LocalSettings, default_socket
 from kvpool.store import check_store
 from kvpool.utils.log import RateLimitedLogger
@@ -33,26 +32,26 @@ def stop_command(local: LocalSettings) -> str:
 
 
 def check(settings: Settings) -> None:
-    """Raises what `start` would for settings that cannot work. A server that runs already has its own."""
+    """Raises what `start` would for settings that cannot work. They do not matter if a server is running."""
     local: LocalSettings = settings.section("local")
     if not local.autostart or endpoint.is_listening(local.socket):
         return
     endpoint.prepare(local)
-    memory.check(local, host_memory.huge_pages_free())
+    arena.check(local, host_memory.huge_pages_free())
     for name in local.tiers:
         check_store(settings, name)
 
 
 def start(settings: Settings) -> bool:
-    """Returns once the server listens, or False at once if another holds the lock."""
+    """Starts a server, and returns True once it listens. Returns False at once if another has the lock."""
     local: LocalSettings = settings.section("local")
     lock = endpoint.take_lock(local)
     if lock is None:
         return False
-    log_path = endpoint.beside(local.socket, ".log")
+    log_path = endpoint.with_suffix_added(local.socket, ".log")
     with os.fdopen(lock):
         with suppress(FileNotFoundError):
-            log_path.replace(endpoint.beside(log_path, ".old"))
+            log_path.replace(endpoint.with_suffix_added(log_path, ".old"))
         with os.fdopen(os.open(log_path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)) as file:
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "kvpool.server", str(lock)],
@@ -84,8 +83,8 @@ def start(settings: Settings) -> bool:
     return True
 
 
-def detached(lock: int) -> None:
-    """The server's side of `start`."""
+def run_detached(lock: int) -> None:
+    """Runs the server in the process that `start` made, and reports the outcome of its start on stdout."""
     from kvpool.server.server import run
 
     os.set_inheritable(lock, False)

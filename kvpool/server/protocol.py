@@ -1,7 +1,7 @@
 """What a client and the node server say to each other.
 
-A connection carries one request at a time, starting with `HELLO`, and at most one lease. The server takes a
-lease back when the client says so or closes the connection, and never otherwise.
+A connection carries one request at a time, starting with `HELLO`, and at most one lease. The server ends a
+lease when the client says so or closes the connection, and never otherwise.
 
 Every frame states its version and the header never changes, so a later server can answer each client in the
 client's own version. Unknown fields in a structure are ignored: adding one needs no new version.
@@ -28,6 +28,8 @@ MAX_CONNECTIONS = 2**14
 
 
 class Opcode(IntEnum):
+    """The kind of a frame: a request, an answer or a notification."""
+
     # Requests, with their body and that of the answer. Keys are joined, and offsets are native int64.
     HELLO = 1  # Hello -> Welcome
     EXISTS = 2  # keys -> a byte per key
@@ -43,7 +45,7 @@ class Opcode(IntEnum):
     # Answers.
     OK = 128
     ERROR = 129  # text
-    # News on a connection that attached.
+    # Notifications, on a control connection: one whose hello had `attach` set.
     WARM = 130
     STOPPING = 131
 
@@ -53,27 +55,31 @@ _Word = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-z]{1,32}\Z")]
 
 
 class HelloMessage(msgspec.Struct):
+    """The first request of a connection. Its field names are part of the protocol."""
+
     client: _Word
-    """The same on all connections of one client."""
+    """The client's id, which is the same on all its connections."""
     role: _Word = "tool"
     attach: bool = False
-    """Asks for the arena's file descriptor with the answer, and for news from then on."""
+    """Asks for the arena's file descriptor with the answer, and for notifications from then on."""
     lookup_wait: _Seconds = 0.5
     """How long the server may wait for its tiers in a lookup."""
     wait: _Seconds = 2.0
-    """And in an `ACQUIRE` or a `REMOVE`."""
+    """How long it may wait for them in an `ACQUIRE` or a `REMOVE`."""
 
 
 class WelcomeMessage(msgspec.Struct):
+    """The server's answer to a hello. Its field names are part of the protocol."""
+
     server: str
-    """New at each start."""
+    """The server's id, which is new at each start."""
     pid: int
     capacity: int
     tiers: list[str]
     settings: dict[str, Any]
     """The `local` section and those of the tiers, with secrets hidden."""
     cursor: int
-    """Where the record of removed chunks ends."""
+    """The present end of the log of removed chunks."""
 
 
 def frame(op: Opcode, body: bytes = b"") -> bytes:

@@ -18,15 +18,13 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from kvpool.config import Settings, format_size
-from kvpool.server import arena as memory
-from kvpool.server import endpoint
-from kvpool.server import http as metrics
+from kvpool.server import arena, endpoint, http
 from kvpool.server.cache import TieredCache
 from kvpool.server.connection import ClientConnection
 from kvpool.server.protocol import VERSION, Opcode, WelcomeMessage
 from kvpool.server.settings import LocalSettings
-from kvpool.utils import memory as pages
 from kvpool.utils.log import RateLimitedLogger
+from kvpool.utils.memory import collapse, populate
 
 log = RateLimitedLogger(__name__)
 
@@ -43,43 +41,45 @@ def run(
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
     async def main() -> NoReturn:
-        asked = await NodeServer(settings, autostarted).serve(ready)
+        on_request = await NodeServer(settings, autostarted).serve(ready)
         # Exit without closing any connection or waiting for a thread that is stuck in a tier. The lock goes
         # first, so that whoever sees a connection close can start the next server.
         logging.shutdown()
         os.close(lock)
-        os._exit(0 if asked else 1)
+        os._exit(0 if on_request else 1)
 
     asyncio.run(main())
 
 
 class NodeServer:
+    """Owns the arena, the cache and the clients' connections, from the server's start to its end."""
+
     def __init__(self, settings: Settings, autostarted: bool) -> None:
         self._settings = settings
         self._local: LocalSettings = settings.section("local")
-        self._shown = {
+        self._shown_settings = {
             name: settings.section(name).model_dump(mode="json") for name in ("local", *self._local.tiers)
         }
         self._autostarted = autostarted
         self._id = secrets.token_hex(8)
         self._started = time.monotonic()
-        self._uses: dict[str, set[bytes]] = defaultdict(set)
-        self.arena_fd, self._memory, self._huge_pages = memory.create(self._local)
-        self.pool = TieredCache(settings, self._memory)
+        self._namespaces_by_client: dict[str, set[bytes]] = defaultdict(set)
+        self.arena_fd, self._memory, self._huge_pages = arena.create(self._local)
+        self.cache = TieredCache(settings, self._memory)
         self.connections: set[ClientConnection] = set()
         self.stopping = asyncio.Event()
         self.listening = self.warm = False
         self.bad_requests = 0
 
     async def serve(self, ready: Callable[[], None]) -> bool:
-        """Returns False if it stopped because its socket had gone."""
+        """Serves until stopped, and flushes the tiers. Returns False if the socket had been removed."""
         loop = asyncio.get_running_loop()
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, self.stopping.set)
         threading.Thread(target=self._populate, args=[loop], name="populate", daemon=True).start()
         if self._local.metrics_port:
-            metrics.serve(self._local.metrics_host, self._local.metrics_port, self, loop)
-        await self.pool.open()
+            http.serve(self._local.metrics_host, self._local.metrics_port, self, loop)
+        await self.cache.open()
         listener = await loop.create_unix_server(
             lambda: ClientConnection(self), sock=endpoint.listen(self._local), backlog=4096
         )
@@ -90,34 +90,39 @@ class NodeServer:
             "".join(f", then {name}" for name in self._local.tiers),
             self._local.socket,
         )
-        bound = endpoint.identity(self._local.socket)
+        socket_inode = endpoint.inode_of(self._local.socket)
         self.listening = True
         ready()
-        await self._keep_house(bound)
+        await self._run_housekeeping(socket_inode)
 
         log.info("The node server is stopping.")
-        if reachable := endpoint.identity(self._local.socket) == bound:
+        if reachable := endpoint.inode_of(self._local.socket) == socket_inode:
             with suppress(OSError):
                 self._local.socket.unlink()
         listener.close()
         for connection in self.connections:
-            connection.tell(Opcode.STOPPING)
-        await self.pool.close(self._local.flush_timeout)
+            connection.notify(Opcode.STOPPING)
+        await self.cache.close(self._local.flush_timeout)
         return reachable
 
     def welcome(self) -> WelcomeMessage:
-        capacity, tiers = self.pool.capacity, list(self._local.tiers)
-        return WelcomeMessage(self._id, os.getpid(), capacity, tiers, self._shown, self.pool.removed.cursor)
+        capacity, tiers = self.cache.capacity, list(self._local.tiers)
+        return WelcomeMessage(
+            self._id, os.getpid(), capacity, tiers, self._shown_settings, self.cache.removed.cursor
+        )
 
     def note_use(self, client: str, namespace: bytes) -> None:
-        if len(self._uses[client]) < _MAX_NAMESPACES_PER_CLIENT:
-            self._uses[client].add(namespace)
+        """Records that a client has used a namespace, for the status."""
+        if len(self._namespaces_by_client[client]) < _MAX_NAMESPACES_PER_CLIENT:
+            self._namespaces_by_client[client].add(namespace)
 
     async def status(self) -> dict[str, Any]:
-        pool = await self.pool.status()
+        cache = await self.cache.status()
         clients = self._clients()
-        users = Counter(namespace.hex() for client in clients for namespace in self._uses.get(client, ()))
-        for name, namespace in pool["namespaces"].items():
+        users = Counter(
+            namespace.hex() for client in clients for namespace in self._namespaces_by_client.get(client, ())
+        )
+        for name, namespace in cache["namespaces"].items():
             namespace["clients"] = users[name]
         return {
             "pid": os.getpid(),
@@ -130,23 +135,24 @@ class NodeServer:
             "clients": len(clients),
             "clients_by_role": Counter(clients.values()),
             "bad_requests": self.bad_requests,
-        } | pool
+        } | cache
 
     def _clients(self) -> dict[str, str]:
-        """The role of each client. One that registered twice counts once."""
+        """Returns the role of each client by its id. A client with two control connections counts once."""
         return {c.hello.client: c.hello.role for c in self.connections if c.hello and c.hello.attach}
 
-    async def _keep_house(self, bound: tuple[int, int] | None) -> None:
+    async def _run_housekeeping(self, socket_inode: tuple[int, int] | None) -> None:
+        """Does the periodic work until the server is stopping."""
         last_client = time.monotonic()
         idle_timeout = self._local.idle_timeout if self._autostarted else 0
         while not self.stopping.is_set():
             now = time.monotonic()
-            self.pool.tick(now - self._started)
+            self.cache.tick(now - self._started)
             for connection in self.connections:
                 connection.disown_if_older(now - 2 * self._settings.job_timeout)
-            for client in self._uses.keys() - self._clients().keys():
-                del self._uses[client]
-            if endpoint.identity(self._local.socket) != bound:
+            for client in self._namespaces_by_client.keys() - self._clients().keys():
+                del self._namespaces_by_client[client]
+            if endpoint.inode_of(self._local.socket) != socket_inode:
                 # Staying would keep a pool in memory that no new client can reach.
                 log.error("The socket %s was removed or replaced.", self._local.socket)
                 self.stopping.set()
@@ -159,15 +165,16 @@ class NodeServer:
                 await asyncio.wait_for(self.stopping.wait(), _TICK_SECONDS)
 
     def _populate(self, loop: asyncio.AbstractEventLoop) -> None:
-        # A collapsed page lies where its first small page did, which would undo a NUMA placement.
+        """Allocates the arena's pages, on a thread of its own, so that no request waits for a page fault."""
+        # Collapsing would undo a NUMA placement, because a huge page lies where its first small page did.
         if self._local.huge_pages == "auto" and not self._huge_pages and not self._local.numa:
-            self._huge_pages = pages.collapse(self._memory)
-        for _ in pages.populate(self._memory, allocate=True):
+            self._huge_pages = collapse(self._memory)
+        for _ in populate(self._memory, allocate=True):
             pass
         with suppress(RuntimeError):  # The start failed, and the loop is closed.
-            loop.call_soon_threadsafe(self._warmed)
+            loop.call_soon_threadsafe(self._announce_warm)
 
-    def _warmed(self) -> None:
+    def _announce_warm(self) -> None:
         self.warm = True
         for connection in self.connections:
-            connection.tell(Opcode.WARM)
+            connection.notify(Opcode.WARM)

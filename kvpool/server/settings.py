@@ -40,7 +40,7 @@ class NamespaceRule(SettingsSection):
 
 
 class LocalSettings(SettingsSection):
-    """The node server."""
+    """The settings of the node server and of its clients."""
 
     socket: Path = Field(
         default_factory=default_socket,

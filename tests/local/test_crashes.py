@@ -30,13 +30,13 @@ def transfer(store, keys, writing, stage, strike):
             reached.append(name)
             strike()
 
-    def send(channel, op, body, deadline):
+    def send(connection, op, body, deadline):
         if op in (Opcode.HELLO, Opcode.EXISTS, Opcode.STATUS):
-            return whole_send(channel, op, body, deadline)
+            return whole_send(connection, op, body, deadline)
         verb, message = "asked" if body else "returned", frame(op, body)
-        channel._socket.sendall(message[: len(message) // 2])
+        connection._socket.sendall(message[: len(message) // 2])
         reach(f"half {verb}")
-        channel._socket.sendall(message[len(message) // 2 :])
+        connection._socket.sendall(message[len(message) // 2 :])
         reach(verb)
 
     with patch.object(ClientSocket, "send", send):
@@ -176,10 +176,10 @@ def test_a_silent_server_opens_the_breaker_until_it_answers(server):
         store.exists(keys)
     with pytest.raises(StoreError, match="still silent"):
         store.exists(keys)
-    assert store._client.stats.take()["gauges"]["breaker_open"] == {"": 1}
+    assert store._context.stats.take()["gauges"]["breaker_open"] == {"": 1}
     server.thaw()
     assert eventually(lambda: store.exists(keys)) == b"\1\1"
-    assert store._client.stats.take()["gauges"]["breaker_open"] == {"": 0}
+    assert store._context.stats.take()["gauges"]["breaker_open"] == {"": 0}
 
 
 def test_others_may_write_the_keys_of_a_writer_that_stays_frozen():

@@ -14,9 +14,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from kvpool.config import Settings, load_settings
 from kvpool.errors import ConfigError
 from kvpool.namespace.registry import TABLE
-from kvpool.server import arena as memory
-from kvpool.server import host_memory
-from kvpool.server import http as metrics
+from kvpool.server import arena as server_arena
+from kvpool.server import host_memory, http
 from kvpool.testing import eventually, load, make_keys, save
 from kvpool.utils import memory as pages
 from tests.support.node_server import kvpool, node_server, settled
@@ -152,14 +151,14 @@ def test_a_containers_limit_is_found(tmp_path, cgroup, directory, files):
 
 
 def test_the_arena_is_placed_as_asked_and_cannot_be_resized():
-    fd, arena, _ = memory.create(Settings.of({"local": {"memory": "4MiB", "numa": 0}}).section("local"))
+    fd, arena, _ = server_arena.create(Settings.of({"local": {"memory": "4MiB", "numa": 0}}).section("local"))
     with open(fd, "rb"), pytest.raises(PermissionError):
         os.ftruncate(fd, 4096)
     assert f"{arena.ctypes.data:x} interleave:0 " in Path("/proc/self/numa_maps").read_text()
 
 
 def test_a_move_to_huge_pages_changes_no_byte():
-    fd, arena, _ = memory.create(Settings.of({"local": {"memory": "7MiB"}}).section("local"))
+    fd, arena, _ = server_arena.create(Settings.of({"local": {"memory": "7MiB"}}).section("local"))
     with open(fd, "rb"):
         theirs = pages.map_file(fd, transparent_huge_pages=True)
     theirs[::100_000] = 7
@@ -191,7 +190,7 @@ def listening_addresses(pid):
 def test_the_manual_names_every_metric():
     page = (Path(__file__).parents[2] / "docs/node-server.md").read_text()
     named = re.findall(r"`(\w+)", " ".join(re.findall(r"^\| `[^|]*", page.partition("## Metrics")[2], re.M)))
-    assert set(named) == {*metrics.SERVER, *metrics.BY_TIER, *metrics.BY_NAMESPACE}
+    assert set(named) == {*http.SERVER, *http.BY_TIER, *http.BY_NAMESPACE}
 
 
 def test_no_port_is_open_unless_asked_for(server):
@@ -218,9 +217,7 @@ def test_metrics_and_health_are_served_on_loopback(tmp_path):
         for line in 'hits_total{tier="memory"} 3.0', "misses_total 1.0", "used_bytes 12288.0", "clients 1.0":
             assert f"\nkvpool_node_{line}\n" in text
         served = {sample.name for family in text_string_to_metric_families(text) for sample in family.samples}
-        assert served == {
-            metrics.PREFIX + name for name in metrics.SERVER | metrics.BY_TIER | metrics.BY_NAMESPACE
-        }
+        assert served == {http.PREFIX + name for name in http.SERVER | http.BY_TIER | http.BY_NAMESPACE}
         assert get("/health") == "ok\n"
         with pytest.raises(HTTPError, match="404"):
             get("/other")

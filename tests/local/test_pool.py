@@ -1,4 +1,4 @@
-"""The server's pool in this process, over a tier whose faults the test decides."""
+"""The server's cache in this process, over a tier whose faults the test decides."""
 
 import asyncio
 import subprocess
@@ -26,13 +26,13 @@ def backend():
 
 @pytest.fixture
 def run(backend, monkeypatch):
-    """Runs `scenario(pool)` on a pool that has `backend` as its only tier."""
+    """Runs `scenario(cache)` on a cache that has `backend` as its only tier."""
 
     def run(scenario, **local):
         async def main():
-            pool = TieredCache(Settings.of({"local": {"tiers": "disk"} | local}), np.zeros(2**16, np.uint8))
-            await pool.open()
-            await asyncio.wait_for(scenario(pool), 120)
+            cache = TieredCache(Settings.of({"local": {"tiers": "disk"} | local}), np.zeros(2**16, np.uint8))
+            await cache.open()
+            await asyncio.wait_for(scenario(cache), 120)
 
         with closing(RemoteStore(backend)) as store:
             monkeypatch.setattr(tier, "open_store", lambda *_: store)
@@ -41,15 +41,15 @@ def run(backend, monkeypatch):
     return run
 
 
-def save(pool, keys):
-    borrower = LeaseHandle()
-    pool.reserve(b"".join(keys), borrower)
-    pool.give_back(borrower, commit=True)
+def save(cache, keys):
+    lease = LeaseHandle()
+    cache.reserve(b"".join(keys), lease)
+    cache.end_lease(lease, commit=True)
     return keys
 
 
-async def until(pool, **expected):
-    while not expected.items() <= (await pool.status())["tiers"]["disk"].items():
+async def until(cache, **expected):
+    while not expected.items() <= (await cache.status())["tiers"]["disk"].items():
         await asyncio.sleep(0.01)
 
 
@@ -58,15 +58,15 @@ def refuse():
 
 
 def test_a_tier_is_healthy_again_after_a_late_lookup_without_another(run, backend):
-    async def scenario(pool):
+    async def scenario(cache):
         thawed = threading.Event()
         backend.before["exists"] = thawed.wait
         try:
-            await pool.exists(make_keys(1)[0], 0)
-            await until(pool, healthy=False, late=1)
+            await cache.exists(make_keys(1)[0], 0)
+            await until(cache, healthy=False, late=1)
         finally:
             thawed.set()
-        await until(pool, healthy=True, late=1)
+        await until(cache, healthy=True, late=1)
 
     run(scenario, tier_wait=0)
 
@@ -76,14 +76,14 @@ def test_a_stop_waits_for_a_tier_that_is_briefly_down(run, backend, monkeypatch,
     monkeypatch.setattr(tier, "_RETRY_SECONDS", 0.05)
     monkeypatch.setattr(tier, "_PATIENCE_SECONDS", 600)
 
-    async def scenario(pool):
-        keys = save(pool, make_keys(1))
+    async def scenario(cache):
+        keys = save(cache, make_keys(1))
         if lost == "by the tier":
-            await until(pool, written=1)
+            await until(cache, written=1)
             backend.values.clear()
         faults = [refuse, refuse]
         backend.before["exists"] = lambda: faults and faults.pop()()
-        await pool.close(600)
+        await cache.close(600)
         assert list(backend.values) == keys
 
     run(scenario)
@@ -94,10 +94,10 @@ def test_a_stop_gives_up_on_a_tier_that_stays_down(run, backend, monkeypatch, pa
     monkeypatch.setattr(tier, "_RETRY_SECONDS", 0.05)
     monkeypatch.setattr(tier, "_PATIENCE_SECONDS", patience)
 
-    async def scenario(pool):
+    async def scenario(cache):
         backend.before["put"] = refuse
-        save(pool, make_keys(1))
-        await pool.close(flush_timeout)
+        save(cache, make_keys(1))
+        await cache.close(flush_timeout)
         assert not backend.values
 
     run(scenario)
@@ -109,21 +109,21 @@ def test_a_chunk_that_the_last_tier_never_got_is_reported_when_memory_evicts_it(
 ):
     monkeypatch.setattr(tier, "_RETRY_SECONDS", 600)
 
-    async def scenario(pool):
-        save(pool, make_keys(1))
-        await until(pool, written=1)
+    async def scenario(cache):
+        save(cache, make_keys(1))
+        await until(cache, written=1)
         if drop == "failed":
             backend.before["put"] = refuse
         elif drop == "in part":
             backend.before["put"] = lambda: backend.before.update(put=refuse)
         # Too large to be pinned while it waits.
-        keys = save(pool, make_keys(1, 12 * 1024, shards=2))
+        keys = save(cache, make_keys(1, 12 * 1024, shards=2))
         if drop in ("failed", "in part"):
-            await until(pool, dropped=2 if drop == "failed" else 1, backlog_objects=0)
-        assert not pool.removed.cursor
-        pool.reserve(make_keys(1, pool.capacity)[0], LeaseHandle())
-        await until(pool, backlog_objects=0)
-        assert [key[CHUNK_KEY] for key in split_keys(pool.removed.since(0)[CURSOR.size :])] == [
+            await until(cache, dropped=2 if drop == "failed" else 1, backlog_objects=0)
+        assert not cache.removed.cursor
+        cache.reserve(make_keys(1, cache.capacity)[0], LeaseHandle())
+        await until(cache, backlog_objects=0)
+        assert [key[CHUNK_KEY] for key in split_keys(cache.removed.since(0)[CURSOR.size :])] == [
             keys[0][CHUNK_KEY]
         ]
 

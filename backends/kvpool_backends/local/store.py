@@ -1,7 +1,7 @@
 """The client of the node server.
 
-One watcher thread attaches to a server, starts one if need be, prefaults the mapping and waits for the
-server's end. Callers' threads use the attachment that it publishes under `_changed`.
+One watcher thread connects to a server, starts one if need be, prefaults the mapping and waits for the
+server's end. Callers' threads use the session that it publishes under `_changed`.
 """
 
 import math
@@ -25,14 +25,14 @@ from kvpool.server import endpoint, launch
 from kvpool.server.client_socket import ClientSocket, NoServerError
 from kvpool.server.protocol import CURSOR, MAX_KEYS, HelloMessage, Opcode
 from kvpool.server.settings import LocalSettings
-from kvpool.store import Arena, Lease, Role, Store, StoreContext, StoreInfo
+from kvpool.store import MEMORY_TIER, Arena, Lease, Role, Store, StoreContext, StoreInfo
 from kvpool.utils.log import RateLimitedLogger
 from kvpool_backends.local.session import ServerSession
 
 log = RateLimitedLogger(__name__)
 
 _BATCH_BYTES = 2**26
-"""Larger ones copy a little faster, but a small hit waits for a batch that is coming from a slow tier."""
+"""Larger batches copy a little faster, but a small hit waits for a batch that is coming from a slow tier."""
 _RETRY_SECONDS = 0.25
 _MAX_START_PAUSE_SECONDS = 60.0
 _RELEASE_SECONDS = 0.25
@@ -54,7 +54,7 @@ os.register_at_fork(after_in_child=_reset_inherited)
 
 
 class LocalStore(Store):
-    """Lends the node server's shared memory, so a hit is one copy."""
+    """A client of the node server. Its leases lie in the server's shared memory, so a hit is one copy."""
 
     Settings = LocalSettings
 
@@ -62,29 +62,29 @@ class LocalStore(Store):
     def check(cls, settings: config.Settings) -> None:
         launch.check(settings)
 
-    def __init__(self, client: StoreContext) -> None:
-        self._client = client
-        self._local: LocalSettings = client.settings.section("local")
-        self._timeout = client.settings.timeout
+    def __init__(self, context: StoreContext) -> None:
+        self._context = context
+        self._local: LocalSettings = context.settings.section("local")
+        self._timeout = context.settings.timeout
         self._closed = False
-        self._adopt(self._local.memory, self._local.tiers)
+        self._set_limits(self._local.memory, self._local.tiers)
         self._reset()
         _stores.add(self)
 
     def _reset(self) -> None:
-        """Starts with no server and no thread. A forked child does too: the leases are its parent's."""
-        settings = self._client.settings
+        """Forgets the session, the watcher and the leases. In a forked child, those belong to the parent."""
+        settings = self._context.settings
         self._hello = HelloMessage(
             secrets.token_hex(8),
-            self._client.role.value,
+            self._context.role.value,
             lookup_wait=min(settings.lookup_timeout, settings.timeout) / 2,
             wait=settings.timeout * 0.8,
         )
         self._changed = threading.Condition()
         self._watcher: threading.Thread | None = None
-        self._attachment: ServerSession | None = None
+        self._session: ServerSession | None = None
         self._problem: StoreError | ConfigError = StoreError("The node server is starting.")
-        self._asked = self._answered = 0  # attempts to attach that callers asked for, and those made
+        self._attempts_requested = self._attempts_made = 0  # Both count attempts to connect.
         self._next_start, self._start_pause = 0.0, 1.0
         self._leases: dict[Lease, tuple[ServerSession, ClientSocket]] = {}
 
@@ -92,7 +92,7 @@ class LocalStore(Store):
     def open(cls, client: StoreContext) -> Self:
         store = cls(client)
         try:
-            store._attached(time.monotonic() + launch.START_SECONDS + store._timeout)
+            store._wait_for_session(time.monotonic() + launch.START_SECONDS + store._timeout)
         except StoreError:
             if isinstance(store._problem, ConfigError):
                 store.close()
@@ -103,85 +103,87 @@ class LocalStore(Store):
         return b"".join(self._call_in_batches(Opcode.EXISTS, keys))
 
     def reserve(self, keys: Sequence[Key]) -> Lease:
-        return self._borrow(Opcode.RESERVE, keys)
+        return self._begin_lease(Opcode.RESERVE, keys)
 
     def acquire(self, keys: Sequence[Key]) -> Lease:
-        return self._borrow(Opcode.ACQUIRE, keys)
+        return self._begin_lease(Opcode.ACQUIRE, keys)
 
     def commit(self, loan: Lease) -> None:
-        if (lent := self._leases.pop(loan, None)) is None:
+        if (owner := self._leases.pop(loan, None)) is None:
             raise StoreError("The lease has ended already.")
-        lent[0].give_back(Opcode.COMMIT, lent[1], self._deadline())
+        session, connection = owner
+        session.end_lease(Opcode.COMMIT, connection, self._deadline())
 
     def release(self, loan: Lease) -> None:
-        if lent := self._leases.pop(loan, None):
-            with suppress(StoreError):  # The channel is closed then, which says the same.
-                lent[0].give_back(Opcode.RELEASE, lent[1], time.monotonic() + _RELEASE_SECONDS)
+        if owner := self._leases.pop(loan, None):
+            session, connection = owner
+            with suppress(StoreError):  # The connection is closed then, which ends the lease too.
+                session.end_lease(Opcode.RELEASE, connection, time.monotonic() + _RELEASE_SECONDS)
 
     def remove(self, keys: Sequence[Key]) -> None:
         list(self._call_in_batches(Opcode.REMOVE, keys))
 
     def clear(self, namespace: bytes) -> int:
-        attachment = self._attached(self._deadline())
-        attachment.call(Opcode.EXISTS, b"", self._deadline())  # A frozen server fails here, and soon.
-        return int(
-            CURSOR.unpack(attachment.call(Opcode.CLEAR, namespace, time.monotonic() + _CLEAR_SECONDS))[0]
-        )
+        session = self._wait_for_session(self._deadline())
+        session.call(Opcode.EXISTS, b"", self._deadline())  # A frozen server fails here, and soon.
+        return int(CURSOR.unpack(session.call(Opcode.CLEAR, namespace, time.monotonic() + _CLEAR_SECONDS))[0])
 
     def take_removed(self) -> list[Key]:
-        if (attachment := self._attachment) is None:
+        if (session := self._session) is None:
             return []
         try:
-            answer = attachment.call(Opcode.REMOVED, CURSOR.pack(attachment.cursor), self._deadline())
+            answer = session.call(Opcode.REMOVED, CURSOR.pack(session.cursor), self._deadline())
         except StoreError:
             return []
-        (attachment.cursor,) = CURSOR.unpack_from(answer)
+        (session.cursor,) = CURSOR.unpack_from(answer)
         return split_keys(bytes(answer[CURSOR.size :]))
 
     def status(self) -> dict[str, Any]:
         deadline = self._deadline()
-        return dict(msgspec.json.decode(self._attached(deadline).call(Opcode.STATUS, b"", deadline)))
+        return dict(msgspec.json.decode(self._wait_for_session(deadline).call(Opcode.STATUS, b"", deadline)))
 
     def arena(self) -> Arena | None:
-        attachment = self._attachment
-        return attachment.arena if attachment else None
+        session = self._session
+        return session.arena if session else None
 
     def wait_warm(self, timeout: float) -> bool:
         """Waits until the server has populated its memory and this client has prefaulted its mapping."""
         deadline = time.monotonic() + timeout
         try:
-            return self._attached(deadline).warm.wait(max(deadline - time.monotonic(), 0))
+            return self._wait_for_session(deadline).warm.wait(max(deadline - time.monotonic(), 0))
         except StoreError:
             return False
 
     def info(self) -> StoreInfo:
-        path, attachment = self._local.socket, self._attachment
-        if attachment is None:
-            return StoreInfo(f"the node server at {path}", None, endpoint.place(path), (str(self._problem),))
-        welcome = attachment.welcome
+        path, session = self._local.socket, self._session
+        if session is None:
+            return StoreInfo(
+                f"the node server at {path}", None, endpoint.pool_id(path), (str(self._problem),)
+            )
+        welcome = session.welcome
         size = format_size(welcome.capacity)
         below = f", over {' and '.join(welcome.tiers)}" if welcome.tiers else ""
         return StoreInfo(
             f"the node server at {path} (pid {welcome.pid}): {size} of memory{below}",
             welcome.capacity,
-            endpoint.place(path),
-            tuple(self._differences(welcome.settings)),
+            endpoint.pool_id(path),
+            tuple(self._setting_differences(welcome.settings)),
         )
 
     def close(self) -> None:
-        """Leases that are out stay valid until they are given back."""
+        """Ends the session. Open leases stay valid until they are released."""
         with self._changed:
             self._closed = True
-            if self._attachment:
-                self._attachment.interrupt()
+            if self._session:
+                self._session.interrupt()
             self._changed.notify_all()
         if self._watcher:
             self._watcher.join(self._timeout)
 
-    def _differences(self, running: dict[str, Any]) -> Iterator[str]:
-        """Compares what was set here. Defaults say nothing about a server that was set up elsewhere."""
+    def _setting_differences(self, running: dict[str, Any]) -> Iterator[str]:
+        """Yields a warning for each setting given here that differs on the server. Defaults are ignored."""
         for name in ("local", *self._local.tiers):
-            section = self._client.settings.section(name)
+            section = self._context.settings.section(name)
             for key, ours in section.model_dump(mode="json", exclude=_CLIENT_KEYS).items():
                 theirs = running.get(name, {}).get(key, ours)
                 if key in section.model_fields_set and theirs != ours:
@@ -197,35 +199,35 @@ class LocalStore(Store):
         deadline = self._deadline()
         for start in range(0, len(keys), MAX_KEYS):
             batch = keys if len(keys) <= MAX_KEYS else keys[start : start + MAX_KEYS]
-            yield self._attached(deadline).call(op, _join(batch), deadline)
+            yield self._wait_for_session(deadline).call(op, _join(batch), deadline)
 
-    def _borrow(self, op: Opcode, keys: Sequence[Key]) -> Lease:
+    def _begin_lease(self, op: Opcode, keys: Sequence[Key]) -> Lease:
         if len(keys) > MAX_KEYS:
             raise StoreError(f"A lease of {len(keys):,} objects is over the limit of {MAX_KEYS:,}.")
         deadline = self._deadline()
-        attachment = self._attached(deadline)
-        lease, channel = attachment.borrow(op, keys, _join(keys), deadline)
-        self._leases[lease] = attachment, channel
+        session = self._wait_for_session(deadline)
+        lease, connection = session.begin_lease(op, keys, _join(keys), deadline)
+        self._leases[lease] = session, connection
         return lease
 
-    def _attached(self, deadline: float) -> ServerSession:
-        """The attachment. If there is none, waits for one fresh attempt."""
+    def _wait_for_session(self, deadline: float) -> ServerSession:
+        """Returns the session. If there is none, waits for one new attempt to connect, or raises."""
         with self._changed:
-            if not (self._attachment or self._closed):
+            if not (self._session or self._closed):
                 if self._watcher is None:
                     self._watcher = threading.Thread(target=self._watch, name="kvpool-local", daemon=True)
                     self._watcher.start()
-                self._asked = asked = self._asked + 1
+                self._attempts_requested = requested = self._attempts_requested + 1
                 self._changed.notify_all()
                 self._changed.wait_for(
-                    lambda: self._attachment or self._closed or self._answered >= asked,
+                    lambda: self._session or self._closed or self._attempts_made >= requested,
                     deadline - time.monotonic(),
                 )
             if self._closed:
                 raise StoreError("The client of the node server is closed.")
-            if self._attachment is None:
+            if self._session is None:
                 raise StoreError(str(self._problem))
-            return self._attachment
+            return self._session
 
     # The watcher thread
 
@@ -233,43 +235,43 @@ class LocalStore(Store):
         stopped = False  # After `kvpool stop`, only a caller's need starts another server.
         while not self._closed:
             with self._changed:
-                asked = self._asked
-            attachment = None
+                requested = self._attempts_requested
+            session = None
             try:
-                attachment = self._attach(may_start=not stopped or asked > self._answered)
-                self._adopt(attachment.welcome.capacity, attachment.welcome.tiers)
+                session = self._connect(may_start=not stopped or requested > self._attempts_made)
+                self._set_limits(session.welcome.capacity, session.welcome.tiers)
             except (StoreError, ConfigError) as error:
                 self._problem = error.with_traceback(None)
-                if self._client.role is not Role.TOOL:
+                if self._context.role is not Role.TOOL:
                     log.fault("kvpool has no pool, so every lookup misses. %s", error)
-            self._client.stats.set("breaker_open", int(attachment is None))
+            self._context.stats.set("breaker_open", int(session is None))
             with self._changed:
-                self._attachment, self._answered = attachment, asked
+                self._session, self._attempts_made = session, requested
                 self._changed.notify_all()
-                if attachment is None:
+                if session is None:
                     self._changed.wait_for(
-                        lambda: self._closed or self._asked > self._answered, _RETRY_SECONDS
+                        lambda: self._closed or self._attempts_requested > self._attempts_made, _RETRY_SECONDS
                     )
                     continue
                 if self._closed:
-                    attachment.interrupt()
-            stopped = attachment.watch(self._client.role is not Role.LOOKUP and self._client.start_server)
+                    session.interrupt()
+            stopped = session.watch(self._context.role is not Role.LOOKUP and self._context.start_server)
             with self._changed:
-                self._attachment, self._answered = None, self._asked
+                self._session, self._attempts_made = None, self._attempts_requested
                 self._problem = StoreError(f"The node server at {self._local.socket} has gone.")
                 self._changed.notify_all()
             if not self._closed:
                 log.fault("%s Lookups miss until another is running.", self._problem)
 
-    def _attach(self, may_start: bool) -> ServerSession:
+    def _connect(self, may_start: bool) -> ServerSession:
         path = self._local.socket
-        may_start = may_start and self._local.autostart and self._client.start_server
+        may_start = may_start and self._local.autostart and self._context.start_server
         give_up = time.monotonic() + launch.START_SECONDS
         try:
             endpoint.check_directory(path)
             while True:
                 try:
-                    return ServerSession(path, self._hello, self._timeout, self._client.stats)
+                    return ServerSession(path, self._hello, self._timeout, self._context.stats)
                 except NoServerError:
                     if not may_start or self._closed or time.monotonic() > give_up:
                         raise
@@ -279,11 +281,11 @@ class LocalStore(Store):
             raise StoreError(f"Cannot reach or start the node server at {path}: {error.strerror}.") from None
 
     def _start_server(self) -> bool:
-        """After a start that failed the next one waits, longer each time."""
+        """Starts a server, or returns False if another has the lock. Failed starts back off."""
         if time.monotonic() < self._next_start:
             raise self._problem
         try:
-            started = launch.start(self._client.settings)
+            started = launch.start(self._context.settings)
         except (StoreError, ConfigError):
             self._next_start = time.monotonic() + self._start_pause
             self._start_pause = min(self._start_pause * 2, _MAX_START_PAUSE_SECONDS)
@@ -291,10 +293,10 @@ class LocalStore(Store):
         self._start_pause = 1.0
         return started
 
-    def _adopt(self, capacity: int, tiers: Sequence[str]) -> None:
-        self.tiers = ("memory", *tiers)
-        self.loan_bytes = math.ceil(capacity / (4 * self._client.ranks))
-        self.batch_bytes = min(_BATCH_BYTES, math.ceil(self.loan_bytes / self._client.settings.threads))
+    def _set_limits(self, capacity: int, tiers: Sequence[str]) -> None:
+        self.tiers = (MEMORY_TIER, *tiers)
+        self.loan_bytes = math.ceil(capacity / (4 * self._context.ranks))
+        self.batch_bytes = min(_BATCH_BYTES, math.ceil(self.loan_bytes / self._context.settings.threads))
 
 
 def _join(keys: Sequence[Key]) -> bytes:

@@ -33,7 +33,7 @@ class CacheShape:
         return self.layers * block_tokens * self.heads * self.width * 2
 
     def allocate(self, num_blocks: int, block_tokens: int, device: str = "cpu") -> Cache:
-        """A cache in which no two rows are alike."""
+        """Returns a cache in which no two rows are alike."""
         cache = self.empty(num_blocks, block_tokens, device)
         count = cache[0].numel() // 4
         for index, layer in enumerate(cache):
@@ -49,19 +49,19 @@ class CacheShape:
                 for index, layer in enumerate(cache)
             )
             section = Section(tuple(layers), blocks_per_object)
-            parts = [
+            suffixes = [
                 make_shard_suffix(section.object_bytes, section=group, shard=s) for s in range(section.shards)
             ]
-            shares.append(SectionShare(section, group, parts))
+            shares.append(SectionShare(section, group, suffixes))
         return shares
 
     def empty(self, num_blocks: int, block_tokens: int, device: str) -> Cache:
-        """`[layer, block, token, head, value]`, not initialised."""
+        """Returns an uninitialised cache, indexed `[layer, block, token, head, value]`."""
         size = self.layers, num_blocks, block_tokens, self.heads, self.width
         return torch.empty(size, dtype=torch.int16, device=device)
 
     def _by_head(self, layer: torch.Tensor) -> list[torch.Tensor]:
-        """The layer's tensors, indexed `[block, head, token, value]`."""
+        """Returns the layer's tensors, indexed `[block, head, token, value]`."""
         return [layer.transpose(1, 2)]
 
 

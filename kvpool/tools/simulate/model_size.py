@@ -11,7 +11,7 @@ _WITHOUT_KV = {"linear_attention", "mamba", "conv", "recurrent", "mlp", "moe"}
 
 
 def bytes_per_token(model: str, element_bytes: int) -> int:
-    """Counts attention layers only. The states of Mamba and linear layers come on top."""
+    """Returns the KV bytes of one token in the attention layers. Mamba and linear states come on top."""
     path = _find_config(model)
     try:
         with path.open("rb") as file:
@@ -37,7 +37,7 @@ def _elements(config: dict[str, Any]) -> int:
 
 
 def _attention_layers(config: dict[str, Any]) -> int:
-    """Each family of hybrids has its own way to say which they are."""
+    """Returns how many layers have a KV cache. Each family of hybrids states that in its own way."""
     if kinds := config.get("layer_types") or config.get("layers_block_type"):
         return sum(kind not in _WITHOUT_KV for kind in kinds)
     if pattern := config.get("hybrid_override_pattern"):

@@ -9,7 +9,7 @@ from kvpool.tools.simulate.trace import RequestTrace
 
 
 def replay(trace: RequestTrace, capacity_tokens: int) -> float:
-    """Drives the real policy as an engine does: look the prompt up, load the hit, save the rest."""
+    """Returns the real policy's hit rate. Like an engine, each request looks up, loads, and saves."""
     policy, hits = EvictionPolicy(capacity_tokens), 0
     for keys in trace.requests:
         hit = (policy.lookup(keys) + b"\0").index(0)
@@ -20,7 +20,7 @@ def replay(trace: RequestTrace, capacity_tokens: int) -> float:
 
 
 def replay_lru(trace: RequestTrace, capacity_tokens: int) -> float:
-    """LRU at its best: among the blocks of one request, the tail goes first."""
+    """Returns the hit rate of LRU at its best, which evicts the tail of a request first."""
     cache: OrderedDict[Key, None] = OrderedDict()
     capacity, hits = capacity_tokens // trace.block_tokens, 0
     for keys in trace.requests:
@@ -34,5 +34,5 @@ def replay_lru(trace: RequestTrace, capacity_tokens: int) -> float:
 
 
 def ceiling(trace: RequestTrace) -> float:
-    """The hit rate of a pool without a limit."""
+    """Returns the hit rate of a pool without a limit."""
     return replay_lru(trace, trace.distinct_tokens)

@@ -25,12 +25,14 @@ _HEAD, _SEVERAL = 0, -1
 
 
 class TraceRequest(msgspec.Struct):
+    """One request of a trace file."""
+
     input_length: Annotated[int, msgspec.Meta(ge=0, le=2**40)]
     hash_ids: Sequence[int | str]
 
 
 class RequestTrace:
-    """Each request is the keys of its complete blocks. An object's size is its number of tokens."""
+    """A trace, with each request as the keys of its complete blocks. An object's size is in tokens."""
 
     def __init__(self, requests: Iterable[TraceRequest], block_tokens: int) -> None:
         self.block_tokens = block_tokens
@@ -49,9 +51,9 @@ class RequestTrace:
             short += len(path) < complete
             self.input_tokens += request.input_length
 
-        space, part = bytes(NAMESPACE_BYTES), make_shard_suffix(block_tokens)
+        namespace, suffix = bytes(NAMESPACE_BYTES), make_shard_suffix(block_tokens)
         keys = {
-            number: make_chunk_key(space, _ID.pack(number), _ID.pack(max(parent, _HEAD))) + part
+            number: make_chunk_key(namespace, _ID.pack(number), _ID.pack(max(parent, _HEAD))) + suffix
             for number, parent in parents.items()
         }
         self.requests: list[list[Key]] = [[keys[number] for number in path] for path in paths]
@@ -110,7 +112,7 @@ def _requests(path: Path, block_tokens: int) -> Iterator[TraceRequest]:
 
 
 def _lines(path: Path) -> Iterator[str]:
-    """In UTF-8, 16 or 32, with any line ends, gzipped or not. Other fields may hold any bytes."""
+    """Yields the lines of a file in UTF-8, 16 or 32, gzipped or not. Undecodable bytes are replaced."""
     with ExitStack() as stack:
         file = stack.enter_context(path.open("rb"))
         if file.peek(2).startswith(_GZIP):
