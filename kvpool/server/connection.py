@@ -10,13 +10,13 @@ import socket
 import struct
 import time
 from collections.abc import Coroutine
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, Protocol, cast
 
 import msgspec
 
 from kvpool.errors import StoreError
 from kvpool.keys import KEY_BYTES, NAMESPACE_BYTES
-from kvpool.server.cache import Answer, LeaseHandle
+from kvpool.server.cache import Answer, LeaseHandle, TieredCache
 from kvpool.server.protocol import (
     CURSOR,
     HEADER,
@@ -27,12 +27,10 @@ from kvpool.server.protocol import (
     VERSION,
     HelloMessage,
     Opcode,
+    WelcomeMessage,
     frame,
 )
 from kvpool.utils.log import RateLimitedLogger
-
-if TYPE_CHECKING:
-    from kvpool.server.server import NodeServer
 
 log = RateLimitedLogger(__name__)
 
@@ -43,6 +41,23 @@ class BadRequestError(Exception):
     """A client has broken the protocol."""
 
 
+class ConnectionOwner(Protocol):
+    """What a connection needs from the server."""
+
+    cache: TieredCache
+    connections: "set[ClientConnection]"
+    stopping: asyncio.Event
+    arena_fd: int
+    warm: bool
+    bad_requests: int
+
+    def welcome(self) -> WelcomeMessage: ...
+
+    def note_use(self, client: str, namespace: bytes) -> None: ...
+
+    async def status(self) -> dict[str, Any]: ...
+
+
 def _connection_limit() -> int:
     """Returns the most connections to serve. Half of the descriptors stay for tiers and refusals."""
     return min(MAX_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
@@ -51,7 +66,7 @@ def _connection_limit() -> int:
 class ClientConnection(asyncio.Protocol):
     """Serves one connection: one request at a time, and at most one lease."""
 
-    def __init__(self, server: "NodeServer") -> None:
+    def __init__(self, server: ConnectionOwner) -> None:
         self._server = server
         self._cache = server.cache
         self._input = bytearray()

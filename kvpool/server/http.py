@@ -11,16 +11,13 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from kvpool.errors import ConfigError
-
-if TYPE_CHECKING:
-    from kvpool.server.server import NodeServer
 
 PREFIX = "kvpool_node_"
 _ANSWER_SECONDS = 3.0
@@ -65,8 +62,17 @@ BY_NAMESPACE = {
 }
 
 
+class StatusSource(Protocol):
+    """What the HTTP endpoints need from the server. They use it only on the event loop."""
+
+    @property
+    def serving(self) -> bool: ...
+
+    async def status(self) -> dict[str, Any]: ...
+
+
 @dataclass(eq=False)
-class _Snapshot(Collector):
+class _StatusCollector(Collector):
     status: dict[str, Any]
 
     def collect(self) -> Iterator[Metric]:
@@ -84,25 +90,27 @@ class _Snapshot(Collector):
                 yield family
 
 
-def serve(host: str, port: int, server: "NodeServer", loop: asyncio.AbstractEventLoop) -> None:
+def serve(host: str, port: int, server: StatusSource, loop: asyncio.AbstractEventLoop) -> None:
+    """Starts a thread that answers HTTP requests. Raises `ConfigError` if it cannot listen."""
+
     async def answer(path: str) -> tuple[HTTPStatus, bytes]:
-        if not server.listening or server.stopping.is_set():
+        if not server.serving:
             return HTTPStatus.SERVICE_UNAVAILABLE, b"starting or stopping\n"
         if path == "/health":
             return HTTPStatus.OK, b"ok\n"
         if path != "/metrics":
             return HTTPStatus.NOT_FOUND, b"The paths are /metrics and /health.\n"
         registry = CollectorRegistry()
-        registry.register(_Snapshot(await server.status()))
+        registry.register(_StatusCollector(await server.status()))
         return HTTPStatus.OK, generate_latest(registry)
 
     class Handler(BaseHTTPRequestHandler):
         timeout = 10
 
         def do_GET(self) -> None:
-            asking = asyncio.run_coroutine_threadsafe(answer(self.path.partition("?")[0]), loop)
+            pending = asyncio.run_coroutine_threadsafe(answer(self.path.partition("?")[0]), loop)
             try:
-                code, body = asking.result(_ANSWER_SECONDS)
+                code, body = pending.result(_ANSWER_SECONDS)
             except TimeoutError:
                 code, body = HTTPStatus.SERVICE_UNAVAILABLE, b"stalled\n"
             self.send_response(code)
@@ -112,7 +120,7 @@ def serve(host: str, port: int, server: "NodeServer", loop: asyncio.AbstractEven
             self.wfile.write(body)
 
         def log_message(self, format: str, *args: Any) -> None:
-            """Probes would fill the log."""
+            """Logs nothing, because probes would fill the log."""
 
     # The standard HTTP server would ask DNS for its own name, which can hold up the start.
     class HttpServer(ThreadingTCPServer):

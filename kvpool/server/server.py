@@ -68,7 +68,7 @@ class NodeServer:
         self.cache = TieredCache(settings, self._memory)
         self.connections: set[ClientConnection] = set()
         self.stopping = asyncio.Event()
-        self.listening = self.warm = False
+        self._listening = self.warm = False
         self.bad_requests = 0
 
     async def serve(self, ready: Callable[[], None]) -> bool:
@@ -91,7 +91,7 @@ class NodeServer:
             self._local.socket,
         )
         socket_inode = endpoint.inode_of(self._local.socket)
-        self.listening = True
+        self._listening = True
         ready()
         await self._run_housekeeping(socket_inode)
 
@@ -104,6 +104,10 @@ class NodeServer:
             connection.notify(Opcode.STOPPING)
         await self.cache.close(self._local.flush_timeout)
         return reachable
+
+    @property
+    def serving(self) -> bool:
+        return self._listening and not self.stopping.is_set()
 
     def welcome(self) -> WelcomeMessage:
         capacity, tiers = self.cache.capacity, list(self._local.tiers)
