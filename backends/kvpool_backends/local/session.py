@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from enum import Enum, auto
 from pathlib import Path
 
 import msgspec
@@ -26,6 +27,15 @@ from kvpool.utils.stats import StatsRecorder
 
 _MAX_IDLE_SOCKETS = 16
 _STALLED_WAIT_SECONDS = 0.1
+
+
+class SessionEnd(Enum):
+    """Why a session ended."""
+
+    STOPPED = auto()
+    """The server announced that it is stopping."""
+    DISCONNECTED = auto()
+    """The server died or was replaced, or the client was closed."""
 
 
 class ServerSession:
@@ -55,8 +65,8 @@ class ServerSession:
         self._users = 1  # the watcher, and each connection in use
         self._ended = False
 
-    def watch(self, prefault: bool) -> bool:
-        """Returns once the server has gone or `interrupt` was called: True if it was stopped on purpose."""
+    def watch(self, prefault: bool) -> SessionEnd:
+        """Handles the server's notifications until the session ends, and returns why it did."""
         try:
             with suppress(StoreError, OSError):
                 while True:
@@ -65,8 +75,8 @@ class ServerSession:
                     if notification == Opcode.WARM:
                         notification = self._prefault(prefault)
                     if notification == Opcode.STOPPING:
-                        return True
-            return False
+                        return SessionEnd.STOPPED
+            return SessionEnd.DISCONNECTED
         finally:
             with self._lock:
                 self._ended = True

@@ -4,7 +4,6 @@ One watcher thread connects to a server, starts one if need be, prefaults the ma
 server's end. Callers' threads use the session that it publishes under `_changed`.
 """
 
-import math
 import os
 import secrets
 import threading
@@ -25,9 +24,21 @@ from kvpool.server import endpoint, launch
 from kvpool.server.client_socket import ClientSocket, NoServerError
 from kvpool.server.protocol import CURSOR, MAX_KEYS, HelloMessage, Opcode
 from kvpool.server.settings import LocalSettings
-from kvpool.store import MEMORY_TIER, Arena, Lease, Role, Store, StoreContext, StoreInfo
+from kvpool.store import (
+    MEMORY_TIER,
+    Arena,
+    Lease,
+    Medium,
+    Role,
+    Store,
+    StoreCapabilities,
+    StoreContext,
+    StoreInfo,
+)
 from kvpool.utils.log import RateLimitedLogger
-from kvpool_backends.local.session import ServerSession
+from kvpool.utils.rounding import cdiv
+from kvpool.utils.threads import Backoff
+from kvpool_backends.local.session import ServerSession, SessionEnd
 
 log = RateLimitedLogger(__name__)
 
@@ -62,6 +73,14 @@ class LocalStore(Store):
     def check(cls, settings: config.Settings) -> None:
         launch.check(settings)
 
+    @classmethod
+    def capabilities(cls, settings: config.Settings) -> StoreCapabilities:
+        return StoreCapabilities(
+            medium=Medium.MEMORY,
+            remedy="Start the node server with `kvpool serve`, or set local.autostart; restart one that is "
+            "silent. Check that local.socket is its path and that this user may open it.",
+        )
+
     def __init__(self, context: StoreContext) -> None:
         self._context = context
         self._local: LocalSettings = context.settings.section("local")
@@ -85,7 +104,8 @@ class LocalStore(Store):
         self._session: ServerSession | None = None
         self._problem: StoreError | ConfigError = StoreError("The node server is starting.")
         self._attempts_requested = self._attempts_made = 0  # Both count attempts to connect.
-        self._next_start, self._start_pause = 0.0, 1.0
+        self._next_start = time.monotonic()
+        self._start_backoff = Backoff(1.0, _MAX_START_PAUSE_SECONDS)
         self._leases: dict[Lease, tuple[ServerSession, ClientSocket]] = {}
 
     @classmethod
@@ -255,7 +275,8 @@ class LocalStore(Store):
                     continue
                 if self._closed:
                     session.interrupt()
-            stopped = session.watch(self._context.role is not Role.LOOKUP and self._context.start_server)
+            end = session.watch(self._context.role is not Role.LOOKUP and self._context.start_server)
+            stopped = end is SessionEnd.STOPPED
             with self._changed:
                 self._session, self._attempts_made = None, self._attempts_requested
                 self._problem = StoreError(f"The node server at {self._local.socket} has gone.")
@@ -287,16 +308,15 @@ class LocalStore(Store):
         try:
             started = launch.start(self._context.settings)
         except (StoreError, ConfigError):
-            self._next_start = time.monotonic() + self._start_pause
-            self._start_pause = min(self._start_pause * 2, _MAX_START_PAUSE_SECONDS)
+            self._next_start = time.monotonic() + self._start_backoff.next_pause()
             raise
-        self._start_pause = 1.0
+        self._start_backoff.reset()
         return started
 
     def _set_limits(self, capacity: int, tiers: Sequence[str]) -> None:
         self.tiers = (MEMORY_TIER, *tiers)
-        self.loan_bytes = math.ceil(capacity / (4 * self._context.ranks))
-        self.batch_bytes = min(_BATCH_BYTES, math.ceil(self.loan_bytes / self._context.settings.threads))
+        self.loan_bytes = cdiv(capacity, 4 * self._context.ranks)
+        self.batch_bytes = min(_BATCH_BYTES, cdiv(self.loan_bytes, self._context.settings.threads))
 
 
 def _join(keys: Sequence[Key]) -> bytes:
