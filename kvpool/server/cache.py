@@ -21,9 +21,9 @@ from kvpool.keys import CHUNK_KEY, NAMESPACE, Key, split_keys
 from kvpool.server.accounting import HitCounts, RemovalLog
 from kvpool.server.protocol import CURSOR
 from kvpool.server.settings import LocalSettings
-from kvpool.server.tier import MAX_BACKLOG_OBJECTS, LowerTier
 from kvpool.server.tiers import TierChain
-from kvpool.store import MEMORY_TIER, MISSING, Role, StoreContext
+from kvpool.server.writeback import MAX_BACKLOG_OBJECTS
+from kvpool.store import MEMORY_TIER, MISSING
 from kvpool_native._index import Index
 
 Answer: TypeAlias = bytes | Coroutine[Any, Any, bytes]
@@ -51,12 +51,10 @@ class TieredCache:
             self.index.set_rule(bytes.fromhex(name), rule.quota or 0, expiry, rule.pinned)
         self.capacity = self.index.usage()["capacity"]
         self.removed = RemovalLog()
-        self._context = StoreContext(settings, Role.WORKER)
-        self._tiers = [LowerTier(name, self._context, self.index, memory) for name in self._local.tiers]
-        self._chain = TierChain(self._tiers, self.index, self._local.tier_wait, self._log_evictions)
+        self._chain = TierChain(settings, self.index, memory, self._log_evictions)
+        self._tiers, self._writebacks = self._chain.tiers, self._chain.writebacks
         self._tier_names = [MEMORY_TIER, *self._local.tiers]
         self._hits = HitCounts(self._tier_names)
-        self._checksum_rejections = 0
         self._polling: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
@@ -69,10 +67,8 @@ class TieredCache:
         """Does the periodic work: expiry, write-back, and asking the last tier what it has evicted."""
         self.index.expire(now)
         self._log_evictions()
-        counters = self._context.stats.take().get("counters", {})
-        self._checksum_rejections += sum(counters.get("checksum_rejections", {}).values())
-        for tier in self._tiers:
-            tier.flush_soon()
+        for writeback in self._writebacks:
+            writeback.start_due_work()
         if self._tiers and (self._polling is None or self._polling.done()):
             self._polling = asyncio.create_task(self._log_last_tier_removals())
 
@@ -86,7 +82,7 @@ class TieredCache:
         return found
 
     def reserve(self, keys: bytes, lease: LeaseHandle) -> bytes:
-        backed_by_tier = any(tier.keeps_up for tier in self._tiers)
+        backed_by_tier = any(writeback.keeps_up for writeback in self._writebacks)
         offsets, lease.ticket = self.index.reserve(keys, backed_by_tier)
         self._log_evictions()
         return offsets
@@ -107,8 +103,8 @@ class TieredCache:
         if self._tiers:
             keys = split_keys(committed)
             self._note_only_in_memory(keys)
-            for tier in self._tiers:
-                tier.write_later(keys)
+            for writeback in self._writebacks:
+                writeback.add(keys)
 
     def remove(self, keys: bytes, wait: float) -> Answer:
         self.index.remove(keys)
@@ -123,15 +119,15 @@ class TieredCache:
         """Removes a namespace, and returns the largest count of any tier, since the tiers hold copies."""
         count = self.index.clear(namespace)
         self.removed.add(self.index.take_evicted(one_per_chunk=True))
-        for tier in self._tiers:
-            for key in [key for key in tier.only_in_memory if key[NAMESPACE] == namespace]:
-                del tier.only_in_memory[key]
+        for writeback in self._writebacks:
+            for key in [key for key in writeback.only_in_memory if key[NAMESPACE] == namespace]:
+                del writeback.only_in_memory[key]
         removal = self._chain.remove([namespace], lambda store: store.clear(namespace))
         self._hits.by_namespace.pop(namespace, None)
         return CURSOR.pack(max([count, *await asyncio.shield(removal)]))
 
     async def status(self) -> dict[str, Any]:
-        lower = await asyncio.gather(*(tier.status(_STATUS_SECONDS) for tier in self._tiers))
+        lower = await self._chain.status(_STATUS_SECONDS)
         usage = self.index.usage()
         own = {name: usage[name] for name in ("capacity", "used", "objects")}
         in_memory = {name: (objects, used) for name, objects, used in self.index.namespaces()}
@@ -149,7 +145,7 @@ class TieredCache:
                 name: tier | {"hits": total[i]}
                 for i, (name, tier) in enumerate(zip(self._tier_names, [own, *lower], strict=True), 1)
             },
-            "checksum_rejections": self._checksum_rejections,
+            "checksum_rejections": sum(tier["checksum_rejections"] for tier in lower),
             "namespaces": namespaces,
         }
 
@@ -206,12 +202,12 @@ class TieredCache:
         gone = self.index.take_evicted(one_per_chunk=not self._tiers)
         if not self._tiers:
             self.removed.add(gone)
-        elif only_in_memory := self._tiers[-1].only_in_memory:
+        elif only_in_memory := self._writebacks[-1].only_in_memory:
             last = {key[CHUNK_KEY]: key for key in split_keys(gone) if only_in_memory.pop(key, False)}
             self.removed.add(b"".join(last.values()))
 
     def _note_only_in_memory(self, keys: Iterable[Key]) -> None:
-        only_in_memory = self._tiers[-1].only_in_memory
+        only_in_memory = self._writebacks[-1].only_in_memory
         only_in_memory.update(dict.fromkeys(keys, True))
         while len(only_in_memory) > MAX_BACKLOG_OBJECTS:
             only_in_memory.popitem(last=False)
@@ -219,7 +215,7 @@ class TieredCache:
     async def _log_last_tier_removals(self) -> None:
         """Logs as removed the chunks that the last tier has evicted and memory does not have."""
         tier = self._tiers[-1]
-        if keys := await tier.ask(lambda store: store.take_removed()):
+        if keys := await tier.query(lambda store: store.take_removed()):
             in_memory = self.index.peek(b"".join(keys))
             self.removed.add(b"".join(key for key, hit in zip(keys, in_memory, strict=True) if not hit))
             self._note_only_in_memory(compress(keys, in_memory))

@@ -53,6 +53,9 @@ BY_TIER = {
     "tier_lost_total": ("lost", "Objects in use that the tier no longer had."),
     "tier_fetched_total": ("fetched", "Objects fetched into memory."),
     "tier_errors_total": ("errors", "Failed calls."),
+    "tier_store_errors_total": ("store_errors", "Faults of the tier's store, unreadable objects included."),
+    "tier_checksum_rejections_total": ("checksum_rejections", "Objects that came damaged from the tier."),
+    "tier_breaker_open": ("breaker_open", "1 while the server treats the tier's store as down."),
     "tier_late_total": ("late", "Lookups answered without the tier."),
 }
 BY_NAMESPACE = {

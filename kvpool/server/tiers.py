@@ -8,9 +8,13 @@ from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
+from kvpool.config import Settings
 from kvpool.keys import NAMESPACE, Key, size_of, split_keys
+from kvpool.server.settings import LocalSettings
 from kvpool.server.tier import LowerTier
+from kvpool.server.writeback import WritebackQueue
 from kvpool.store import Store
 from kvpool_native._index import Index
 
@@ -24,10 +28,18 @@ class TierChain:
     """The lower tiers in order, nearest first."""
 
     def __init__(
-        self, tiers: list[LowerTier], index: Index, tier_wait: float, log_evictions: Callable[[], None]
+        self, settings: Settings, index: Index, memory: NDArray[np.uint8], log_evictions: Callable[[], None]
     ) -> None:
         """`log_evictions` is called whenever a fetch has made room in memory."""
-        self._tiers, self._index, self._tier_wait = tiers, index, tier_wait
+        local: LocalSettings = settings.section("local")
+        self.tiers = [LowerTier(name, settings, memory) for name in local.tiers]
+        max_backlog_bytes = len(memory) if local.backlog is None else local.backlog
+        # Together, the queues pin at most a quarter of memory.
+        self.writebacks = [
+            WritebackQueue(tier, index, max_backlog_bytes, len(memory) // (4 * len(self.tiers)))
+            for tier in self.tiers
+        ]
+        self._index, self._tier_wait = index, local.tier_wait
         self._log_evictions = log_evictions
         self._capacity = index.usage()["capacity"]
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -38,13 +50,25 @@ class TierChain:
 
     async def open(self) -> None:
         """Opens the tiers. One that takes very long goes on opening in the background."""
-        if opening := [self._spawn(tier.open()) for tier in self._tiers]:
+        if opening := [self._spawn(tier.open()) for tier in self.tiers]:
             done, _ = await asyncio.wait(opening, timeout=_OPEN_SECONDS, return_when=asyncio.FIRST_EXCEPTION)
             for task in done:
                 task.result()
 
     async def close(self, flush_timeout: float) -> None:
-        await asyncio.gather(*(tier.close(flush_timeout) for tier in self._tiers))
+        async def flush_and_close(tier: LowerTier, writeback: WritebackQueue) -> None:
+            await writeback.flush(flush_timeout)
+            await tier.close()
+
+        await asyncio.gather(*map(flush_and_close, self.tiers, self.writebacks))
+
+    async def status(self, timeout: float) -> list[dict[str, Any]]:
+        """Returns the status of each tier and its write-back queue."""
+
+        async def status_of(tier: LowerTier, writeback: WritebackQueue) -> dict[str, Any]:
+            return await tier.status(timeout) | writeback.status()
+
+        return await asyncio.gather(*map(status_of, self.tiers, self.writebacks))
 
     async def locate(self, keys: list[Key], wait: float, skip_slow: bool) -> dict[Key, int]:
         """Returns the level of the nearest tier that has each key, in the order of the keys.
@@ -52,13 +76,13 @@ class TierChain:
         A tier that does not answer within `wait` counts as a miss. `skip_slow` does not wait for slow tiers.
         """
         keys = list(dict.fromkeys(self._not_being_removed(keys)))
-        lookups = [self._spawn(self._look_up(tier, keys)) for tier in self._tiers]
+        lookups = [self._spawn(self._look_up(tier, keys)) for tier in self.tiers]
         levels: dict[Key, int] = {}
         pending = {
-            task for tier, task in zip(self._tiers, lookups, strict=True) if not (skip_slow and tier.slow)
+            task for tier, task in zip(self.tiers, lookups, strict=True) if not (skip_slow and tier.slow)
         }
         deadline = asyncio.get_running_loop().time() + wait
-        for level, (tier, task) in enumerate(zip(self._tiers, lookups, strict=True)):
+        for level, (tier, task) in enumerate(zip(self.tiers, lookups, strict=True)):
             if len(levels) == len(keys):
                 break
             if task in pending:
@@ -73,7 +97,7 @@ class TierChain:
     async def _look_up(self, tier: LowerTier, keys: list[Key]) -> bytes:
         loop = asyncio.get_running_loop()
         started = loop.time()
-        found = await tier.ask(lambda store: store.exists(keys))
+        found = await tier.query(lambda store: store.exists(keys))
         tier.slow = found is None or loop.time() - started > self._tier_wait
         return found or b""
 
@@ -94,7 +118,7 @@ class TierChain:
             self._promotions_ahead -= 1
 
     def batches(self, levels: dict[Key, int]) -> list[list[Key]]:
-        return list(self._tiers[max(levels.values())].batches(list(levels))) if levels else []
+        return list(self.tiers[max(levels.values())].batches(list(levels))) if levels else []
 
     async def promote(self, keys: list[Key], levels: dict[Key, int], needed: bool) -> None:
         """Copies objects into memory, and returns when each is there or has failed. Callers share a fetch.
@@ -120,9 +144,9 @@ class TierChain:
         missing = {key: offset for key, offset in starts if offset >= 0}
         sources: dict[Key, int] = {}
         try:
-            for level, tier in list(enumerate(self._tiers))[nearest:]:
+            for level, tier in list(enumerate(self.tiers))[nearest:]:
                 if missing:
-                    fetched = await tier.fetch(list(missing), list(missing.values()))
+                    fetched = await tier.read_into(missing)
                     sources |= {key: level for key, ok in zip(missing, fetched, strict=True) if ok}
                     missing = {key: offset for key, offset in missing.items() if key not in sources}
         finally:
@@ -131,15 +155,16 @@ class TierChain:
             committed = split_keys(self._index.commit(ticket))
             for key in keys:
                 del self._fetching[key]
-        for level, tier in enumerate(self._tiers):
-            tier.write_later([key for key in committed if sources[key] > level])
+        for level, writeback in enumerate(self.writebacks):
+            writeback.add([key for key in committed if sources[key] > level])
 
     def remove(self, names: list[bytes], work: Callable[[Store], Any]) -> "asyncio.Task[list[Any]]":
         """Starts `work` on every tier. Until it is done, these keys or namespaces are not promoted."""
 
         async def everywhere() -> list[Any]:
             try:
-                results = await asyncio.gather(*(t.change(work) for t in self._tiers), return_exceptions=True)
+                calls = [tier.run_between_writes(work) for tier in self.tiers]
+                results = await asyncio.gather(*calls, return_exceptions=True)
             finally:
                 self._being_removed.remove(removed)
             for result in results:

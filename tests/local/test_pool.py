@@ -4,7 +4,8 @@ import asyncio
 import subprocess
 import sys
 import threading
-from contextlib import closing
+from contextlib import ExitStack, closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,9 +13,10 @@ import pytest
 from kvpool.config import Settings
 from kvpool.keys import CHUNK_KEY, split_keys
 from kvpool.remote import RemoteStore
-from kvpool.server import tier
+from kvpool.server import tier, writeback
 from kvpool.server.cache import LeaseHandle, TieredCache
 from kvpool.server.protocol import CURSOR
+from kvpool.store import MISSING
 from kvpool.testing import make_keys
 from tests.stores.memory import Memory
 
@@ -34,8 +36,12 @@ def run(backend, monkeypatch):
             await cache.open()
             await asyncio.wait_for(scenario(cache), 120)
 
-        with closing(RemoteStore(backend)) as store:
-            monkeypatch.setattr(tier, "open_store", lambda *_: store)
+        def open_store(context, name):
+            backend.client = replace(backend.client, stats=context.stats)
+            return stores.enter_context(closing(RemoteStore(backend)))
+
+        with ExitStack() as stores:
+            monkeypatch.setattr(tier, "open_store", open_store)
             asyncio.run(main())
 
     return run
@@ -73,8 +79,8 @@ def test_a_tier_is_healthy_again_after_a_late_lookup_without_another(run, backen
 
 @pytest.mark.parametrize("lost", ["on its way", "by the tier"])
 def test_a_stop_waits_for_a_tier_that_is_briefly_down(run, backend, monkeypatch, lost):
-    monkeypatch.setattr(tier, "_RETRY_SECONDS", 0.05)
-    monkeypatch.setattr(tier, "_PATIENCE_SECONDS", 600)
+    monkeypatch.setattr(writeback, "_RETRY_SECONDS", 0.05)
+    monkeypatch.setattr(writeback, "_GIVE_UP_SECONDS", 600)
 
     async def scenario(cache):
         keys = save(cache, make_keys(1))
@@ -91,8 +97,8 @@ def test_a_stop_waits_for_a_tier_that_is_briefly_down(run, backend, monkeypatch,
 
 @pytest.mark.parametrize(("patience", "flush_timeout"), [(0.1, 600), (600, 0.1)])
 def test_a_stop_gives_up_on_a_tier_that_stays_down(run, backend, monkeypatch, patience, flush_timeout):
-    monkeypatch.setattr(tier, "_RETRY_SECONDS", 0.05)
-    monkeypatch.setattr(tier, "_PATIENCE_SECONDS", patience)
+    monkeypatch.setattr(writeback, "_RETRY_SECONDS", 0.05)
+    monkeypatch.setattr(writeback, "_GIVE_UP_SECONDS", patience)
 
     async def scenario(cache):
         backend.before["put"] = refuse
@@ -107,7 +113,7 @@ def test_a_stop_gives_up_on_a_tier_that_stays_down(run, backend, monkeypatch, pa
 def test_a_chunk_that_the_last_tier_never_got_is_reported_when_memory_evicts_it(
     run, backend, monkeypatch, drop
 ):
-    monkeypatch.setattr(tier, "_RETRY_SECONDS", 600)
+    monkeypatch.setattr(writeback, "_RETRY_SECONDS", 600)
 
     async def scenario(cache):
         save(cache, make_keys(1))
@@ -128,6 +134,37 @@ def test_a_chunk_that_the_last_tier_never_got_is_reported_when_memory_evicts_it(
         ]
 
     run(scenario, backlog=4096 if drop == "past the backlog" else None)
+
+
+@pytest.mark.parametrize(("fault", "errors", "rejections"), [("unreadable", 1, 0), ("damaged", 0, 1)])
+def test_an_object_that_a_tier_cannot_deliver_is_counted(run, backend, fault, errors, rejections):
+    async def scenario(cache):
+        (key,) = save(cache, make_keys(1))
+        await until(cache, written=1, store_errors=0, checksum_rejections=0, breaker_open=False)
+        cache.index.remove(key)
+        if fault == "unreadable":
+            backend.unreadable.add(key)
+        else:
+            backend.values[key] = backend.values[key][:-8] + b"damaged!"
+        assert np.frombuffer(await cache.acquire(key, LeaseHandle(), 60), np.int64).tolist() == [MISSING]
+        for _ in range(2):  # Reading the counts must not reset them.
+            status = await cache.status()
+            disk = status["tiers"]["disk"]
+            assert (disk["store_errors"], disk["checksum_rejections"]) == (errors, rejections)
+            assert (status["checksum_rejections"], disk["errors"]) == (rejections, 0)
+
+    run(scenario)
+
+
+def test_a_tiers_breaker_shows_open_while_it_is_down(run, backend):
+    async def scenario(cache):
+        await until(cache, healthy=True, breaker_open=False)
+        backend.before.update(exists=refuse, connect=refuse)
+        await until(cache, healthy=False, breaker_open=True)
+        backend.before.clear()
+        await until(cache, healthy=True, breaker_open=False)
+
+    run(scenario)
 
 
 def test_a_client_does_not_load_the_servers_index():

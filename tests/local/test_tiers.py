@@ -115,6 +115,7 @@ def test_a_damaged_object_comes_from_the_next_tier(tiered):
     path.write_bytes(path.read_bytes()[:-8] + b"damaged!")
     assert load(store, keys) == [True]
     settled(store, checksum_rejections=1)
+    assert [tier(store, name)["checksum_rejections"] for name in ("disk", "valkey")] == [1, 0]
 
 
 def test_a_stop_flushes_and_the_disk_hits_after_any_restart(tmp_path):
