@@ -21,7 +21,7 @@ from kvpool.testing import eventually
 KVPOOL = [sys.executable, "-P", "-c", "from kvpool.cli import main; main()"]
 
 
-class NodeServer:
+class NodeServerProcess:
     """`settings` is in the YAML's shape and `config` is a file of it, for clients of this server."""
 
     def __init__(self, directory, memory, extra):
@@ -32,6 +32,7 @@ class NodeServer:
         self.config.write_text(json.dumps(self.settings, default=str))
         self.log = directory / "server.log"
         self.env = {}
+        self.command = KVPOOL
         self.process = None
         self._stores = []
 
@@ -43,7 +44,7 @@ class NodeServer:
         """Starts the server, or starts it again after `stop` or `kill`, and waits until it answers."""
         with self.log.open("a") as log:
             self.process = subprocess.Popen(
-                [*KVPOOL, "serve", "-c", self.config], stdout=log, stderr=log, env=os.environ | self.env
+                [*self.command, "serve", "-c", self.config], stdout=log, stderr=log, env=os.environ | self.env
             )
         deadline = time.monotonic() + 120
         while True:
@@ -93,13 +94,13 @@ class NodeServer:
 
 
 @contextmanager
-def node_server(memory="64MiB", *, env=None, **settings):
+def node_server(memory="64MiB", *, env=None, command=KVPOOL, **settings):
     """For example `node_server("1GiB", local={"tiers": ["disk"]}, disk={"path": ...})`."""
     with (
         tempfile.TemporaryDirectory(prefix="kvpool-") as directory,
-        closing(NodeServer(Path(directory), memory, settings)) as server,
+        closing(NodeServerProcess(Path(directory), memory, settings)) as server,
     ):
-        server.env = env or {}
+        server.env, server.command = env or {}, command
         server.start()
         yield server
 
