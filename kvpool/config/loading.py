@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from kvpool.config.files import read_capped
 from kvpool.config.migration import translate
 from kvpool.config.settings import Settings
 from kvpool.config.values import spell
@@ -43,10 +44,7 @@ def load_settings(path: str | Path | None = None, inline: Mapping[str, Any] | No
 
 def _read(path: Path) -> Mapping[str, Any]:
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-        if len(data) > MAX_FILE_BYTES:
-            raise ConfigError(f"The kvpool settings file {path} is larger than the limit of 1 MiB.")
+        data = read_capped(path, MAX_FILE_BYTES)
         # YAML forbids tabs as indentation, and JSON does not.
         data = data.replace(b"\t", b" ") if data.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{") else data
         documents = [document for document in yaml.load_all(data, _TextLoader) if document is not None]

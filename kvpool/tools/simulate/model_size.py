@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from kvpool.config.files import read_capped
 from kvpool.errors import ConfigError
 
 _MAX_CONFIG_BYTES = 2**24
@@ -14,8 +15,7 @@ def bytes_per_token(model: str, element_bytes: int) -> int:
     """Returns the KV bytes of one token in the attention layers. Mamba and linear states come on top."""
     path = _find_config(model)
     try:
-        with path.open("rb") as file:
-            config = json.loads(file.read(_MAX_CONFIG_BYTES))
+        config = json.loads(read_capped(path, _MAX_CONFIG_BYTES))
         elements = _elements(config.get("text_config") or config)
         if not isinstance(elements, int) or not 0 < elements < 2**40:
             raise ValueError("its sizes are not positive whole numbers")
