@@ -1,3 +1,5 @@
+"""`kvpool bench`."""
+
 import json
 from importlib.util import find_spec
 from typing import Annotated, Any
@@ -43,29 +45,20 @@ def bench(
         raise ConfigError(f"--size: {error}") from None
     if find_spec("torch") is None:
         raise UnsupportedError("kvpool bench needs torch. Run it where the engine is installed.")
-    from kvpool.tools.bench.pool import BenchCase, measure
-    from kvpool.tools.bench.shapes import ASCEND_SHAPES, SHAPES, CacheShape
-    from kvpool.tools.bench.stores import configured_store, private_pool
+    from kvpool.tools.bench.pool import BenchCase
+    from kvpool.tools.bench.report import bench_report, shapes_named
 
-    choices: dict[str, list[CacheShape]] = {name: [each] for name, each in (SHAPES | ASCEND_SHAPES).items()}
-    choices |= {"ascend": [*ASCEND_SHAPES.values()], "all": [*SHAPES.values()]}
-    if shape not in choices:
-        raise ConfigError(f"--shape must be {', '.join([*choices][:-1])} or all, not {shape!r}.")
     cases = [
         BenchCase(each, tokens, prompt_bytes, rounds, device, skip_blocks)
-        for each in choices[shape]
+        for each in shapes_named(shape)
         for tokens in block_tokens or [each.default_block_tokens]
     ]
-    for case in cases:
-        case.check(settings)
-    with configured_store(settings) if configured else private_pool(settings, 2 * prompt_bytes) as target:
-        results = [measure(case, target) for case in cases]
-        store = target.store.info().description if configured else "a private node server"
+    report = bench_report(settings, cases, configured)
     if as_json:
-        print(json.dumps({**results[0], "store": store, "cases": results}, indent=2))
+        print(json.dumps(report, indent=2))
     else:
-        print(f"Store: {store}. Cache: {results[0]['device']}.")
-        _print(results)
+        print(f"Store: {report['store']}. Cache: {report['device']}.")
+        _print(report["cases"])
 
 
 def _print(results: list[dict[str, Any]]) -> None:

@@ -5,7 +5,7 @@ import platform
 import resource
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -14,26 +14,18 @@ from typing import Any, Literal
 from kvpool.config import Settings, format_size, load_settings
 from kvpool.connector import compat
 from kvpool.errors import ConfigError, KVPoolError
-from kvpool.store import Role
-from kvpool.tools.round_trip import RoundTripError, device_trip, host_trip
+from kvpool.store import Role, capabilities_of
+from kvpool.tools.store_probe import RoundTripError, device_probe, host_probe
 from kvpool.utils import plugins
 
 LEAST_LENT, MOST_LENT = 2**27, 2**30
 MEND_SETTINGS = "Mend that; `kvpool config` then shows what is in effect."
 
-REMEDIES = {
-    "local": "Start the node server with `kvpool serve`, or set local.autostart; restart one that is silent. "
-    "Check that local.socket is its path and that this user may open it.",
-    "disk": "Check that disk.path is a directory that this user can write, on a disk with room.",
-    "mooncake": "Check that the master runs at mooncake.master_server_address, that a storage node or an "
-    "engine lends it memory, and that each lender's address can be reached from here.",
-    "valkey": "Check that the server runs at valkey.url, that the password is right, that TLS is on for "
-    "valkeys:// alone, and that its maxmemory-policy evicts.",
-}
-
 
 @dataclass
 class DoctorCheck:
+    """The outcome of one check, with what to do about it."""
+
     name: str
     status: Literal["ok", "warning", "failed"]
     detail: str
@@ -42,12 +34,14 @@ class DoctorCheck:
 
 
 def run_checks(
-    file: Path | None, device: str | None, working: Callable[[str], AbstractContextManager[None]]
+    file: Path | None,
+    device: str | None,
+    working: Callable[[str], AbstractContextManager[object]] = nullcontext,
 ) -> Iterator[DoctorCheck]:
     """Yields each check as it ends. `working(text)` surrounds each slow one, to show progress."""
-    yield _versions()
+    yield _check_versions()
     try:
-        with _warnings() as warnings:
+        with _collected_warnings() as warnings:
             settings = load_settings(file)
     except ConfigError as error:
         yield DoctorCheck("settings", "failed", str(error), MEND_SETTINGS)
@@ -55,15 +49,15 @@ def run_checks(
     yield DoctorCheck("settings", "ok", f"backend {settings.backend} ({settings.why_backend})")
     yield from (DoctorCheck("settings", "warning", warning) for warning in warnings)
     with working("Checking the device"):
-        check, device = _device(device)
+        check, device = _check_device(device)
     yield check
     for name in (settings.backend, *settings.tiers_below):
         with working(f"Making a round trip through {name}"):
-            checks = _store(settings, name, device if name == settings.backend else None)
+            checks = _check_store(settings, name, device if name == settings.backend else None)
         yield from checks
 
 
-def _versions() -> DoctorCheck:
+def _check_versions() -> DoctorCheck:
     found = {"Python": platform.python_version()}
     for name in ("kvpool", "vllm", "vllm-ascend", "torch", "torch_npu"):
         with suppress(PackageNotFoundError):
@@ -81,7 +75,8 @@ def _versions() -> DoctorCheck:
     return DoctorCheck("versions", "ok", detail)
 
 
-def _device(name: str | None) -> tuple[DoctorCheck, str | None]:
+def _check_device(name: str | None) -> tuple[DoctorCheck, str | None]:
+    """Returns the check, and the device's full name if it can be used."""
     try:
         import torch
 
@@ -108,19 +103,19 @@ def _device(name: str | None) -> tuple[DoctorCheck, str | None]:
     return DoctorCheck("device", "ok", detail), str(device)
 
 
-def _store(settings: Settings, name: str, device: str | None) -> list[DoctorCheck]:
-    """Without a device, the bytes come from host memory, as they do when the node server calls a tier."""
+def _check_store(settings: Settings, name: str, device: str | None) -> list[DoctorCheck]:
+    """Checks one store with a round trip from `device`, or from host memory if that is None."""
     given = {**settings.given, "backend": name}
-    with _warnings() as warnings:
+    with _collected_warnings() as warnings:
         try:
             try:
-                return _trip(given, device, Role.TOOL)
+                return _probe_store(given, device, Role.TOOL)
             except RoundTripError:
                 if not (lent := getattr(settings.section(name), "global_segment_size", 0)):
                     raise
             # Where the engines lend a cluster its memory, it has none before the first one starts.
             small = {"global_segment_size": min(max(lent, LEAST_LENT), MOST_LENT)}
-            checks = _trip(given | {name: {**(given.get(name) or {}), **small}}, device, Role.WORKER)
+            checks = _probe_store(given | {name: {**(given.get(name) or {}), **small}}, device, Role.WORKER)
             remedy = "That is normal while no engine runs. If one does, check that it can be reached."
             detail = "The round trip worked only once this check lent memory itself."
             return [*checks, DoctorCheck(name, "warning", detail, remedy)]
@@ -130,16 +125,15 @@ def _store(settings: Settings, name: str, device: str | None) -> list[DoctorChec
             cause = str(error) if isinstance(error, KVPoolError) else f"{type(error).__name__}: {error}"
             if isinstance(error, RoundTripError):
                 cause = " ".join([cause, *warnings])
-            return [
-                DoctorCheck(name, "failed", cause, REMEDIES.get(name, "Check its section of the settings."))
-            ]
+            return [DoctorCheck(name, "failed", cause, _remedy(settings, name))]
 
 
-def _trip(given: dict[str, Any], device: str | None, role: Role) -> list[DoctorCheck]:
-    name, started = given["backend"], time.monotonic()
-    with device_trip(given, device, role) if device else host_trip(given, role) as trip:
-        speeds = trip.speeds()
-        info, status = trip.store.info(), trip.store.status()
+def _probe_store(given: dict[str, Any], device: str | None, role: Role) -> list[DoctorCheck]:
+    settings = Settings.of(given)
+    name, started = settings.backend, time.monotonic()
+    with device_probe(settings, device, role) if device else host_probe(settings, role) as probe:
+        speeds = probe.speeds()
+        info, status = probe.store.info(), probe.store.status()
     shown = ", ".join(f"{direction} {format_size(speed)}/s" for direction, speed in speeds.items())
     checks = [DoctorCheck(name, "ok", f"{info.description}; {shown}", bytes_per_second=speeds)]
     if status.get("autostarted") and status["uptime"] <= time.monotonic() - started:
@@ -148,11 +142,19 @@ def _trip(given: dict[str, Any], device: str | None, role: Role) -> list[DoctorC
     for tier, state in status.get("tiers", {}).items():
         if not state.get("healthy", True):
             detail = f"The node server finds its tier {tier} slow or down. Its log has the cause."
-            checks.append(DoctorCheck(tier, "warning", detail, REMEDIES.get(tier, "")))
+            checks.append(DoctorCheck(tier, "warning", detail, _remedy(settings, tier)))
     return checks
 
 
-class _Warnings(logging.Handler):
+def _remedy(settings: Settings, name: str) -> str:
+    """Returns the remedy that a store declares. A node server's tier may not be installed or set up here."""
+    with suppress(ConfigError):
+        if name in plugins.installed("stores") and (remedy := capabilities_of(settings, name).remedy):
+            return remedy
+    return "Check its section of the settings."
+
+
+class _WarningCollector(logging.Handler):
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
         self.messages: list[str] = []
@@ -162,9 +164,9 @@ class _Warnings(logging.Handler):
 
 
 @contextmanager
-def _warnings() -> Iterator[list[str]]:
+def _collected_warnings() -> Iterator[list[str]]:
     """Collects what is logged meanwhile, in place of printing it."""
-    root, collector = logging.getLogger(), _Warnings()
+    root, collector = logging.getLogger(), _WarningCollector()
     handlers, root.handlers = root.handlers, [collector]
     try:
         yield collector.messages

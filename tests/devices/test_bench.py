@@ -5,17 +5,24 @@ import os
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
 
+from kvpool.backend import Backend
 from kvpool.cli.bench import bench
-from kvpool.config import Settings
+from kvpool.config import Settings, load_settings
 from kvpool.errors import ConfigError, KVPoolError, StoreError
 from kvpool.tools.bench.pool import BenchCase, measure
 from kvpool.tools.bench.shapes import SHAPES
 from kvpool.tools.bench.stores import configured_store, private_pool
+from kvpool.tools.round_trip import RoundTrip
+from kvpool.transfer.direct import DirectPath
 from kvpool_backends.cpu import CpuDevice
+from kvpool_backends.disk.backend import DiskBackend
+from tests.ops.commands import config_file
+from tests.support.servers import Master, StorageNode, private_network
 
 SMALL = BenchCase(SHAPES["llama-8b-tp8"], block_tokens=16, size=2 << 20, rounds=1)
 WITHOUT_VLLM = "import sys; sys.modules['vllm'] = None; "
@@ -88,12 +95,31 @@ def test_a_store_too_small_for_the_prompt_is_an_error_and_no_figure(runtime_dir)
         measure(SMALL, target)
 
 
-def test_the_configured_store_is_left_empty(tmp_path):
-    def stored():
-        return sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file())
+@pytest.mark.parametrize("fails", [False, True], ids=["works", "fails"])
+def test_a_configured_backend_without_clear_is_measured_and_left_empty(tmp_path, monkeypatch, capsys, fails):
+    put, written = DiskBackend.put, []
+    monkeypatch.setattr(DiskBackend, "clear", Backend.clear)
+    monkeypatch.setattr(DiskBackend, "put", lambda *call: written.extend(call[1]) or put(*call))
+    file = config_file(tmp_path, backend="disk", disk={"path": tmp_path / "pool", "capacity": "1GiB"})
+    run = partial(bench, file, as_json=True, shape="llama-8b-tp8", size="2MiB", rounds=1, configured=True)
+    if fails:
+        monkeypatch.setattr(RoundTrip, "load", lambda *_: False)
+        with pytest.raises(StoreError, match="A transfer failed"):
+            run()
+    else:
+        run()
+        assert json.loads(capsys.readouterr().out)["gb_per_second"]["load"] > 0
+    with configured_store(load_settings(file)) as target:
+        assert written and not any(target.store.exists(written))
 
-    settings = Settings.of({"backend": "disk", "disk": {"path": str(tmp_path), "capacity": "1GiB"}})
-    with configured_store(settings) as target:
-        measure(SMALL, target)
-        assert stored() > SMALL.size
-    assert stored() < SMALL.size / 8
+
+@pytest.mark.slow
+def test_a_direct_store_is_measured_on_its_own_path_with_several_heads(tmp_path, monkeypatch, capsys):
+    get, loaded = DirectPath.get, []
+    monkeypatch.setattr(DirectPath, "get", lambda *call: loaded.extend(call[1].keys()) or get(*call))
+    with private_network(), Master() as master, StorageNode(master, "128MB"):
+        file = config_file(tmp_path, backend="mooncake", mooncake=master.section | {"transfer": "direct"})
+        bench(file, as_json=True, shape="llama-8b", size="16MiB", rounds=1, configured=True)
+        with configured_store(load_settings(file)) as target:
+            assert loaded and not any(target.store.exists(loaded))
+    assert json.loads(capsys.readouterr().out)["bytes"] == 16 << 20

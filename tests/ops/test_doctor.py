@@ -8,7 +8,7 @@ import pytest
 
 from kvpool.remote.store import RemoteStore
 from kvpool.testing import eventually
-from kvpool.tools import doctor as _checks
+from kvpool.tools import doctor as doctor_tool
 from tests.conftest import servers_in
 from tests.ops.commands import WITHOUT_TORCH, config_file, kvpool
 from tests.support.node_server import node_server
@@ -133,8 +133,8 @@ def test_bad_settings_end_it_with_status_2(tmp_path, settings, message):
     ("vllm", "status"), [("0.35.1", "ok"), ("0.30.0", "ok"), ("0.29.0", "failed"), ("0.36.0", "warning")]
 )
 def test_the_version_of_vllm_is_judged(monkeypatch, vllm, status):
-    monkeypatch.setattr(_checks, "version", lambda name: vllm)
-    assert next(_checks.run_checks(None, None)).status == status
+    monkeypatch.setattr(doctor_tool, "version", lambda name: vllm)
+    assert next(doctor_tool.run_checks(None, None)).status == status
 
 
 def test_it_checks_the_stores_where_there_is_no_torch(tmp_path):

@@ -1,7 +1,6 @@
 """Times saves and loads through the whole path of one rank: its threads, the store and the copy."""
 
 import os
-import secrets
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -16,11 +15,11 @@ import torch
 from kvpool.accelerator import AcceleratorDevice
 from kvpool.config import Settings, format_size
 from kvpool.errors import ConfigError, KVPoolError, StoreError
-from kvpool.keys import CHUNK_BYTES, make_chunk_keys
 from kvpool.layout import SKIP
-from kvpool.tools.bench.shapes import CacheShape
 from kvpool.tools.bench.stores import BenchTarget
-from kvpool.transfer import ChunkBlocks, LoadJob, SaveJob, TransferWorker
+from kvpool.tools.cache_shapes import CacheShape
+from kvpool.tools.round_trip import RoundTrip
+from kvpool.utils.rounding import cdiv
 
 WARM_UP_ROUNDS = 2
 MEMORY_PER_BYTE = 6
@@ -42,8 +41,8 @@ class BenchCase:
     """Leading blocks that a load leaves out, as it does when the engine's own cache has them."""
 
     def chunk(self, settings: Settings) -> tuple[int, int]:
-        """Blocks in a chunk of one cache group, and bytes in a chunk of all groups."""
-        blocks = -(-settings.chunk_tokens // self.block_tokens)
+        """Returns the blocks in a chunk of one cache group, and the bytes in a chunk of all groups."""
+        blocks = cdiv(settings.chunk_tokens, self.block_tokens)
         return blocks, self.shape.groups * blocks * self.shape.block_bytes(self.block_tokens)
 
     def check(self, settings: Settings) -> None:
@@ -73,7 +72,7 @@ class _Sample(NamedTuple):
 
 
 def measure(case: BenchCase, target: BenchTarget) -> dict[str, Any]:
-    """Each round saves a new prompt from scattered blocks, and loads it into others."""
+    """Returns a case's figures. Each round saves a new prompt from scattered blocks, and loads it."""
     shape, store, settings, server = case.shape, target.store, target.settings, target.server
     per_object, chunk_bytes = case.chunk(settings)
     chunks = case.size // chunk_bytes
@@ -83,28 +82,23 @@ def measure(case: BenchCase, target: BenchTarget) -> dict[str, Any]:
     loaded = targets.copy()
     loaded.reshape(shape.groups, -1)[:, : case.skipped] = SKIP
     sizes = {"save": size, "load": size * int((loaded != SKIP).sum()) // used}
-    shares = shape.shares(cache, per_object)
     baseline, flat_copies = _flat_copies(sizes["save"], sizes["load"], cache[0].device)
     samples: dict[str, list[_Sample]] = {direction: [] for direction in DIRECTIONS}
 
-    with closing(TransferWorker.open(store, shares, settings)) as transfers:
-        device, arena = transfers.device, store.arena()
+    with closing(RoundTrip(store, settings, shape, cache, per_object)) as trip:
+        device, arena = trip.device, store.arena()
         pinned = device.settle(arena) if arena and isinstance(device, AcceleratorDevice) else None
-        for job in range(WARM_UP_ROUNDS + case.rounds):
-            target.clear()  # Or the store would be free to keep the last prompt in place of this one.
-            chunk_keys = make_chunk_keys(
-                target.namespace, [secrets.token_bytes(CHUNK_BYTES) for _ in range(chunks)]
-            )
-            if job == WARM_UP_ROUNDS + case.rounds - 1:
+        transfers = partial(trip.save, sources), partial(trip.load, loaded)
+        for number in range(WARM_UP_ROUNDS + case.rounds):
+            trip.new_prompt(chunks)
+            if number == WARM_UP_ROUNDS + case.rounds - 1:
                 for layer in cache:
                     layer[targets.ravel()] = 0
-            for direction, blocks, flat_copy in zip(DIRECTIONS, (sources, loaded), flat_copies, strict=True):
-                work = {group: ChunkBlocks(chunk_keys, table) for group, table in enumerate(blocks)}
+            for direction, transfer, flat_copy in zip(DIRECTIONS, transfers, flat_copies, strict=True):
                 device.wait(device.fence())
                 flat = _timed(flat_copy, None)[0]
-                kind = SaveJob if direction == "save" else LoadJob
-                times = _timed(partial(_transfer, transfers, kind(job, work), settings), server)
-                if job >= WARM_UP_ROUNDS:
+                times = _timed(partial(_must_succeed, transfer), server)
+                if number >= WARM_UP_ROUNDS:
                     samples[direction].append(_Sample(sizes[direction], flat, *times))
         path = device.describe(arena) if isinstance(device, AcceleratorDevice) else None
     for layer in cache:
@@ -142,18 +136,13 @@ def measure(case: BenchCase, target: BenchTarget) -> dict[str, Any]:
     }
 
 
-def _transfer(transfers: TransferWorker, job: SaveJob | LoadJob, settings: Settings) -> None:
-    if isinstance(job, SaveJob):
-        transfers.save(job).step_computed()
-    else:
-        transfers.load(job)
-    transfers.wait_idle(settings.job_timeout + settings.timeout)
-    if [report.ok for report in transfers.take_results()] != [True]:
+def _must_succeed(transfer: Callable[[], bool]) -> None:
+    if not transfer():
         raise StoreError("A transfer failed; the warning above says why. A smaller --size may fit the store.")
 
 
 def _flat_copies(size: int, loaded: int, device: torch.device) -> tuple[str, list[Callable[[], object]]]:
-    """The name of the baseline, and its copy for saves and for loads: the same bytes, in one piece."""
+    """Returns the baseline's name, and its copy for saves and for loads: the same bytes, in one piece."""
     if device.type == "cpu":
         one, other = np.ones(size, np.uint8), np.ones(size, np.uint8)
         return "memcpy", [lambda: np.copyto(one, other), lambda: np.copyto(other[:loaded], one[:loaded])]
@@ -163,7 +152,7 @@ def _flat_copies(size: int, loaded: int, device: torch.device) -> tuple[str, lis
 
 
 def _timed(call: Callable[[], object], server: int | None) -> tuple[float, float, float]:
-    """Seconds on the clock, of this process's CPU, and of the server's."""
+    """Returns the seconds that a call takes: on the clock, of this process's CPU, and of the server's."""
     theirs, ours, start = _cpu_seconds(server), time.process_time(), time.perf_counter()
     call()
     return time.perf_counter() - start, time.process_time() - ours, _cpu_seconds(server) - theirs

@@ -1,4 +1,4 @@
-"""The store that a benchmark runs against, left afterwards as it was found."""
+"""The store that a benchmark runs against."""
 
 import os
 import secrets
@@ -21,6 +21,8 @@ IDLE_SECONDS = 5.0
 
 @dataclass(frozen=True)
 class BenchTarget:
+    """An open store, with a random namespace for a benchmark that makes its own keys."""
+
     store: Store
     settings: Settings
     namespace: bytes
@@ -28,23 +30,21 @@ class BenchTarget:
     """The node server's process, if it is private."""
 
     def clear(self) -> None:
+        """Removes that namespace. The store must implement `clear`, as a private pool does."""
         with suppress(StoreError):
             self.store.clear(self.namespace)
 
 
 @contextmanager
-def configured_store(settings: Settings) -> Iterator[BenchTarget]:
-    with closing(open_store(StoreContext(settings))) as store:
-        target = BenchTarget(store, settings, secrets.token_bytes(NAMESPACE_BYTES))
-        try:
-            yield target
-        finally:
-            target.clear()
+def configured_store(settings: Settings, device: str = "cpu") -> Iterator[BenchTarget]:
+    """Yields the store that the settings name, for a cache on this torch device."""
+    with closing(open_store(StoreContext(settings, device=device))) as store:
+        yield BenchTarget(store, settings, secrets.token_bytes(NAMESPACE_BYTES))
 
 
 @contextmanager
 def private_pool(settings: Settings, memory: int) -> Iterator[BenchTarget]:
-    """A warm node server of its own, whose memory is set up like the configured one's."""
+    """Yields a warm node server of its own, whose memory is set up like the configured one's."""
     with TemporaryDirectory(prefix="kvpool-bench-") as directory:
         local = settings.section("local").model_dump(mode="json", include={"huge_pages", "numa"})
         local |= {
@@ -62,6 +62,6 @@ def private_pool(settings: Settings, memory: int) -> Iterator[BenchTarget]:
                     time.sleep(0.05)
                 yield BenchTarget(store, settings, secrets.token_bytes(NAMESPACE_BYTES), server)
             finally:
-                store.close()  # first, or it would start another server
+                store.close()  # The client closes first, or it would start another server.
                 with suppress(ProcessLookupError):
                     os.kill(server, signal.SIGTERM)
