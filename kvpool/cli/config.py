@@ -1,3 +1,5 @@
+"""`kvpool config`."""
+
 import json
 
 import yaml

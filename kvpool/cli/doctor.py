@@ -1,3 +1,5 @@
+"""`kvpool doctor`."""
+
 import json
 from dataclasses import asdict
 from typing import Annotated

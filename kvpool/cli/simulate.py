@@ -17,12 +17,11 @@ from kvpool.cli.options import AsJson, ConfigFile
 from kvpool.config import load_settings, parse_size
 from kvpool.errors import ConfigError
 from kvpool.tools.simulate import model_size
-from kvpool.tools.simulate.replay import ceiling, replay, replay_lru
+from kvpool.tools.simulate.report import simulation_report, sweep
 from kvpool.tools.simulate.trace import read_trace
 
 _TOKENS = re.compile(r"(\d{1,18}(?:\.\d+)?(?:e\d{1,2})?)\s*([kmgb]?)", re.IGNORECASE | re.ASCII)
 _SCALES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "b": 10**9}
-_SWEEP_POINTS = 8
 _BAR_WIDTH = 24
 
 
@@ -56,34 +55,10 @@ def simulate(
     requests = read_trace(trace, block_tokens)
     for warning in requests.warnings:
         print(f"Warning: {warning}", file=sys.stderr)
-    everything = max(requests.distinct_tokens, block_tokens)
-    sizes = sizes or [max(everything >> shift, block_tokens) for shift in range(_SWEEP_POINTS)]
-    progress = Console(stderr=True)
-    points = [
-        {
-            "capacity_tokens": size,
-            "capacity_gib": size * bytes_per_token / 2**30 if bytes_per_token else None,
-            "hit_rate": replay(requests, size),
-            "lru_hit_rate": replay_lru(requests, size),
-        }
-        for size in track(
-            sorted(set(sizes)),
-            "Replaying",
-            console=progress,
-            transient=True,
-            disable=not progress.is_terminal,
-        )
-    ]
-    report = {
-        "requests": len(requests.requests),
-        "input_tokens": requests.input_tokens,
-        "distinct_tokens": requests.distinct_tokens,
-        "bytes_per_token": bytes_per_token,
-        "unlimited_hit_rate": ceiling(requests),
-        **(points[0] if len(points) == 1 else {}),
-        "points": points,
-        "warnings": requests.warnings,
-    }
+    console = Console(stderr=True)
+    sizes = sorted(set(sizes or sweep(requests)))
+    tracked = track(sizes, "Replaying", console=console, transient=True, disable=not console.is_terminal)
+    report = simulation_report(requests, tracked, bytes_per_token)
     if as_json:
         print(json.dumps(report, indent=2))
     else:
@@ -93,7 +68,7 @@ def simulate(
 
 
 def _split(text: str) -> list[str]:
-    """At commas, unless they all separate thousands."""
+    """Splits a list at its commas, unless they all separate thousands."""
     return [text.replace(",", "")] if re.fullmatch(r"\d{1,3}(,\d{3})+", text.strip()) else text.split(",")
 
 

@@ -1,6 +1,7 @@
+"""`kvpool status`."""
+
 import json
 from collections.abc import Mapping
-from contextlib import closing
 from typing import Any
 
 from rich.console import Console
@@ -9,8 +10,7 @@ from rich.text import Text
 
 from kvpool.cli.options import AsJson, ConfigFile
 from kvpool.config import format_size, load_settings
-from kvpool.namespace.registry import TABLE
-from kvpool.store import StoreContext, open_store
+from kvpool.tools.status import read_status
 
 _SIZES = {"capacity", "used", "free", "reserved", "leased", "backlog"}
 
@@ -18,11 +18,7 @@ _SIZES = {"capacity", "used", "free", "reserved", "leased", "backlog"}
 def status(file: ConfigFile = None, as_json: AsJson = False) -> None:
     """Print the store's use, hits and clients, by tier and namespace."""
     settings = load_settings(file)
-    with closing(open_store(StoreContext(settings, start_server=False))) as store:
-        facts = store.status()
-        info = store.info()
-    for part in facts, *facts.get("tiers", {}).values():
-        part.get("namespaces", {}).pop(TABLE.hex(), None)  # What `explain` reads, and no model's.
+    info, facts = read_status(settings)
     if as_json:
         head = {"backend": settings.backend, "description": info.description, "capacity": info.capacity}
         print(json.dumps(head | facts | {"warnings": info.warnings}, indent=2))

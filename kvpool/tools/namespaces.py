@@ -1,0 +1,122 @@
+"""What `kvpool explain` and `kvpool clear` do: find the pool's namespaces, compare them, and remove one."""
+
+import re
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from itertools import combinations
+from typing import Any, NamedTuple
+
+from kvpool.config import Settings
+from kvpool.errors import ConfigError
+from kvpool.keys import NAMESPACE_BYTES
+from kvpool.namespace.diff import FactDifference, differences
+from kvpool.namespace.registry import NamespaceRecord, read_records, remove_record
+from kvpool.store import Store, StoreContext, StoreInfo, open_store
+
+EVERY_PAIR_UP_TO = 4
+
+
+class NamespacePair(NamedTuple):
+    """Two namespaces, and the facts that keep them from sharing."""
+
+    first: NamespaceRecord
+    second: NamespaceRecord
+    causes: list[FactDifference]
+
+
+class ChosenNamespace(NamedTuple):
+    """The one namespace that a user named, and what to call it in a message."""
+
+    id: str
+    title: str
+
+
+@dataclass(frozen=True)
+class NamespaceReport:
+    """The namespaces that a store has on record, and how they differ."""
+
+    store: StoreInfo
+    records: list[NamespaceRecord]
+    pairs: list[NamespacePair]
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "namespaces": [
+                {"id": r.id, "model": r.model, "recorded": r.written, "facts": r.facts} for r in self.records
+            ],
+            "pairs": [
+                {"ours": first.id, "theirs": second.id, "differences": [asdict(cause) for cause in causes]}
+                for first, second, causes in self.pairs
+            ],
+            "warnings": self.store.warnings,
+        }
+
+
+def open_pool(settings: Settings) -> "closing[Store]":
+    """Opens the store. It starts a node server only if that has tiers, since a new one's memory is empty."""
+    return closing(open_store(StoreContext(settings, start_server=bool(settings.tiers_below))))
+
+
+def explain_namespaces(settings: Settings, names: Sequence[str]) -> NamespaceReport:
+    """Returns a report on the named namespaces, or on all if none is named."""
+    with open_pool(settings) as store:
+        records = read_records(store)
+        info = store.info()
+    for name in names:
+        if not matching(records, name):
+            raise ConfigError(f"No namespace on record matches {name!r}. `kvpool explain` lists them.")
+    if names:
+        records = list({r.id: r for name in names for r in matching(records, name)}.values())
+    return NamespaceReport(info, records, _pairs(records))
+
+
+def choose_namespace(store: Store, name: str) -> ChosenNamespace:
+    """Returns the one namespace that `name` means. A whole id needs no record, which may be evicted."""
+    records = read_records(store)
+    found, whole = matching(records, name), name.strip().lower()
+    if re.fullmatch(f"[0-9a-f]{{{2 * NAMESPACE_BYTES}}}", whole) and not found:
+        return ChosenNamespace(whole, whole)
+    if len(found) == 1:
+        return ChosenNamespace(found[0].id, title(found[0]))
+    problem = f"{len(found)} namespaces match" if found else "No namespace matches"
+    listed = "".join(f"\n  {title(record)}" for record in found or records) or " none"
+    raise ConfigError(f"{problem} {name!r}, so nothing was cleared. On record:{listed}")
+
+
+def clear_namespace(store: Store, namespace_id: str) -> int:
+    """Removes a namespace and its record from every tier, and returns how many objects it had."""
+    removed = store.clear(bytes.fromhex(namespace_id))
+    remove_record(store, namespace_id)
+    return removed
+
+
+def _pairs(records: list[NamespaceRecord]) -> list[NamespacePair]:
+    """Returns every pair of one kind among a few namespaces. Of many, it pairs each with its nearest."""
+    alike = ((a, b) for a, b in combinations(records, 2) if a.kind == b.kind)
+    pairs = [NamespacePair(a, b, differences(a.facts, b.facts)) for a, b in alike if a.facts != b.facts]
+    pairs.sort(key=lambda pair: len(pair.causes))
+    if len(records) <= EVERY_PAIR_UP_TO:
+        return pairs
+    nearest, seen = [], set[str]()
+    for pair in pairs:
+        if not seen.issuperset(ids := {pair.first.id, pair.second.id}):
+            seen |= ids
+            nearest.append(pair)
+    return nearest
+
+
+def title(record: NamespaceRecord) -> str:
+    tag = record.facts.get("tag")
+    return f"{record.id} ({record.model}{f', tag {tag}' if tag else ''})"
+
+
+def matching(records: list[NamespaceRecord], name: str) -> list[NamespaceRecord]:
+    """Returns the namespaces that a user can mean by an id, the start of one, a tag or a model's name."""
+    start = name.strip().lower()
+    return [
+        record
+        for record in records
+        if (len(start) >= 4 and record.id.startswith(start))
+        or (name and name in (record.facts.get("tag"), record.model))
+    ]
