@@ -15,7 +15,7 @@ from kvpool.server.protocol import Opcode, frame
 from kvpool.testing import eventually, load, make_keys, payload_of, save
 from tests.support.node_server import arenas, node_server, settled
 
-STAGES = ["half asked", "asked", "lent", "half copied", "copied", "half returned", "returned"]
+STAGES = ["half asked", "asked", "leased", "half copied", "copied", "half returned", "returned"]
 every_stage = pytest.mark.parametrize("stage", STAGES)
 both_ways = pytest.mark.parametrize("writing", [True, False], ids=["write", "read"])
 
@@ -41,7 +41,7 @@ def transfer(store, keys, writing, stage, strike):
 
     with patch.object(ClientSocket, "send", send):
         lease = (store.reserve if writing else store.acquire)(keys)
-        reach("lent")
+        reach("leased")
         for index in np.flatnonzero(lease.offsets >= 0):
             right = np.frombuffer(payload_of(keys[index]), np.uint8)
             for half in slice(2048), slice(2048, None):
@@ -79,7 +79,7 @@ def churn(store):
 
 
 def audit(store, keys):
-    """Every hit is right, the hits are all that uses memory, and the whole arena can be lent again."""
+    """Every hit is right, the hits are all that uses memory, and the whole arena can be leased again."""
     status = settled(store)
     assert sum(load(store, keys)) * 4096 == status["used"]
     settled(store)
