@@ -45,7 +45,7 @@ def test_timeout(world):
 
 def test_declined(world):
     engine = warmed(world)
-    with mock.patch.object(LoadCostModel, "worth_loading", return_value=False):
+    with mock.patch.object(LoadCostModel, "is_worth_loading", return_value=False):
         assert outcomes(engine) == {"declined": 192}
 
 
