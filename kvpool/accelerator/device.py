@@ -67,7 +67,10 @@ class AcceleratorDevice(Device):
 
     @abstractmethod
     def pin(self, memory: NDArray[np.uint8]) -> None:
-        """Makes whole pages of host memory reachable by DMA, or raises."""
+        """Makes whole pages of host memory reachable by DMA, or raises.
+
+        `UnsupportedError` means that no memory can be pinned, and its message names what must be upgraded.
+        """
 
     @abstractmethod
     def unpin(self, memory: NDArray[np.uint8]) -> None: ...

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from kvpool.config import format_size
 from kvpool.config.settings import DeviceSettings
+from kvpool.errors import UnsupportedError
 from kvpool.store import Arena
 from kvpool.utils.log import RateLimitedLogger
 
@@ -28,6 +29,8 @@ SHARE_FOR_UNUSED = 0.02
 """The same, for the rest of the arena."""
 LONGEST_PAUSE = 5.0
 """Seconds. One call that was held up must not put off the others for minutes."""
+CANNOT_PIN = "This device cannot pin host memory"
+"""What the log says if the plug-in's `pin` raises `UnsupportedError`."""
 _MOST_PER_PIECE = 4 << 20
 """Device memory that went beyond this while one piece was pinned is the engine's doing, not a page table."""
 
@@ -130,6 +133,11 @@ class ArenaPinner:
     def _pin_and_report(self) -> None:
         try:
             obstacle = self._pin_all()
+        except UnsupportedError as error:
+            obstacle = (
+                f"{CANNOT_PIN}. {str(error).rstrip('.')}. Upgrade it, or set `device: {{pin: false}}` to "
+                "accept the slower copies without this warning."
+            )
         except Exception as error:
             obstacle = (
                 f"The driver refused more ({error}). Raise the locked-memory limit (ulimit -l), "

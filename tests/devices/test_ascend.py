@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import closing
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import numpy as np
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 from kvpool.accelerator import Repacker
 from kvpool.layout import SKIP, Section, canonical_layer, opaque_layer
 from kvpool_backends.cpu import CpuDevice
-from kvpool_backends.npu import NpuDevice, operators
+from kvpool_backends.npu import NpuDevice, numa, operators
 from kvpool_backends.npu.transpose import TransposingRepacker
 from tests.devices import ascend_caches as ascend
 from tests.devices.reference import Shape, arena_of, check, copy_of, section_of
@@ -148,6 +149,30 @@ def test_vllm_ascend_is_told_not_to_migrate_the_pool(monkeypatch):
     with open_npu(section_of([Shape(1, 1, (32,))], num_blocks=1, shards=1)) as device:
         device.attach(arena_of(4096))
     binding.register_pinned_host_memory.assert_called_once_with()
+
+
+@pytest.mark.parametrize("absent", [None, "setting", "arm", "program"])
+def test_a_migration_that_cannot_be_prevented_is_warned_of_only_if_it_will_run(monkeypatch, caplog, absent):
+    config = SimpleNamespace(enable_cpu_binding=absent != "setting")
+    modules = {
+        "cpu_binding": SimpleNamespace(is_arm_cpu=lambda: absent != "arm"),
+        "ascend_config": SimpleNamespace(get_ascend_config=lambda: config),
+    }
+    for name, module in modules.items():
+        monkeypatch.setitem(sys.modules, f"vllm_ascend.{name}", module)
+    monkeypatch.setattr("shutil.which", lambda name: None if absent == "program" else name)
+    numa.warn_of_migration()
+    assert ("enable_cpu_binding" in caplog.text) == (absent is None)
+
+
+def test_a_device_that_cannot_pin_is_not_blamed_on_the_locked_memory_limit(caplog):
+    section = section_of([Shape(1, 4, (64, 64))], num_blocks=4, shards=2)
+    copy = copy_of(section, [3, 1], arena_of(1 << 16))
+    with open_npu(section, operators=False) as device:
+        assert device.settle(copy.arena) == 0
+        check(device, copy, to_cache=True)
+    assert "cannot pin host memory. This vllm-ascend has no operator" in caplog.text
+    assert "ulimit" not in caplog.text
 
 
 def test_a_batch_is_never_longer_than_the_driver_takes():

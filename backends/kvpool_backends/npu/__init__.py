@@ -13,8 +13,8 @@ from kvpool.accelerator import AcceleratorDevice, StreamBuffer
 from kvpool.accelerator.tiling import Ints
 from kvpool.errors import UnsupportedError
 from kvpool.layout import Section
-from kvpool.store import Arena
-from kvpool_backends.npu import operators, private_format
+from kvpool.store import MEMORY_TIER, Arena, Store
+from kvpool_backends.npu import numa, operators, private_format
 from kvpool_backends.npu.transpose import TransposingRepacker
 
 
@@ -33,17 +33,20 @@ class NpuDevice(AcceleratorDevice):
 
     def attach(self, arena: Arena) -> None:
         super().attach(arena)
-        with suppress(ImportError):
-            from vllm_ascend.cpu_binding import register_pinned_host_memory
+        numa.prevent_migration()
 
-            # Or each rank in turn would migrate the whole pool, which it has mapped, to its own NUMA node.
-            register_pinned_host_memory()
+    def prove_store(self, store: Store) -> None:
+        super().prove_store(store)
+        if MEMORY_TIER in store.tiers:  # Any other store's arena is this rank's own, and small.
+            numa.warn_of_migration()
 
     def pin(self, memory: NDArray[np.uint8]) -> None:
         if not hasattr(torch.ops._C_ascend, "supports_eccpu_offload"):
-            raise UnsupportedError("this vllm-ascend has no compiled operator for pinning")
+            raise UnsupportedError(
+                "This vllm-ascend has no operator for pinning, which 0.35 has."
+            )
         if not torch.ops._C_ascend.supports_eccpu_offload():
-            raise UnsupportedError("this CANN release cannot pin shared memory")
+            raise UnsupportedError("vllm-ascend was built on a CANN that cannot pin shared memory.")
         torch.ops._C_ascend.register_pinned_host_mmap(torch.from_numpy(memory))
 
     def unpin(self, memory: NDArray[np.uint8]) -> None:

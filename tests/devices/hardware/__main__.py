@@ -67,6 +67,7 @@ def make_report(journal, rehearsal, seconds):
         "seconds": round(seconds),
         "outcomes": dict(outcomes),
         "machine": next((entry["machine"] for entry in read_journal(journal) if "machine" in entry), None),
+        "cannot_pin": next((case["cannot_pin"] for case in cases.values() if "cannot_pin" in case), None),
         "goal": GOAL,
         "speeds": speeds,
         "cases": {
@@ -85,6 +86,8 @@ def print_summary(report):
             print(f"FAILED {name}")
     counts = ", ".join(f"{count} {outcome}" for outcome, count in report["outcomes"].items())
     print(f"{counts or 'No case could run'}, in {report['seconds']} s.")
+    if reason := report["cannot_pin"]:
+        print(f"This device cannot pin the pool, so every byte went through a bounce buffer. {reason}")
     if report["rehearsal"]:
         print("This was a rehearsal: it says nothing about the speed of a GPU or an NPU.")
 

@@ -1,14 +1,19 @@
 """The device under test, and how much work the cases give it."""
 
+import logging
+import mmap
 import os
 from contextlib import closing
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
+from kvpool.accelerator.pinning import CANNOT_PIN
 from kvpool.config import Settings
 from kvpool.device import open_device
+from kvpool.errors import UnsupportedError
 from tests.devices.reference import Shape, section_of
 
 _NAMED = os.environ.get("KVPOOL_TEST_DEVICE") or torch.accelerator.current_accelerator(check_available=True)
@@ -37,6 +42,26 @@ def opened(section, store=None, **settings):
 
 def opener(variant):
     return partial(opened, **VARIANTS[variant])
+
+
+def unexpected_warnings(caplog):
+    """Returns kvpool's own warnings, except that the device cannot pin, which the pinning case reports."""
+    ours = (record for record in caplog.records if "kvpool" in record.name)
+    warnings = (record.getMessage() for record in ours if record.levelno >= logging.WARNING)
+    return [message for message in warnings if CANNOT_PIN not in message]
+
+
+def why_pinning_is_unsupported():
+    """Tries to pin one page. Returns the plug-in's reason if it can pin nothing, and otherwise None."""
+    page = np.frombuffer(mmap.mmap(-1, mmap.PAGESIZE), np.uint8)
+    page.fill(0)
+    with opened(llama_section()) as device:
+        try:
+            device.pin(page)
+        except UnsupportedError as error:
+            return str(error)
+        device.unpin(page)
+    return None
 
 
 def llama_section(blocks_per_object=1):

@@ -15,7 +15,15 @@ from kvpool.layout import SKIP
 from kvpool.tools.bench.shapes import ASCEND_SHAPES, SHAPES
 from kvpool_backends.cpu import CpuDevice
 from kvpool_backends.generic import TorchDevice
-from tests.devices.hardware.machine import DEVICE, QUICK, VARIANTS, llama_section, opened, opener
+from tests.devices.hardware.machine import (
+    DEVICE,
+    QUICK,
+    VARIANTS,
+    llama_section,
+    opened,
+    opener,
+    unexpected_warnings,
+)
 from tests.devices.reference import arena_of, bytes_of, check, copies, copy_of, expected
 from tests.devices.round_trips import ASCEND, GQA, check_across_engines, check_opaque
 
@@ -39,7 +47,7 @@ def test_start_up_proves_the_chosen_path_with_no_fallback(pool, name, variant, c
             record_property("path", device.describe(pool.store.arena()))
         else:
             assert DEVICE.type == "cpu", "no plug-in was found for this device"
-    assert not caplog.messages
+    assert not unexpected_warnings(caplog)
 
 
 @tuned_and_plain

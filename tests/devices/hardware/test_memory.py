@@ -16,7 +16,16 @@ from kvpool.config import Settings
 from kvpool.server.host_memory import memory_available
 from kvpool.tools.bench.shapes import ASCEND_SHAPES, SHAPES
 from kvpool.tools.bench.stores import private_pool
-from tests.devices.hardware.machine import DEVICE, QUICK, VARIANTS, llama_section, needs_accelerator, opened
+from tests.devices.hardware.machine import (
+    DEVICE,
+    QUICK,
+    VARIANTS,
+    llama_section,
+    needs_accelerator,
+    opened,
+    unexpected_warnings,
+    why_pinning_is_unsupported,
+)
 from tests.devices.reference import copy_of
 
 GIB = 1 << 30
@@ -45,7 +54,7 @@ def test_a_layer_of_over_4_gib_is_reached_to_its_end(name, variant, caplog):
     layer = torch.empty(4 * per_gib + 8, *page, dtype=torch.int16, device=DEVICE)
     blocks = [1, 2 * per_gib + 1, 4 * per_gib + 1]
     move_blocks(layer, shape, blocks, [block + 1 for block in reversed(blocks)], **VARIANTS[variant])
-    assert not [message for message in caplog.messages if "trial of" in message]
+    assert not [message for message in unexpected_warnings(caplog) if "trial of" in message]
 
 
 class _AllocationProperties(ctypes.Structure):
@@ -92,7 +101,7 @@ def test_a_cache_in_virtual_memory_is_copied(variant, caplog):
         page = 512 * shape.width  # Long enough to go straight, and so that some pages lie in two granules.
         layer = memory[: len(memory) // page * page].view(-1, 512, 1, shape.width)
         move_blocks(layer, shape, [0, 3, len(layer) - 1], [7, 1, 2], **VARIANTS[variant])
-    assert not [message for message in caplog.messages if "trial of" in message]
+    assert not [message for message in unexpected_warnings(caplog) if "trial of" in message]
 
 
 def launch_latency(counter, until):
@@ -118,6 +127,9 @@ def after(seconds):
 @needs_accelerator
 @pytest.mark.timeout(200)
 def test_pinning_a_large_pool_leaves_the_engine_its_memory(record_property):
+    if reason := why_pinning_is_unsupported():
+        record_property("cannot_pin", reason)
+        pytest.skip(f"the device cannot pin. {reason}")
     size = 80 << 20 if QUICK else min(LARGEST_POOL, memory_available() * 2 // 3 // GIB * GIB)
     section, counter, settings = llama_section(), torch.zeros(1, device=DEVICE), Settings.of({"timeout": 30})
     with private_pool(settings, size) as target, opened(section, target.store) as device:
