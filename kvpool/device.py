@@ -19,9 +19,9 @@ _opening: ContextVar[DeviceSettings | None] = ContextVar("device settings", defa
 
 
 def settings_in_effect() -> DeviceSettings:
-    """The `device` settings for the plug-in that `open_device` is constructing, and otherwise the defaults.
+    """Returns the `device` settings of the plug-in that `open_device` is constructing, or else the defaults.
 
-    They are no argument of the constructor, so they reach a base class through any plug-in's constructor.
+    The settings are not passed to the constructor, so that they reach a base class through any plug-in's.
     """
     return _opening.get() or DeviceSettings.parse({})
 
@@ -31,9 +31,9 @@ class ScanRequest:
     """Asks a device to look for NaN and infinity as it gathers. One that cannot do so cheaply ignores it."""
 
     layers: dict[int, tuple[int, int, int]]
-    """By layer: the bytes of one value, a mask, and what the masked bits of such a value equal."""
+    """By layer: the size of one value, a mask, and the masked bits of a value that is not finite."""
     bad_chunks: list[int] | None = None
-    """The device's answer."""
+    """The chunks in which the device found such a value. It stays None if the device did not scan."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,9 +65,10 @@ class Copy:
 
 
 class Device(ABC):
-    """Copies for one rank. Any thread may call `gather` and `scatter`, several at once.
+    """Copies between one rank's KV cache and objects in host memory.
 
-    They return, or raise, only when no byte of the copy is still moving.
+    Any thread may call `gather` and `scatter`, several at once. Both return, or raise, only when no byte of
+    the copy is still moving.
     """
 
     def __init__(self, sections: Sequence[Section]) -> None:
@@ -75,7 +76,7 @@ class Device(ABC):
         self.sections = sections
 
     def fence(self) -> object:
-        """Marks the work that the calling thread, the model's, has queued on the device so far."""
+        """Returns a marker for the work that the model's thread, which calls this, has queued so far."""
         return None
 
     @abstractmethod
@@ -90,13 +91,13 @@ class Device(ABC):
         """Blocks until the work before `fence` has ended."""
 
     def attach(self, arena: Arena) -> None:  # noqa: B027
-        """Starts to prepare an arena for fast copies. Copies work without it, and attach what they meet."""
+        """Starts to prepare an arena for fast copies. This is optional: a copy attaches its arena itself."""
 
     def prove_store(self, store: Store) -> None:  # noqa: B027
         """Tries the copies on the store's own memory, at start-up, while nothing else uses the cache."""
 
     def close(self) -> None:  # noqa: B027
-        """Lets go of streams, buffers and pinned memory. Harmless to repeat."""
+        """Frees streams and buffers, and unpins memory. A second call does nothing."""
 
     @staticmethod
     def read_private_format(tensor: torch.Tensor) -> Iterator[torch.Tensor] | None:

@@ -36,6 +36,8 @@ class Region:
 
 @dataclass(frozen=True, eq=False)
 class Layer:
+    """One layer's KV cache, as one region for each of its tensors."""
+
     name: str
     regions: tuple[Region, ...]
 
@@ -45,7 +47,7 @@ class Layer:
 
     @cached_property
     def block_bytes(self) -> int:
-        """What one block of one shard takes in an object."""
+        """The bytes that one block of one shard takes in an object."""
         return sum(region.view[0, :, 0].numel() for region in self.regions)
 
 
@@ -70,7 +72,7 @@ class Section:
 
     @cached_property
     def layer_offsets(self) -> tuple[int, ...]:
-        """Where each layer starts in an object, and then where the object ends."""
+        """The offset of each layer in an object, followed by the object's size."""
         return (0, *accumulate(layer.block_bytes * self.blocks_per_object for layer in self.layers))
 
     @property
@@ -78,7 +80,10 @@ class Section:
         return self.layer_offsets[-1]
 
     def pieces(self, blocks: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """The addresses `[objects, pieces]` and sizes `[pieces]` of opaque objects; 0 for a skipped block."""
+        """Returns the addresses `[objects, pieces]` and sizes `[pieces]` that make up opaque objects.
+
+        The pieces of a skipped block have the address 0.
+        """
         column, base, stride, size = self._pieces
         ids = blocks[:, column]
         return np.where(ids == SKIP, 0, base + ids * stride), size
@@ -97,13 +102,13 @@ class Section:
 
 
 def allocations(sections: Iterable[Section]) -> list[tuple[int, int]]:
-    """Address and length of each allocation that the sections lie in."""
+    """Returns the address and length of each allocation that the sections lie in."""
     views = (region.view for section in sections for layer in section.layers for region in layer.regions)
     return sorted({(view.untyped_storage().data_ptr(), view.untyped_storage().nbytes()) for view in views})
 
 
 def canonical_layer(name: str, tensors: Sequence[torch.Tensor], num_blocks: int) -> Layer:
-    """A layer from tensors indexed `[block, head, token, content]`: packed K|V, or K and then V."""
+    """Builds a layer from tensors indexed `[block, head, token, content]`: packed K|V, or K and then V."""
     views = [_by_block(name, _as_bytes(name, tensor), num_blocks) for tensor in tensors]
     if any(view.dim() != 5 or view.shape[:4] != views[0].shape[:4] for view in views):
         raise UnsupportedError(f"The cache of layer {name} is not indexed by block, head and token.")
@@ -114,13 +119,13 @@ def canonical_layer(name: str, tensors: Sequence[torch.Tensor], num_blocks: int)
 
 
 def opaque_layer(name: str, tensors: Sequence[torch.Tensor], num_blocks: int) -> Layer:
-    """A layer from tensors of which only this is known: the first dimension counts (kernel) blocks."""
+    """Builds a layer from tensors of any layout whose first dimension counts (kernel) blocks."""
     regions, offset = [], 0
     for tensor in tensors:
         if not tensor.numel():
             continue
         view = _by_block(name, _as_bytes(name, tensor.unsqueeze(-1)), num_blocks)
-        *outer, (width, _) = _runs(view.shape[1:], view.stride()[1:])
+        *outer, (width, _) = _merged_dimensions(view.shape[1:], view.stride()[1:])
         if len(outer) > 2:
             raise UnsupportedError(f"The pages of layer {name} are split in more ways than kvpool can copy.")
         (pages, page_stride), (rows, row_stride) = [(1, 0)] * (2 - len(outer)) + outer
@@ -147,13 +152,13 @@ def _by_block(name: str, tensor: torch.Tensor, num_blocks: int) -> torch.Tensor:
     return tensor.view(num_blocks, -1, *tensor.shape[1:])
 
 
-def _runs(shape: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]:
-    """Dimensions as (extent, stride) in memory order, with neighbours merged. The last has stride 1."""
-    runs = [(1, 1)]
+def _merged_dimensions(shape: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]:
+    """Returns dimensions as (extent, stride) in memory order, neighbours merged. The last has stride 1."""
+    merged = [(1, 1)]
     for stride, extent in sorted(zip(strides, shape, strict=True)):
-        inner_extent, inner_stride = runs[0]
+        inner_extent, inner_stride = merged[0]
         if stride == inner_extent * inner_stride:
-            runs[0] = (inner_extent * extent, inner_stride)
+            merged[0] = (inner_extent * extent, inner_stride)
         elif extent > 1:
-            runs.insert(0, (extent, stride))
-    return runs
+            merged.insert(0, (extent, stride))
+    return merged

@@ -11,12 +11,14 @@ from kvpool.layout import SKIP, Section
 
 
 class TorchDevice(Device):
+    """Copies with torch indexing and blocking transfers, which every device type has."""
+
     def __init__(self, sections: Sequence[Section]) -> None:
         super().__init__(sections)
         self._device = sections[0].device
 
     def fence(self) -> Callable[[], object]:
-        """A call that blocks until the work that this thread has queued so far has ended."""
+        """Returns a call that blocks until the work that this thread has queued so far has ended."""
         module = getattr(torch, self._device.type, None)
         if self._device.type != "cpu" and hasattr(module, "current_stream"):
             wait: Callable[[], object] = module.current_stream(self._device).record_event().synchronize  # type: ignore[union-attr]
@@ -31,22 +33,22 @@ class TorchDevice(Device):
     @torch.inference_mode()
     def gather(self, copy: Copy, after: object = None) -> None:
         self.wait(after)
-        for view, blocks, shards, objects, starts in self._parts(copy):
+        for view, blocks, shards, objects, starts in self._regions(copy):
             objects[starts] = view[blocks, :, shards].cpu().numpy()
 
     @torch.inference_mode()
     def scatter(self, copy: Copy, after: object = None) -> None:
         self.wait(after)
         try:
-            for view, blocks, shards, objects, starts in self._parts(copy):
+            for view, blocks, shards, objects, starts in self._regions(copy):
                 view[blocks, :, shards] = torch.from_numpy(objects[starts]).to(self._device)
         finally:
             self.wait(self.fence())
 
-    def _parts(
+    def _regions(
         self, copy: Copy
     ) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor, NDArray[np.uint8], NDArray[np.int64]]]:
-        """Per region, two sides of equal shape: `view[blocks, :, shards]` and `objects[starts]`."""
+        """Yields, per region, two sides of equal shape: `view[blocks, :, shards]` and `objects[starts]`."""
         chunk, shard, column = np.nonzero((copy.offsets >= 0)[:, :, None] & (copy.blocks != SKIP)[:, None])
         if not len(chunk):
             return

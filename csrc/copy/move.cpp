@@ -11,8 +11,8 @@ namespace kvpool {
 namespace {
 
 // One core is limited by how many cache misses it can have outstanding. The hardware prefetcher adds to that
-// number for each stream that is being read, so several tiles are copied in step, as strands. A scout reads ahead
-// of each strand, from one page into the next, where the hardware cannot guess.
+// number for each stream that is being read, so several tiles are copied in step, each by a strand. Software
+// prefetches run ahead of each strand, from one page into the next, which the hardware cannot predict.
 constexpr size_t kLine = 64;
 constexpr size_t kStrands = 4;
 constexpr size_t kBytesAhead = 1024;
@@ -29,7 +29,7 @@ template <class Line>
     if (at < size) std::memcpy(to + at, from + at, size - at);
 }
 
-// Null if that shard's object is left out.
+// Returns null if that shard's object is left out.
 inline uint8_t* in_object(const Tile& tile, const Piece& piece) {
     const int64_t object = tile.objects[piece.shard];
     return object < 0 ? nullptr : tile.place + object + piece.in_object;

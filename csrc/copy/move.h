@@ -35,10 +35,11 @@ enum class Stores {
     avx2,
 };
 
-// The kinds that this processor has, slowest first.
+// Returns the kinds that this processor has, slowest first.
 const std::vector<Stores>& available_stores();
 
-// No two targets may overlap. On return, the bytes are ordered like this thread's other stores.
+// Copies the tiles, of which no two targets may overlap.
+// On return, the bytes are ordered like this thread's other stores.
 void move(const std::vector<Tile>& tiles, bool to_cache, Stores stores);
 
 }  // namespace kvpool

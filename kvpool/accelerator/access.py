@@ -1,7 +1,7 @@
-"""How DMA reaches an arena: in batches, by single copies, or only through a bounce buffer.
+"""Decides how DMA reaches an arena: in batches, by single copies, or only through a bounce buffer.
 
-No copy uses an arena's pinned memory by a way that has not been proven on that arena, in that direction. The
-first wave that could do so proves it on its own objects, so an arena that appears after start-up is covered.
+A DMA queue is used on an arena's pinned memory only once it has been proven on that arena, in that direction.
+The first tile that could use it proves it on its own objects, which covers arenas that appear after start-up.
 """
 
 import threading
@@ -23,21 +23,21 @@ BOUNCED = "a bounce buffer"
 
 
 class TileRoute(NamedTuple):
-    """How one wave crosses the link. It does not change while the wave is in flight."""
+    """The DMA queue and the pinned pieces that one tile uses. They are fixed until its copy has finished."""
 
     queue: DmaQueue
     borders: Ints
     pinned: NDArray[np.bool_]
     """Whether DMA may reach the piece that starts at each border."""
 
-    def split(self, runs: DmaSegments) -> tuple[DmaSegments, NDArray[np.bool_]]:
-        """The runs, cut so that each lies in one piece, and whether DMA may reach each."""
-        runs = runs.cut(self.borders)
-        return runs, self.pinned[self.borders.searchsorted(runs.host, "right") - 1]
+    def split(self, segments: DmaSegments) -> tuple[DmaSegments, NDArray[np.bool_]]:
+        """Returns the segments, cut so that each lies in one piece, and whether DMA may reach each."""
+        segments = segments.cut(self.borders)
+        return segments, self.pinned[self.borders.searchsorted(segments.host, "right") - 1]
 
 
 class ArenaAccess:
-    """The pinning of one arena, and the ways to it that have not failed. The lock guards their proofs."""
+    """One arena's pinner, and the DMA queues that have not failed on it. The lock guards their proofs."""
 
     def __init__(self, arena: Arena, pinner: ArenaPinner, queues: list[DmaQueue]) -> None:
         """`queues` come fastest first."""
@@ -49,33 +49,35 @@ class ArenaAccess:
 
     @property
     def queue(self) -> DmaQueue | None:
-        """The fastest way that has not failed. None if every byte must go through a bounce buffer."""
+        """The fastest queue that has not failed, or None if every byte must go through a bounce buffer."""
         return next(iter(self._queues), None)
 
     def route(
-        self, runs: DmaSegments, slot: StreamBuffer, to_device: bool, needs_batches: bool
+        self, segments: DmaSegments, buffer: StreamBuffer, to_device: bool, needs_batches: bool
     ) -> TileRoute | None:
-        """The route for a wave that has these runs and holds this idle slot. None if it must be bounced."""
+        """Returns the route for a tile's segments, or None if they must be bounced. `buffer` must be idle."""
         pinner = self.pinner
-        runs, pinned = runs.cut(pinner.borders), pinner.pinned.copy()
-        pieces = pinner.piece_of(runs.host)
+        segments, pinned = segments.cut(pinner.borders), pinner.pinned.copy()
+        pieces = pinner.piece_of(segments.host)
         if not pinned[pieces].all():
             pinner.note_use(pieces.tolist())
         if not pinned[pieces].any():
             return None
         with self._lock:
             if to_device not in self._proven:
-                longest = np.argmax(runs.size * pinned[pieces])
-                memory = self._arena.memory[runs.host[longest] - self._arena.address :][: runs.size[longest]]
-                self.prove(lambda queue: queue.prove(slot, memory, to_device), slot)
+                longest = np.argmax(segments.size * pinned[pieces])
+                memory = self._arena.memory[segments.host[longest] - self._arena.address :][
+                    : segments.size[longest]
+                ]
+                self.prove(lambda queue: queue.prove(buffer, memory, to_device), buffer)
                 self._proven.add(to_device)
             queue = self.queue
         if queue is None or (needs_batches and not queue.copy_batch):
             return None
         return TileRoute(queue, pinner.borders, pinned)
 
-    def prove(self, attempt: Callable[[DmaQueue], object], slot: StreamBuffer) -> None:
-        """Drops ways until `attempt` passes with the fastest one that is left."""
+    def prove(self, attempt: Callable[[DmaQueue], object], buffer: StreamBuffer) -> None:
+        """Drops queues until `attempt` passes with the fastest one left. With none left, pinning ends."""
         while queue := self.queue:
             safer = self._queues[1:]
             trial = PathTrial(
@@ -83,7 +85,7 @@ class ArenaAccess:
                 setting="batch" if queue.copy_batch else "pin",
                 instead=safer[0].description if safer else BOUNCED,
             )
-            if trial.passes(partial(attempt, queue), slot):
+            if trial.passes(partial(attempt, queue), buffer):
                 return
             self._queues, self._proven = [each for each in self._queues if each is not queue], set()
-        self.pinner.give_up()
+        self.pinner.cancel()

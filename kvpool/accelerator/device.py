@@ -18,7 +18,7 @@ from kvpool.accelerator.dma import DmaQueue
 from kvpool.accelerator.paths import PathChooser, describe
 from kvpool.accelerator.pinning import ArenaPinner
 from kvpool.accelerator.pipeline import TilePipeline
-from kvpool.accelerator.proof import LEAST_OBJECT, spare_lease
+from kvpool.accelerator.proof import MIN_OBJECT_BYTES, trial_lease
 from kvpool.accelerator.repack import Repacker
 from kvpool.accelerator.stream_buffer import StreamBuffer
 from kvpool.accelerator.tiling import MAX_ITEMS, Ints
@@ -33,16 +33,17 @@ log = RateLimitedLogger(__name__)
 
 
 class AcceleratorDevice(Device):
-    """The copy path of a device that torch has streams and events for. It proves each path before its use."""
+    """The base class for a device that torch has streams and events for. It proves a path before using it."""
 
     slot_bytes = 32 << 20
-    """One slot keeps the link busy while Python refills the other, so it must take longer than that."""
+    """The size of a stream buffer. Its DMA must outlast the time that Python takes to fill the next one."""
     slots_per_direction = 2
+    """How many stream buffers saves have, and how many loads have."""
     stream_priority = 0
     piece_bytes = 32 << 20
     """How much is pinned at a time. It bounds how long the model can wait for the driver's lock."""
     direct_bytes = 64 << 10
-    """Where a section's runs are this long on average, batched DMA takes them straight from the cache."""
+    """Where a section's DMA segments are this long on average, batched copies skip the staging."""
     repacker: type[Repacker] = Repacker
     """The plug-in's own repacker, which `device.kernel` turns off."""
     batched = False
@@ -58,9 +59,9 @@ class AcceleratorDevice(Device):
         self._lock = threading.Lock()  # guards the three below
         self._arenas: dict[Arena, ArenaAccess] = {}
         self._serving = self._closed = False
-        self._enter()
+        self._enter_thread_once()
         self._queues = [DmaQueue(self.module)]
-        self._pipeline = TilePipeline(self._make_slots(), self._queues[0])
+        self._pipeline = TilePipeline(self._make_stream_buffers(), self._queues[0])
         # The allocator may have handed us memory that work queued on the model's stream still uses.
         self._wait_for_model()
         self._choose_paths()
@@ -78,15 +79,15 @@ class AcceleratorDevice(Device):
     def copy_batch(
         self, slot: StreamBuffer, targets: Ints, sources: Ints, sizes: Ints, to_device: bool
     ) -> None:
-        """Queues copies between these addresses on the slot's stream. The arrays outlive the copies."""
+        """Queues copies between these addresses on the stream of `slot`. The arrays outlive the copies."""
         raise NotImplementedError
 
     def enter_thread(self) -> None:
-        """Called once in each thread that uses the device, before it does."""
+        """Prepares the calling thread to use the device. It is called once in each thread."""
         self.module.set_device(self.device)
 
     def free_memory(self) -> int | None:
-        """The device's free bytes, or None if it cannot tell."""
+        """Returns the device's free bytes, or None if the device cannot tell."""
         return int(self.module.mem_get_info(self.device)[0]) if hasattr(self.module, "mem_get_info") else None
 
     def fence(self) -> object:
@@ -95,7 +96,7 @@ class AcceleratorDevice(Device):
 
     def wait(self, fence: Any) -> None:
         if fence is not None:
-            self._enter()
+            self._enter_thread_once()
             fence.synchronize()
 
     def gather(self, copy: Copy, after: object = None) -> None:
@@ -116,21 +117,24 @@ class AcceleratorDevice(Device):
         return pinner.pinned_bytes / arena.memory.size
 
     def prove_store(self, store: Store) -> None:
-        """Whatever this cannot prove, the first copy in each direction does, as it does for a new arena."""
+        """Proves the copies on the store's memory, and logs the path.
+
+        If the store is down or full, the first copy in each direction does the proof, as for a new arena.
+        """
         chooser, arena = PathChooser(self._pipeline, self._wait_for_model), None
         for section, path in self._paths.items():
-            with spare_lease(store, section.object_bytes, section.shards) as lease:
+            with trial_lease(store, section.object_bytes, section.shards) as lease:
                 if lease:
                     chooser.prove_chunk(lease, self._access_to(arena := lease.arena), section, path)
         if arena is None:
-            with spare_lease(store, LEAST_OBJECT, 1) as lease:
+            with trial_lease(store, MIN_OBJECT_BYTES, 1) as lease:
                 if lease:
-                    chooser.prove_link(lease, self._access_to(arena := lease.arena))
+                    chooser.prove_dma(lease, self._access_to(arena := lease.arena))
         later = "" if arena else " The store is down or full, so the first copies will prove its memory."
         log.info("kvpool has proven its copy path on %s: %s.%s", self.device, self.describe(arena), later)
 
     def describe(self, arena: Arena | None = None) -> str:
-        """The path that copies take at present, in words."""
+        """Returns the path that copies take at present, in words."""
         repacking = " and ".join(dict.fromkeys(map(describe, self._paths.values())))
         if arena is None:
             return f"{repacking}, {self._queues[0].description}"
@@ -149,18 +153,19 @@ class AcceleratorDevice(Device):
         for access in arenas:
             access.pinner.stop()
 
-    def _make_slots(self) -> list[StreamBuffer]:
+    def _make_stream_buffers(self) -> list[StreamBuffer]:
         count, size, free = 2 * self.slots_per_direction, self.slot_bytes, self.free_memory()
         if free is not None and free < self._settings.keep_free + 2 * count * size:
             size //= 8
             message = "The device has only %s free, so kvpool stages %s at a time, which is slower."
             log.warning(message, format_size(free), format_size(size))
         layers = [(section, layer) for section in self.sections for layer in section.layers]
-        room = max(size, *(s.shards * s.blocks_per_object * layer.block_bytes for s, layer in layers))
+        buffer_bytes = max(size, *(s.shards * s.blocks_per_object * layer.block_bytes for s, layer in layers))
         items = max(MAX_ITEMS, *(section.blocks_per_object for section in self.sections))
         words = 4 * items + 16 * sum(len(layer.regions) for _, layer in layers)
         return [
-            StreamBuffer(self.module, self.device, room, words, self.stream_priority) for _ in range(count)
+            StreamBuffer(self.module, self.device, buffer_bytes, words, self.stream_priority)
+            for _ in range(count)
         ]
 
     def _choose_paths(self) -> None:
@@ -183,13 +188,13 @@ class AcceleratorDevice(Device):
         event.record(self.module.current_stream(self.device))
         return event
 
-    def _enter(self) -> None:
+    def _enter_thread_once(self) -> None:
         if not hasattr(self._thread, "entered"):
             self.enter_thread()
             self._thread.entered = True
 
     def _begin_pinning(self) -> None:
-        """Pinning in the background could break graph capture, so it waits until the engine serves."""
+        """Starts pinning in the background. That could break graph capture, so only serving calls this."""
         if not self._serving:
             with self._lock:
                 self._serving = True
@@ -213,9 +218,9 @@ class AcceleratorDevice(Device):
             self._arenas.pop(arena, None)
 
     def _copy(self, copy: Copy, after: object, to_device: bool) -> None:
-        self._enter()
+        self._enter_thread_once()
         self._begin_pinning()
-        # On the host, not in a stream: a copy that waits for a forward pass must not keep a slot from others.
+        # The thread waits before it takes a stream buffer, so that other copies can use those meanwhile.
         self.wait(after)
         if copy.arena.memory.size:
             self._pipeline.run(copy, self._paths[copy.section], self._access_to(copy.arena), to_device)

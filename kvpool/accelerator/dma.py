@@ -1,4 +1,4 @@
-"""Queues the copies that cross the link between host and device, singly or in batches, and tries them."""
+"""Queues copies between host and device, singly or in batches, and tests that their bytes arrive."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,66 +14,72 @@ from kvpool.errors import KVPoolError
 from kvpool.store import Arena
 
 TRIAL_BYTES = 256 << 10
-"""Enough for a driver to use its copy engine, which it may not do for a short copy."""
+"""The size of a trial copy. A driver may not use its copy engine for a shorter one."""
 
 
 @dataclass(frozen=True)
 class DmaQueue:
-    """One way of handing runs to the driver."""
+    """Hands DMA segments to the driver, either in batches or as one torch copy each."""
 
     module: Any
     copy_batch: Callable[[StreamBuffer, Ints, Ints, Ints, bool], None] | None = None
-    """None for one torch copy per run. Those reach only the staging buffer, not the cache."""
+    """The plug-in's batched copy. Without it, torch copies are used, which reach only the staging buffer."""
 
     @property
     def description(self) -> str:
         return "batched copies" if self.copy_batch else "single copies"
 
-    def queue(
-        self, slot: StreamBuffer, runs: DmaSegments, pinned: NDArray[np.bool_], arena: Arena, to_device: bool
+    def submit(
+        self,
+        buffer: StreamBuffer,
+        segments: DmaSegments,
+        pinned: NDArray[np.bool_],
+        arena: Arena,
+        to_device: bool,
     ) -> None:
-        """Queues the runs on the slot's stream. The bounce buffer stands in for those that are not pinned."""
+        """Queues the segments on the buffer's stream. Those that are not pinned use its bounce buffer."""
         if self.copy_batch:
-            host = np.where(pinned, runs.host, slot.bounce.data_ptr() + runs.staged)
-            targets, sources = (runs.device, host) if to_device else (host, runs.device)
-            slot.keep(targets, sources, runs.size)
-            self.copy_batch(slot, targets, sources, runs.size, to_device)
+            host = np.where(pinned, segments.host, buffer.bounce.data_ptr() + segments.staged)
+            targets, sources = (segments.device, host) if to_device else (host, segments.device)
+            buffer.keep(targets, sources, segments.size)
+            self.copy_batch(buffer, targets, sources, segments.size, to_device)
             return
         memory = torch.from_numpy(arena.memory)
-        columns = runs.staged, runs.host - arena.address, runs.size, pinned
+        columns = segments.staged, segments.host - arena.address, segments.size, pinned
         for staged, start, size, is_pinned in zip(*(column.tolist() for column in columns), strict=True):
-            near = slot.staging[staged : staged + size]
-            far = memory[start : start + size] if is_pinned else slot.bounce[staged : staged + size]
-            target, source = (near, far) if to_device else (far, near)
+            staged_bytes = buffer.staging[staged : staged + size]
+            host_bytes = memory[start : start + size] if is_pinned else buffer.bounce[staged : staged + size]
+            target, source = (staged_bytes, host_bytes) if to_device else (host_bytes, staged_bytes)
             target.copy_(source, non_blocking=True)
 
-    def prove(self, slot: StreamBuffer, memory: NDArray[np.uint8], to_device: bool) -> None:
-        """Copies between the start of this pinned memory and an idle slot. Raises unless the bytes arrive.
+    def prove(self, buffer: StreamBuffer, memory: NDArray[np.uint8], to_device: bool) -> None:
+        """Copies between the start of this pinned memory and an idle buffer. Raises unless the bytes arrive.
 
         A trial towards the device only reads the memory.
         """
-        size = min(len(memory), len(slot.staging) // 2, TRIAL_BYTES)
-        arena, staging, bounce = Arena(memory[:size]), slot.staging[:size], slot.bounce[:size]
+        size = min(len(memory), len(buffer.staging) // 2, TRIAL_BYTES)
+        arena, staging, bounce = Arena(memory[:size]), buffer.staging[:size], buffer.bounce[:size]
         starts = np.unique([0, size // 2])
-        runs = DmaSegments(
+        segments = DmaSegments(
             staging.data_ptr() + starts, starts, arena.address + starts, np.diff([*starts, size])
         )
         bounce.numpy()[:] = ~arena.memory
         try:
-            with self.module.stream(slot.stream):
+            with self.module.stream(buffer.stream):
                 staging.copy_(bounce, non_blocking=True)
-                self.queue(slot, runs, np.ones(len(starts), np.bool_), arena, to_device)
+                self.submit(buffer, segments, np.ones(len(starts), np.bool_), arena, to_device)
                 if to_device:
                     bounce.copy_(staging, non_blocking=True)
         finally:
-            slot.drain()
+            buffer.drain()
         if not np.array_equal(bounce.numpy(), arena.memory):
             raise KVPoolError("the bytes did not arrive")
 
 
-def copy_bounced(runs: DmaSegments, slot: StreamBuffer, arena: Arena, to_device: bool) -> None:
-    """Copies runs between the arena and the slot's bounce buffer, on the calling thread."""
-    bounce = slot.bounce.numpy()
-    for staged, start, size in np.stack([runs.staged, runs.host - arena.address, runs.size], 1).tolist():
-        near, far = bounce[staged : staged + size], arena.memory[start : start + size]
-        np.copyto(*((near, far) if to_device else (far, near)))
+def copy_bounced(segments: DmaSegments, buffer: StreamBuffer, arena: Arena, to_device: bool) -> None:
+    """Copies segments between the arena and the bounce buffer, on the calling thread."""
+    bounce = buffer.bounce.numpy()
+    rows = np.stack([segments.staged, segments.host - arena.address, segments.size], 1)
+    for staged, start, size in rows.tolist():
+        staged_bytes, host_bytes = bounce[staged : staged + size], arena.memory[start : start + size]
+        np.copyto(*((staged_bytes, host_bytes) if to_device else (host_bytes, staged_bytes)))

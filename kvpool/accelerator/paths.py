@@ -1,6 +1,6 @@
 """Chooses the copy path at start-up: from fastest to safest, the first that passes its proof.
 
-Only the thread that opens the device runs this, so every slot is idle.
+Only the thread that opens the device runs this, so every stream buffer is idle.
 """
 
 from collections.abc import Callable, Iterator
@@ -31,6 +31,7 @@ class _PathCandidate(NamedTuple):
 
 
 def describe(path: SectionPath) -> str:
+    """Returns what the log calls a section's path."""
     return _STRAIGHT if isinstance(path, PageSegments) else _name_of(type(path))
 
 
@@ -39,21 +40,21 @@ def _name_of(kind: type[Repacker]) -> str:
 
 
 class PathChooser:
-    """Runs the trials of start-up on a device's pipeline."""
+    """Chooses each section's path, by running the trials of start-up on a device's pipeline."""
 
     def __init__(self, pipeline: TilePipeline, wait_for_model: Callable[[], None]) -> None:
         """`wait_for_model` blocks until the work on the calling thread's stream has ended."""
         self._pipeline, self._wait_for_model = pipeline, wait_for_model
 
     def batches_work(self, batches: DmaQueue) -> bool:
-        """A driver can export the call and still refuse it, as in some virtual machines."""
-        slot = self._pipeline.slots[0]
-        spare = slot.bounce.numpy()[len(slot.bounce) // 2 :]
+        """Returns whether batched copies work. In some virtual machines the driver has them but refuses."""
+        buffer = self._pipeline.buffers[0]
+        spare = buffer.bounce.numpy()[len(buffer.bounce) // 2 :]
         trial = PathTrial(batches.description, "batch", instead=self._pipeline.queue.description)
-        return trial.passes(partial(self._prove_both_ways, spare, batches), slot)
+        return trial.passes(partial(self._prove_both_ways, spare, batches), buffer)
 
     def choose(self, section: Section, direct_bytes: int, repacker: type[Repacker] | None) -> SectionPath:
-        """The section's path, proven on the real cache. `repacker` is the plug-in's own."""
+        """Returns the fastest path that passes its proof on the real cache. `repacker` is the plug-in's."""
         candidates = list(self._candidates(section, direct_bytes, repacker))
         proven: list[SectionPath] = []
 
@@ -64,20 +65,20 @@ class PathChooser:
 
         for candidate, safer in zip(candidates, [*candidates[1:], None], strict=True):
             trial = PathTrial(candidate.description, candidate.setting, safer and safer.description)
-            if trial.passes(partial(attempt, candidate), self._pipeline.slots[0]):
+            if trial.passes(partial(attempt, candidate), self._pipeline.buffers[0]):
                 return proven[0]
         raise KVPoolError(f"No copy path of kvpool works on {section.device}. The warnings above say why.")
 
     def prove_chunk(self, lease: Lease, access: ArenaAccess, section: Section, path: SectionPath) -> None:
-        """Proves the whole way between the cache and a lease of one chunk's objects."""
+        """Proves the whole path between the cache and a lease of one chunk's objects."""
         if _pin(lease, section.object_bytes, access):
-            access.prove(lambda _: self._prove_path(section, path, lease, access), self._pipeline.slots[0])
+            access.prove(lambda _: self._prove_path(section, path, lease, access), self._pipeline.buffers[0])
 
-    def prove_link(self, lease: Lease, access: ArenaAccess) -> None:
-        """Proves the way between a staging buffer and a lease of one object."""
+    def prove_dma(self, lease: Lease, access: ArenaAccess) -> None:
+        """Proves only the DMA, between a staging buffer and a lease of one small object."""
         memory = lease.view(0)
         if _pin(lease, len(memory), access):
-            access.prove(partial(self._prove_both_ways, memory), self._pipeline.slots[0])
+            access.prove(partial(self._prove_both_ways, memory), self._pipeline.buffers[0])
 
     def _candidates(
         self, section: Section, direct_bytes: int, repacker: type[Repacker] | None
@@ -92,12 +93,12 @@ class PathChooser:
     @torch.inference_mode()
     def _warm(self, kind: type[Repacker], section: Section) -> Repacker:
         repacker = kind(section)
-        for slot in self._pipeline.slots:
+        for buffer in self._pipeline.buffers:
             try:
-                with self._pipeline.queue.module.stream(slot.stream):
-                    repacker.warm_up(slot)
+                with self._pipeline.queue.module.stream(buffer.stream):
+                    repacker.warm_up(buffer)
             finally:
-                slot.drain()
+                buffer.drain()
         return repacker
 
     def _prove_path(
@@ -119,11 +120,14 @@ class PathChooser:
     @torch.inference_mode()
     def _prove_both_ways(self, memory: NDArray[np.uint8], queue: DmaQueue) -> None:
         for to_device in False, True:
-            queue.prove(self._pipeline.slots[0], memory, to_device)
+            queue.prove(self._pipeline.buffers[0], memory, to_device)
 
 
 def _pin(lease: Lease, size: int, access: ArenaAccess) -> bool:
-    """Pins the pieces that a lease lies in and no others, since graph capture may follow. True if any is."""
+    """Pins the pieces that a lease lies in, and returns whether any of them is pinned.
+
+    The rest of the arena is left for later, since graph capture may follow.
+    """
     starts, pinner = lease.arena.address + lease.offsets, access.pinner
     ends = zip(pinner.piece_of(starts), pinner.piece_of(starts + size - 1), strict=True)
     pieces = sorted({piece for first, last in ends for piece in range(first, last + 1)})

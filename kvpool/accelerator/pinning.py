@@ -24,15 +24,15 @@ log = RateLimitedLogger(__name__)
 
 # Pinning holds the driver's lock, without which the model cannot launch kernels.
 SHARE_FOR_USED = 0.10
-"""The most of the time that goes to pinning pieces that copies have used."""
+"""The largest share of time that is spent on pinning pieces that copies have used."""
 SHARE_FOR_UNUSED = 0.02
 """The same, for the rest of the arena."""
 LONGEST_PAUSE = 5.0
-"""Seconds. One call that was held up must not put off the others for minutes."""
+"""The longest pause in seconds, so that one slow call does not delay the next by minutes."""
 CANNOT_PIN = "This device cannot pin host memory"
 """What the log says if the plug-in's `pin` raises `UnsupportedError`."""
-_MOST_PER_PIECE = 4 << 20
-"""Device memory that went beyond this while one piece was pinned is the engine's doing, not a page table."""
+_MAX_PAGE_TABLE_BYTES = 4 << 20
+"""The most device memory that is put down to pinning one piece. The engine allocated whatever is beyond."""
 
 
 class PinningDriver(Protocol):
@@ -54,12 +54,12 @@ class ArenaPinner:
     ) -> None:
         self._memory, self._address = arena.memory, arena.address
         self._driver, self._settings, self._on_stop = driver, settings, on_stop
-        # Drivers pin whole pages. The arena's ragged ends, if it has any, make two pieces that stay unpinned.
+        # Drivers pin whole pages. Partial pages at the arena's ends make two pieces that stay unpinned.
         first = -(-arena.address // mmap.PAGESIZE) * mmap.PAGESIZE
         last = max(first, (arena.address + arena.memory.size) // mmap.PAGESIZE * mmap.PAGESIZE)
         self.borders = np.array([0, *range(first, last, driver.piece_bytes), last, 2**63 - 1], np.int64)
         self.pinned = np.zeros(len(self.borders) - 1, np.bool_)
-        """Per piece. Piece `i` lies between borders `i` and `i + 1`."""
+        """Whether each piece is pinned. Piece `i` lies between borders `i` and `i + 1`."""
         self._changed = threading.Condition()
         self._pending: dict[int, None] = dict.fromkeys(range(1, len(self.pinned) - 1) if settings.pin else ())
         self._used: dict[int, None] = {}
@@ -76,10 +76,11 @@ class ArenaPinner:
         return int(np.diff(self.borders)[self.pinned].sum())
 
     def piece_of(self, addresses: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Returns the index of the piece that each address lies in."""
         return self.borders.searchsorted(addresses, "right") - 1
 
     def begin(self) -> None:
-        """Lets pinning go on in the background. Until then, only what somebody waits for is pinned."""
+        """Starts pinning in the background. Until then, only the pieces given to `pin_now` are pinned."""
         with self._changed:
             self._begun = True
             self._changed.notify_all()
@@ -100,18 +101,18 @@ class ArenaPinner:
             self._changed.wait_for(lambda: self._ended or (self._pending and not self._used))
             self._waiters -= 1
 
-    def give_up(self) -> None:
-        """Pins nothing more."""
+    def cancel(self) -> None:
+        """Drops the pieces that are still to be pinned. Those that are pinned stay so."""
         with self._changed:
             self._pending.clear()
             self._used.clear()
             self._changed.notify_all()
 
     def stop(self) -> None:
-        """Returns once nothing is pinned. Harmless to repeat."""
+        """Unpins every piece, and returns once that is done. A second call does nothing."""
         with self._changed:
             self._stopping = True
-            self.give_up()
+            self.cancel()
         self._thread.join()
         self._memory = np.empty(0, np.uint8)
         self._on_stop()
@@ -121,7 +122,7 @@ class ArenaPinner:
             self._pin_and_report()
         with self._changed:
             self._ended = True
-            self.give_up()
+            self.cancel()
             self._changed.wait_for(lambda: self._stopping)
         for piece in np.flatnonzero(self.pinned).tolist():
             self.pinned[piece] = False
@@ -132,21 +133,21 @@ class ArenaPinner:
 
     def _pin_and_report(self) -> None:
         try:
-            obstacle = self._pin_all()
+            reason = self._pin_all()
         except UnsupportedError as error:
-            obstacle = (
+            reason = (
                 f"{CANNOT_PIN}. {str(error).rstrip('.')}. Upgrade it, or set `device: {{pin: false}}` to "
                 "accept the slower copies without this warning."
             )
         except Exception as error:
-            obstacle = (
+            reason = (
                 f"The driver refused more ({error}). Raise the locked-memory limit (ulimit -l), "
                 "or make the pool smaller."
             )
         sizes = format_size(self.pinned_bytes), format_size(self._memory.size)
-        if obstacle:
+        if reason:
             message = "kvpool has pinned only %s of the pool's %s, and copies the rest more slowly. %s"
-            log.warning(message, *sizes, obstacle)
+            log.warning(message, *sizes, reason)
         elif not self._stopping:
             message = "kvpool has finished pinning: %s of the pool's %s, for %s of device memory."
             log.info(message, *sizes, format_size(self._device_bytes))
@@ -159,12 +160,14 @@ class ArenaPinner:
                 self._driver.enter_thread()
             began = time.monotonic()
             free = self._driver.free_memory()
-            if obstacle := self._obstacle(free):
-                return obstacle
+            if reason := self._limit_reached(free):
+                return reason
             self._driver.pin(self._piece(piece))
             self.pinned[piece] = True
             if free is not None:
-                self._device_bytes += min(max(free - (self._driver.free_memory() or 0), 0), _MOST_PER_PIECE)
+                self._device_bytes += min(
+                    max(free - (self._driver.free_memory() or 0), 0), _MAX_PAGE_TABLE_BYTES
+                )
             ended = time.monotonic()
             with self._changed:
                 self._pending.pop(piece, None)
@@ -173,7 +176,10 @@ class ArenaPinner:
         return None
 
     def _next_piece(self, began: float, ended: float) -> int | None:
-        """Pauses after the call that took from `began` to `ended`. Returns None if no piece is left."""
+        """Returns the next piece to pin, or None if none is left.
+
+        It first pauses in proportion to the previous call, which took from `began` to `ended`.
+        """
         with self._changed:
             while self._pending:
                 piece = next(iter(self._used or self._pending))
@@ -186,9 +192,9 @@ class ArenaPinner:
                 self._changed.wait(pause if self._begun else None)
             return None
 
-    def _obstacle(self, free: int | None) -> str | None:
-        """Why no more may be pinned. The device keeps page tables for pinned memory in its own memory."""
-        if free is not None and free < self._settings.keep_free + _MOST_PER_PIECE:
+    def _limit_reached(self, free: int | None) -> str | None:
+        """Returns why no more may be pinned, or None. The device keeps the page tables in its own memory."""
+        if free is not None and free < self._settings.keep_free + _MAX_PAGE_TABLE_BYTES:
             return (
                 f"The device has {format_size(free)} free, and device.keep_free is "
                 f"{format_size(self._settings.keep_free)}. Lower the engine's --gpu-memory-utilization."

@@ -1,4 +1,4 @@
-"""Proves a copy path at start-up, on a few blocks of the real cache and on memory that the store lends."""
+"""Proves a copy path at start-up, on a few blocks of the real cache and on memory leased from the store."""
 
 import secrets
 from collections.abc import Callable, Iterator
@@ -19,9 +19,9 @@ from kvpool.utils.log import RateLimitedLogger
 
 log = RateLimitedLogger(__name__)
 
-MOST_BLOCKS = 4
+MAX_TRIAL_BLOCKS = 4
 """How many blocks a proof overwrites at most."""
-LEAST_OBJECT = 64
+MIN_OBJECT_BYTES = 64
 """The size of an object that fits any gap in an arena."""
 
 
@@ -34,8 +34,8 @@ class PathTrial(NamedTuple):
     instead: str | None
     """What takes over if it fails."""
 
-    def passes(self, attempt: Callable[[], object], slot: StreamBuffer) -> bool:
-        """Runs the attempt, and logs its failure. Raises if that failure has left the device unusable."""
+    def passes(self, attempt: Callable[[], object], buffer: StreamBuffer) -> bool:
+        """Runs the attempt and returns whether it passed. Raises if a failure left the device unusable."""
         try:
             attempt()
         except Exception as error:
@@ -44,7 +44,7 @@ class PathTrial(NamedTuple):
             return True
         failure = f"kvpool's trial of {self.subject} failed ({cause})"
         try:
-            slot.drain()
+            buffer.drain()
         except Exception:
             # After an illegal access, CUDA fails every call until the process ends.
             remedy = f"Start again with `device: {{{self.setting}: false}}`." if self.setting else ""
@@ -55,11 +55,11 @@ class PathTrial(NamedTuple):
         return False
 
 
-class _BlockPart(NamedTuple):
+class _BlockRegion(NamedTuple):
     """One region of one block, seen in the cache and in each shard's object."""
 
     in_cache: torch.Tensor
-    """Its dimensions are in memory order, so that a dense page takes one plain copy."""
+    """The dimensions are in memory order, so that a dense page takes one plain copy."""
     order: list[int]
     in_objects: list[NDArray[np.uint8]]
 
@@ -72,11 +72,11 @@ class _BlockPart(NamedTuple):
 
 
 def trial_copy(section: Section, lease: Lease | None = None) -> Copy:
-    """A copy of one chunk to or from a lease of its objects, or else memory of its own.
+    """Returns a copy of one chunk to or from a lease of its objects, or else to or from new memory.
 
     Its blocks are spread over the cache and include the last, where an offset of 32 bits would overflow.
     """
-    count = min(section.blocks_per_object, section.num_blocks, MOST_BLOCKS)
+    count = min(section.blocks_per_object, section.num_blocks, MAX_TRIAL_BLOCKS)
     blocks = np.full((1, section.blocks_per_object), SKIP, np.int64)
     blocks[0, :count] = np.linspace(section.num_blocks - 1, 0, count).round()
     if lease:
@@ -91,36 +91,37 @@ def trial_copy(section: Section, lease: Lease | None = None) -> Copy:
 def prove_round_trip(copy: Copy, run: Callable[[bool], None]) -> None:
     """Saves and loads a `trial_copy`, and raises unless every byte is right. The blocks are restored.
 
-    `run(to_cache)` makes the copy, after the work on this thread's stream. Plain torch copies are the judge.
+    `run(to_cache)` makes the copy, after the work on this thread's stream. Plain torch copies check it.
     """
-    parts, random = list(_parts_of(copy)), np.random.default_rng()
-    original = [part.read() for part in parts]
+    regions, random = list(_block_regions(copy)), np.random.default_rng()
+    original = [region.read() for region in regions]
 
     def restore() -> None:
-        for part, content in zip(parts, original, strict=True):
-            part.in_cache.copy_(content)
+        for region, content in zip(regions, original, strict=True):
+            region.in_cache.copy_(content)
 
     try:
-        for part in parts:
-            noise = np.frombuffer(bytearray(random.bytes(part.in_cache.numel())), np.uint8)
-            part.in_cache.copy_(torch.from_numpy(noise).view(part.in_cache.shape))
-        written = [part.read() for part in parts]  # It is read back, since layers may share their memory.
+        for region in regions:
+            noise = np.frombuffer(bytearray(random.bytes(region.in_cache.numel())), np.uint8)
+            region.in_cache.copy_(torch.from_numpy(noise).view(region.in_cache.shape))
+        # The noise is read back, since layers may share their memory.
+        written = [region.read() for region in regions]
         run(False)
-        if not all(part.objects_hold(content) for part, content in zip(parts, written, strict=True)):
+        if not all(region.objects_hold(content) for region, content in zip(regions, written, strict=True)):
             raise KVPoolError("a save gave wrong bytes")
         restore()
         run(True)
-        if not all(np.array_equal(p.read(), content) for p, content in zip(parts, written, strict=True)):
+        if not all(np.array_equal(r.read(), content) for r, content in zip(regions, written, strict=True)):
             raise KVPoolError("a load gave wrong bytes")
     finally:
         restore()
 
 
 @contextmanager
-def spare_lease(store: Store, size: int, count: int) -> Iterator[Lease | None]:
-    """Room for `count` objects that nobody can name, which is given back unpublished.
+def trial_lease(store: Store, size: int, count: int) -> Iterator[Lease | None]:
+    """Leases room for `count` objects under random keys, and releases it without committing.
 
-    It is None if the store is down, or if it could lend that much only by evicting.
+    It yields None if the store is down, or would have to evict to make the room.
     """
     chunk_key = make_chunk_key(secrets.token_bytes(NAMESPACE_BYTES), secrets.token_bytes(CHUNK_BYTES))
     lease = None
@@ -137,7 +138,7 @@ def spare_lease(store: Store, size: int, count: int) -> Iterator[Lease | None]:
 
 
 def _has_room(store: Store, size: int) -> bool:
-    """Whether a reservation would evict nothing, as it never does in a store without a memory tier."""
+    """Returns whether a reservation would evict nothing. Only a store with a memory tier evicts for one."""
     if "memory" not in store.tiers:
         return True
     usage = store.status()
@@ -145,11 +146,11 @@ def _has_room(store: Store, size: int) -> bool:
         return True
     free = usage["capacity"] - usage.get("used", 0) - usage.get("reserved", 0)
     # The margins are for other ranks that start at the same time, and for gaps too short for a chunk.
-    margin = 64 * LEAST_OBJECT if size <= LEAST_OBJECT else usage["capacity"] // 8
+    margin = 64 * MIN_OBJECT_BYTES if size <= MIN_OBJECT_BYTES else usage["capacity"] // 8
     return bool(free >= size + margin)
 
 
-def _parts_of(copy: Copy) -> Iterator[_BlockPart]:
+def _block_regions(copy: Copy) -> Iterator[_BlockRegion]:
     section = copy.section
     blocks = [block for block in copy.blocks[0].tolist() if block != SKIP]
     for layer, start in zip(section.layers, section.layer_offsets, strict=False):
@@ -164,4 +165,4 @@ def _parts_of(copy: Copy) -> Iterator[_BlockPart]:
                     np.ndarray((pages, rows, width), np.uint8, copy.arena.memory, offset + first, strides)
                     for offset in copy.offsets[0].tolist()
                 ]
-                yield _BlockPart(view.permute(order), order, in_objects)
+                yield _BlockRegion(view.permute(order), order, in_objects)

@@ -1,4 +1,4 @@
-"""Moves a wave between the cache and a staging buffer, on the device, with plain torch operations."""
+"""Moves a tile between the cache and a staging buffer, on the device, with plain torch operations."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -17,7 +17,7 @@ WHOLE_OBJECTS = 1 << 40
 
 
 def alignment(section: Section, region: Region) -> int:
-    """The largest size that divides a region's rows and every step between them, in cache and in staging."""
+    """Returns the largest size that divides a region's rows and all strides, in the cache and in staging."""
     view = region.view
     strides = (stride for stride, extent in zip(view.stride()[:4], view.shape, strict=False) if extent > 1)
     pitch = region.pitch if view.shape[1] * view.shape[3] > 1 else 0
@@ -25,22 +25,23 @@ def alignment(section: Section, region: Region) -> int:
 
 
 class Repacker:
-    """Indexes each side as a contiguous table of equal cells.
+    """Moves tiles between the cache and a staging buffer. A plug-in subclasses it to use its own kernel.
 
-    Indexing the strided views would be shorter, but a backend may do that through a dense copy of the whole
-    view. That is slow, and writing such a copy back would undo what the model wrote meanwhile.
+    This class indexes each side as a contiguous table of equal cells. Indexing the strided views would be
+    shorter, but torch may do that through a dense copy of the whole view. That is slow, and writing such a
+    copy back would undo what the model wrote meanwhile.
     """
 
     description = "torch indexing"
     """What the log calls it."""
     stretch = 512 << 10
-    """How much of each object a wave should take. Every layer costs calls here, so it takes few layers."""
+    """The bytes of each object that a tile should take. Indexing costs calls per layer, so this is small."""
     whole_chunks = False
-    """Whether each wave must have all shards of its chunks, side by side."""
+    """Whether each tile must have all shards of its chunks, side by side."""
 
     @classmethod
     def fits(cls, section: Section) -> bool:
-        """Whether this repacker is meant for the section's layout."""
+        """Returns whether this repacker can handle the section's layout."""
         return True
 
     def __init__(self, section: Section) -> None:
@@ -54,11 +55,14 @@ class Repacker:
         self._run(slot, range(1), slot.upload(np.zeros(4, np.int64)), to_cache=False)
 
     def prepare(self, slot: StreamBuffer, wave: CopyTile, to_cache: bool) -> Callable[[], None]:
-        """Uploads the wave's table, and returns the call that repacks. Both queue on the slot's stream."""
+        """Uploads the table of the tile `wave`, and returns the call that repacks the tile.
+
+        Both queue their work on the stream of the stream buffer `slot`.
+        """
         items = slot.upload(np.concatenate([wave.block, wave.shard, wave.staged, wave.column]))
         return partial(self._run, slot, wave.layers, items, to_cache)
 
-    def _run(self, slot: StreamBuffer, layers: range, items: torch.Tensor, to_cache: bool) -> None:
+    def _run(self, buffer: StreamBuffer, layers: range, items: torch.Tensor, to_cache: bool) -> None:
         block, shard, staged, column = items.view(4, -1, 1, 1, 1)
 
         # Cells are counted from the region's own start, so regions of one shape share their indices.
@@ -75,7 +79,7 @@ class Repacker:
         for layer in self._layers[layers.start : layers.stop]:
             for cells in layer:
                 in_cache, in_staging = indices(cells.size, cells.shape, cells.steps)
-                staging = cells.table(slot.staging[cells.offset - start :])
+                staging = cells.table(buffer.staging[cells.offset - start :])
                 if to_cache:
                     cells.cache.index_copy_(0, in_cache, staging.index_select(0, in_staging))
                 else:
@@ -97,22 +101,22 @@ class SlicingRepacker(Repacker):
     def prepare(self, slot: StreamBuffer, wave: CopyTile, to_cache: bool) -> Callable[[], None]:
         return partial(self._copy_blocks, slot, wave, to_cache)
 
-    def _copy_blocks(self, slot: StreamBuffer, wave: CopyTile, to_cache: bool) -> None:
+    def _copy_blocks(self, buffer: StreamBuffer, tile: CopyTile, to_cache: bool) -> None:
         edges = self.section.layer_offsets
-        items = np.stack([wave.block, wave.shard, wave.staged, wave.column], axis=1).tolist()
-        for index, (block, shard, staged, column) in product(wave.layers, items):
+        items = np.stack([tile.block, tile.shard, tile.staged, tile.column], axis=1).tolist()
+        for index, (block, shard, staged, column) in product(tile.layers, items):
             layer = self.section.layers[index]
-            start = staged + edges[index] - edges[wave.layers.start] + column * layer.block_bytes
+            start = staged + edges[index] - edges[tile.layers.start] + column * layer.block_bytes
             for region in layer.regions:
                 in_cache = region.view[block, :, shard]
                 strides = in_cache.shape[1] * region.pitch, region.pitch, 1
-                in_staging = slot.staging[start + region.offset :].as_strided(in_cache.shape, strides)
+                in_staging = buffer.staging[start + region.offset :].as_strided(in_cache.shape, strides)
                 target, source = (in_cache, in_staging) if to_cache else (in_staging, in_cache)
                 target.copy_(source)
 
 
 class _Cells:
-    """A region, measured in cells."""
+    """A region as a table of cells, which are the largest pieces that its alignment allows."""
 
     def __init__(self, section: Section, layer: int, region: Region) -> None:
         view = region.view

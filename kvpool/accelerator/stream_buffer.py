@@ -1,4 +1,4 @@
-"""A stream with the buffers that only it uses. One thread holds a slot at a time."""
+"""A stream with the buffers that only it uses. One thread uses a stream buffer at a time."""
 
 from functools import cached_property
 from typing import Any
@@ -20,7 +20,7 @@ class StreamBuffer:
         self._table = torch.empty(table_words, dtype=torch.int64, device=device)
         self._host_table = torch.empty(table_words, dtype=torch.int64, device="cpu", pin_memory=pin)
         self.arguments: object = None
-        """Whatever a queued call may still read."""
+        """The arguments that queued calls may still read."""
 
     @cached_property
     def scratch(self) -> torch.Tensor:
@@ -30,7 +30,7 @@ class StreamBuffer:
     def upload(self, words: NDArray[np.int64]) -> torch.Tensor:
         """Queues a copy of a flat table to the device. There is room for one between calls of `drain`.
 
-        Tables travel with each wave, because an engine that sleeps discards the device's memory.
+        A table is uploaded with each tile, because an engine that sleeps discards the device's memory.
         """
         host, device = self._host_table[: len(words)], self._table[: len(words)]
         host.numpy()[:] = words

@@ -1,4 +1,4 @@
-"""Cuts a copy into waves that each fit one staging buffer, and a wave into runs of bytes for DMA."""
+"""Splits a copy into tiles that each fit one staging buffer, and a tile into segments for DMA."""
 
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -14,41 +14,43 @@ from kvpool.layout import SKIP, Layer, Section
 Ints = NDArray[np.int64]
 
 MAX_ITEMS = 8192
-"""Blocks times shards in a wave, unless one object alone has more."""
+"""The most blocks times shards in a tile, unless one object alone has more."""
 
 
 class DmaSegments(NamedTuple):
-    """Contiguous stretches of bytes, each by where it starts in three places."""
+    """Contiguous ranges of bytes, each with its start on the device, in staging and on the host."""
 
     device: Ints
-    """An address."""
+    """An address in the staging buffer or the cache."""
     staged: Ints
     """An offset in the staging buffer, and likewise in the bounce buffer."""
     host: Ints
-    """An address."""
+    """An address in the arena."""
     size: Ints
 
     def where(self, chosen: NDArray[np.bool_] | Ints) -> "DmaSegments":
         return DmaSegments(*(column[chosen] for column in self))
 
     def merged(self) -> "DmaSegments":
-        """Joins each run to the one before it where it follows on in all three places."""
+        """Returns the segments, with each joined to the previous one if it follows it in all three places."""
         starts = np.stack(self[:3])
         apart = (starts[:, 1:] != starts[:, :-1] + self.size[:-1]).any(axis=0)
         first = np.flatnonzero(np.concatenate([[True], apart]))
         return self.where(first)._replace(size=np.add.reduceat(self.size, first))
 
     def cut(self, borders: Ints) -> "DmaSegments":
-        """Splits runs at these sorted host addresses, of which the first and last enclose every run."""
+        """Splits segments at these sorted host addresses, of which the first and last enclose them all."""
         first = borders.searchsorted(self.host, "right") - 1
         parts = borders.searchsorted(self.host + self.size, "left") - first
         if (parts == 1).all():
             return self
-        runs = self.where(np.repeat(np.arange(len(parts)), parts))
+        segments = self.where(np.repeat(np.arange(len(parts)), parts))
         piece = np.arange(parts.sum()) + np.repeat(first - (parts.cumsum() - parts), parts)
-        skipped = np.maximum(borders[piece] - runs.host, 0)
-        size = np.minimum(borders[piece + 1] - runs.host, runs.size) - skipped
-        return DmaSegments(runs.device + skipped, runs.staged + skipped, runs.host + skipped, size)
+        skipped = np.maximum(borders[piece] - segments.host, 0)
+        size = np.minimum(borders[piece + 1] - segments.host, segments.size) - skipped
+        return DmaSegments(
+            segments.device + skipped, segments.staged + skipped, segments.host + skipped, size
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,12 +71,12 @@ class CopyTile:
     host: Ints
     """The address of the same byte in the arena."""
     whole: bool
-    """No block is skipped."""
+    """Whether no block is skipped."""
 
-    def staged_runs(self, staging: int, with_skipped: bool = False) -> DmaSegments:
-        """The runs between the arena and a staging buffer at this address.
+    def staged_segments(self, staging: int, with_skipped: bool = False) -> DmaSegments:
+        """Returns the segments between the arena and the staging buffer at the address `staging`.
 
-        An object is one run if none of its blocks is skipped, or if `with_skipped` lets those travel too.
+        An object is one segment if none of its blocks is skipped, or if `with_skipped` has those copied too.
         """
         edges = np.array(self.section.layer_offsets[self.layers.start : self.layers.stop + 1])
         edges -= edges[0]
@@ -89,26 +91,26 @@ class CopyTile:
             return objects
         size = np.diff(edges) // per_object
         within = edges[:-1] + self.column[:, None] * size
-        parts = self._runs(staging + self.staged[:, None] + within, within, size)
+        parts = self._segments(staging + self.staged[:, None] + within, within, size)
         parts = parts.where(np.repeat(~entire, blocks * len(size)))
-        runs = DmaSegments(*(np.concatenate(pair) for pair in zip(objects, parts, strict=True)))
-        return runs.where(runs.staged.argsort())
+        segments = DmaSegments(*(np.concatenate(pair) for pair in zip(objects, parts, strict=True)))
+        return segments.where(segments.staged.argsort())
 
-    def direct_runs(self, pages: "PageSegments") -> DmaSegments:
-        """The runs between the arena and the cache itself."""
+    def direct_segments(self, pages: "PageSegments") -> DmaSegments:
+        """Returns the segments between the arena and the cache itself."""
         rows = pages.table[pages.first[self.layers.start] : pages.first[self.layers.stop]]
         address, block_stride, shard_stride, offset, column_stride, size = rows.T
         within = offset - self.section.layer_offsets[self.layers.start] + self.column[:, None] * column_stride
         device = address + self.block[:, None] * block_stride + self.shard[:, None] * shard_stride
-        return self._runs(device, within, size)
+        return self._segments(device, within, size)
 
-    def _runs(self, device: Ints, within: Ints, size: Ints) -> DmaSegments:
+    def _segments(self, device: Ints, within: Ints, size: Ints) -> DmaSegments:
         staged, host = self.staged[:, None] + within, self.host[:, None] + within
         return DmaSegments(device.ravel(), staged.ravel(), host.ravel(), np.tile(size, len(within)))
 
 
 class PageSegments(NamedTuple):
-    """The runs of one item that are contiguous both in the cache and in the object."""
+    """The ranges of one block of one shard that are contiguous both in the cache and in the object."""
 
     table: Ints
     first: list[int]
@@ -116,15 +118,15 @@ class PageSegments(NamedTuple):
 
     @classmethod
     def of(cls, section: Section, min_mean: int) -> "PageSegments | None":
-        """The section's runs, or None if they are shorter than `min_mean` bytes on average."""
+        """Returns the section's segments, or None if they are shorter than `min_mean` bytes on average."""
         table: list[_PageSegment] = []
         first = [0]
         for layer, start in zip(section.layers, section.layer_offsets, strict=False):
-            for run in _runs_of(layer, start):
-                if len(table) > first[-1] and table[-1].is_followed_by(run):
-                    table[-1] = table[-1]._replace(size=table[-1].size + run.size)
+            for segment in _segments_of(layer, start):
+                if len(table) > first[-1] and table[-1].is_followed_by(segment):
+                    table[-1] = table[-1]._replace(size=table[-1].size + segment.size)
                 else:
-                    table.append(run)
+                    table.append(segment)
             if len(table) * min_mean * section.blocks_per_object > section.object_bytes:
                 return None
             first.append(len(table))
@@ -132,7 +134,7 @@ class PageSegments(NamedTuple):
 
 
 class _PageSegment(NamedTuple):
-    """A row of `PageSegments.table`: a run of block 0 and shard 0, with the steps to those of the others."""
+    """A row of `PageSegments.table`: a segment of block 0 and shard 0, with the strides to the others."""
 
     address: int
     block_stride: int
@@ -146,7 +148,7 @@ class _PageSegment(NamedTuple):
         return other == end._replace(size=other.size)
 
 
-def _runs_of(layer: Layer, start: int) -> Iterator[_PageSegment]:
+def _segments_of(layer: Layer, start: int) -> Iterator[_PageSegment]:
     for region in layer.regions:
         _, pages, shards, rows, width = region.view.shape
         block_stride, page_stride, shard_stride, row_stride, _ = region.view.stride()
@@ -163,22 +165,26 @@ def _runs_of(layer: Layer, start: int) -> Iterator[_PageSegment]:
                 )
 
 
-def waves(copy: Copy, room: int, stretch: int, whole_chunks: bool = False) -> Iterator[CopyTile]:
-    """Cuts a copy into waves for a staging buffer of `room` bytes, which holds any one layer of a chunk.
+def split_into_tiles(
+    copy: Copy, buffer_bytes: int, stretch: int, whole_chunks: bool = False
+) -> Iterator[CopyTile]:
+    """Yields a copy's tiles, for a staging buffer of `buffer_bytes` that holds any one layer of a chunk.
 
-    A wave takes up to `stretch` bytes of each object, and more if that leaves room. With `whole_chunks`, all
-    shards of a chunk lie side by side in one wave, and a shard that is left out keeps its place.
+    A tile takes up to `stretch` bytes of each object, and more if that leaves room. With `whole_chunks`, all
+    shards of a chunk lie side by side in one tile, and a shard that is left out keeps its place.
     """
     section, edges = copy.section, copy.section.layer_offsets
     wanted = (copy.offsets >= 0) & (copy.blocks != SKIP).any(axis=1, keepdims=True)
     together = section.shards if whole_chunks else 1
     chunks, shards = np.nonzero(wanted | wanted.any(axis=1, keepdims=True) if whole_chunks else wanted)
-    stretch = min(room // together, max(stretch, room // max(1, len(chunks))))
+    stretch = min(buffer_bytes // together, max(stretch, buffer_bytes // max(1, len(chunks))))
     start = copy.layers.start
     while start < copy.layers.stop:
         stop = min(copy.layers.stop, max(start + 1, bisect_right(edges, edges[start] + stretch) - 1))
         span = edges[stop] - edges[start]
-        count = together * max(1, min(room // span, MAX_ITEMS // section.blocks_per_object) // together)
+        count = together * max(
+            1, min(buffer_bytes // span, MAX_ITEMS // section.blocks_per_object) // together
+        )
         for first in range(0, len(chunks), count):
             chunk, shard = chunks[first : first + count], shards[first : first + count]
             blocks = copy.blocks[chunk]

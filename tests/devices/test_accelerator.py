@@ -1,4 +1,4 @@
-"""How copies are cut into waves and runs, and what a third party's plug-in can count on."""
+"""How copies are cut into tiles and DMA segments, and what a third party's plug-in can count on."""
 
 from contextlib import closing
 from unittest.mock import Mock
@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvpool.accelerator import Repacker
-from kvpool.accelerator.tiling import waves
+from kvpool.accelerator.tiling import split_into_tiles
 from kvpool.config import Settings
 from kvpool.device import Copy, open_device
 from kvpool.errors import ConfigError
@@ -20,36 +20,43 @@ from tests.devices.simulated import SimulatedDevice
 SECTION = section_of([Shape(1, 4, (64,))] * 8, num_blocks=32, shards=2, blocks_per_object=4)
 
 
-def runs_of(skipped, load):
-    """The merged runs of eight chunks whose objects lie side by side."""
+def count_segments(skipped, load):
+    """The merged DMA segments of eight chunks whose objects lie side by side."""
     blocks, offsets = np.arange(32).reshape(8, 4), np.arange(16).reshape(8, 2) * SECTION.object_bytes
     blocks.flat[list(skipped)] = SKIP
     copy = Copy(SECTION, blocks, arena_of(16 * SECTION.object_bytes), offsets, range(8))
-    return sum(len(wave.staged_runs(0, load).merged().size) for wave in waves(copy, 1 << 20, 1 << 20))
+    return sum(
+        len(tile.staged_segments(0, load).merged().size) for tile in split_into_tiles(copy, 1 << 20, 1 << 20)
+    )
 
 
 @settings(deadline=None, derandomize=True)
 @given(skipped=st.sets(st.integers(0, 31)))
-def test_a_load_takes_one_run_for_each_stretch_of_chunks_whatever_it_skips(skipped):
+def test_a_load_takes_one_segment_for_each_stretch_of_chunks_whatever_it_skips(skipped):
     wanted = "".join(" " if skipped >= set(range(first, first + 4)) else "x" for first in range(0, 32, 4))
-    assert runs_of(skipped, load=True) == len(wanted.split())
+    assert count_segments(skipped, load=True) == len(wanted.split())
 
 
 def test_a_save_splits_only_the_objects_that_have_a_skipped_block():
-    assert runs_of([], load=False) == 1
-    assert runs_of([0], load=False) == 2 * 8  # shards times layers, and the last run takes in the rest
+    assert count_segments([], load=False) == 1
+    assert (
+        count_segments([0], load=False) == 2 * 8
+    )  # shards times layers, and the last segment takes in the rest
 
 
 def test_plain_repacking_takes_few_layers_of_many_objects_at_a_time():
     section = section_of([Shape(1, 1, (64,))] * 8, num_blocks=8, shards=1)
-    cut = [(wave.layers, len(wave.block)) for wave in waves(copy_of(section, range(8)), 2048, stretch=64)]
+    cut = [
+        (tile.layers, len(tile.block))
+        for tile in split_into_tiles(copy_of(section, range(8)), 2048, stretch=64)
+    ]
     assert cut == [(range(4), 8), (range(4, 8), 8)]
 
 
 def test_an_object_larger_than_the_staging_buffer_goes_in_ranges_of_layers():
     section = section_of([Shape(1, 8, (512,))] * 5, num_blocks=4, shards=1, blocks_per_object=2)
     with closing(SimulatedDevice([section])) as device:
-        assert len(device._pipeline.slots[0].staging) == section.object_bytes // 5
+        assert len(device._pipeline.buffers[0].staging) == section.object_bytes // 5
         check(device, copy_of(section, [3, 0, 1, 2]), to_cache=False)
 
 

@@ -49,7 +49,7 @@ def gqa_section(layers, blocks, order="NHD", **options):
 
 
 @pytest.mark.parametrize("options", GQA, ids=str)
-def test_a_wave_of_gqa_takes_three_operators_in_each_of_vllm_ascends_layouts(options):
+def test_a_tile_of_gqa_takes_three_operators_in_each_of_vllm_ascends_layouts(options):
     section = gqa_section(layers=12, blocks=3, heads=2, **options)
     copy = copy_of(section, [2, 0])
     with open_npu(section, pin=False) as device:  # Pinned memory would have its trial first.

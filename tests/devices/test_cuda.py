@@ -25,8 +25,8 @@ def test_the_plug_in_passes_its_tests_on_the_stand_in_gpu():
 @pytest.mark.parametrize(("capability", "to_cache"), [(80, False), (100, True)])
 def test_the_kernel_compiles_for_other_generations_too(capability, to_cache, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    constants = {"TO_CACHE": to_cache, "UNIT": 16, "WORD": kernel.WORDS[16], "TILE": kernel.TILE}
-    signature = {"regions": "*i64", "items": "*i64", "tiles": "i32"} | dict.fromkeys(constants, "constexpr")
+    constants = {"TO_CACHE": to_cache, "UNIT": 16, "WORD": kernel.WORDS[16], "UNITS": kernel.UNITS}
+    signature = {"regions": "*i64", "items": "*i64", "splits": "i32"} | dict.fromkeys(constants, "constexpr")
     source = triton.compiler.ASTSource(kernel.repack, signature, constants)
     compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32))
     assert compiled.asm["cubin"]

@@ -1,4 +1,4 @@
-"""vLLM's scheduler and the connector over a device whose writes land only when an event is waited for."""
+"""vLLM's scheduler and the connector over a device whose writes happen only when an event is waited for."""
 
 from functools import partial
 
@@ -59,6 +59,6 @@ def test_a_cached_second_pass_reads_the_bytes_of_the_first(runtime_dir, monkeypa
 
 
 def test_without_the_fence_it_reads_what_was_there_before(runtime_dir, monkeypatch):
-    monkeypatch.setattr(AcceleratorDevice, "wait", lambda self, fence: self._enter())
+    monkeypatch.setattr(AcceleratorDevice, "wait", lambda self, fence: self._enter_thread_once())
     hits, wrong = two_passes(monkeypatch, 1, layerwise=False)
     assert hits == [128] and wrong

@@ -8,16 +8,17 @@ from kvpool.layout import Section
 from kvpool_native._copy import Plan, available_stores
 
 MAX_THREADS = 4
-"""For all copies of one process together. A host runs several ranks, and they share its memory bus."""
+"""The most threads that copy at once in one process. The ranks of a host share its memory bus."""
 
 
 def plan(section: Section) -> Plan:
+    """Returns the native engine's plan for copying a section."""
     layers = [[(r.view.numpy(), r.offset, r.pitch) for r in layer.regions] for layer in section.layers]
     return Plan(layers, section.blocks_per_object)
 
 
 class CpuDevice(Device):
-    """The model's thread has finished whatever it started, so there is nothing to fence."""
+    """Copies a cache in host memory. It needs no fences, since the model's thread queues no work."""
 
     def __init__(self, sections: Sequence[Section]) -> None:
         super().__init__(sections)

@@ -20,11 +20,11 @@ log = RateLimitedLogger(__name__)
 
 
 class CudaDevice(AcceleratorDevice):
-    """Repacks with a Triton kernel, and crosses the link with plain asynchronous copies."""
+    """The CUDA plug-in. It repacks with a Triton kernel, and by default uses plain asynchronous copies."""
 
     repacker = TritonRepacker
-    direct_bytes = 512 << 10  # The kernel costs so little that only long runs are better off without it.
-    stream_priority = -1  # The kernel is brief, and the link idles while it waits behind the model's.
+    direct_bytes = 512 << 10  # The kernel costs so little that only long segments gain by skipping it.
+    stream_priority = -1  # The kernel is brief, and no DMA runs while it waits behind the model's.
 
     def __init__(self, sections: Sequence[Section], module: Any = None) -> None:
         self._driver = None if torch.version.hip else CudaDriver()
@@ -54,7 +54,10 @@ class CudaDevice(AcceleratorDevice):
             self._driver.ignore_captures()
 
     def _may_batch(self, device: torch.device) -> bool:
-        """Batches are used only on request: some drivers fault on them, and CUDA never recovers from that."""
+        """Returns whether `device.batch` asks for batched copies and the driver can make them.
+
+        They are off by default because some drivers fault on them, and CUDA never recovers from that.
+        """
         settings = settings_in_effect()
         if not (settings.batch and self._driver and self._driver.has_batches):
             return False

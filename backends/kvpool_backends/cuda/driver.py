@@ -37,14 +37,14 @@ class CudaDriver:
         return self._copy is not None
 
     def takes_host_pointers(self, index: int) -> bool:
-        """Whether the device with this index reaches registered memory at the host's own addresses."""
+        """Returns whether the device with this index reaches pinned memory at the host's own addresses."""
         device, answer = c_int(), c_int()
         failed = self._library.cuDeviceGet(byref(device), index)
         failed = failed or self._library.cuDeviceGetAttribute(byref(answer), _HOST_POINTERS, device)
         return not failed and bool(answer.value)
 
     def ignore_captures(self) -> None:
-        """Otherwise this thread's waits and pinning would break a graph that another thread is capturing."""
+        """Keeps this thread's waits and pinning from breaking a graph that another thread is capturing."""
         status = self._library.cuThreadExchangeStreamCaptureMode(byref(c_int(_RELAXED)))
         _check("cuThreadExchangeStreamCaptureMode", status)
 

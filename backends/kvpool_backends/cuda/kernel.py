@@ -1,4 +1,4 @@
-"""Moves a wave between the cache and a staging buffer in one Triton launch, for any layers and strides."""
+"""Moves a tile between the cache and a staging buffer in one Triton launch, for any layers and strides."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,18 +14,24 @@ from kvpool.accelerator.repack import WHOLE_OBJECTS
 from kvpool.accelerator.tiling import Ints
 from kvpool.layout import SKIP, Section
 
-TILE = 1024
+UNITS = 1024
 """How many units one program moves."""
 WORDS = {16: tl.int32, 8: tl.int32, 4: tl.int32, 2: tl.int16, 1: tl.int8}
 """By the size of a unit, which one thread moves in one access: the words that it is made of."""
 
 
-@triton.jit(do_not_specialize=["tiles"])  # type: ignore[untyped-decorator]
+@triton.jit(do_not_specialize=["splits"])  # type: ignore[untyped-decorator]
 def repack(  # type: ignore[no-untyped-def]
-    regions, items, tiles, TO_CACHE: tl.constexpr, UNIT: tl.constexpr, WORD: tl.constexpr, TILE: tl.constexpr
+    regions,
+    items,
+    splits,
+    TO_CACHE: tl.constexpr,
+    UNIT: tl.constexpr,
+    WORD: tl.constexpr,
+    UNITS: tl.constexpr,
 ):
-    """Program (i, j) moves tile `i % tiles` of item `i // tiles` of region `j`. Both tables hold int64."""
-    item = items + tl.program_id(0) // tiles * 4
+    """Program (i, j) moves part `i % splits` of item `i // splits` of region `j`. The tables are int64."""
+    item = items + tl.program_id(0) // splits * 4
     block, shard, staged, column = tl.load(item), tl.load(item + 1), tl.load(item + 2), tl.load(item + 3)
     region = regions + tl.program_id(1) * 12
     cache = tl.load(region) + block * tl.load(region + 1) + shard * tl.load(region + 2)
@@ -36,7 +42,7 @@ def repack(  # type: ignore[no-untyped-def]
     rows, width = tl.load(region + 8).to(tl.int32), tl.load(region + 9).to(tl.int32)
     units = tl.load(region + 10).to(tl.int32)
 
-    unit = tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)
+    unit = tl.program_id(0) % splits * UNITS + tl.arange(0, UNITS)
     row, byte = unit // width, (unit % width).to(tl.int64) * UNIT
     cache += row // rows * page_stride + row % rows * row_stride + byte
     staged += row * pitch + byte
@@ -52,7 +58,7 @@ def repack(  # type: ignore[no-untyped-def]
 
 
 class TritonRepacker(Repacker):
-    """Repacks a wave in one launch of `repack`."""
+    """Repacks a tile in one launch of `repack`."""
 
     description = "the Triton kernel"
     stretch = WHOLE_OBJECTS
@@ -86,13 +92,13 @@ class TritonRepacker(Repacker):
         items = np.stack([wave.block, wave.shard, origin + wave.staged, wave.column], axis=1)
         return partial(self._upload(slot, regions, items), to_cache)
 
-    def _upload(self, slot: StreamBuffer, regions: Ints, items: Ints) -> Callable[[bool], None]:
-        tables = slot.upload(np.concatenate([regions.ravel(), items.ravel()]))
-        tiles = -(-int(regions[:, 10].max()) // TILE)
+    def _upload(self, buffer: StreamBuffer, regions: Ints, items: Ints) -> Callable[[bool], None]:
+        tables = buffer.upload(np.concatenate([regions.ravel(), items.ravel()]))
+        splits = -(-int(regions[:, 10].max()) // UNITS)
 
         def launch(to_cache: bool) -> None:
-            repack[len(items) * tiles, len(regions)](
-                tables, tables[regions.size :], tiles, to_cache, self.unit, WORDS[self.unit], TILE
+            repack[len(items) * splits, len(regions)](
+                tables, tables[regions.size :], splits, to_cache, self.unit, WORDS[self.unit], UNITS
             )
 
         return launch

@@ -19,10 +19,10 @@ from kvpool_backends.npu.transpose import TransposingRepacker
 
 
 class NpuDevice(AcceleratorDevice):
-    """vllm-ascend's operators are private, and missing from some builds. Without them it is only slower."""
+    """The Ascend plug-in. It uses vllm-ascend's private operators, and is only slower if they are missing."""
 
     repacker = TransposingRepacker
-    slot_bytes = 64 << 20  # A store's batch is then one wave, however badly a model's chunks divide it.
+    slot_bytes = 64 << 20  # A store's batch is then one tile, however badly a model's chunks divide it.
     direct_bytes = 16 << 10  # Repacking costs a copy per page as well, or else several operators per layer.
 
     def __init__(self, sections: Sequence[Section], module: Any = None) -> None:
@@ -42,9 +42,7 @@ class NpuDevice(AcceleratorDevice):
 
     def pin(self, memory: NDArray[np.uint8]) -> None:
         if not hasattr(torch.ops._C_ascend, "supports_eccpu_offload"):
-            raise UnsupportedError(
-                "This vllm-ascend has no operator for pinning, which 0.35 has."
-            )
+            raise UnsupportedError("This vllm-ascend has no operator for pinning, which 0.35 has.")
         if not torch.ops._C_ascend.supports_eccpu_offload():
             raise UnsupportedError("vllm-ascend was built on a CANN that cannot pin shared memory.")
         torch.ops._C_ascend.register_pinned_host_mmap(torch.from_numpy(memory))

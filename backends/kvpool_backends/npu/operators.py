@@ -17,7 +17,7 @@ def has_batches() -> bool:
 def copy_batch(targets: Ints, sources: Ints, sizes: Ints, direction: int) -> None:
     """Queues copies between these addresses on the current stream.
 
-    Across the link they are one batch of the driver's. On the device the operator queues them one by one.
+    Between host and device they are one batch for the driver. Within the device they are queued one by one.
     """
     for first in range(0, len(sizes), MAX_BATCH):
         columns = (np.ascontiguousarray(column[first:][:MAX_BATCH]) for column in (sources, targets, sizes))

@@ -13,6 +13,7 @@ PIECE_BYTES = 2**22
 
 
 def is_private(tensor: torch.Tensor) -> bool:
+    """Returns whether the tensor's bytes lie in another order than its strides say."""
     import torch_npu
 
     return int(torch_npu.get_npu_format(tensor)) not in PLAIN_FORMATS

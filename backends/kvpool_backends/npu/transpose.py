@@ -1,9 +1,9 @@
-"""Repacks a wave in two operators, however many layers it has.
+"""Repacks a tile in two calls from Python, however many layers it has.
 
 vllm-ascend gives each layer an allocation of its own, so torch indexing costs operators for every layer. But
 where all layers are alike and their pages dense, objects and pages differ only by a transposition. One
-strided copy does that for the whole wave, between the staging and the scratch buffer, and one call of
-vllm-ascend's operator copies the pages between the scratch buffer and the cache.
+strided copy does that for the whole tile, between the staging and the scratch buffer, and one call of
+vllm-ascend's operator queues a copy for each page, between the scratch buffer and the cache.
 """
 
 from collections.abc import Callable
@@ -24,7 +24,7 @@ _SHARD, _ROW = 2, 3
 
 
 def _page_order(region: Region) -> tuple[int, int] | None:
-    """Shards and rows in the order in which a page has them. None if the page has gaps."""
+    """Returns the dimensions of shards and rows in a page's memory order, or None if the page has gaps."""
     for outer, inner in (_ROW, _SHARD), (_SHARD, _ROW):
         if region.view[0, 0].permute(outer - 2, inner - 2, 2).is_contiguous():
             return outer, inner
@@ -70,48 +70,47 @@ class TransposingRepacker(Repacker):
         section, edges = self.section, self.section.layer_offsets
         chunk = wave.staged // (section.shards * (edges[wave.layers.stop] - edges[wave.layers.start]))
         places, first = np.unique(chunk * section.blocks_per_object + wave.column, return_index=True)
-        pages = self._page_runs(slot, wave, chunk[first], wave.column[first], wave.block[first])
+        pages = self._page_segments(slot, wave, chunk[first], wave.column[first], wave.block[first])
         repack = partial(self._repack, slot, pages, int(chunk[-1]) + 1, len(wave.layers))
         if to_cache and len(wave.block) < len(places) * section.shards:
-            repack(
-                False
-            )  # A page holds all shards, so those that the load leaves out are staged as they are.
+            # A page holds all shards, so those that the load leaves out are first staged from the cache.
+            repack(False)
         return partial(repack, to_cache)
 
-    def _page_runs(
-        self, slot: StreamBuffer, wave: CopyTile, chunk: Ints, column: Ints, block: Ints
+    def _page_segments(
+        self, buffer: StreamBuffer, tile: CopyTile, chunk: Ints, column: Ints, block: Ints
     ) -> DmaSegments:
-        """The dense pages of these blocks. Their `host` is in the scratch buffer."""
-        layers = slice(wave.layers.start, wave.layers.stop)
+        """Returns the segments of these blocks' dense pages. Their `host` is in the scratch buffer."""
+        layers = slice(tile.layers.start, tile.layers.stop)
         in_cache = self._address[layers] + block.reshape(-1, 1, 1, 1) * self._block_stride[layers]
         per_block, columns = self._pages * self._sides, self.section.blocks_per_object
-        place = (chunk[:, None] * len(wave.layers) + np.arange(len(wave.layers))) * columns + column[:, None]
+        place = (chunk[:, None] * len(tile.layers) + np.arange(len(tile.layers))) * columns + column[:, None]
         size = self.section.shards * self._rows * self._width
         offset = (place[:, :, None] * per_block + np.arange(per_block)).ravel() * size
-        in_scratch = slot.scratch.data_ptr() + offset
+        in_scratch = buffer.scratch.data_ptr() + offset
         return DmaSegments(in_cache.ravel(), offset, in_scratch, np.full(len(offset), size)).merged()
 
     def _repack(
-        self, slot: StreamBuffer, pages: DmaSegments, chunks: int, layers: int, to_cache: bool
+        self, buffer: StreamBuffer, pages: DmaSegments, chunks: int, layers: int, to_cache: bool
     ) -> None:
-        slot.keep(pages)
+        buffer.keep(pages)
         if to_cache:
-            self._transpose(slot, chunks, layers, to_cache)
+            self._transpose(buffer, chunks, layers, to_cache)
             operators.copy_batch(pages.device, pages.host, pages.size, operators.ON_DEVICE)
         else:
             operators.copy_batch(pages.host, pages.device, pages.size, operators.ON_DEVICE)
-            self._transpose(slot, chunks, layers, to_cache)
+            self._transpose(buffer, chunks, layers, to_cache)
 
-    def _transpose(self, slot: StreamBuffer, chunks: int, layers: int, to_cache: bool) -> None:
-        """The target is always the dense side, as in `Tensor.contiguous`."""
+    def _transpose(self, buffer: StreamBuffer, chunks: int, layers: int, to_cache: bool) -> None:
+        """Transposes between staging and scratch. The target is the dense side, as in `contiguous`."""
         word = torch.int32 if self._width % 4 == 0 else torch.int8
         pages = layers * self.section.blocks_per_object * self._pages
         # As objects: chunk, shard, page, row, side, word.
         shape = chunks, self.section.shards, pages, self._rows, self._sides, self._width // word.itemsize
         order = (0, 2, 4, 3, 1, 5) if self._rows_first else (0, 2, 4, 1, 3, 5)
         size = prod(shape) * word.itemsize
-        objects = slot.staging[:size].view(word).view(shape)
-        as_pages = slot.scratch[:size].view(word).view([shape[axis] for axis in order])
+        objects = buffer.staging[:size].view(word).view(shape)
+        as_pages = buffer.scratch[:size].view(word).view([shape[axis] for axis in order])
         if to_cache:
             as_pages.copy_(objects.permute(order))
         else:

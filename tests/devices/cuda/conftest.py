@@ -15,7 +15,7 @@ collect_ignore_glob = [] if cuda_platform.gpu else ["test_*.py"]
 
 @pytest.fixture(autouse=True)
 def gpu(monkeypatch, caplog):
-    """A healthy GPU. Its buffers and pieces are so small that any copy takes several waves and pieces."""
+    """A healthy GPU. Its buffers and pieces are so small that any copy takes several tiles and pieces."""
     monkeypatch.setattr("kvpool_backends.cuda.CudaDevice.slot_bytes", 8192)
     monkeypatch.setattr("kvpool_backends.cuda.CudaDevice.piece_bytes", mmap.PAGESIZE)
     caplog.set_level(logging.INFO, "kvpool")

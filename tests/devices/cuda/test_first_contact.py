@@ -149,9 +149,9 @@ def loads_do_nothing(patch):
 def the_last_block_is_missed(patch):
     upload = kernel.TritonRepacker._upload
 
-    def wrap_around(self, slot, regions, items):
+    def wrap_around(self, buffer, regions, items):
         items[items[:, 0] == 31, 0] = 15
-        return upload(self, slot, regions, items)
+        return upload(self, buffer, regions, items)
 
     patch.setattr(kernel.TritonRepacker, "_upload", wrap_around)
 

@@ -42,7 +42,7 @@ def test_each_thread_moves_a_whole_unit_in_one_access(gpu, unit, access):
             assert set(re.findall(r"ld\.global\.(\S+)", gpu.last_kernel.text)) == {access, "b64"}
 
 
-def test_a_wave_is_one_launch_of_a_kernel_that_start_up_has_compiled(gpu, monkeypatch):
+def test_a_tile_is_one_launch_of_a_kernel_that_start_up_has_compiled(gpu, monkeypatch):
     monkeypatch.setattr(CudaDevice, "slot_bytes", 1 << 20)
     shapes = [Shape(1, 64, (512,)), Shape(1, 1, (16,)), Shape(4, 16, (256, 256), order=(0, 1, 2, 3))]
     section = section_of(shapes, num_blocks=4, shards=1, device=DEVICE)

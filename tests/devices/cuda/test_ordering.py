@@ -24,7 +24,7 @@ def device(request):
 
 
 def pinned_copy(device):
-    """A copy of several waves, on an arena that has been pinned and proven in both directions."""
+    """A copy of several tiles, on an arena that has been pinned and proven in both directions."""
     copy = copy_of(device.sections[0], range(16))
     device.settle(copy.arena)
     device.gather(copy)
@@ -72,11 +72,11 @@ def record_the_fence_on_another_stream(patch):
     patch.setattr(AcceleratorDevice, "_record", lambda _: torch.cuda.Stream(DEVICE).record_event())
 
 
-def skip_the_wait_before_a_slot_is_reused(patch):
-    def borrow(self, flights, to_device):
-        return flights.popleft().slot if len(flights) == 2 else self._free[to_device].get()
+def skip_the_wait_before_a_stream_buffer_is_reused(patch):
+    def acquire(self, in_progress, to_device):
+        return in_progress.popleft().buffer if len(in_progress) == 2 else self._free[to_device].get()
 
-    patch.setattr(TilePipeline, "_borrow", borrow)
+    patch.setattr(TilePipeline, "_acquire_buffer", acquire)
 
 
 def skip_the_wait_for_a_stream(patch):
@@ -89,7 +89,7 @@ def skip_the_wait_for_a_stream(patch):
     [
         skip_the_wait_for_the_model,
         record_the_fence_on_another_stream,
-        skip_the_wait_before_a_slot_is_reused,
+        skip_the_wait_before_a_stream_buffer_is_reused,
         skip_the_wait_for_a_stream,
     ],
 )
@@ -123,14 +123,14 @@ def test_a_copy_waits_neither_for_later_work_nor_on_pageable_memory(gpu, device)
     assert gpu.waiting == 1 and not gpu.controls.pageable_copies
 
 
-def test_saves_and_loads_use_different_streams_and_each_overlaps_its_waves(device, monkeypatch):
-    copy, queue, streams = pinned_copy(device), DmaQueue.queue, {False: set(), True: set()}
+def test_saves_and_loads_use_different_streams_and_each_overlaps_its_tiles(device, monkeypatch):
+    copy, queue, streams = pinned_copy(device), DmaQueue.submit, {False: set(), True: set()}
 
     def note(*args):
         streams[args[-1]].add(torch.cuda.current_stream(DEVICE))
         queue(*args)
 
-    monkeypatch.setattr(DmaQueue, "queue", note)
+    monkeypatch.setattr(DmaQueue, "submit", note)
     device.gather(copy)
     device.scatter(copy)
     assert len(streams[False]) == len(streams[True]) == 2
@@ -153,7 +153,7 @@ def test_many_threads_copy_at_once_while_the_arena_is_being_pinned(gpu, device):
 
 
 def test_a_copy_that_fails_leaves_nothing_moving_and_the_device_usable(gpu, device, monkeypatch):
-    copy, queue, calls = pinned_copy(device), DmaQueue.queue, []
+    copy, queue, calls = pinned_copy(device), DmaQueue.submit, []
 
     def fail_the_third(*args):
         queue(*args)
@@ -161,18 +161,20 @@ def test_a_copy_that_fails_leaves_nothing_moving_and_the_device_usable(gpu, devi
         if len(calls) == 3:
             raise RuntimeError("injected")
 
-    monkeypatch.setattr(DmaQueue, "queue", fail_the_third)
+    monkeypatch.setattr(DmaQueue, "submit", fail_the_third)
     with pytest.raises(RuntimeError, match="injected"):
         device.scatter(copy)
     assert not gpu.waiting
     check(device, copy, to_cache=True)
 
 
-def test_closing_waits_for_the_copy_in_flight_and_refuses_the_next(gpu, device, monkeypatch):
+def test_closing_waits_for_the_pending_copy_and_refuses_the_next(gpu, device, monkeypatch):
     copy = pinned_copy(device)
     copy = replace(copy, blocks=copy.blocks[:1], offsets=copy.offsets[:1], layers=range(1))
     arrived, proceed, drain = threading.Event(), threading.Event(), StreamBuffer.drain
-    monkeypatch.setattr(StreamBuffer, "drain", lambda slot: (arrived.set(), proceed.wait(60), drain(slot)))
+    monkeypatch.setattr(
+        StreamBuffer, "drain", lambda buffer: (arrived.set(), proceed.wait(60), drain(buffer))
+    )
     with ThreadPoolExecutor(2) as pool:
         copying = pool.submit(device.gather, copy)
         assert arrived.wait(60)
