@@ -23,7 +23,7 @@ from kvpool.accelerator.repack import Repacker
 from kvpool.accelerator.stream_buffer import StreamBuffer
 from kvpool.accelerator.tiling import MAX_ITEMS, Ints
 from kvpool.config import format_size
-from kvpool.device import Copy, Device, settings_in_effect
+from kvpool.device import Copy, Device, record_fence, settings_in_effect
 from kvpool.errors import KVPoolError
 from kvpool.layout import Section
 from kvpool.store import Arena, Store
@@ -92,7 +92,7 @@ class AcceleratorDevice(Device):
 
     def fence(self) -> object:
         self._begin_pinning()
-        return self._record()
+        return record_fence(self.module, self.device)
 
     def wait(self, fence: Any) -> None:
         if fence is not None:
@@ -181,12 +181,7 @@ class AcceleratorDevice(Device):
         self._paths = {each: chooser.choose(each, self.direct_bytes, repacker) for each in self.sections}
 
     def _wait_for_model(self) -> None:
-        self.wait(self._record())
-
-    def _record(self) -> object:
-        event = self.module.Event(blocking=True)
-        event.record(self.module.current_stream(self.device))
-        return event
+        self.wait(record_fence(self.module, self.device))
 
     def _enter_thread_once(self) -> None:
         if not hasattr(self._thread, "entered"):

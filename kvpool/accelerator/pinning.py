@@ -19,6 +19,7 @@ from kvpool.config.settings import DeviceSettings
 from kvpool.errors import UnsupportedError
 from kvpool.store import Arena
 from kvpool.utils.log import RateLimitedLogger
+from kvpool.utils.rounding import round_up
 
 log = RateLimitedLogger(__name__)
 
@@ -55,7 +56,7 @@ class ArenaPinner:
         self._memory, self._address = arena.memory, arena.address
         self._driver, self._settings, self._on_stop = driver, settings, on_stop
         # Drivers pin whole pages. Partial pages at the arena's ends make two pieces that stay unpinned.
-        first = -(-arena.address // mmap.PAGESIZE) * mmap.PAGESIZE
+        first = round_up(arena.address, mmap.PAGESIZE)
         last = max(first, (arena.address + arena.memory.size) // mmap.PAGESIZE * mmap.PAGESIZE)
         self.borders = np.array([0, *range(first, last, driver.piece_bytes), last, 2**63 - 1], np.int64)
         self.pinned = np.zeros(len(self.borders) - 1, np.bool_)

@@ -14,7 +14,7 @@ from kvpool.device import Copy
 from kvpool.errors import KVPoolError, StoreError
 from kvpool.keys import CHUNK_BYTES, NAMESPACE_BYTES, make_chunk_key, make_shard_suffix
 from kvpool.layout import SKIP, Section
-from kvpool.store import Arena, Lease, Store
+from kvpool.store import MEMORY_TIER, Arena, Lease, Store
 from kvpool.utils.log import RateLimitedLogger
 
 log = RateLimitedLogger(__name__)
@@ -139,7 +139,7 @@ def trial_lease(store: Store, size: int, count: int) -> Iterator[Lease | None]:
 
 def _has_room(store: Store, size: int) -> bool:
     """Returns whether a reservation would evict nothing. Only a store with a memory tier evicts for one."""
-    if "memory" not in store.tiers:
+    if MEMORY_TIER not in store.tiers:
         return True
     usage = store.status()
     if "capacity" not in usage:

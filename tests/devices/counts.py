@@ -84,9 +84,7 @@ def count_loads(shape, block_tokens, place, open_counted, target):
     ):
         assert device.settle(store.arena()) == 1
         for share in shares:
-            store.commit(
-                store.reserve([chunk_key + part for chunk_key in chunk_keys for part in share.suffixes])
-            )
+            store.commit(store.reserve([key + suffix for key in chunk_keys for suffix in share.suffixes]))
         for skipped in 0, 1:
             tables, before = blocks.reshape(shape.groups, -1).copy(), queued()
             tables[:, :skipped] = SKIP
@@ -95,7 +93,7 @@ def count_loads(shape, block_tokens, place, open_counted, target):
                 for group, table in enumerate(tables)
             }
             transfers.load(LoadJob(skipped, work))
-            assert transfers.wait_idle(120) and [report.ok for report in transfers.take_results()] == [True]
+            assert transfers.wait_idle(120) and [result.ok for result in transfers.take_results()] == [True]
             size = int((tables != SKIP).sum()) * shape.block_bytes(block_tokens)
             counts.append(LoadCount(*np.subtract(queued(), before).tolist(), size))
     return counts

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from kvpool.device import Copy
 from kvpool.layout import SKIP, Layer, Region, Section
 from kvpool.store import Arena
+from kvpool.utils.rounding import round_up
 
 
 def noise(size, seed=0):
@@ -67,7 +68,7 @@ def check(device, copy, to_cache):
 def copy_of(section, blocks, arena=None, seed=0):
     """All layers of these blocks, with the objects shuffled and spaced out in an arena."""
     blocks = np.array(blocks, np.int64).reshape(-1, section.blocks_per_object)
-    pitch, count = -(-section.object_bytes // 64) * 64, len(blocks) * section.shards
+    pitch, count = round_up(section.object_bytes, 64), len(blocks) * section.shards
     offsets = np.random.default_rng(seed).permutation(count + 1)[:count].reshape(-1, section.shards) * pitch
     arena = arena or arena_of((count + 1) * pitch, seed + 1)
     return Copy(section, blocks, arena, offsets, range(len(section.layers)))

@@ -13,6 +13,7 @@ from kvpool.accelerator import CopyTile, Repacker, StreamBuffer, alignment
 from kvpool.accelerator.repack import WHOLE_OBJECTS
 from kvpool.accelerator.tiling import Ints
 from kvpool.layout import SKIP, Section
+from kvpool.utils.rounding import cdiv
 
 UNITS = 1024
 """How many units one program moves."""
@@ -94,7 +95,7 @@ class TritonRepacker(Repacker):
 
     def _upload(self, buffer: StreamBuffer, regions: Ints, items: Ints) -> Callable[[bool], None]:
         tables = buffer.upload(np.concatenate([regions.ravel(), items.ravel()]))
-        splits = -(-int(regions[:, 10].max()) // UNITS)
+        splits = cdiv(int(regions[:, 10].max()), UNITS)
 
         def launch(to_cache: bool) -> None:
             repack[len(items) * splits, len(regions)](

@@ -69,7 +69,9 @@ def skip_the_wait_for_the_model(patch):
 
 
 def record_the_fence_on_another_stream(patch):
-    patch.setattr(AcceleratorDevice, "_record", lambda _: torch.cuda.Stream(DEVICE).record_event())
+    patch.setattr(
+        "kvpool.accelerator.device.record_fence", lambda *_: torch.cuda.Stream(DEVICE).record_event()
+    )
 
 
 def skip_the_wait_before_a_stream_buffer_is_reused(patch):
