@@ -41,6 +41,7 @@ def test_the_device_check_passes_and_reports_whether_the_device_can_pin(release,
     assert ("no operator for pinning" in capsys.readouterr().out) == cannot_pin
     proof, _ = report["cases"].values()
     assert proof["path"].endswith("a bounce buffer" if cannot_pin else "on pinned memory")
+    assert ["cannot pin" in warning for warning in proof.get("warnings", ())] == [True] * cannot_pin
 
 
 def pretend_to_be_an_arm_host():
