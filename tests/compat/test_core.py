@@ -97,7 +97,7 @@ def test_one_rank_hits_on_what_two_have_saved(release, shows):
 
 
 def test_a_consumer_takes_encodings_and_fails_alone_a_request_that_has_none(release, shows):
-    sent = about(image(1), ids=["sent"])
+    sent = about(image(1), ids=["encoded"])
     shape_only = {"image_grid_thw": torch.tensor([[1, 8, 8]])}
     with Instance(ec_connector("ec_producer"), **on(release)) as producer:
         producer.publish(sent, about(image(2)))
@@ -105,7 +105,7 @@ def test_a_consumer_takes_encodings_and_fails_alone_a_request_that_has_none(rele
     with Instance(ec_connector("ec_consumer", wait_timeout=0.1), **on(release)) as consumer:
         consumer.check(about(image(2)), encoded=0)
         consumer.check(about(image(3)), encoded=1)
-        prompts = [about(shape_only, ids=[name]) for name in ("lost", "sent")]
+        prompts = [about(shape_only, ids=[name]) for name in ("lost", "encoded")]
         lost, found = consumer.generate_all(prompts, max_tokens=4)
         assert (lost.finish_reason, found.tokens) == ("error", consumer.expected(sent))
         assert consumer.take_encoded() == 0

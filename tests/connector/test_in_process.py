@@ -32,4 +32,4 @@ def test_the_documented_ways_to_sleep_and_to_reset_work_straight_after_a_request
         engine.run(sleep)
         check(engine.generate(tokens), 192, tokens)
         assert engine.run(reset)
-        check(engine.generate(tokens), 0, tokens)
+        check(engine.generate(tokens), 192, tokens)

@@ -131,7 +131,9 @@ def test_kv_that_rests_on_the_old_adapters_blocks_in_vllms_cache_is_not_shared(s
 
 
 def test_a_setting_that_changes_how_an_adapter_is_applied_keeps_engines_apart(start):
-    lora, flag = adapter(checkpoint("embedding_lora")), {"enable_lora_embedding_modules": True}
+    # The reference engine is shared, and knows the adapters of other tests by their numbers.
+    lora = adapter(checkpoint("embedding_lora"), "embedding", 100)
+    flag = {"enable_lora_embedding_modules": True}
     with start() as without:
         saved(without, TOKENS, lora=lora)
         saved(without, TOKENS)

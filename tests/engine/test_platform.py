@@ -7,6 +7,9 @@ from tests.support.checkpoints import FAMILIES
 from tests.support.harness import Engine, checkpoint, prompt, reference
 from tests.support.process import Process
 
+POOLED_FAMILIES = [family for family in FAMILIES if family != "hrm"]
+"""kvpool refuses `hrm`, so no test rests on its output."""
+
 
 def _transformers_tokens(path, tokens):
     import torch
@@ -20,7 +23,7 @@ def _transformers_tokens(path, tokens):
 
 
 @pytest.mark.engine
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", POOLED_FAMILIES)
 def test_the_platform_generates_what_transformers_does(family):
     path, tokens = checkpoint(family), prompt(100)
     with Process() as process:
@@ -28,7 +31,7 @@ def test_the_platform_generates_what_transformers_does(family):
 
 
 @pytest.mark.engine
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", POOLED_FAMILIES)
 def test_wrong_pages_change_the_output(family):
     tokens = prompt(300)
     with Engine(family, max_num_batched_tokens=128) as engine:

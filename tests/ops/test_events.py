@@ -7,6 +7,7 @@ import msgspec
 import pytest
 import zmq
 
+from tests.engine.test_weight_updates import reload_weights
 from tests.support.harness import Engine, check, connector, prompt, wait_until
 from tests.support.node_server import node_server
 
@@ -127,12 +128,13 @@ def test_a_reset_withdraws_everything(router):
     assert router.blocks("CPU") == {}
 
 
-def test_a_save_that_ends_after_a_reset_is_not_announced(router, tmp_path):
+def test_a_save_that_ends_after_a_weight_update_is_not_announced(router, tmp_path):
     engine, tokens, gate = router.engine, prompt(129, seed=8), tmp_path / "gate"
     engine.call("collective_rpc", gate_a_commit, args=(gate,))
     engine.generate(tokens, max_tokens=1)
-    engine.in_scheduler(lambda scheduler: scheduler.connector.reset_cache())
     saved = engine.metric("vllm:kvpool_saved_tokens")
+    reload_weights(engine, seed=1)
+    assert router.blocks("CPU") == {}
     gate.touch()
     engine.drain()
     assert router.of(tokens, "CPU") == {}

@@ -50,7 +50,7 @@ def fix_the_machine(child):
     from transformers import PreTrainedConfig
 
     torch.backends.cpu.get_cpu_capability = lambda: "AVX2"
-    torch.cpu._is_amx_tile_supported = lambda: False
+    torch.cpu._is_amx_tile_supported = torch.cpu._is_avx512_bf16_supported = lambda: False
     platform.machine = lambda: "x86_64"
     os.environ.pop("PYTHONHASHSEED", None)
     to_dict = PreTrainedConfig.to_dict

@@ -54,7 +54,7 @@ class KVEventQueue:
             self._withdraw(next(iter(self._announced)))
 
     def withdraw_all(self) -> None:
-        """Announces every chunk as removed. After a move to another namespace, the engine can load none."""
+        """Announces every chunk as removed, after a reset or a move to another namespace."""
         for chunk_key in list(self._announced):
             self._withdraw(chunk_key)
 

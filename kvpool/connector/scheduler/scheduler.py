@@ -205,6 +205,8 @@ class ConnectorScheduler:
         """Has the weights checked before the pool is used again, since they may have changed."""
         if self.namespace:
             self.model.doubt()
+        if self.events:
+            self.events.withdraw_all()  # vLLM tells routers to forget the engine's blocks as well.
 
     def shutdown(self) -> None:
         self._threads.close()
