@@ -87,7 +87,7 @@ class NamespaceRecord(msgspec.Struct, frozen=True):
         # Only an engine's KV cache has a hash algorithm.
         return "KV" if "hash_algorithm" in self.facts else self.facts.get("content", "Python API")
 
-    def is_twin_of(self, other: "NamespaceRecord") -> bool:
+    def is_near_match(self, other: "NamespaceRecord") -> bool:
         """Whether the two look meant to share, and cannot: one model and one tag, yet other facts."""
         ours, theirs = self.facts, other.facts
         if ours == theirs or any("private" in each.facts or each.kind != "KV" for each in (self, other)):
@@ -185,17 +185,21 @@ class NamespacePublisher:
             # It writes first, so that of two engines that start together at least one sees the other.
             write_record(self._store, record)
             if not self._compared:
-                _log_twin(record, read_records(self._store))
+                _log_near_match(record, read_records(self._store))
                 self._compared = True
 
 
-def _log_twin(own: NamespaceRecord, records: Sequence[NamespaceRecord]) -> None:
-    twins = {other.id: differences(own.facts, other.facts) for other in records if own.is_twin_of(other)}
-    if twins:
-        nearest = min(twins, key=lambda twin: len(twins[twin]))
+def _log_near_match(own: NamespaceRecord, records: Sequence[NamespaceRecord]) -> None:
+    near_matches = {
+        other.id: differences(own.facts, other.facts) for other in records if own.is_near_match(other)
+    }
+    if near_matches:
+        nearest = min(near_matches, key=lambda other: len(near_matches[other]))
         log.warning(
             "kvpool cannot share KV with namespace %s, another engine's of the same model in this pool. %s "
             "`kvpool explain` lists them all.",
             nearest,
-            " ".join(f"{d.fact} is {d.ours} here and {d.theirs} there. {d.remedy}" for d in twins[nearest]),
+            " ".join(
+                f"{d.fact} is {d.ours} here and {d.theirs} there. {d.remedy}" for d in near_matches[nearest]
+            ),
         )

@@ -26,7 +26,7 @@ from kvpool.utils.memory import (
     populate,
 )
 
-LINE = 64
+CACHE_LINE_BYTES = 64
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class StagingAllocator:
         self.memory = self.arena.memory.data
         self._changed = threading.Condition()
         self._free = [(0, self.size)]
-        self._writing = 0
+        self._write_bytes = 0
         self._closed = False
 
     @property
@@ -78,9 +78,9 @@ class StagingAllocator:
 
         threading.Thread(target=touch, args=[self.arena.memory], name="kvpool-prefault", daemon=True).start()
 
-    def take(self, sizes: Sequence[int], for_writing: bool, timeout: float) -> StagingBuffer | None:
+    def allocate(self, sizes: Sequence[int], for_writing: bool, timeout: float) -> StagingBuffer | None:
         """Room for all of `sizes`, or None if it did not come free in time."""
-        unit = PAGE if min(sizes, default=0) >= PAGED_BYTES else LINE
+        unit = PAGE if min(sizes, default=0) >= PAGED_BYTES else CACHE_LINE_BYTES
         ends = [0, *accumulate(_round_up(size, unit) for size in sizes)]
         limit = self.size - self.half if for_writing else self.size
         if ends[-1] > limit:
@@ -89,11 +89,11 @@ class StagingAllocator:
                 f"memory that it may use. Set staging_memory to {-(-2 * ends[-1] // 2**20) + 1}MiB or more."
             )
         with self._changed:
-            return self._changed.wait_for(lambda: self._carve(ends, unit, for_writing), timeout)
+            return self._changed.wait_for(lambda: self._try_allocate(ends, unit, for_writing), timeout)
 
-    def give_back(self, room: StagingBuffer) -> None:
+    def release(self, buffer: StagingBuffer) -> None:
         with self._changed:
-            for start, end in room.extents:
+            for start, end in buffer.extents:
                 first = last = bisect_left(self._free, (start, end))
                 if first and self._free[first - 1][1] == start:
                     first -= 1
@@ -102,28 +102,28 @@ class StagingAllocator:
                     end = self._free[last][1]
                     last += 1
                 self._free[first:last] = [(start, end)]
-            self._writing -= room.size * room.for_writing
+            self._write_bytes -= buffer.size * buffer.for_writing
             self._changed.notify_all()
-            self._finish()
+            self._unmap_if_unused()
 
     def close(self) -> None:
         """The memory goes once all room is given back."""
         with self._changed:
             self._closed = True
-            self._finish()
+            self._unmap_if_unused()
 
-    def _finish(self) -> None:
+    def _unmap_if_unused(self) -> None:
         if self._closed and self._free == [(0, self.size)]:
             self._free = []
             self.arena.close()
             self.memory = memoryview(b"")
             os.close(self.descriptor)
 
-    def _carve(self, ends: list[int], unit: int, for_writing: bool) -> StagingBuffer | None:
+    def _try_allocate(self, ends: list[int], unit: int, for_writing: bool) -> StagingBuffer | None:
         if self._closed:
             raise StoreError("The store is closed.")
         # A write that is larger than the writes' half goes alone, into the room for held bytes.
-        if for_writing and self._writing and self._writing + ends[-1] > self.half:
+        if for_writing and self._write_bytes and self._write_bytes + ends[-1] > self.half:
             return None
         starts: list[int] = []
         extents, free = [], []
@@ -142,7 +142,7 @@ class StagingAllocator:
         if len(starts) < len(ends) - 1:
             return None
         self._free = sorted(extent for extent in free if extent[0] < extent[1])
-        self._writing += ends[-1] * for_writing
+        self._write_bytes += ends[-1] * for_writing
         return StagingBuffer(starts, extents, for_writing)
 
 

@@ -1,7 +1,7 @@
 """Lends staging memory for the objects of a backend, and lets through only those that verify.
 
 Checksums are made and checked on the caller's thread, outside the backend's calls, so they overlap the
-transfers of other threads. One lock guards the leases and the suspects.
+transfers of other threads. One lock guards the leases and the bad_keys.
 """
 
 import threading
@@ -24,7 +24,7 @@ from kvpool.utils.log import RateLimitedLogger
 T = TypeVar("T")
 
 LOOKUP_STAGING_BYTES = 8 * 2**20
-MAX_SUSPECTS = 2**16
+MAX_BAD_KEYS = 2**16
 CLEAR_SECONDS = 3600.0
 
 log = RateLimitedLogger(__name__)
@@ -32,25 +32,25 @@ log = RateLimitedLogger(__name__)
 
 class RemoteStore(Store):
     def __init__(self, backend: Backend) -> None:
-        client = backend.client
+        context = backend.client
         self.backend = backend
-        self._stats = client.stats
-        self._timeout = client.settings.timeout
+        self._stats = context.stats
+        self._timeout = context.settings.timeout
         transfer_bytes = (
-            LOOKUP_STAGING_BYTES if client.role is Role.LOOKUP else client.settings.staging_memory
+            LOOKUP_STAGING_BYTES if context.role is Role.LOOKUP else context.settings.staging_memory
         )
-        self.staging = StagingAllocator(transfer_bytes, client.hold_bytes)
+        self.staging = StagingAllocator(transfer_bytes, context.hold_bytes)
         self.tiers = (backend.name,)
         self.loan_bytes = self.staging.half * 7 // 8  # The rest is for headers and padding.
-        self.batch_bytes = min(backend.batch_bytes, self.loan_bytes // client.settings.threads)
+        self.batch_bytes = min(backend.batch_bytes, self.loan_bytes // context.settings.threads)
         self._lock = threading.Lock()
         self._leases: dict[Lease, StagingBuffer] = {}
-        self._suspects: dict[Key, None] = {}
+        self._bad_keys: dict[Key, None] = {}
         """Objects that could not be read, oldest first. The next save replaces them even if they exist."""
-        if client.role is Role.WORKER:
+        if context.role is Role.WORKER:
             self.staging.prefault()
         backend.register(self.staging.memory, self.staging.descriptor)
-        self.link = BackendSupervisor(backend)
+        self.supervisor = BackendSupervisor(backend)
 
     @classmethod
     def open(cls, client: StoreContext) -> Self:
@@ -59,38 +59,40 @@ class RemoteStore(Store):
     def exists(self, keys: Sequence[Key]) -> bytes:
         if not keys:
             return b""
-        return self.link.call("exists", lambda: bytes(map(bool, _one_each(keys, self.backend.exists(keys)))))
+        return self.supervisor.call(
+            "exists", lambda: bytes(map(bool, _one_each(keys, self.backend.exists(keys))))
+        )
 
     def reserve(self, keys: Sequence[Key]) -> Lease:
         found = self.exists(keys)
-        lacking = [index for index, key in enumerate(keys) if not found[index] or key in self._suspects]
+        lacking = [index for index, key in enumerate(keys) if not found[index] or key in self._bad_keys]
         lease = Lease(keys, self.staging.arena, np.full(len(keys), PRESENT, np.int64))
         lease.offsets[lacking] = MISSING
-        if lacking and (room := self._take([keys[index] for index in lacking], for_writing=True)):
-            lease.offsets[lacking] = np.add(room.starts, HEADER_BYTES)
+        if lacking and (staged := self._allocate([keys[index] for index in lacking], for_writing=True)):
+            lease.offsets[lacking] = np.add(staged.starts, HEADER_BYTES)
             with self._lock:
-                self._leases[lease] = room
+                self._leases[lease] = staged
         return lease
 
     def commit(self, loan: Lease) -> None:
         with self._lock:
-            room = self._leases.pop(loan, None)
-        if room is None:
+            staged = self._leases.pop(loan, None)
+        if staged is None:
             return
         keys = [key for key, offset in zip(loan.keys, loan.offsets.tolist(), strict=True) if offset >= 0]
-        buffers = self._buffers(keys, (loan.offsets[loan.offsets >= 0] - HEADER_BYTES).tolist())
+        buffers = self._views(keys, (loan.offsets[loan.offsets >= 0] - HEADER_BYTES).tolist())
         for key, buffer in zip(keys, buffers, strict=True):
             seal(key, buffer)
-        suspects = [key for key in keys if key in self._suspects]
+        bad_keys = [key for key in keys if key in self._bad_keys]
 
         def put() -> list[bool]:
-            if suspects:
-                self.backend.remove(suspects)
+            if bad_keys:
+                self.backend.remove(bad_keys)
             return _one_each(keys, self.backend.put(keys, buffers))
 
-        stored = self._transfer("put", put, room)
-        self.staging.give_back(room)
-        self._acquit(suspects)
+        stored = self._transfer("put", put, staged)
+        self.staging.release(staged)
+        self._clear_bad_keys(bad_keys)
         if refused := sum(not done for done in stored):
             self._stats.count("store_errors", label="put")
             raise StoreError(
@@ -101,13 +103,13 @@ class RemoteStore(Store):
         lease = Lease(keys, self.staging.arena, np.full(len(keys), MISSING, np.int64))
         if not keys:
             return lease
-        room = self._take(keys, for_writing=False)
-        if room is None:
+        staged = self._allocate(keys, for_writing=False)
+        if staged is None:
             self._stats.count("store_errors", label="get")
             raise StoreError("The staging memory is all leased. If this recurs, raise staging_memory.")
-        buffers = self._buffers(keys, room.starts)
+        buffers = self._views(keys, staged.starts)
         good, bad = [], []
-        for index, outcome in enumerate(self._read(keys, buffers, room)):
+        for index, outcome in enumerate(self._read(keys, buffers, staged)):
             if outcome is GetResult.FILLED and is_intact(keys[index], buffers[index]):
                 good.append(index)
             elif outcome is GetResult.FAILED:
@@ -116,33 +118,33 @@ class RemoteStore(Store):
             elif outcome is not GetResult.ABSENT:
                 self._stats.count("checksum_rejections")
                 bad.append(keys[index])
-        lease.offsets[good] = np.add(room.starts, HEADER_BYTES)[good]
+        lease.offsets[good] = np.add(staged.starts, HEADER_BYTES)[good]
         with self._lock:
-            self._leases[lease] = room
-        if self._suspects:
-            self._acquit([keys[index] for index in good])
+            self._leases[lease] = staged
+        if self._bad_keys:
+            self._clear_bad_keys([keys[index] for index in good])
         if bad:
-            self._discard(bad)
+            self._remove_bad_objects(bad)
         return lease
 
     def release(self, loan: Lease) -> None:
         with self._lock:
-            room = self._leases.pop(loan, None)
-        if room is not None:
-            self.staging.give_back(room)
+            staged = self._leases.pop(loan, None)
+        if staged is not None:
+            self.staging.release(staged)
 
     def remove(self, keys: Sequence[Key]) -> None:
         if keys:
-            self.link.call("remove", lambda: self.backend.remove(keys))
+            self.supervisor.call("remove", lambda: self.backend.remove(keys))
 
     def clear(self, namespace: bytes) -> int:
-        return self.link.call("clear", lambda: self.backend.clear(namespace), timeout=CLEAR_SECONDS)
+        return self.supervisor.call("clear", lambda: self.backend.clear(namespace), timeout=CLEAR_SECONDS)
 
     def info(self) -> StoreInfo:
         info = self.backend.info()
-        if self.link.up:
+        if self.supervisor.up:
             return info
-        down = f"The {self.backend.name} store is unavailable: {self.link.problem}"
+        down = f"The {self.backend.name} store is unavailable: {self.supervisor.problem}"
         return replace(info, warnings=(*info.warnings, down))
 
     @property
@@ -150,7 +152,7 @@ class RemoteStore(Store):
         return self.backend.moves_objects
 
     def status(self) -> dict[str, Any]:
-        return self.link.call("status", self.backend.status)
+        return self.supervisor.call("status", self.backend.status)
 
     def take_removed(self) -> list[Key]:
         return self.backend.take_removed()
@@ -159,31 +161,31 @@ class RemoteStore(Store):
         return self.staging.arena
 
     def close(self) -> None:
-        self.link.close()
+        self.supervisor.close()
         self.staging.close()
 
-    def _take(self, keys: Sequence[Key], for_writing: bool) -> StagingBuffer | None:
+    def _allocate(self, keys: Sequence[Key], for_writing: bool) -> StagingBuffer | None:
         sizes = [HEADER_BYTES + size_of(key) for key in keys]
-        # While the store is down, the room may be in quarantine: waiting for it would only delay the miss.
-        return self.staging.take(sizes, for_writing, self._timeout if self.link.up else 0)
+        # While the store is down, the staged may be in quarantine: waiting for it would only delay the miss.
+        return self.staging.allocate(sizes, for_writing, self._timeout if self.supervisor.up else 0)
 
-    def _buffers(self, keys: Sequence[Key], starts: Sequence[int]) -> list[memoryview]:
+    def _views(self, keys: Sequence[Key], starts: Sequence[int]) -> list[memoryview]:
         memory = self.staging.memory
         return [memory[at : at + HEADER_BYTES + size_of(key)] for key, at in zip(keys, starts, strict=True)]
 
-    def _transfer(self, name: str, work: Callable[[], T], room: StagingBuffer) -> T:
-        """If this raises, the room is given back, once a late transfer can no longer reach it."""
-        lane = CallKind.WRITE if room.for_writing else CallKind.READ
-        return self.link.call(name, work, lane, on_failure=lambda: self.staging.give_back(room))
+    def _transfer(self, name: str, work: Callable[[], T], staged: StagingBuffer) -> T:
+        """If this raises, the staged is given back, once a late transfer can no longer reach it."""
+        kind = CallKind.WRITE if staged.for_writing else CallKind.READ
+        return self.supervisor.call(name, work, kind, on_failure=lambda: self.staging.release(staged))
 
     def _read(
-        self, keys: Sequence[Key], buffers: Sequence[memoryview], room: StagingBuffer
+        self, keys: Sequence[Key], buffers: Sequence[memoryview], staged: StagingBuffer
     ) -> list[GetResult]:
         def get() -> list[GetResult]:
             try:
                 outcomes = _one_each(keys, self.backend.get(keys, buffers))
             except Exception:
-                self._suspect(keys)  # One of them may be the cause.
+                self._add_bad_keys(keys)  # One of them may be the cause.
                 raise
             if again := [index for index, outcome in enumerate(outcomes) if outcome is GetResult.FAILED]:
                 second = self.backend.get([keys[i] for i in again], [buffers[i] for i in again])
@@ -191,27 +193,27 @@ class RemoteStore(Store):
                     outcomes[index] = outcome
             return [GetResult(outcome) for outcome in outcomes]
 
-        return self._transfer("get", get, room)
+        return self._transfer("get", get, staged)
 
-    def _discard(self, keys: Sequence[Key]) -> None:
+    def _remove_bad_objects(self, keys: Sequence[Key]) -> None:
         """Removes bad objects at once, so that no process's lookup promises them again."""
         log.fault(
             "Removing %d damaged or unreadable objects from the %s store.", len(keys), self.backend.name
         )
-        self._suspect(keys)
+        self._add_bad_keys(keys)
         with suppress(StoreError):  # The link has counted it, and the next save removes them.
             self.remove(keys)
 
-    def _suspect(self, keys: Sequence[Key]) -> None:
+    def _add_bad_keys(self, keys: Sequence[Key]) -> None:
         with self._lock:
-            self._suspects.update(dict.fromkeys(keys))
-            if len(self._suspects) > MAX_SUSPECTS:
-                self._suspects = dict.fromkeys(list(self._suspects)[-MAX_SUSPECTS // 2 :])
+            self._bad_keys.update(dict.fromkeys(keys))
+            if len(self._bad_keys) > MAX_BAD_KEYS:
+                self._bad_keys = dict.fromkeys(list(self._bad_keys)[-MAX_BAD_KEYS // 2 :])
 
-    def _acquit(self, keys: Sequence[Key]) -> None:
+    def _clear_bad_keys(self, keys: Sequence[Key]) -> None:
         with self._lock:
             for key in keys:
-                self._suspects.pop(key, None)
+                self._bad_keys.pop(key, None)
 
 
 def _one_each(keys: Sequence[Key], results: Sequence[T]) -> list[T]:

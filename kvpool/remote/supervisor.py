@@ -79,7 +79,7 @@ class BackendSupervisor:
         self,
         name: str,
         work: Callable[[], T],
-        lane: CallKind = CallKind.CONTROL,
+        kind: CallKind = CallKind.CONTROL,
         on_failure: Callable[[], None] = lambda: None,
         timeout: float | None = None,
     ) -> T:
@@ -91,7 +91,7 @@ class BackendSupervisor:
         timeout = timeout or self._timeout
         result: Future[T] = Future()
         try:
-            disconnected = self._start(work, lane, result)
+            disconnected = self._start(work, kind, result)
         except StoreError:
             self._stats.count("store_errors", label=name)
             on_failure()
@@ -99,7 +99,7 @@ class BackendSupervisor:
         late = not wait([result], timeout).done
         error = TimeoutError(f"no answer within {timeout:g} s") if late else result.exception()
         with self._changed:
-            self._transfers -= lane is not CallKind.CONTROL
+            self._transfers -= kind is not CallKind.CONTROL
             self._changed.notify_all()
             if error is None or isinstance(error, UnsupportedError):
                 self._errors = 0
@@ -126,11 +126,11 @@ class BackendSupervisor:
                 self._tasks.put(None)
         self._keeper.join(CLOSE_SECONDS)
 
-    def _start(self, work: Callable[[], T], lane: CallKind, result: Future[T]) -> Future[None]:
+    def _start(self, work: Callable[[], T], kind: CallKind, result: Future[T]) -> Future[None]:
         def may_go() -> bool:
-            if not self.up or lane is CallKind.CONTROL:
+            if not self.up or kind is CallKind.CONTROL:
                 return self._state is not BreakerState.CONNECTING
-            ahead = self._waiting_reads if lane is CallKind.WRITE else 0
+            ahead = self._waiting_reads if kind is CallKind.WRITE else 0
             return self._transfers + ahead < self._backend.concurrency
 
         def run() -> None:
@@ -148,9 +148,9 @@ class BackendSupervisor:
             settle(outcome)
 
         with self._changed:
-            self._waiting_reads += lane is CallKind.READ
+            self._waiting_reads += kind is CallKind.READ
             admitted = self._changed.wait_for(may_go, self._timeout)
-            self._waiting_reads -= lane is CallKind.READ
+            self._waiting_reads -= kind is CallKind.READ
             if not self.up:
                 raise StoreError(f"The {self._backend.name} store is unavailable: {self.problem}")
             if not admitted or self._busy == MAX_RUNNERS:
@@ -160,7 +160,7 @@ class BackendSupervisor:
                 threading.Thread(target=self._run, name=f"{self._keeper.name}-call", daemon=True).start()
                 self._runners += 1
             self._busy += 1
-            self._transfers += lane is not CallKind.CONTROL
+            self._transfers += kind is not CallKind.CONTROL
             disconnected = self._disconnected
             self._tasks.put(run)
             return disconnected

@@ -110,7 +110,7 @@ def test_a_slot_that_holds_something_else_is_no_record(data):
     assert NamespaceRecord.parse(data) is None
 
 
-def test_a_busy_engine_puts_its_record_back_and_names_its_twin_once(disk, opened, caplog):
+def test_a_busy_engine_puts_its_record_back_and_names_its_near_match_once(disk, opened, caplog):
     store, ours = opened(**disk), namespace(dtype="bfloat16")
     write_record(store, NamespaceRecord.of(namespace()))
     recorder = NamespacePublisher(store, lambda task: completed(task()))
@@ -123,13 +123,13 @@ def test_a_busy_engine_puts_its_record_back_and_names_its_twin_once(disk, opened
     assert caplog.text.count("dtype is bfloat16 here and float16 there") == 1
 
 
-def test_only_engines_that_look_meant_to_share_are_twins():
+def test_only_engines_that_look_meant_to_share_are_near_matches():
     ours = NamespaceRecord.of(namespace())
-    twins = [namespace(weights="retrained"), namespace("renamed", dtype="float32")]
+    near_matches = [namespace(weights="retrained"), namespace("renamed", dtype="float32")]
     strangers = [namespace(), namespace(tag="t"), namespace("n", weights="v"), namespace().private("reset")]
-    assert [ours.is_twin_of(NamespaceRecord.of(other)) for other in twins + strangers] == [True] * 2 + [
-        False
-    ] * 4
+    assert [ours.is_near_match(NamespaceRecord.of(other)) for other in near_matches + strangers] == [
+        True
+    ] * 2 + [False] * 4
 
 
 @pytest.mark.parametrize(

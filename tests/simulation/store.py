@@ -110,7 +110,7 @@ class SimulatedSupervisor:
     def up(self):
         return self._world.now >= self._world.pool.down_until
 
-    def call(self, name, work, lane=None, on_failure=lambda: None, timeout=None):
+    def call(self, name, work, kind=None, on_failure=lambda: None, timeout=None):
         world = self._world
         world.audit.expect(world.in_task, f"An engine's own thread waited for the store's {name}.")
         if not self.up or world.pool.strikes("error"):

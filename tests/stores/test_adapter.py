@@ -10,8 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvpool.errors import StoreError
-from kvpool.remote import RemoteStore
-from kvpool.remote import supervisor as link
+from kvpool.remote import RemoteStore, supervisor
 from kvpool.remote.staging import StagingAllocator
 from kvpool.testing import eventually, load, make_keys, payload_of, save
 from tests.stores.conftest import counted, works
@@ -104,8 +103,8 @@ def test_too_few_results_are_an_error(adapted):
 
 
 def test_a_store_that_is_down_is_not_called_is_logged_once_and_is_found_again(adapted, caplog, monkeypatch):
-    monkeypatch.setattr(link.log, "_last", {})
-    monkeypatch.setattr(link.log, "logger", link.log.logger.root)
+    monkeypatch.setattr(supervisor.log, "_last", {})
+    monkeypatch.setattr(supervisor.log, "logger", supervisor.log.logger.root)
     backend = Memory()
     backend.before["connect"] = refuse
     store = adapted(backend)
@@ -123,7 +122,7 @@ def test_a_store_that_is_down_is_not_called_is_logged_once_and_is_found_again(ad
     assert store.staging.free_bytes == store.staging.size
 
 
-def test_a_late_read_lands_in_memory_that_nobody_else_was_lent(adapted, gate):
+def test_a_late_read_lands_in_memory_that_nobody_else_has_leased(adapted, gate):
     store = adapted(backend := Memory(timeout=0.3))
     late, other = make_keys(2, 2**17), make_keys(2, 2**17)
     eventually(lambda: save(store, late + other) == 0)
@@ -140,7 +139,7 @@ def test_a_late_read_lands_in_memory_that_nobody_else_was_lent(adapted, gate):
     eventually(lambda: store.staging.free_bytes == store.staging.size)
 
 
-def test_the_buffer_of_a_failed_call_is_not_lent_again_until_its_client_is_shut(adapted, gate):
+def test_the_buffer_of_a_failed_call_is_not_reused_until_its_client_is_shut(adapted, gate):
     store = adapted(backend := Memory())
     backend.before = {"put": refuse, "disconnect": gate.wait}
     with pytest.raises(StoreError):
@@ -161,7 +160,7 @@ def test_a_lookup_passes_stuck_writes_and_a_read_passes_waiting_ones(adapted):
         threads.submit(save, store, make_keys(1))
         threads.submit(load, store, make_keys(1))
         try:
-            eventually(lambda: store.link._waiting_reads and backend.calls.count("exists") == 2)
+            eventually(lambda: store.supervisor._waiting_reads and backend.calls.count("exists") == 2)
             assert store.exists(make_keys(1)) == b"\0"
         finally:
             turn.release(2)
@@ -169,7 +168,7 @@ def test_a_lookup_passes_stuck_writes_and_a_read_passes_waiting_ones(adapted):
 
 
 def test_closing_does_not_wait_for_a_backend_that_hangs(gate, monkeypatch):
-    monkeypatch.setattr(link, "CLOSE_SECONDS", 0.1)
+    monkeypatch.setattr(supervisor, "CLOSE_SECONDS", 0.1)
     store = RemoteStore(backend := Memory())
     backend.before["disconnect"] = gate.wait
     store.close()
@@ -194,8 +193,8 @@ def test_rooms_never_overlap_and_writes_leave_the_reads_their_half(steps):
     for step in steps:
         if isinstance(step, int):
             if rooms:
-                staging.give_back(rooms.pop(step % len(rooms))[0])
-        elif room := staging.take(*step, timeout=0):
+                staging.release(rooms.pop(step % len(rooms))[0])
+        elif room := staging.allocate(*step, timeout=0):
             assert not room.for_writing or min(room.starts) >= staging.half
             assert min(step[0]) < 2**18 or not any(start % 4096 for start in room.starts)
             rooms.append((room, step[0]))
@@ -204,8 +203,8 @@ def test_rooms_never_overlap_and_writes_leave_the_reads_their_half(steps):
         assert all(start % 64 == 0 and start + size <= after for (start, size), (after, _) in ends)
         assert staging.free_bytes + sum(room.size for room, _ in rooms) == staging.size
     for room, _ in rooms:
-        staging.give_back(room)
-    whole = staging.take([staging.size], False, 0)
+        staging.release(room)
+    whole = staging.allocate([staging.size], False, 0)
     assert whole
-    staging.give_back(whole)
+    staging.release(whole)
     staging.close()

@@ -15,8 +15,7 @@ import pytest
 from kvpool.errors import ConfigError, StoreError, UnsupportedError
 from kvpool.store import Role
 from kvpool.testing import eventually, make_keys
-from kvpool_backends.mooncake import ascend, session
-from kvpool_backends.mooncake import in_process as resident
+from kvpool_backends.mooncake import ascend, in_process, session
 from kvpool_backends.mooncake.session import TRANSFER_FAILED, MooncakeSession
 from tests.stores.conftest import works
 from tests.support.servers import Master, StorageNode
@@ -54,7 +53,7 @@ def cluster(isolated):
 
 @pytest.fixture
 def connect(opened, cluster, monkeypatch):
-    monkeypatch.setattr("os.environ", dict(resident.os.environ))  # Keeps our tuning from other tests.
+    monkeypatch.setattr("os.environ", dict(in_process.os.environ))  # Keeps our tuning from other tests.
 
     def connect(role=Role.WORKER, client=None, timeout=30, master=cluster[0], **section):
         section = master.section | {"transfer": "direct"} | section
@@ -107,14 +106,14 @@ def test_an_object_on_a_dead_node_is_removed_unless_it_has_other_copies(connect,
     assert list(store.exists(pages.keys)) == [replicas > 1] * 4
 
 
-def test_the_preferred_segment_follows_a_new_lender(connect):
+def test_the_preferred_segment_follows_a_new_segment_client(connect):
     with Master() as master:
         store, pages = connect(master=master, global_segment_size="32MB", preferred_segment=True), Pages()
         store.register([pages.span])
-        backend, first = store.backend, store.backend._lender
+        backend, first = store.backend, store.backend._segment_client
         first.kill()
-        eventually(lambda: store.exists(pages.keys) and backend._lender is not first)
-        assert backend.resident._session._placement.preferred_segment == backend._lender.name
+        eventually(lambda: store.exists(pages.keys) and backend._segment_client is not first)
+        assert backend.in_process_client._session._placement.preferred_segment == backend._segment_client.name
         assert eventually(lambda: pages.come_back(store))
         store.close()
 
@@ -134,11 +133,11 @@ def test_pages_are_held_for_as_long_as_a_write_can_arrive(connect, ending):
         store, pages = connect(master=master, timeout=0.5), Pages(size=2**16)
         store.register([pages.span])
         eventually(lambda: store.put_pages(pages.keys, *pages.pieces) == 0)
-        client = store.backend.resident._session
+        client = store.backend.in_process_client._session
         node.freeze()
         loading = thread.submit(store.get_pages, pages.keys, *pages.pieces)
         try:
-            eventually(lambda: not store.link.up)
+            eventually(lambda: not store.supervisor.up)
             time.sleep(0.5)
             assert not loading.done()
         finally:
@@ -149,7 +148,7 @@ def test_pages_are_held_for_as_long_as_a_write_can_arrive(connect, ending):
         eventually(lambda: store.exists(pages.keys))
         assert not pages.bytes.any()
         if ending == "kill":
-            assert store.backend.resident._session is not client
+            assert store.backend.in_process_client._session is not client
             with pytest.raises(ConnectionError, match="closed"):  # Mooncake itself would crash.
                 client.exists(["name"])
         else:
@@ -190,10 +189,10 @@ def npu(connect, monkeypatch):
     seen = SimpleNamespace(setups=[], registered=[], devices=[], holder=ProcessEngine(), refuses=False)
 
     class OverTcp(MooncakeSession):
-        def __init__(self, setup, placement, patience):
+        def __init__(self, setup, placement, taint_seconds):
             assert seen.devices == [3], "the device must be set before the client is made"
             seen.setups.append(setup)
-            super().__init__(setup | {"protocol": "tcp", "global_segment_size": 0}, placement, patience)
+            super().__init__(setup | {"protocol": "tcp", "global_segment_size": 0}, placement, taint_seconds)
 
         def register(self, address, size):
             if seen.refuses:
@@ -205,7 +204,7 @@ def npu(connect, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", torch)
     monkeypatch.setitem(sys.modules, "vllm_ascend", SimpleNamespace())
     monkeypatch.setitem(sys.modules, ascend.ENGINE_MODULE, SimpleNamespace(global_te=seen.holder))
-    monkeypatch.setattr(resident, "MooncakeSession", OverTcp)
+    monkeypatch.setattr(in_process, "MooncakeSession", OverTcp)
     seen.connect = lambda **more: connect(client={"device": "npu:3"}, protocol="ascend", **more)
     return seen
 
@@ -222,7 +221,7 @@ def test_on_ascend_the_processes_engine_is_shared_and_regions_start_on_2_mib(npu
     assert (setup["protocol"], setup["global_segment_size"]) == ("ascend", 2**30)
     assert npu.holder.registered == [aligned(pages)] and staging % (2 * MIB) == length % (2 * MIB) == 0
     assert pages.come_back(store) and works(store)
-    store.backend.resident._session.tainted = True
+    store.backend.in_process_client._session.tainted = True
     store.backend.disconnect()
     assert npu.holder.disconnects == 1 and pages.come_back(store)
 
@@ -233,7 +232,7 @@ def test_an_engine_that_cannot_disconnect_relies_on_the_link_until_mooncake_stop
 ):
     npu.holder.can_disconnect = False
     store = npu.connect()
-    client, clock = store.backend.resident._session, iter([0, seconds])
+    client, clock = store.backend.in_process_client._session, iter([0, seconds])
     with monkeypatch.context() as patch, suppress(ConnectionError):
         patch.setattr(session, "time", SimpleNamespace(monotonic=lambda: next(clock)))
         patch.setattr(client, "_client", SimpleNamespace(batch_get_into=lambda *_: [TRANSFER_FAILED]))

@@ -145,15 +145,15 @@ def test_the_status_follows_every_change_without_a_walk_over_the_objects(disk, m
     store, other = disk(), disk()
     kept, cleared, reserved = make_keys(4, 1000), make_keys(2), make_keys(1)
     save(other, kept), save(other, cleared)
-    ledger = other.backend._ledger
-    with ledger.changing(30):
-        ledger.record(JournalEvent.RESERVED, reserved + kept)
-        ledger._sum_up()
-        ledger.record(JournalEvent.STORED, kept)
+    index = other.backend._index
+    with index.locked(30):
+        index.record(JournalEvent.RESERVED, reserved + kept)
+        index._compact()
+        index.record(JournalEvent.STORED, kept)
     other.remove(kept[:1])
     other.clear(cleared[0][:12])
     assert all(store.exists(kept[1:]))
-    store.backend._ledger.doubt(kept[:2] * 2)
+    store.backend._index.hide(kept[:2] * 2)
     monkeypatch.delattr(DiskIndex, "objects")
     status = store.status()
     assert status["objects"] == 2
@@ -164,7 +164,7 @@ def test_an_object_that_is_evicted_while_it_is_written_leaves_no_uncounted_file(
     store, other, keys = disk("4MiB"), disk("4MiB").backend, make_keys(1)
 
     def write_and_evict(path, buffer):
-        with open(path, "wb") as file, other._ledger.changing(30):
+        with open(path, "wb") as file, other._index.locked(30):
             file.write(buffer)
             other._drop(keys)
 
@@ -209,7 +209,7 @@ def test_the_store_recovers_from_a_deletion(disk, tmp_path, lost):
 def test_a_frozen_holder_of_the_lock_stops_saves_but_not_hits(disk, tmp_path, monkeypatch):
     store, keys = disk(), make_keys(2)
     save(store, keys)
-    monkeypatch.setattr(store.backend, "_patience", 0.05)
+    monkeypatch.setattr(store.backend, "_lock_timeout", 0.05)
     with open(tmp_path / "kvpool-1/lock") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         with pytest.raises(StoreError, match="refused"):

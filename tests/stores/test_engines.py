@@ -204,7 +204,7 @@ def test_a_server_that_is_asked_to_stop_during_a_stuck_save_ends_within_ten_seco
             check(server.generate(tokens := prompt(200)), 0, tokens)
             master.freeze()
             family = server._process.children(recursive=True)
-            assert sum("kvpool_backends.mooncake" in " ".join(each.cmdline()) for each in family) == 2
+            assert sum("kvpool_backends/mooncake" in " ".join(each.cmdline()) for each in family) == 2
             with within(10):
                 server._process.terminate()
                 wait_until(lambda: not any(map(is_alive, family)), "the engine's processes to end")

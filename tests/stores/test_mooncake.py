@@ -74,7 +74,7 @@ def test_an_absent_or_silent_master_never_holds_the_gil_and_is_found_later(conne
             master.freeze()
             with pytest.raises(StoreError):
                 store.exists(make_keys(1))
-            eventually(lambda: "setup failed" in store.link.problem)
+            eventually(lambda: "setup failed" in store.supervisor.problem)
         finally:
             done.set()
         master.resume()
@@ -171,12 +171,12 @@ def test_a_transfer_to_a_frozen_node_is_ended_and_writes_nothing_later(connect, 
     with Master("--client_ttl=120") as master, StorageNode(master, "64MB") as node:
         store, keys = connect(master, timeout=1), make_keys(6, MIB)
         eventually(lambda: save(store, keys) == 0)
-        mover = store.backend._mover
+        transfer_client = store.backend._transfer_client
         node.freeze()
         with pytest.raises(StoreError, match="no answer within 1 s"):
             load(store, keys) if call == "get" else save(store, make_keys(6, MIB))
         eventually(lambda: store.staging.free_bytes == store.staging.size)
-        assert not mover.alive
+        assert not transfer_client.alive
         store.staging.arena.memory.fill(7)
         node.resume()
         other, fresh = connect(master), make_keys(6, MIB)
@@ -232,7 +232,7 @@ def test_a_full_cluster_refuses_what_cannot_fit_and_evicts_for_the_rest(connect)
         with pytest.raises(StoreError, match="may be full"):
             for _ in range(20):
                 assert save(store, keys := make_keys(6, MIB)) and store.exists(first + keys)
-        assert store.link.up
+        assert store.supervisor.up
         for _ in range(3):
             eventually(lambda: works(store, MIB // 4))
 
@@ -245,10 +245,10 @@ def test_lent_memory_is_the_workers_alone_and_outlives_the_client_that_moves_byt
         worker, keys = connect(master, client={"ranks": 4}, global_segment_size="32MB"), make_keys(4)
         assert "lends 32 MiB per rank, 128 MiB in all" in worker.info().description
         save(worker, keys)
-        worker.backend._mover.kill()
+        worker.backend._transfer_client.kill()
         assert eventually(lambda: all(load(worker, keys)) and all(worker.exists(keys)))
         assert all(load(scheduler, keys))
-        clients = worker.backend._mover, worker.backend._lender
+        clients = worker.backend._transfer_client, worker.backend._segment_client
         worker.close()
         eventually(lambda: not any(client.alive for client in clients) and not any(scheduler.exists(keys)))
 
@@ -258,13 +258,13 @@ def test_a_client_that_has_gathered_sockets_to_dead_nodes_is_replaced(connect, m
     with Master() as master, contextlib.ExitStack() as stack:
         nodes = [stack.enter_context(StorageNode(master, "16MB")) for _ in range(5)]
         store = connect(master)
-        mover = store.backend._mover
-        process = psutil.Process(mover._process.pid)
+        transfer_client = store.backend._transfer_client
+        process = psutil.Process(transfer_client._process.pid)
         eventually(lambda: save(store, make_keys(500, 100)) and len(process.net_connections()) > 5 * 16)
-        assert mover.alive
+        assert transfer_client.alive
         for node in nodes:
             node.kill()
-        eventually(lambda: not mover.alive)
+        eventually(lambda: not transfer_client.alive)
         eventually(lambda: store.exists(make_keys(1)))
 
 
@@ -273,9 +273,9 @@ def test_replaced_clients_leave_no_descriptor_behind(connect, cluster):
     replaced = []  # Kept from the collector, as the tracebacks of their failed calls keep them.
 
     def replace():
-        replaced.append(store.backend._mover)
+        replaced.append(store.backend._transfer_client)
         replaced[-1]._process.kill()
-        eventually(lambda: works(store) and store.backend._mover is not replaced[-1])
+        eventually(lambda: works(store) and store.backend._transfer_client is not replaced[-1])
 
     replace()
     before = psutil.Process().num_fds()
@@ -284,10 +284,10 @@ def test_replaced_clients_leave_no_descriptor_behind(connect, cluster):
     eventually(lambda: psutil.Process().num_fds() <= before)
 
 
-def test_a_lender_that_dies_is_started_again(connect):
+def test_a_segment_client_that_dies_is_started_again(connect):
     with Master("--client_ttl=3") as master:
         store = connect(master, global_segment_size="32MB")
-        store.backend._lender.kill()
+        store.backend._segment_client.kill()
         eventually(lambda: works(store))
 
 
@@ -310,10 +310,10 @@ def test_the_clients_of_an_engine_that_is_killed_end_with_it(cluster):
 def test_a_preferred_segment_takes_the_writes(connect):
     with Master() as master, StorageNode(master, "64MB"):
         own = connect(master, global_segment_size="32MB", preferred_segment=True)
-        named, keys = connect(master, preferred_segment=own.backend._lender.name), make_keys(16)
+        named, keys = connect(master, preferred_segment=own.backend._segment_client.name), make_keys(16)
         save(own, keys[:8]), save(named, keys[8:])
         ports = {int(place.rpartition(":")[2]) for [place] in replicas(master, keys)}
-        assert ports <= ports_of(own.backend._lender._process.pid)
+        assert ports <= ports_of(own.backend._segment_client._process.pid)
 
 
 def test_tenants_are_kept_apart_by_a_master_that_knows_them(connect, tmp_path):
@@ -353,14 +353,14 @@ def test_lent_memory_spills_to_the_ssd_directory(connect, tmp_path, monkeypatch)
 
 
 def test_the_port_range_that_the_manual_gives_holds_every_port_of_a_client(connect, cluster):
-    ports = ports_of(connect(cluster).backend._mover._process.pid)
+    ports = ports_of(connect(cluster).backend._transfer_client._process.pid)
     assert ports and all(15000 <= port <= 17000 for port in ports)
 
 
 @pytest.mark.parametrize(
     ("metadata", "hostname"), [("p2p", "localhost"), ("p2p", "10.213.0.1"), ("http", "")]
 )
-def test_a_lender_is_reached_from_another_host_whatever_name_a_copied_file_gives_it(
+def test_a_segment_client_is_reached_from_another_host_whatever_name_a_copied_file_gives_it(
     connect, metadata, hostname
 ):
     with Network() as network:

@@ -25,13 +25,13 @@ from kvpool.keys import CHUNK_KEY, FORMAT_VERSION, NAMESPACE, NAMESPACE_BYTES, K
 from kvpool.store import Medium, Role, StoreCapabilities, StoreContext, StoreInfo
 from kvpool.utils.log import RateLimitedLogger
 from kvpool_backends.disk import files
-from kvpool_backends.disk.index import BusyError, DiskIndex
+from kvpool_backends.disk.index import DirectoryLockedError, DiskIndex
 from kvpool_backends.disk.journal import JournalEvent
 
 FULL = (errno.ENOSPC, errno.EDQUOT)
 DRAFT_SECONDS = 60.0
 """An older draft was left by a writer that died."""
-NOTE_SECONDS = 0.05
+RECORD_READS_SECONDS = 0.05
 """Reads that follow each other faster reach the journal together, with a later read or write."""
 
 log = RateLimitedLogger(__name__)
@@ -75,12 +75,12 @@ class DiskBackend(Backend):
             raise ConfigError("The disk store needs disk.path, such as /var/cache/kvpool.")
         self._root = Path(self.settings.path, f"kvpool-{FORMAT_VERSION}")
         self._objects, self._drafts = f"{self._root}/objects", f"{self._root}/drafts"
-        self._ledger = DiskIndex(self._root, self.settings.capacity)
-        self._patience = client.settings.timeout / 4
+        self._index = DiskIndex(self._root, self.settings.capacity)
+        self._lock_timeout = client.settings.timeout / 4
         direct = self.settings.direct_reads
         self._direct = client.replicas == 1 if direct is None else direct
-        self._place: str | None = None
-        self._swept = self._noted = 0.0
+        self._pool_id: str | None = None
+        self._swept_at = self._reads_recorded_at = 0.0
         self._reads: deque[Sequence[Key]] = deque(maxlen=256)
         """Those that the journal has not been told of yet."""
 
@@ -88,29 +88,29 @@ class DiskBackend(Backend):
         self._root.parent.mkdir(0o700, parents=True, exist_ok=True)  # The cache gives away the prompts.
         for directory in (self._objects, self._drafts):
             os.makedirs(directory, exist_ok=True)
-        first, self._place = self._place is None, self._identity()
+        first, self._pool_id = self._pool_id is None, self._read_pool_id()
         with suppress(StoreError):
-            self._ledger.stored([])  # The long first reading, before the lock.
+            self._index.stored([])  # The long first reading, before the lock.
         if first:
-            self._ledger.take_removed()  # Those went before this client's time.
+            self._index.take_removed()  # Those went before this client's time.
         present = set(self._scan())
-        with suppress(BusyError), self._ledger.changing(self._patience):
-            known = self._ledger.objects()
+        with suppress(DirectoryLockedError), self._index.locked(self._lock_timeout):
+            known = self._index.objects()
             self._forget([key for key, stored in known.items() if stored and key not in present])
             ages = {
                 key: age for key in present if not known.get(key) and (age := files.modified(self._path(key)))
             }
             for key in sorted(ages, key=ages.__getitem__):
-                self._ledger.record(JournalEvent.STORED, [key])
+                self._index.record(JournalEvent.STORED, [key])
             if self.client.role is Role.WORKER:  # A command that only looks must not shrink the pool.
-                self._drop(self._ledger.excess())
+                self._drop(self._index.keys_to_evict())
         self._sweep_drafts()
 
     def close(self) -> None:
-        self._ledger.close()
+        self._index.close()
 
     def exists(self, keys: Sequence[Key]) -> list[bool]:
-        return self._ledger.stored(keys)
+        return self._index.stored(keys)
 
     def put(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[bool]:
         self._sweep_drafts()
@@ -121,10 +121,10 @@ class DiskBackend(Backend):
                 if error.errno not in FULL:
                     raise
                 log.fault("The disk of %s is full before disk.capacity is reached.", self.settings.path)
-                with self._ledger.changing(self._patience):
-                    self._drop(self._ledger.excess(more=2 * sum(map(len, buffers)) + 2**16))
+                with self._index.locked(self._lock_timeout):
+                    self._drop(self._index.keys_to_evict(more=2 * sum(map(len, buffers)) + 2**16))
                 return self._write(keys, buffers)
-        except BusyError:
+        except DirectoryLockedError:
             log.fault("Another process keeps %s locked, so saves are dropped.", self._root)
         except OSError as error:
             if error.errno not in FULL:
@@ -136,19 +136,19 @@ class DiskBackend(Backend):
         pairs = list(zip(keys, outcomes, strict=True))
         chunks = {key[CHUNK_KEY]: key for key, outcome in reversed(pairs) if outcome is GetResult.FILLED}
         self._reads.append(list(reversed(chunks.values())))
-        absent = [key for key, outcome in pairs if outcome is GetResult.ABSENT and key in self._ledger]
-        if absent or time.monotonic() - self._noted > NOTE_SECONDS:
-            self._note(absent, self._patience if absent else 0)
+        absent = [key for key, outcome in pairs if outcome is GetResult.ABSENT and key in self._index]
+        if absent or time.monotonic() - self._reads_recorded_at > RECORD_READS_SECONDS:
+            self._update_journal(absent, self._lock_timeout if absent else 0)
         return outcomes
 
     def remove(self, keys: Sequence[Key]) -> None:
         for key in keys:
             files.unlink(self._path(key))
-        self._note(keys, self._patience)
+        self._update_journal(keys, self._lock_timeout)
 
     def clear(self, namespace: bytes) -> int:
         keys = [
-            key for key, stored in self._ledger.objects().items() if stored and key[NAMESPACE] == namespace
+            key for key, stored in self._index.objects().items() if stored and key[NAMESPACE] == namespace
         ]
         for start in range(0, len(keys), 1024):
             self.remove(keys[start : start + 1024])
@@ -156,12 +156,12 @@ class DiskBackend(Backend):
 
     def info(self) -> StoreInfo:
         capacity = self.settings.capacity
-        return StoreInfo(f"{format_size(capacity)} on disk in {self.settings.path}", capacity, self._place)
+        return StoreInfo(f"{format_size(capacity)} on disk in {self.settings.path}", capacity, self._pool_id)
 
     def status(self) -> dict[str, Any]:
-        totals = self._ledger.totals()
+        totals = self._index.totals()
         return {
-            "used": self._ledger.used,
+            "used": self._index.used,
             "capacity": self.settings.capacity,
             "objects": sum(count for count, _ in totals.values()),
             "namespaces": {
@@ -170,31 +170,31 @@ class DiskBackend(Backend):
         }
 
     def take_removed(self) -> list[Key]:
-        return self._ledger.take_removed()
+        return self._index.take_removed()
 
     def _path(self, key: Key) -> str:
         return f"{self._objects}/{key[NAMESPACE].hex()}/{key[NAMESPACE_BYTES:].hex()}"
 
     def _write(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[bool]:
-        with self._ledger.changing(self._patience):
+        with self._index.locked(self._lock_timeout):
             self._record_reads()
-            self._ledger.record(JournalEvent.RESERVED, keys)
-            self._drop(self._ledger.excess())
+            self._index.record(JournalEvent.RESERVED, keys)
+            self._drop(self._index.keys_to_evict())
         drafts: dict[Key, str] = {}
-        stem = f"{self._drafts}/{os.urandom(8).hex()}"
+        draft_prefix = f"{self._drafts}/{os.urandom(8).hex()}"
         try:
             for key, buffer in zip(keys, buffers, strict=True):
-                if key in self._ledger:
-                    drafts[key] = f"{stem}-{len(drafts)}"
+                if key in self._index:
+                    drafts[key] = f"{draft_prefix}-{len(drafts)}"
                     files.write(drafts[key], buffer)
-            with self._ledger.changing(self._patience):
-                kept = [key for key in drafts if key in self._ledger]  # The others were evicted meanwhile.
+            with self._index.locked(self._lock_timeout):
+                kept = [key for key in drafts if key in self._index]  # The others were evicted meanwhile.
                 for namespace in {key[NAMESPACE] for key in kept}:
                     os.makedirs(f"{self._objects}/{namespace.hex()}", exist_ok=True)
                 for key in kept:
                     os.rename(drafts[key], self._path(key))
                     del drafts[key]
-                self._ledger.record(JournalEvent.STORED, kept)
+                self._index.record(JournalEvent.STORED, kept)
         finally:
             for draft in drafts.values():
                 files.unlink(draft)
@@ -203,27 +203,27 @@ class DiskBackend(Backend):
     def _drop(self, keys: Sequence[Key]) -> None:
         for key in keys:
             files.unlink(self._path(key))
-        self._ledger.record(JournalEvent.DROPPED, keys)
+        self._index.record(JournalEvent.DROPPED, keys)
         self._remove_empty_directories(keys)
 
     def _forget(self, keys: Sequence[Key]) -> None:
-        """Takes those objects out of the ledger that were stored and have no file."""
-        stored = [key for key, found in zip(keys, self._ledger.stored(keys), strict=True) if found]
+        """Takes those objects out of the index that were stored and have no file."""
+        stored = [key for key, found in zip(keys, self._index.stored(keys), strict=True) if found]
         self._drop([key for key in stored if not os.path.lexists(self._path(key))])
 
-    def _note(self, gone: Sequence[Key], patience: float) -> None:
+    def _update_journal(self, gone: Sequence[Key], timeout: float) -> None:
         """Tells the journal of reads and of lost files, if it can: neither is worth failing a call for."""
         try:
-            with self._ledger.changing(patience):
+            with self._index.locked(timeout):
                 self._forget(gone)
                 self._record_reads()
-        except (BusyError, OSError):
-            self._ledger.doubt(gone)
+        except (DirectoryLockedError, OSError):
+            self._index.hide(gone)
 
     def _record_reads(self) -> None:
-        self._noted = time.monotonic()
+        self._reads_recorded_at = time.monotonic()
         while self._reads:
-            self._ledger.record(JournalEvent.READ, self._reads.popleft())
+            self._index.record(JournalEvent.READ, self._reads.popleft())
 
     def _remove_empty_directories(self, keys: Sequence[Key]) -> None:
         for namespace in {key[NAMESPACE] for key in keys}:
@@ -241,16 +241,16 @@ class DiskBackend(Backend):
         return keys
 
     def _sweep_drafts(self) -> None:
-        if time.time() - self._swept > DRAFT_SECONDS:
-            self._swept = time.time()
+        if time.time() - self._swept_at > DRAFT_SECONDS:
+            self._swept_at = time.time()
             for path in Path(self._drafts).iterdir():
-                if files.modified(str(path)) < self._swept - DRAFT_SECONDS:
+                if files.modified(str(path)) < self._swept_at - DRAFT_SECONDS:
                     files.unlink(str(path))
 
-    def _identity(self) -> str:
+    def _read_pool_id(self) -> str:
         path = self._root / "id"
         if not (path.exists() and path.stat().st_size):
-            with self._ledger.changing(self._patience):
+            with self._index.locked(self._lock_timeout):
                 if not (path.exists() and path.stat().st_size):
                     path.with_suffix(".new").write_text(os.urandom(16).hex())
                     path.with_suffix(".new").replace(path)

@@ -25,7 +25,7 @@ RECORDS_PER_OBJECT, SPARE_RECORDS = 6, 512
 """A longer journal is summed up."""
 
 
-class BusyError(StoreError):
+class DirectoryLockedError(StoreError):
     def __init__(self) -> None:
         super().__init__("another process keeps the directory locked; it may be frozen")
 
@@ -72,17 +72,17 @@ class DiskIndex:
         keys = [self._removed.popleft() for _ in range(len(self._removed))]
         return list({key[CHUNK_KEY]: key for key in keys if key not in self}.values())
 
-    def doubt(self, keys: Sequence[Key]) -> None:
+    def hide(self, keys: Sequence[Key]) -> None:
         """Stops this process from reporting these objects, where the others cannot be told."""
         with self._lock:
             self._mark(keys, stored=False)
 
     @contextmanager
-    def changing(self, patience: float) -> Iterator[None]:
+    def locked(self, timeout: float) -> Iterator[None]:
         """Holds the directory's lock, which the methods below need."""
         descriptor = os.open(self._lock_path, os.O_RDWR | os.O_CREAT, 0o666)
         try:
-            _lock(descriptor, patience)
+            _lock(descriptor, timeout)
             try:
                 self.stored([])
             except JournalLostError:
@@ -90,7 +90,7 @@ class DiskIndex:
                 self.stored([])
             yield
             if self._journal.records > RECORDS_PER_OBJECT * len(self._objects) + SPARE_RECORDS:
-                self._sum_up()
+                self._compact()
         finally:
             fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing is not enough if the process has forked.
             os.close(descriptor)
@@ -102,7 +102,7 @@ class DiskIndex:
                 self._journal.append(event, keys)
                 self._catch_up()
 
-    def excess(self, more: int = 0) -> list[Key]:
+    def keys_to_evict(self, more: int = 0) -> list[Key]:
         """The whole chunks that must go to keep within the capacity, or to free `more` bytes."""
         with self._lock:
             if more:
@@ -120,7 +120,7 @@ class DiskIndex:
         with self._lock:
             self._journal.close()
 
-    def _sum_up(self) -> None:
+    def _compact(self) -> None:
         objects = self.objects()
         stored = [key for key, done in objects.items() if done]
         reserved = [key for key, done in objects.items() if not done]
@@ -128,17 +128,17 @@ class DiskIndex:
         self.stored([])
 
     def _catch_up(self) -> None:
-        for event, keys in self._journal.news():
+        for event, keys in self._journal.read_new():
             if event is JournalEvent.RESTART:
                 self._restart()
             elif event is JournalEvent.DROPPED:
-                self._dropped(keys)
+                self._on_dropped(keys)
             elif event is JournalEvent.READ:
-                self._read([key for key in keys if key in self._objects])
+                self._on_read([key for key in keys if key in self._objects])
             else:
-                self._added(keys, event is JournalEvent.STORED)
+                self._on_added(keys, event is JournalEvent.STORED)
 
-    def _added(self, keys: Sequence[Key], stored: bool) -> None:
+    def _on_added(self, keys: Sequence[Key], stored: bool) -> None:
         new = [key for key in dict.fromkeys(keys) if key not in self._objects and size_of(key)]
         self.used += sum(map(_cost, new))
         self._objects.update(dict.fromkeys(new, False))
@@ -146,7 +146,7 @@ class DiskIndex:
             self._mark(keys, stored=True)
         self._insert(new)
 
-    def _read(self, keys: Sequence[Key]) -> None:
+    def _on_read(self, keys: Sequence[Key]) -> None:
         for key in keys:
             self._objects[key] = self._objects.pop(key)
         self._insert([key for key in keys if self._victims.pop(key, False) is None])
@@ -155,7 +155,7 @@ class DiskIndex:
         self._policy.lookup([key for key in keys if not key[40] and not any(key[42:44])])
         self._policy.touch(keys)
 
-    def _dropped(self, keys: Sequence[Key]) -> None:
+    def _on_dropped(self, keys: Sequence[Key]) -> None:
         self._mark(keys, stored=False)
         gone = [key for key in keys if self._objects.pop(key, None) is not None]
         self.used -= sum(map(_cost, gone))
@@ -180,12 +180,12 @@ def _cost(key: Key) -> int:
     return size_of(key) + OBJECT_OVERHEAD
 
 
-def _lock(descriptor: int, patience: float) -> None:
-    deadline = time.monotonic() + patience
+def _lock(descriptor: int, timeout: float) -> None:
+    deadline = time.monotonic() + timeout
     while True:
         try:
             return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             if time.monotonic() >= deadline:
-                raise BusyError from None
+                raise DirectoryLockedError from None
             time.sleep(0.0005)

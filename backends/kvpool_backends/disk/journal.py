@@ -49,7 +49,7 @@ class DiskJournal:
     def records(self) -> int:
         return self._offset // RECORD_BYTES
 
-    def news(self) -> Iterator[Batch]:
+    def read_new(self) -> Iterator[Batch]:
         """The batches that were appended since the last call."""
         try:
             # Opening anew finds a replaced file, and makes a network file system look at the server.
@@ -78,7 +78,7 @@ class DiskJournal:
         yield from self._read(descriptor)
 
     def append(self, event: JournalEvent, keys: Sequence[Key]) -> None:
-        """Follows `news` under the lock, so it overwrites a record that a killed writer left torn."""
+        """Follows `read_new` under the lock, so it overwrites a record that a killed writer left torn."""
         assert self._descriptor is not None
         data, done = _encode(event, keys), 0
         while done < len(data):

@@ -42,7 +42,7 @@ def process_engine() -> Any:
     return import_module(ENGINE_MODULE).global_te
 
 
-def borrow(holder: Any, address: str) -> dict[str, Any]:
+def shared_engine_arguments(holder: Any, address: str) -> dict[str, Any]:
     """The arguments of Mooncake's `setup` that make a store client use the process's engine."""
     engine = holder.get_transfer_engine(address, device_name=None)
     # Another connector may have made the engine on another address, which only newer holders record.

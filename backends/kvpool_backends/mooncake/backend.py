@@ -30,7 +30,7 @@ from kvpool_backends.mooncake.in_process import InProcessClient
 from kvpool_backends.mooncake.session import BAD_ARGUMENT, NO_SPACE, NOT_FOUND, NOT_READY, TRANSFER_FAILED
 from kvpool_backends.mooncake.settings import MooncakeSettings
 
-PATIENCE = 1.0
+TAINT_SECONDS = 1.0
 """A transfer that fails sooner met a closed port. One that fails later timed out, and may yet land."""
 START_SECONDS = 60.0
 START_SECONDS_PER_GIB = 2.0
@@ -69,25 +69,25 @@ class MooncakeBackend(Backend):
             )
         self._timeout = client.settings.timeout
         self._setup = options.setup_arguments(settings, client)
-        self._lent = settings.global_segment_size if client.role is Role.WORKER else 0
-        self._lending: dict[str, Any] = {"global_segment_size": self._lent}
+        self._segment_bytes = settings.global_segment_size if client.role is Role.WORKER else 0
+        self._segment_setup: dict[str, Any] = {"global_segment_size": self._segment_bytes}
         if settings.protocol == "ascend" and client.role is Role.TOOL and client.device == "cpu":
             client = replace(client, device=device_for_commands())
         self._on_ascend = settings.protocol == "ascend" and client.device != "cpu"
-        if self._on_ascend and uses_fabric_memory() and self._lent % 2**30:
+        if self._on_ascend and uses_fabric_memory() and self._segment_bytes % 2**30:
             raise ConfigError(
                 "With ASCEND_ENABLE_USE_FABRIC_MEM, mooncake.global_segment_size is in whole GiB."
             )
-        self._claims: list[int] = []
-        if self._lent and settings.enable_ssd_offload:
+        self._ssd_locks: list[int] = []
+        if self._segment_bytes and settings.enable_ssd_offload:
             path, claim = options.claim_ssd_directory(settings.ssd_offload_path)
-            self._lending |= {"enable_ssd_offload": True, "ssd_offload_path": path}
-            self._claims.append(claim)
-        self.resident: InProcessClient | None = None
+            self._segment_setup |= {"enable_ssd_offload": True, "ssd_offload_path": path}
+            self._ssd_locks.append(claim)
+        self.in_process_client: InProcessClient | None = None
         if client.role is not Role.LOOKUP and (self._on_ascend or settings.transfer == "direct"):
-            self.resident = InProcessClient(client, self._on_ascend)
-        self._mover: ChildProcessClient | None = None
-        self._lender: ChildProcessClient | None = None
+            self.in_process_client = InProcessClient(client, self._on_ascend)
+        self._transfer_client: ChildProcessClient | None = None
+        self._segment_client: ChildProcessClient | None = None
 
     @classmethod
     def capabilities(cls, settings: config.Settings) -> StoreCapabilities:
@@ -108,45 +108,51 @@ class MooncakeBackend(Backend):
     def connect(self) -> None:
         settings = self.settings
         address = own_address(
-            settings.master_server_address, settings.local_hostname, bool(self._lent), self._timeout
+            settings.master_server_address, settings.local_hostname, bool(self._segment_bytes), self._timeout
         )
         setup = self._setup | {"local_hostname": address}
-        if self._lent and not self._on_ascend and not (self._lender and self._lender.alive):
-            if self._lender:
-                self._lender.kill()
-            self._lender = self._spawn(setup | self._lending, {})
-            if self.resident and settings.preferred_segment is True:
-                self.resident.close()  # It prefers the old lender's name.
-        placement = options.placement(settings, self._lender.name if self._lender else bool(self._lent))
-        if self.resident is None:
-            self._mover = self._spawn(setup, placement)
-        elif not self.resident.started:
+        if (
+            self._segment_bytes
+            and not self._on_ascend
+            and not (self._segment_client and self._segment_client.alive)
+        ):
+            if self._segment_client:
+                self._segment_client.kill()
+            self._segment_client = self._spawn(setup | self._segment_setup, {})
+            if self.in_process_client and settings.preferred_segment is True:
+                self.in_process_client.close()  # It prefers the old lender's name.
+        placement = options.placement(
+            settings, self._segment_client.name if self._segment_client else bool(self._segment_bytes)
+        )
+        if self.in_process_client is None:
+            self._transfer_client = self._spawn(setup, placement)
+        elif not self.in_process_client.started:
             # Setting up here holds the GIL while the master is silent, so another process goes first.
             self._spawn(setup | {"protocol": "rpc_only", "rdma_devices": ""}, {}).stop()
             # One failed piece can end a direct call while others are on their way. An Ascend client also
             # lends, so it is not replaced for less than a timeout.
-            lending, patience = (self._lending, PATIENCE) if self._on_ascend else ({}, 0.0)
-            self.resident.start(setup | lending, placement, patience, self._staging)
+            lending, taint_seconds = (self._segment_setup, TAINT_SECONDS) if self._on_ascend else ({}, 0.0)
+            self.in_process_client.start(setup | lending, placement, taint_seconds, self._staging)
         self.call("exists", [prefix_of(b"")])
 
     def disconnect(self) -> None:
-        if self.resident:
-            self.resident.settle()
-        elif mover := self._mover:
-            self._mover = None
-            mover.stop()
+        if self.in_process_client:
+            self.in_process_client.settle()
+        elif transfer_client := self._transfer_client:
+            self._transfer_client = None
+            transfer_client.stop()
 
     def close(self) -> None:
-        if self._lender:
-            self._lender.stop()
-        if self.resident:
-            self.resident.close()
-        for descriptor in (*self._claims, self._staging_file):
+        if self._segment_client:
+            self._segment_client.stop()
+        if self.in_process_client:
+            self.in_process_client.close()
+        for descriptor in (*self._ssd_locks, self._staging_file):
             os.close(descriptor)
 
     def call(self, method: str, *arguments: Any) -> Any:
         """Calls a method of the mover's `Session`."""
-        if self._lender and not self._lender.alive:
+        if self._segment_client and not self._segment_client.alive:
             raise StoreError("the process that held this rank's segment has ended")
         return self._client().call(method, *arguments)
 
@@ -157,7 +163,7 @@ class MooncakeBackend(Backend):
     def put(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[bool]:
         if not self.moves_objects:
             return [False] * len(keys)
-        codes = self._move(self._client(), "put", keys, buffers)
+        codes = self._transfer(self._client(), "put", keys, buffers)
         log_refusals(codes)
         return [code == 0 for code in codes]
 
@@ -165,16 +171,20 @@ class MooncakeBackend(Backend):
         if not self.moves_objects:
             return [GetResult.ABSENT] * len(keys)
         codes: dict[int, int] = {}
-        if self._lender and self.settings.protocol == "tcp":  # The lender copies these without a socket.
-            codes = self._move(self._lender, "get_own", keys, buffers)
+        if (
+            self._segment_client and self.settings.protocol == "tcp"
+        ):  # The lender copies these without a socket.
+            codes = self._transfer(self._segment_client, "get_own", keys, buffers)
         if rest := [index for index in range(len(keys)) if index not in codes]:
-            fetched = self._move(self._client(), "get", [keys[i] for i in rest], [buffers[i] for i in rest])
+            fetched = self._transfer(
+                self._client(), "get", [keys[i] for i in rest], [buffers[i] for i in rest]
+            )
             codes.update(zip(rest, fetched, strict=True))
         if self.settings.replica_num > 1 and TRANSFER_FAILED in codes.values():
             # The master turns to another copy once it has given up on that node. Removal would take them all.
             self.client.stats.count("store_errors", label="get")
             codes = {index: NOT_READY if code == TRANSFER_FAILED else code for index, code in codes.items()}
-        return [_outcome(codes[index], len(buffer)) for index, buffer in enumerate(buffers)]
+        return [_get_result(codes[index], len(buffer)) for index, buffer in enumerate(buffers)]
 
     def remove(self, keys: Sequence[Key]) -> None:
         self.call("remove", list(map(name_of, keys)))
@@ -196,21 +206,25 @@ class MooncakeBackend(Backend):
 
     @property
     def moves_objects(self) -> bool:
-        return self.resident.has_staging if self.resident else self._setup["protocol"] != "rpc_only"
+        return (
+            self.in_process_client.has_staging
+            if self.in_process_client
+            else self._setup["protocol"] != "rpc_only"
+        )
 
     def _client(self) -> ChildProcessClient | InProcessClient:
-        if client := self.resident or self._mover:
+        if client := self.in_process_client or self._transfer_client:
             return client
         raise StoreError("the connection was shut")
 
-    def _move(
+    def _transfer(
         self,
         client: ChildProcessClient | InProcessClient,
         method: str,
         keys: Sequence[Key],
         buffers: Sequence[memoryview],
     ) -> Any:
-        addresses: list[Any] = [_address(buffer) + client.shift for buffer in buffers]
+        addresses: list[Any] = [_address(buffer) + client.address_shift for buffer in buffers]
         sizes: list[Any] = [len(buffer) for buffer in buffers]
         if method == "put":
             addresses, sizes = [[address] for address in addresses], [[size] for size in sizes]
@@ -222,12 +236,14 @@ class MooncakeBackend(Backend):
             {} if setup["metadata_server"] == "P2PHANDSHAKE" or ":" in host else {"MC_TCP_BIND_ADDRESS": host}
         )
         environment = options.tuning(self._timeout) | bound | dict(os.environ)
-        process = ChildProcessClient(environment, (*self._claims, self._staging_file))
+        process = ChildProcessClient(environment, (*self._ssd_locks, self._staging_file))
         timeout = START_SECONDS + START_SECONDS_PER_GIB * setup["global_segment_size"] / 2**30
         try:
-            process.name = process.call("start", setup, placement, PATIENCE, timeout=timeout)
+            process.name = process.call("start", setup, placement, TAINT_SECONDS, timeout=timeout)
             if setup["protocol"] != "rpc_only":
-                process.shift = process.call("attach", self._staging_file, timeout=timeout) - self._staging[0]
+                process.address_shift = (
+                    process.call("attach", self._staging_file, timeout=timeout) - self._staging[0]
+                )
         except StoreError as error:
             process.kill()
             raise StoreError("; ".join([str(error), *process.errors()])) from None
@@ -245,7 +261,7 @@ def _address(buffer: memoryview) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
 
 
-def _outcome(code: int, size: int) -> GetResult:
+def _get_result(code: int, size: int) -> GetResult:
     if code in (NOT_FOUND, NOT_READY):
         return GetResult.ABSENT
     if code >= 0 or code == BAD_ARGUMENT:

@@ -52,7 +52,7 @@ class ChildProcessClient:
             self._channels.put(Connection(pair[0].detach()))
         self._errors: list[str] = []
         self.name = ""
-        self.shift = 0
+        self.address_shift = 0
         """Added to an address in the staging memory, gives its address in the process."""
         self._reader = threading.Thread(target=self._read_log, name="kvpool-mooncake-log", daemon=True)
         self._reader.start()

@@ -22,16 +22,16 @@ class DirectMooncakeStore(RemoteStore, DirectStore):
     backend: MooncakeBackend
 
     def register(self, spans: Sequence[tuple[int, int]]) -> None:
-        if self.backend.resident:
+        if self.backend.in_process_client:
             try:
-                self.backend.resident.register(spans)
+                self.backend.in_process_client.register(spans)
             except (MemoryError, RuntimeError) as error:
                 raise StoreError(f"{error}. Set mooncake.transfer to staged.") from error
 
     def put_pages(self, keys: Sequence[Key], addresses: NDArray[np.int64], sizes: NDArray[np.int64]) -> int:
         lacking = [index for index, found in enumerate(self.exists(keys)) if not found]
         if lacking:
-            codes = self._move("put", [keys[index] for index in lacking], addresses[lacking], sizes)
+            codes = self._transfer_pages("put", [keys[index] for index in lacking], addresses[lacking], sizes)
             log_refusals(codes)
             if refused := np.count_nonzero(codes):
                 self.backend.client.stats.count("store_errors", label="put")
@@ -41,7 +41,7 @@ class DirectMooncakeStore(RemoteStore, DirectStore):
     def get_pages(self, keys: Sequence[Key], addresses: NDArray[np.int64], sizes: NDArray[np.int64]) -> None:
         if not keys:
             return
-        codes = self._move("get", keys, addresses, sizes)
+        codes = self._transfer_pages("get", keys, addresses, sizes)
         failed = {key: code for key, code in zip(keys, codes, strict=True) if code != sizes.sum()}
         if bad := [key for key, code in failed.items() if code not in (NOT_FOUND, NOT_READY)]:
             self.backend.client.stats.count("store_errors", label="get")
@@ -52,22 +52,22 @@ class DirectMooncakeStore(RemoteStore, DirectStore):
         if failed:
             raise StoreError(f"Mooncake did not deliver {len(failed)} of {len(keys)} objects.")
 
-    def _move(
+    def _transfer_pages(
         self, method: str, keys: Sequence[Key], addresses: NDArray[np.int64], sizes: NDArray[np.int64]
     ) -> list[int]:
-        lane = CallKind.READ if method == "get" else CallKind.WRITE
+        kind = CallKind.READ if method == "get" else CallKind.WRITE
         room = None
         if not addresses.all():
             # The pieces that are thrown away all land on one spot of the staging memory.
-            room = self.staging.take([int(sizes.max())], False, self.backend.client.settings.timeout)
+            room = self.staging.allocate([int(sizes.max())], False, self.backend.client.settings.timeout)
             if room is None:
                 raise StoreError("The staging memory is all leased. If this recurs, raise staging_memory.")
             addresses = np.where(addresses == 0, self.staging.arena.address + room.starts[0], addresses)
         columns: Any = list(map(name_of, keys)), addresses.tolist(), [sizes.tolist()] * len(keys)
         safe = threading.Event()
         try:
-            codes: list[int] = self.link.call(
-                method, lambda: self.backend.call(method, *columns), lane, safe.set
+            codes: list[int] = self.supervisor.call(
+                method, lambda: self.backend.call(method, *columns), kind, safe.set
             )
             return codes
         except StoreError:
@@ -75,4 +75,4 @@ class DirectMooncakeStore(RemoteStore, DirectStore):
             raise
         finally:
             if room:
-                self.staging.give_back(room)
+                self.staging.release(room)

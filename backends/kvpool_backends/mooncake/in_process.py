@@ -21,10 +21,10 @@ log = RateLimitedLogger(__name__)
 
 
 class InProcessClient:
-    shift = 0
+    address_shift = 0
 
-    def __init__(self, client: StoreContext, on_ascend: bool) -> None:
-        self._client = client
+    def __init__(self, context: StoreContext, on_ascend: bool) -> None:
+        self._context = context
         self._on_ascend = on_ascend
         self._holder = ascend.process_engine() if on_ascend else None
         self._lock = threading.Lock()
@@ -43,18 +43,20 @@ class InProcessClient:
     def has_staging(self) -> bool:
         return self._staging is not None
 
-    def start(self, setup: dict[str, Any], placement: dict[str, Any], patience: float, staging: Span) -> None:
+    def start(
+        self, setup: dict[str, Any], placement: dict[str, Any], taint_seconds: float, staging: Span
+    ) -> None:
         if self._refusal:
             raise StoreError(self._refusal)
-        for name, value in options.tuning(self._client.settings.timeout).items():
+        for name, value in options.tuning(self._context.settings.timeout).items():
             os.environ.setdefault(name, value)
         self._enter_device()
         if self._holder:
-            setup = setup | ascend.borrow(self._holder, setup["local_hostname"])
+            setup = setup | ascend.shared_engine_arguments(self._holder, setup["local_hostname"])
             if not ascend.can_disconnect(self._holder):
-                patience = ascend.GIVE_UP_SECONDS
+                taint_seconds = ascend.GIVE_UP_SECONDS
         with self._lock:
-            self._session = session = MooncakeSession(setup, placement, patience)
+            self._session = session = MooncakeSession(setup, placement, taint_seconds)
             try:
                 self._register_staging(session, staging)
                 self._register_cache(session)
@@ -107,7 +109,7 @@ class InProcessClient:
             session.register(*staging)
             self._staging = staging
         except MemoryError as error:
-            if self._client.settings.section("mooncake").transfer == "staged":
+            if self._context.settings.section("mooncake").transfer == "staged":
                 self._refusal = f"{error} of host memory; set mooncake.transfer to direct"
                 raise StoreError(self._refusal) from None
             log.warning("%s of host memory, so only KV pages will be stored.", error)
@@ -125,7 +127,7 @@ class InProcessClient:
                 self._registered.append(span)
 
     def _enter_device(self) -> None:
-        kind, _, index = self._client.device.partition(":")
+        kind, _, index = self._context.device.partition(":")
         if kind != "cpu" and index:
             import torch
 

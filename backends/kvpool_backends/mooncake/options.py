@@ -23,16 +23,16 @@ def tuning(timeout: float) -> dict[str, str]:
     return {**TUNING, "MC_RPC_TIMEOUT_MS": milliseconds, "MC_RPC_CONNECT_TIMEOUT_MS": milliseconds}
 
 
-def setup_arguments(settings: MooncakeSettings, client: StoreContext) -> dict[str, Any]:
+def setup_arguments(settings: MooncakeSettings, context: StoreContext) -> dict[str, Any]:
     """For a client that lends nothing. Its `local_hostname` is found when it connects."""
     # An Ascend transfer engine would take a context and streams on a device that the scheduler does not own.
-    only_asks = settings.protocol == "ascend" and client.role is Role.LOOKUP
+    only_asks = settings.protocol == "ascend" and context.role is Role.LOOKUP
     return {
         "metadata_server": settings.metadata_server,
         "global_segment_size": 0,
         "local_buffer_size": 0,
         "protocol": "rpc_only" if only_asks else settings.protocol,
-        "rdma_devices": "" if only_asks else _rdma_devices(settings, client.device),
+        "rdma_devices": "" if only_asks else _rdma_devices(settings, context.device),
         "master_server_addr": settings.master_server_address,
         **({} if settings.tenant_id == "default" else {"tenant_id": settings.tenant_id}),
     }

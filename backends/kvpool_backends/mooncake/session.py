@@ -42,18 +42,18 @@ def _ports(state: int) -> list[int]:
     ports = []
     for descriptor in os.listdir("/proc/self/fd"):
         with suppress(OSError):
-            borrowed = socket.socket(fileno=int(descriptor))
+            probe = socket.socket(fileno=int(descriptor))
             try:
-                if borrowed.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1)[0] == state:
-                    ports.append(borrowed.getsockname()[1])
+                if probe.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1)[0] == state:
+                    ports.append(probe.getsockname()[1])
             finally:
-                borrowed.detach()
+                probe.detach()
     return ports
 
 
 class MooncakeSession:
-    def __init__(self, setup: dict[str, Any], placement: dict[str, Any], patience: float) -> None:
-        """A transfer that fails after more than `patience` seconds is taken to be still under way."""
+    def __init__(self, setup: dict[str, Any], placement: dict[str, Any], taint_seconds: float) -> None:
+        """A transfer that fails after more than `taint_seconds` seconds is taken to be still under way."""
         from mooncake.store import MooncakeDistributedStore, ReplicateConfig
 
         self._client = MooncakeDistributedStore()
@@ -63,7 +63,7 @@ class MooncakeSession:
         for name, value in placement.items():
             own = name == "preferred_segment" and value is True
             setattr(self._placement, name, self.name() if own else value)
-        self._patience = patience
+        self._taint_seconds = taint_seconds
         self._idle = threading.Condition()
         self._calls = 0
         self._closed = False
@@ -91,13 +91,13 @@ class MooncakeSession:
 
     def put(self, names: Sequence[str], addresses: Sequence[Any], sizes: Sequence[Any]) -> list[int]:
         """An object is a list of pieces. Returns 0 or Mooncake's code for each."""
-        codes = self._move("batch_put_from_multi_buffers", names, addresses, sizes, self._placement)
+        codes = self._transfer("batch_put_from_multi_buffers", names, addresses, sizes, self._placement)
         for _ in range(EVICTION_ROUNDS):
             if not (again := [index for index, code in enumerate(codes) if code == NO_SPACE]):
                 break
             time.sleep(EVICTION_PAUSE)
             columns = ([column[index] for index in again] for column in (names, addresses, sizes))
-            second = self._move("batch_put_from_multi_buffers", *columns, self._placement)
+            second = self._transfer("batch_put_from_multi_buffers", *columns, self._placement)
             for index, code in zip(again, second, strict=True):
                 codes[index] = code
             if 0 not in second:
@@ -107,7 +107,7 @@ class MooncakeSession:
     def get(self, names: Sequence[str], addresses: Sequence[Any], sizes: Sequence[Any]) -> list[int]:
         """An object is one buffer or a list of pieces. Returns its length or Mooncake's code for each."""
         method = "batch_get_into" if isinstance(sizes[0], int) else "batch_get_into_multi_buffers"
-        return self._move(method, names, addresses, sizes)
+        return self._transfer(method, names, addresses, sizes)
 
     def get_own(self, names: Sequence[str], addresses: Sequence[int], sizes: Sequence[int]) -> dict[int, int]:
         """Like `get`, but only for objects in this client's own segment, which no other node can stall."""
@@ -169,20 +169,20 @@ class MooncakeSession:
         with self._use():
             start = time.monotonic()
             codes: list[int] = getattr(self._client, method)(*arguments)
-            if TRANSFER_FAILED in codes and time.monotonic() - start >= self._patience:
+            if TRANSFER_FAILED in codes and time.monotonic() - start >= self._taint_seconds:
                 self.tainted = True
                 raise ConnectionError("a storage node does not answer")
         if any(code in codes for code in MASTER_FAILED):
             raise ConnectionError("the master does not answer")
         return codes
 
-    def _move(self, method: str, *arguments: Any) -> list[int]:
+    def _transfer(self, method: str, *arguments: Any) -> list[int]:
         names, addresses, sizes, *options = arguments
         step = max(1, MAX_PIECES // (1 if isinstance(sizes[0], int) else len(sizes[0])))
         codes = []
         for start in range(0, len(names), step):
-            part = slice(start, start + step)
-            codes += self._batch(method, names[part], addresses[part], sizes[part], *options)
+            batch = slice(start, start + step)
+            codes += self._batch(method, names[batch], addresses[batch], sizes[batch], *options)
         return codes
 
 
@@ -195,8 +195,8 @@ class ChildServer:
         self.lends = self.must_sign_off = False
         self._pollers = ThreadPoolExecutor(8, initializer=os.nice, initargs=(POLLING_NICENESS,))
 
-    def start(self, setup: dict[str, Any], placement: dict[str, Any], patience: float) -> str:
-        self.session = MooncakeSession(setup, placement, patience)
+    def start(self, setup: dict[str, Any], placement: dict[str, Any], taint_seconds: float) -> str:
+        self.session = MooncakeSession(setup, placement, taint_seconds)
         self.lends = bool(setup["global_segment_size"])
         self.must_sign_off = self.lends or setup["metadata_server"] != "P2PHANDSHAKE"
         return self.session.name()

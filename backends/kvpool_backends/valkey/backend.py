@@ -15,7 +15,7 @@ from kvpool_backends.valkey.resp import Command, ErrorReply, NodeConnections
 from kvpool_backends.valkey.settings import ValkeySettings
 
 SLOTS = 16384
-PASSING = ("ASK", "TRYAGAIN", "OOM", "WRONGTYPE")
+KEY_ERRORS = ("ASK", "TRYAGAIN", "OOM", "WRONGTYPE")
 """Refusals that concern one key. Any other, such as MOVED or READONLY, calls for a new connection."""
 
 
@@ -58,13 +58,13 @@ class ValkeyBackend(Backend):
         self._expiry = (b"PX", b"%d" % round(1000 * expiry)) if expiry else ()
         self._nodes: list[NodeConnections] = []
         self._owners: list[NodeConnections | None] = []
-        self._known: list[tuple[str, int]] = []
+        self._primaries: list[tuple[str, int]] = []
         """The primaries, where the server is part of a cluster."""
         self._capacity: int | None = None
         self._warnings: tuple[str, ...] = ()
 
     def connect(self) -> None:
-        seeds = [{}, *({"host": host, "port": port} for host, port in self._known)]
+        seeds = [{}, *({"host": host, "port": port} for host, port in self._primaries)]
         for seed in seeds:  # The node in the URL may be the one that failed.
             try:
                 return self._map_slots(self._arguments | seed)
@@ -89,7 +89,7 @@ class ValkeyBackend(Backend):
     def get(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[GetResult]:
         verb = b"GETEX" if self._expiry else b"GET"
         replies = self._run([(verb, _name(key), *self._expiry) for key in keys], buffers)
-        return [_outcome(reply, len(buffer)) for reply, buffer in zip(replies, buffers, strict=True)]
+        return [_get_result(reply, len(buffer)) for reply, buffer in zip(replies, buffers, strict=True)]
 
     def remove(self, keys: Sequence[Key]) -> None:
         self._run([(b"UNLINK", _name(key)) for key in keys])
@@ -99,24 +99,24 @@ class ValkeyBackend(Backend):
         for node in list(self._nodes):
             cursor = None
             while cursor != b"0":
-                cursor, names = _accepted(
+                cursor, names = _checked(
                     node.ask(b"SCAN", cursor or b"0", b"MATCH", pattern, b"COUNT", b"2000")
                 )
                 removed += self._run([(b"UNLINK", name) for name in names]).count(1)
         return removed
 
     def info(self) -> StoreInfo:
-        nodes = f", a cluster of {len(self._known)}" if self._known else ""
+        nodes = f", a cluster of {len(self._primaries)}" if self._primaries else ""
         description = f"Valkey at {hide_secrets(self.settings.url)}{nodes}"
         return StoreInfo(description, self._capacity, warnings=self._warnings)
 
     def status(self) -> dict[str, Any]:
-        used = sum(int(_memory(node).get("used_memory", 0)) for node in list(self._nodes))
+        used = sum(int(_memory_info(node).get("used_memory", 0)) for node in list(self._nodes))
         return {"used": used, "capacity": self._capacity}
 
     def _map_slots(self, arguments: dict[str, Any]) -> None:
         self._nodes = [seed := NodeConnections(self._connection_class, arguments)]
-        _accepted(seed.ask(b"EXISTS", prefix_of(b"").encode()), "MOVED", "ASK", "CLUSTERDOWN")
+        _checked(seed.ask(b"EXISTS", prefix_of(b"").encode()), "MOVED", "ASK", "CLUSTERDOWN")
         ranges = seed.ask(b"CLUSTER", b"SLOTS")
         owners: list[NodeConnections | None] = [seed] * SLOTS
         if not isinstance(ranges, ErrorReply):
@@ -129,9 +129,9 @@ class ValkeyBackend(Backend):
                         self._connection_class, arguments | {"host": host, "port": port}
                     )
                 owners[first : last + 1] = [nodes[host, port]] * (last + 1 - first)
-            self._nodes, self._known = list(nodes.values()), list(nodes)
+            self._nodes, self._primaries = list(nodes.values()), list(nodes)
         self._owners = owners
-        memories = [_memory(node) for node in self._nodes]
+        memories = [_memory_info(node) for node in self._nodes]
         limits = [int(memory.get("maxmemory", 0)) for memory in memories]
         self._capacity = sum(limits) if limits and all(limits) else None
         evicting = ("allkeys", "volatile") if self._expiry else ("allkeys",)
@@ -151,15 +151,17 @@ class ValkeyBackend(Backend):
             shares[owners[crc_hqx(command[1], 0) % SLOTS]].append(index)
         replies: list[Any] = [None] * len(commands)
         with ExitStack() as stack:
-            wires = []
+            connections = []
             for node, share in shares.items():
                 if node is None:
                     raise StoreError("some of the cluster's slots have no node")
-                wires.append(wire := stack.enter_context(node.wire()))
-                wire.send([commands[index] for index in share])
-            for wire, share in zip(wires, shares.values(), strict=True):
+                connections.append(connection := stack.enter_context(node.connection()))
+                connection.send([commands[index] for index in share])
+            for connection, share in zip(connections, shares.values(), strict=True):
                 for index in share:
-                    replies[index] = _accepted(wire.receive(buffers[index] if buffers else None), *PASSING)
+                    replies[index] = _checked(
+                        connection.receive(buffers[index] if buffers else None), *KEY_ERRORS
+                    )
         return replies
 
 
@@ -167,13 +169,13 @@ def _name(key: Key) -> bytes:
     return name_of(key).encode()
 
 
-def _accepted(reply: Any, *tolerated: str) -> Any:
+def _checked(reply: Any, *tolerated: str) -> Any:
     if isinstance(reply, ErrorReply) and reply.code not in tolerated:
         raise StoreError(f"the server says: {reply.message}")
     return reply
 
 
-def _outcome(reply: Any, size: int) -> GetResult:
+def _get_result(reply: Any, size: int) -> GetResult:
     if isinstance(reply, int):
         return GetResult.FILLED if reply == size else GetResult.WRONG_LENGTH
     return (
@@ -181,7 +183,7 @@ def _outcome(reply: Any, size: int) -> GetResult:
     )
 
 
-def _memory(node: NodeConnections) -> dict[str, str]:
+def _memory_info(node: NodeConnections) -> dict[str, str]:
     """Empty where the user may not ask."""
     reply = node.ask(b"INFO", b"memory")
     lines = reply.decode(errors="replace").splitlines() if isinstance(reply, bytes) else []

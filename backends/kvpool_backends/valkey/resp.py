@@ -102,44 +102,44 @@ class NodeConnections:
     """The connections to one server."""
 
     def __init__(self, connection_class: Any, arguments: dict[str, Any]) -> None:
-        self._connection = partial(connection_class, **arguments)
+        self._new_connection = partial(connection_class, **arguments)
         self._lock = threading.Lock()
         self._idle: list[RespConnection] = []
         self._busy: set[RespConnection] = set()
         self._closed = False
 
     @contextmanager
-    def wire(self) -> Iterator[RespConnection]:
+    def connection(self) -> Iterator[RespConnection]:
         with self._lock:
             while self._idle and self._idle[-1].is_stale():
                 self._idle.pop().close()
-            wire = self._idle.pop() if self._idle else None
-        wire = wire or RespConnection(self._connection())
+            connection = self._idle.pop() if self._idle else None
+        connection = connection or RespConnection(self._new_connection())
         reusable = False
         try:
             with self._lock:
                 if self._closed:
                     raise StoreError("the connection was shut")
-                self._busy.add(wire)
-            yield wire
+                self._busy.add(connection)
+            yield connection
             reusable = True
         finally:
             with self._lock:
-                self._busy.discard(wire)
+                self._busy.discard(connection)
                 if reusable and not self._closed:
-                    self._idle.append(wire)
+                    self._idle.append(connection)
                 else:
-                    wire.close()
+                    connection.close()
 
     def ask(self, *command: bytes) -> Any:
-        with self.wire() as wire:
-            wire.send([command])
-            return wire.receive()
+        with self.connection() as connection:
+            connection.send([command])
+            return connection.receive()
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            for wire in self._busy:
-                wire.interrupt()
+            for connection in self._busy:
+                connection.interrupt()
             while self._idle:
                 self._idle.pop().close()
