@@ -1,21 +1,97 @@
-"""Logging that shows up in an engine's output and cannot flood it."""
+"""Logging that shows up in an engine's output and cannot flood it.
+
+kvpool's loggers are always named `kvpool.*`, and their lines go to the root logger as any library's do. vLLM
+gives handlers only to its own logger, so each line is also passed to those, at vLLM's log level. That is
+decided for each line, so it does not matter whether vLLM or kvpool was imported or configured first.
+"""
 
 import logging
 import sys
 import time
+from collections import OrderedDict
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
 
 REPEAT_SECONDS = 30.0
+MAX_REMEMBERED = 256
+"""How many distinct faults a logger remembers. It forgets the one that it logged longest ago."""
+
+_VLLM = logging.getLogger("vllm")
+_LEVEL_IN_VLLM = logging.getLogger("vllm.kvpool")
+"""Inherits vLLM's level, unless vLLM's logging configuration gives kvpool one of its own."""
+
+
+@dataclass
+class _LoggedFault:
+    logged_at: float
+    suppressed: int = 0
 
 
 class RateLimitedLogger(logging.LoggerAdapter[logging.Logger]):
-    def __init__(self, name: str) -> None:
-        # vLLM configures only its own logger tree, so inside an engine ours hangs from it.
-        super().__init__(logging.getLogger(f"vllm.{name}" if "vllm" in sys.modules else name))
-        self._last: dict[str, float] = {}
+    """A module's logger, with methods for warnings that recur.
 
-    def fault(self, message: str, *args: object, exc_info: bool = False) -> None:
-        """A warning that may recur at any rate: each message template is logged at most twice a minute."""
-        now = time.monotonic()
-        if now - self._last.get(message, -REPEAT_SECONDS) >= REPEAT_SECONDS:
-            self._last[message] = now
-            self.warning(message, *args, exc_info=exc_info, stacklevel=2)
+    Any thread may log. There is no lock, which a fork could inherit while it is held, so threads that race
+    may log a fault twice or miscount its repeats.
+    """
+
+    def __init__(self, name: str) -> None:
+        super().__init__(logging.getLogger(name))
+        # `getLogger` does not know this logger, so a logging configuration cannot disable it by omission.
+        self._to_vllm = logging.Logger(name)
+        self._to_vllm.addHandler(_VllmForwarder(self.logger))
+        self._last: OrderedDict[tuple[str, Hashable], _LoggedFault] = OrderedDict()
+        self._warned: set[str] = set()
+
+    def log(self, level: int, msg: object, *args: object, stacklevel: int = 1, **options: Any) -> None:
+        # With no handler at all, Python prints warnings itself, which would repeat vLLM's line.
+        if not _VLLM.handlers or self.logger.hasHandlers():
+            self.logger.log(level, msg, *args, stacklevel=stacklevel + 1, **options)
+        if _VLLM.handlers and _LEVEL_IN_VLLM.isEnabledFor(level):
+            self._to_vllm.log(level, msg, *args, stacklevel=stacklevel + 1, **options)
+
+    def fault(self, message: str, *args: object, subject: Hashable = None, exc_info: bool = False) -> None:
+        """Logs a warning that may recur at any rate, at most twice a minute for each template and subject.
+
+        `subject` names what has failed, such as a store, so that its fault does not hide another's. A line
+        says how many repeats were suppressed since the one before.
+        """
+        now, key = time.monotonic(), (message, subject)
+        last = self._last.get(key)
+        if last and now - last.logged_at < REPEAT_SECONDS:
+            last.suppressed += 1
+            return
+        self._last.pop(key, None)
+        self._last[key] = _LoggedFault(now)
+        if len(self._last) > MAX_REMEMBERED:
+            self._last.popitem(last=False)
+        if last and last.suppressed:
+            message += f" ({last.suppressed} more suppressed since the last such line)"
+        self.warning(message, *args, exc_info=exc_info, stacklevel=2)
+
+    def warning_once(self, message: str, *args: object) -> None:
+        """Logs a warning unless this process has logged the same text. It is meant for settings."""
+        text = message % args if args else message
+        if text not in self._warned:
+            self._warned.add(text)
+            self.warning("%s", text, stacklevel=2)
+
+
+class _VllmForwarder(logging.Handler):
+    """Passes a logger's records to vLLM's handlers, except where the root logger has delivered them."""
+
+    def __init__(self, logger: logging.Logger) -> None:
+        super().__init__()
+        self._logger = logger
+
+    def emit(self, record: logging.LogRecord) -> None:
+        served = logging.root.handlers if self._logger.isEnabledFor(record.levelno) else []
+        printed = any(_is_console(handler) and record.levelno >= handler.level for handler in served)
+        for handler in _VLLM.handlers:
+            repeats = handler in served or (printed and _is_console(handler))
+            if record.levelno >= handler.level and not repeats:
+                handler.handle(record)
+
+
+def _is_console(handler: logging.Handler) -> bool:
+    return getattr(handler, "stream", None) in (sys.stdout, sys.stderr)

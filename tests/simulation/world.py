@@ -144,7 +144,7 @@ class World(ExitStack):
 
         return read
 
-    def _fault(self, message, *args, exc_info=False):
+    def _fault(self, message, *args, exc_info=False, **_):
         self.faults_logged.append(message % args)
         self.audit.expect(message is not UNEXPECTED_MOVE, message % args)
         if exc_info and not isinstance(error := sys.exception(), Injected):
