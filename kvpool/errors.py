@@ -15,3 +15,10 @@ class UnsupportedError(KVPoolError):
 
 class StoreError(KVPoolError):
     """A store call failed or ran out of time. The caller treats it as a miss or a dropped save."""
+
+
+class BuffersInUseError(StoreError):
+    """Raised by `Backend.disconnect` while a failed transfer may still touch its buffers.
+
+    kvpool then keeps those buffers out of use and the breaker open, and calls `disconnect` again later.
+    """

@@ -1,8 +1,8 @@
-"""Calls to a backend, with deadlines, a circuit breaker and reconnection.
+"""Calls a backend with deadlines, reconnects it, and quarantines the buffers of calls that fail.
 
-A caller never enters the backend: it waits while a runner thread does, so it can give up. Runners are
-daemons, started on demand. One keeper thread makes every call to `connect`, `disconnect` and `close`. One
-condition guards the state and the admission of transfers.
+A caller never enters the backend: it waits while a call thread does, so it can give up. One reconnect thread
+makes every call to `connect`, `disconnect` and `close`. One condition guards the circuit breaker and the
+admission of transfers.
 """
 
 import threading
@@ -10,21 +10,18 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from enum import Enum
-from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from kvpool.backend import Backend
-from kvpool.errors import KVPoolError, StoreError, UnsupportedError
-from kvpool.store import Role
+from kvpool.errors import BuffersInUseError, KVPoolError, StoreError, UnsupportedError
+from kvpool.remote.breaker import BreakerState, CircuitBreaker
+from kvpool.remote.call_threads import CallThreads
 from kvpool.utils.log import RateLimitedLogger
+from kvpool.utils.threads import Backoff, run_in_thread
 
 T = TypeVar("T")
 
-ERRORS_TO_OPEN = 3
-"""So many errors in a row open the breaker. One timeout does, and so does a failure to connect."""
 FIRST_PAUSE, LONGEST_PAUSE = 0.1, 2.0
-MAX_RUNNERS = 256
-"""Bounds the threads lost to a backend whose calls never return."""
 START_SECONDS = 5.0
 """How much longer than `timeout` opening waits for the first connection."""
 CLOSE_SECONDS = 4.0
@@ -32,16 +29,9 @@ CLOSE_SECONDS = 4.0
 log = RateLimitedLogger(__name__)
 
 
-class BreakerState(Enum):
-    UP = "up"
-    CONNECTING = "connecting"
-    """After a lone error. Calls wait for the outcome."""
-    DOWN = "down"
-    """The breaker is open: calls fail at once."""
-    CLOSED = "closed"
-
-
 class CallKind(Enum):
+    """Decides which other calls a call waits for."""
+
     CONTROL = "control"
     """Never waits for a transfer."""
     READ = "read"
@@ -50,30 +40,33 @@ class CallKind(Enum):
 
 
 class BackendSupervisor:
+    """Keeps one backend connected, and makes each call to it return or fail within a deadline."""
+
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._stats = backend.client.stats
         self._timeout = backend.client.settings.timeout
         self._changed = threading.Condition()
-        self._state = BreakerState.CONNECTING
+        self._breaker = CircuitBreaker(backend.name, backend.client)
+        self._backoff = Backoff(FIRST_PAUSE, LONGEST_PAUSE)
         self._disconnected: Future[None] = Future()
-        """Stands for the present connection, and is done once that has been shut."""
-        self.problem = f"it has not answered within {self._timeout + START_SECONDS:g} s"
-        self._errors = 0
+        """Belongs to the present connection, and is done once that has ended."""
         self._transfers = self._waiting_reads = 0
-        self._tasks: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._runners = self._busy = 0
-        self._keeper = threading.Thread(target=self._keep, name=f"kvpool-{backend.name}", daemon=True)
-        self._keeper.start()
+        self._call_threads = CallThreads(f"kvpool-{backend.name}-call")
+        self._reconnect_loop = run_in_thread(self._reconnect_until_stopped, backend.name)
+        start_timeout = self._timeout + START_SECONDS
         with self._changed:
-            if not self._changed.wait_for(
-                lambda: self._state is not BreakerState.CONNECTING, self._timeout + START_SECONDS
-            ):
-                self._enter(BreakerState.DOWN)
+            if not self._changed.wait_for(lambda: not self._is(BreakerState.CONNECTING), start_timeout):
+                self._trip(f"it has not answered within {start_timeout:g} s")
 
     @property
     def up(self) -> bool:
-        return self._state is BreakerState.UP
+        return self._breaker.state is BreakerState.UP
+
+    @property
+    def problem(self) -> str:
+        """Why the store is not up, as the end of a sentence."""
+        return self._breaker.problem
 
     def call(
         self,
@@ -86,27 +79,24 @@ class BackendSupervisor:
         """Returns what `work` returns, or raises `StoreError`.
 
         After a failure, `on_failure` is called as soon as the backend can no longer touch the buffers of
-        `work`. That can be long after this has raised.
+        `work`: when both `work` and its connection have ended. That can be long after this has raised.
         """
         timeout = timeout or self._timeout
-        result: Future[T] = Future()
         try:
-            disconnected = self._start(work, kind, result)
+            result, disconnected = self._submit(work, kind)
         except StoreError:
             self._stats.count("store_errors", label=name)
             on_failure()
             raise
-        late = not wait([result], timeout).done
-        error = TimeoutError(f"no answer within {timeout:g} s") if late else result.exception()
+        timed_out = not wait([result], timeout).done
+        error = TimeoutError(f"no answer within {timeout:g} s") if timed_out else result.exception()
         with self._changed:
             self._transfers -= kind is not CallKind.CONTROL
-            self._changed.notify_all()
             if error is None or isinstance(error, UnsupportedError):
-                self._errors = 0
+                self._breaker.call_succeeded()
             elif self.up and disconnected is self._disconnected:
-                self._errors += ERRORS_TO_OPEN if late else 1
-                self.problem = f"{name}: {_describe(error)}"
-                self._enter(BreakerState.DOWN if self._errors >= ERRORS_TO_OPEN else BreakerState.CONNECTING)
+                self._breaker.call_failed(f"{name}: {_describe(error)}", timed_out)
+            self._changed.notify_all()
         if error is None:
             return result.result()
         if isinstance(error, UnsupportedError):
@@ -117,106 +107,105 @@ class BackendSupervisor:
         raise StoreError(f"The {self._backend.name} store failed in {name}: {_describe(error)}") from error
 
     def close(self) -> None:
+        """Fails all later calls, and waits up to `CLOSE_SECONDS` for the backend to close."""
         with self._changed:
-            if self._state is BreakerState.CLOSED:
+            if self._is(BreakerState.STOPPED):
                 return
-            self.problem = "it is closed"
-            self._enter(BreakerState.CLOSED)
-            for _ in range(self._runners):
-                self._tasks.put(None)
-        self._keeper.join(CLOSE_SECONDS)
+            self._breaker.stop()
+            self._call_threads.close()
+            self._changed.notify_all()
+        wait([self._reconnect_loop], CLOSE_SECONDS)
 
-    def _start(self, work: Callable[[], T], kind: CallKind, result: Future[T]) -> Future[None]:
-        def may_go() -> bool:
-            if not self.up or kind is CallKind.CONTROL:
-                return self._state is not BreakerState.CONNECTING
-            ahead = self._waiting_reads if kind is CallKind.WRITE else 0
-            return self._transfers + ahead < self._backend.concurrency
+    def _is(self, state: BreakerState) -> bool:
+        return self._breaker.state is state
 
-        def run() -> None:
-            settle: Callable[[Any], None]
-            try:
-                if disconnected.done():
-                    raise StoreError("the connection was shut")
-                outcome: Any = work()
-            except BaseException as error:
-                settle, outcome = result.set_exception, error
-            else:
-                settle = result.set_result
-            with self._changed:
-                self._busy -= 1
-            settle(outcome)
+    def _trip(self, problem: str) -> None:
+        with self._changed:
+            self._breaker.trip(problem)
+            self._changed.notify_all()
 
+    def _submit(self, work: Callable[[], T], kind: CallKind) -> tuple[Future[T], Future[None]]:
+        """Starts a call when its turn comes. Returns the futures of its result and its connection's end."""
         with self._changed:
             self._waiting_reads += kind is CallKind.READ
-            admitted = self._changed.wait_for(may_go, self._timeout)
+            admitted = self._changed.wait_for(lambda: not self._must_wait(kind), self._timeout)
             self._waiting_reads -= kind is CallKind.READ
             if not self.up:
                 raise StoreError(f"The {self._backend.name} store is unavailable: {self.problem}")
-            if not admitted or self._busy == MAX_RUNNERS:
+            if not admitted or self._call_threads.full:
                 self._changed.notify_all()
                 raise StoreError(f"The {self._backend.name} store is busy with earlier calls.")
-            if self._busy == self._runners:
-                threading.Thread(target=self._run, name=f"{self._keeper.name}-call", daemon=True).start()
-                self._runners += 1
-            self._busy += 1
-            self._transfers += kind is not CallKind.CONTROL
             disconnected = self._disconnected
-            self._tasks.put(run)
-            return disconnected
+            result = self._call_threads.submit(lambda: _run_if_connected(work, disconnected))
+            self._transfers += kind is not CallKind.CONTROL
+            return result, disconnected
 
-    def _run(self) -> None:
-        while task := self._tasks.get():
-            task()
-            del task
+    def _must_wait(self, kind: CallKind) -> bool:
+        if not self.up or kind is CallKind.CONTROL:
+            return self._is(BreakerState.CONNECTING)
+        reads_ahead = self._waiting_reads if kind is CallKind.WRITE else 0
+        return self._transfers + reads_ahead >= self._backend.concurrency
 
-    def _enter(self, state: BreakerState) -> None:
-        if self._state is BreakerState.CLOSED:
-            return
-        name = self._backend.name
-        if (
-            state is BreakerState.DOWN and self._backend.client.role is not Role.TOOL
-        ):  # A command shows its error.
-            log.fault("The %s store is unavailable, so requests are recomputed: %s", name, self.problem)
-        elif state is BreakerState.UP and self._state is BreakerState.DOWN:
-            log.info("The %s store answers again.", name)
-        if state in (BreakerState.UP, BreakerState.DOWN):
-            self._stats.set("breaker_open", int(state is BreakerState.DOWN))
-        self._state = state
-        self._changed.notify_all()
-
-    def _keep(self) -> None:
-        pause = FIRST_PAUSE
-        while self._state is not BreakerState.CLOSED:
-            try:
-                self._backend.connect()
-            except Exception as error:
-                with self._changed:
-                    self.problem = _describe(error)
-                    self._enter(BreakerState.DOWN)
-            else:
-                since = time.monotonic()
-                with self._changed:
-                    self._enter(BreakerState.UP)
-                    self._changed.wait_for(lambda: not self.up)
-                if time.monotonic() - since > 2 * self._timeout:
-                    pause = FIRST_PAUSE
-            disconnected, self._disconnected = self._disconnected, Future()
-            if self._attempt(self._backend.disconnect):
-                disconnected.set_result(None)
-            with self._changed:
-                if self._state is BreakerState.DOWN:
-                    self._changed.wait_for(lambda: self._state is BreakerState.CLOSED, pause)
-                    pause = min(2 * pause, LONGEST_PAUSE)
-        self._attempt(self._backend.close)
-
-    def _attempt(self, step: Callable[[], None]) -> bool:
+    def _reconnect_until_stopped(self) -> None:
+        while not self._is(BreakerState.STOPPED):
+            self._connect_and_wait_for_fault()
+            self._end_connection()
+            self._pause_if_down()
         try:
-            step()
+            self._backend.close()
         except Exception as error:
-            log.fault("The %s store failed to %s: %s", self._backend.name, step.__name__, _describe(error))
-            return False
-        return True
+            self._log_failure("close", error)
+
+    def _connect_and_wait_for_fault(self) -> None:
+        try:
+            self._backend.connect()
+        except Exception as error:
+            self._trip(_describe(error))
+            return
+        connected_at = time.monotonic()
+        with self._changed:
+            self._breaker.connected()
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: not self.up)
+        if time.monotonic() - connected_at > 2 * self._timeout:
+            self._backoff.reset()
+
+    def _end_connection(self) -> None:
+        """Disconnects the backend, which lets the buffers of the connection's failed calls be reused.
+
+        While the backend raises `BuffersInUseError`, the breaker stays open and `disconnect` is retried. A
+        new connection would only add its own failed calls' buffers to the quarantine.
+        """
+        disconnected, self._disconnected = self._disconnected, Future()
+        while True:
+            try:
+                self._backend.disconnect()
+            except BuffersInUseError as error:
+                if self._is(BreakerState.STOPPED):
+                    self._log_failure("disconnect", error)
+                    return
+                self._trip(_describe(error))
+                self._pause_if_down()
+                continue
+            except Exception as error:
+                self._log_failure("disconnect", error)
+            disconnected.set_result(None)
+            return
+
+    def _pause_if_down(self) -> None:
+        with self._changed:
+            if self._is(BreakerState.DOWN):
+                self._changed.wait_for(lambda: self._is(BreakerState.STOPPED), self._backoff.next_pause())
+
+    def _log_failure(self, step: str, error: Exception) -> None:
+        name = self._backend.name
+        log.fault("The %s store failed to %s: %s", name, step, _describe(error), subject=(name, step))
+
+
+def _run_if_connected(work: Callable[[], T], disconnected: Future[None]) -> T:
+    if disconnected.done():
+        raise StoreError("the connection was shut")
+    return work()
 
 
 def _describe(error: BaseException) -> str:

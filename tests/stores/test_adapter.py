@@ -9,10 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvpool.errors import StoreError
-from kvpool.remote import RemoteStore, supervisor
+from kvpool.errors import BuffersInUseError, StoreError
+from kvpool.remote import RemoteStore, breaker, supervisor
 from kvpool.remote.staging import StagingAllocator
 from kvpool.testing import eventually, load, make_keys, payload_of, save
+from kvpool.utils.log import RateLimitedLogger
 from tests.stores.conftest import counted, works
 from tests.stores.memory import Memory
 
@@ -102,9 +103,22 @@ def test_too_few_results_are_an_error(adapted):
         store.exists(make_keys(2))
 
 
-def test_a_store_that_is_down_is_not_called_is_logged_once_and_is_found_again(adapted, caplog, monkeypatch):
-    monkeypatch.setattr(supervisor.log, "_last", {})
-    monkeypatch.setattr(supervisor.log, "logger", supervisor.log.logger.root)
+@pytest.fixture
+def outages(caplog, monkeypatch):
+    """The log, with no outage of an earlier test remembered."""
+    monkeypatch.setattr(breaker, "log", RateLimitedLogger(breaker.__name__))
+    return caplog
+
+
+def test_the_outages_of_two_stores_are_both_logged(adapted, outages):
+    for name in ("first", "second"):
+        backend = Memory()
+        backend.name, backend.before["connect"] = name, refuse
+        adapted(backend)
+        assert outages.text.count(f"The {name} store is unavailable") == 1
+
+
+def test_a_store_that_is_down_is_not_called_is_logged_once_and_is_found_again(adapted, outages):
     backend = Memory()
     backend.before["connect"] = refuse
     store = adapted(backend)
@@ -112,7 +126,7 @@ def test_a_store_that_is_down_is_not_called_is_logged_once_and_is_found_again(ad
         with pytest.raises(StoreError, match="unavailable: refused"):
             load(store, make_keys(1))
     eventually(lambda: backend.calls.count("connect") > 2)
-    assert "get" not in backend.calls and caplog.text.count("is unavailable") == 1
+    assert "get" not in backend.calls and outages.text.count("is unavailable") == 1
     assert "refused" in store.info().warnings[0]
     stats = backend.client.stats.take()
     assert (stats["counters"]["store_errors"], stats["gauges"]["breaker_open"]) == ({"get": 50}, {"": 1})
@@ -148,6 +162,45 @@ def test_the_buffer_of_a_failed_call_is_not_reused_until_its_client_is_shut(adap
     assert store.staging.free_bytes < store.staging.size
     gate.set()
     eventually(lambda: store.staging.free_bytes == store.staging.size)
+
+
+def test_a_disconnect_that_raises_still_frees_the_buffers(adapted):
+    store = adapted(backend := Memory())
+    backend.before = {"put": refuse, "disconnect": refuse}
+    with pytest.raises(StoreError):
+        save(store, make_keys(1))
+    eventually(lambda: store.staging.free_bytes == store.staging.size, timeout=10)
+    del backend.before["put"]
+    assert works(store)
+
+
+def still_writing():
+    raise BuffersInUseError("a transfer is still under way")
+
+
+def test_buffers_in_use_stay_quarantined_and_the_breaker_open_until_disconnect_succeeds(adapted):
+    store = adapted(backend := Memory())
+    backend.before = {"put": refuse, "disconnect": still_writing}
+    with pytest.raises(StoreError):
+        save(store, make_keys(1))
+    eventually(lambda: backend.calls.count("disconnect") > 2, timeout=10)
+    assert store.staging.free_bytes < store.staging.size and backend.calls.count("connect") == 1
+    assert backend.client.stats.take()["gauges"]["breaker_open"] == {"": 1}
+    with pytest.raises(StoreError, match="unavailable: a transfer is still under way"):
+        store.exists(make_keys(1))
+    backend.before.clear()
+    eventually(lambda: works(store))
+    assert store.staging.free_bytes == store.staging.size
+
+
+def test_closing_closes_the_backend_but_never_unmaps_buffers_in_use():
+    store = RemoteStore(backend := Memory())
+    backend.before = {"put": refuse, "disconnect": still_writing}
+    backend.close = (closed := threading.Event()).set
+    with pytest.raises(StoreError):
+        save(store, make_keys(1))
+    store.close()
+    assert closed.wait(10) and len(store.staging.arena.memory) == store.staging.size
 
 
 def test_a_lookup_passes_stuck_writes_and_a_read_passes_waiting_ones(adapted):
