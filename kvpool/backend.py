@@ -17,8 +17,8 @@ from pydantic import BeforeValidator, PlainSerializer
 from kvpool import config
 from kvpool.config import SettingsSection
 from kvpool.errors import UnsupportedError
-from kvpool.keys import FORMAT_VERSION, NAMESPACE, NAMESPACE_BYTES, Key
-from kvpool.store import Role, Store, StoreCapabilities, StoreContext, StoreInfo
+from kvpool.keys import AFTER_NAMESPACE, FORMAT_VERSION, NAMESPACE, Key
+from kvpool.store import Role, Store, StoreCapabilities, StoreContext, StoreInfo, chooses_direct_in_open
 
 
 class GetResult(Enum):
@@ -58,7 +58,8 @@ class Backend(ABC):
 
     @classmethod
     def capabilities(cls, settings: config.Settings) -> StoreCapabilities:
-        return StoreCapabilities()
+        """Returns what the store declares of itself, and opens nothing."""
+        return StoreCapabilities(direct=chooses_direct_in_open(cls, Backend, settings))
 
     @classmethod
     def open(cls, client: StoreContext) -> Store:
@@ -97,7 +98,8 @@ class Backend(ABC):
     def disconnect(self) -> None:  # noqa: B027
         """Breaks off the calls under way, if it can.
 
-        Once this and a call have both ended, nothing may touch that call's buffers.
+        Once this and a call have both ended, by returning or by raising, nothing may touch that call's
+        buffers. A backend that cannot promise that yet raises `BuffersInUseError`, and is asked again later.
         """
 
     def close(self) -> None:  # noqa: B027
@@ -128,7 +130,7 @@ def prefix_of(namespace: bytes) -> str:
 
 def name_of(key: Key) -> str:
     """A key as text, for a store that others use too."""
-    return prefix_of(key[NAMESPACE]) + key[NAMESPACE_BYTES:].hex()
+    return prefix_of(key[NAMESPACE]) + key[AFTER_NAMESPACE].hex()
 
 
 def hide_secrets(url: str) -> str:

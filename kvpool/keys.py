@@ -28,6 +28,7 @@ NAMESPACE = slice(0, 12)
 CHUNK = slice(12, 32)
 PARENT = slice(32, 40)
 CHUNK_KEY = slice(0, 40)
+AFTER_NAMESPACE = slice(12, 48)
 NO_PARENT = bytes(PARENT_BYTES)
 
 Key: TypeAlias = bytes
@@ -61,6 +62,11 @@ def split_keys(joined: bytes) -> list[Key]:
 
 def stage_of(suffix: ShardSuffix) -> int:
     return suffix[0]
+
+
+def is_first_stage_and_shard(key: Key) -> bool:
+    """Returns whether the object belongs to pipeline stage 0 and shard 0, in any section."""
+    return not (key[40] or key[42] or key[43])
 
 
 def size_of(key: Key | ShardSuffix) -> int:

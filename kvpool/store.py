@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum
+from inspect import getattr_static
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -158,11 +159,15 @@ class Store(ABC):
 
     @classmethod
     def capabilities(cls, settings: config.Settings) -> StoreCapabilities:
-        return StoreCapabilities(direct=issubclass(cls, DirectStore))
+        """Returns what the store declares of itself, and opens nothing."""
+        return StoreCapabilities(
+            direct=issubclass(cls, DirectStore) or chooses_direct_in_open(cls, Store, settings)
+        )
 
     @classmethod
-    @abstractmethod
-    def open(cls, client: StoreContext) -> Self: ...
+    def open(cls, client: StoreContext) -> Self:
+        """Returns a client of the store. By default it passes the context to the constructor."""
+        return cls(client)  # type: ignore[call-arg]
 
     @abstractmethod
     def exists(self, keys: Sequence[Key]) -> bytes:
@@ -235,6 +240,19 @@ class DirectStore(Store):
     @abstractmethod
     def get_pages(self, keys: Sequence[Key], addresses: NDArray[np.int64], sizes: NDArray[np.int64]) -> None:
         """Fills every piece or raises `StoreError`. A piece with address 0 is thrown away."""
+
+
+def chooses_direct_in_open(plugin: type, base: type, settings: Settings) -> bool:
+    """Returns whether a plug-in that declares no capabilities is expected to open as a `DirectStore`.
+
+    Release 0.1.0 had no capabilities: a plug-in's own `open` returned a `DirectStore` if its section had
+    `transfer: direct`. With the `open` of `base` it cannot do that, so there the key means something else.
+    """
+    return (
+        getattr_static(plugin, "open") is not getattr_static(base, "open")
+        and plugins.load("stores", settings.backend) is plugin
+        and getattr(settings.section(settings.backend), "transfer", None) == "direct"
+    )
 
 
 def check_store(settings: Settings, name: str | None = None) -> None:

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from kvpool.keys import Key, size_of
 from kvpool.remote.header import HEADER_BYTES, is_intact, seal
 from kvpool.remote.staging import StagingAllocator, StagingBuffer
 from kvpool.remote.supervisor import BackendSupervisor, CallKind
-from kvpool.store import MISSING, PRESENT, Arena, Lease, Role, Store, StoreContext, StoreInfo
+from kvpool.store import MISSING, PRESENT, Arena, Lease, Role, Store, StoreInfo
 from kvpool.utils.log import RateLimitedLogger
 
 T = TypeVar("T")
@@ -51,10 +51,6 @@ class RemoteStore(Store):
             self.staging.prefault()
         backend.register(self.staging.memory, self.staging.descriptor)
         self.supervisor = BackendSupervisor(backend)
-
-    @classmethod
-    def open(cls, client: StoreContext) -> Self:
-        raise TypeError("A RemoteStore is opened through its backend: call `Backend.open`.")
 
     def exists(self, keys: Sequence[Key]) -> bytes:
         if not keys:
@@ -197,8 +193,9 @@ class RemoteStore(Store):
 
     def _remove_bad_objects(self, keys: Sequence[Key]) -> None:
         """Removes bad objects at once, so that no process's lookup promises them again."""
+        name = self.backend.name
         log.fault(
-            "Removing %d damaged or unreadable objects from the %s store.", len(keys), self.backend.name
+            "Removing %d damaged or unreadable objects from the %s store.", len(keys), name, subject=name
         )
         self._add_bad_keys(keys)
         with suppress(StoreError):  # The link has counted it, and the next save removes them.

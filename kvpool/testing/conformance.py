@@ -13,7 +13,7 @@ import pytest
 
 from kvpool.config import Settings
 from kvpool.errors import KVPoolError, UnsupportedError
-from kvpool.keys import NAMESPACE_BYTES, make_shard_suffix
+from kvpool.keys import AFTER_NAMESPACE, CHUNK, NAMESPACE_BYTES, make_chunk_key, make_shard_suffix
 from kvpool.store import MISSING, PRESENT, Role, Store, StoreContext, open_store
 from kvpool.testing.objects import eventually, load, make_keys, payload_of, save
 
@@ -78,8 +78,8 @@ class StoreConformance:
         others = [chunk_key + make_shard_suffix(100, **{field: 1}) for field in ("stage", "section", "shard")]
         others += [
             chunk_key + make_shard_suffix(101),
-            key[:31] + b"?" + key[32:],
-            os.urandom(NAMESPACE_BYTES) + key[12:],
+            make_chunk_key(namespace, key[CHUNK][:-1] + b"?") + make_shard_suffix(100),
+            os.urandom(NAMESPACE_BYTES) + key[AFTER_NAMESPACE],
         ]
         save(store, [key])
         assert load(store, [key, *others]) == [True] + [False] * len(others)

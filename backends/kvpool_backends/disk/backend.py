@@ -21,18 +21,21 @@ from kvpool import config
 from kvpool.backend import Backend, GetResult, PathText
 from kvpool.config import SettingsSection, Size, format_size
 from kvpool.errors import ConfigError, StoreError
-from kvpool.keys import CHUNK_KEY, FORMAT_VERSION, NAMESPACE, NAMESPACE_BYTES, Key
+from kvpool.keys import AFTER_NAMESPACE, CHUNK_KEY, FORMAT_VERSION, KEY_BYTES, NAMESPACE, NAMESPACE_BYTES, Key
 from kvpool.store import Medium, Role, StoreCapabilities, StoreContext, StoreInfo
 from kvpool.utils.log import RateLimitedLogger
 from kvpool_backends.disk import files
 from kvpool_backends.disk.index import DirectoryLockedError, DiskIndex
 from kvpool_backends.disk.journal import JournalEvent
 
+REMEDY = "Check that disk.path is a directory that this user can write, on a disk with room."
 FULL = (errno.ENOSPC, errno.EDQUOT)
 DRAFT_SECONDS = 60.0
 """An older draft was left by a writer that died."""
 RECORD_READS_SECONDS = 0.05
 """Reads that follow each other faster reach the journal together, with a later read or write."""
+_DIRECTORY_NAME = re.compile(f"[0-9a-f]{{{2 * NAMESPACE_BYTES}}}")
+_FILE_NAME = re.compile(f"[0-9a-f]{{{2 * (KEY_BYTES - NAMESPACE_BYTES)}}}")
 
 log = RateLimitedLogger(__name__)
 
@@ -67,7 +70,7 @@ class DiskBackend(Backend):
 
     @classmethod
     def capabilities(cls, settings: config.Settings) -> StoreCapabilities:
-        return StoreCapabilities(medium=Medium.DISK)
+        return StoreCapabilities(medium=Medium.DISK, remedy=REMEDY)
 
     def __init__(self, client: StoreContext) -> None:
         super().__init__(client)
@@ -173,7 +176,7 @@ class DiskBackend(Backend):
         return self._index.take_removed()
 
     def _path(self, key: Key) -> str:
-        return f"{self._objects}/{key[NAMESPACE].hex()}/{key[NAMESPACE_BYTES:].hex()}"
+        return f"{self._objects}/{key[NAMESPACE].hex()}/{key[AFTER_NAMESPACE].hex()}"
 
     def _write(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[bool]:
         with self._index.locked(self._lock_timeout):
@@ -232,11 +235,9 @@ class DiskBackend(Backend):
 
     def _scan(self) -> list[Key]:
         keys = []
-        for namespace in filter(re.compile("[0-9a-f]{24}").fullmatch, os.listdir(self._objects)):
+        for namespace in filter(_DIRECTORY_NAME.fullmatch, os.listdir(self._objects)):
             with suppress(FileNotFoundError, NotADirectoryError):
-                names = filter(
-                    re.compile("[0-9a-f]{72}").fullmatch, os.listdir(f"{self._objects}/{namespace}")
-                )
+                names = filter(_FILE_NAME.fullmatch, os.listdir(f"{self._objects}/{namespace}"))
                 keys += [bytes.fromhex(namespace + name) for name in names]
         return keys
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from kvpool.errors import StoreError
 from kvpool.eviction import EvictionPolicy
-from kvpool.keys import CHUNK_KEY, NAMESPACE, Key, size_of
+from kvpool.keys import CHUNK_KEY, NAMESPACE, Key, is_first_stage_and_shard, size_of
 from kvpool_backends.disk.journal import DiskJournal, JournalEvent, JournalLostError
 
 OBJECT_OVERHEAD = 4096 + 640
@@ -152,7 +152,7 @@ class DiskIndex:
         self._insert([key for key in keys if self._victims.pop(key, False) is None])
         # The policy counts a reuse for each lookup that is followed by a load. Every rank reads, so only
         # the one with the first stage and shard stands for the request.
-        self._policy.lookup([key for key in keys if not key[40] and not any(key[42:44])])
+        self._policy.lookup([key for key in keys if is_first_stage_and_shard(key)])
         self._policy.touch(keys)
 
     def _on_dropped(self, keys: Sequence[Key]) -> None:

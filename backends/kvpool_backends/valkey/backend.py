@@ -7,13 +7,18 @@ from contextlib import ExitStack
 from importlib.util import find_spec
 from typing import Any
 
+from kvpool import config
 from kvpool.backend import Backend, GetResult, hide_secrets, name_of, prefix_of
 from kvpool.errors import ConfigError, StoreError
 from kvpool.keys import Key
-from kvpool.store import StoreContext, StoreInfo
+from kvpool.store import StoreCapabilities, StoreContext, StoreInfo
 from kvpool_backends.valkey.resp import Command, ErrorReply, NodeConnections
 from kvpool_backends.valkey.settings import ValkeySettings
 
+REMEDY = (
+    "Check that the server runs at valkey.url, that the password is right, that TLS is on for "
+    "valkeys:// alone, and that its maxmemory-policy evicts."
+)
 SLOTS = 16384
 KEY_ERRORS = ("ASK", "TRYAGAIN", "OOM", "WRONGTYPE")
 """Refusals that concern one key. Any other, such as MOVED or READONLY, calls for a new connection."""
@@ -62,6 +67,10 @@ class ValkeyBackend(Backend):
         """The primaries, where the server is part of a cluster."""
         self._capacity: int | None = None
         self._warnings: tuple[str, ...] = ()
+
+    @classmethod
+    def capabilities(cls, settings: config.Settings) -> StoreCapabilities:
+        return StoreCapabilities(remedy=REMEDY)
 
     def connect(self) -> None:
         seeds = [{}, *({"host": host, "port": port} for host, port in self._primaries)]
