@@ -12,9 +12,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from kvpool.errors import ConfigError, StoreError, UnsupportedError
+from kvpool.errors import BuffersInUseError, ConfigError, StoreError, UnsupportedError
 from kvpool.store import Role
 from kvpool.testing import eventually, make_keys
+from kvpool.utils.threads import run_in_thread
 from kvpool_backends.mooncake import ascend, in_process, session
 from kvpool_backends.mooncake.session import TRANSFER_FAILED, MooncakeSession
 from tests.stores.conftest import works
@@ -116,6 +117,15 @@ def test_the_preferred_segment_follows_a_new_segment_client(connect):
         assert backend.in_process_client._session._placement.preferred_segment == backend._segment_client.name
         assert eventually(lambda: pages.come_back(store))
         store.close()
+
+
+def test_a_failed_load_returns_even_if_disconnect_raises(connect, monkeypatch):
+    store, pages = connect(), Pages()
+    store.register([pages.span])
+    monkeypatch.setattr(MooncakeSession, "get", lambda *_: 1 / 0)
+    monkeypatch.setattr(store.backend, "disconnect", lambda: 1 / 0)
+    loading = run_in_thread(lambda: store.get_pages(pages.keys, *pages.pieces), "load")
+    assert "failed in get" in str(loading.exception(timeout=10))
 
 
 def test_staged_objects_still_work_beside_lent_memory(connect):
@@ -237,9 +247,19 @@ def test_an_engine_that_cannot_disconnect_relies_on_the_link_until_mooncake_stop
         patch.setattr(session, "time", SimpleNamespace(monotonic=lambda: next(clock)))
         patch.setattr(client, "_client", SimpleNamespace(batch_get_into=lambda *_: [TRANSFER_FAILED]))
         client.get(["name"], [0], [1])
-    with pytest.raises(StoreError, match="cannot end it") if seconds == 60 else nullcontext():
+    with pytest.raises(BuffersInUseError, match="cannot end it") if seconds == 60 else nullcontext():
         store.backend.disconnect()
     assert npu.holder.disconnects == 0
+
+
+def test_an_engine_that_fails_to_disconnect_keeps_its_buffers_in_use(npu, monkeypatch):
+    store = npu.connect()
+    store.backend.in_process_client._session.tainted = True
+    with monkeypatch.context() as patch, pytest.raises(BuffersInUseError, match="ending it failed"):
+        patch.setattr(npu.holder, "disconnect_all_peers", lambda: 1 / 0)
+        store.backend.disconnect()
+    store.backend.disconnect()
+    assert npu.holder.disconnects == 1
 
 
 def test_staged_transfers_on_ascend_leave_the_engines_one_registration_to_other_connectors(npu):

@@ -14,7 +14,7 @@ from kvpool.backend import name_of
 from kvpool.errors import StoreError
 from kvpool.store import Role
 from kvpool.testing import eventually, load, make_keys, payload_of, save
-from kvpool_backends.mooncake import backend, options
+from kvpool_backends.mooncake import options
 from tests.stores.conftest import counted, works
 from tests.support.servers import Master, Network, StorageNode, free_port, is_alive
 
@@ -160,7 +160,9 @@ def test_a_put_that_is_refused_for_its_arguments_says_so(connect, cluster, monke
         options, "placement", lambda *_: {"replica_num": 2, "prefer_alloc_in_same_node": True}
     )
     logged = []
-    monkeypatch.setattr(backend.log, "fault", lambda message, *values: logged.append(message % values))
+    monkeypatch.setattr(
+        "kvpool_backends.mooncake.clients.log.fault", lambda text, *values: logged.append(text % values)
+    )
     with pytest.raises(StoreError, match="refused 4 of 4"):
         save(connect(cluster), make_keys(4))
     assert "code -600, and not for lack of room: Mooncake rejects the arguments" in logged[0]

@@ -21,13 +21,14 @@ from kvpool.config import format_size
 from kvpool.errors import ConfigError, StoreError
 from kvpool.keys import Key
 from kvpool.store import Role, Store, StoreCapabilities, StoreContext, StoreInfo
-from kvpool.utils.log import RateLimitedLogger
 from kvpool_backends.mooncake import options
 from kvpool_backends.mooncake.address import own_address
 from kvpool_backends.mooncake.ascend import device_for_commands, uses_fabric_memory
 from kvpool_backends.mooncake.child_process import ChildProcessClient
+from kvpool_backends.mooncake.clients import MooncakeClient, log_refusals
+from kvpool_backends.mooncake.direct import DirectMooncakeStore
 from kvpool_backends.mooncake.in_process import InProcessClient
-from kvpool_backends.mooncake.session import BAD_ARGUMENT, NO_SPACE, NOT_FOUND, NOT_READY, TRANSFER_FAILED
+from kvpool_backends.mooncake.session import BAD_ARGUMENT, NOT_FOUND, NOT_READY, TRANSFER_FAILED
 from kvpool_backends.mooncake.settings import MooncakeSettings
 
 TAINT_SECONDS = 1.0
@@ -39,12 +40,10 @@ NO_RDMA = (
     "mooncake.protocol is rdma, but there is no RDMA device in /dev/infiniband, so Mooncake falls back to "
     "TCP. Give this machine or container its devices, or set the protocol to tcp."
 )
-REFUSALS = {
-    BAD_ARGUMENT: "Mooncake rejects the arguments; check replica_num and the other placement settings",
-    TRANSFER_FAILED: "a storage node cannot be reached",
-}
-
-log = RateLimitedLogger(__name__)
+REMEDY = (
+    "Check that the master runs at mooncake.master_server_address, that a storage node or an "
+    "engine lends it memory, and that each lender's address can be reached from here."
+)
 
 
 class MooncakeBackend(Backend):
@@ -86,67 +85,46 @@ class MooncakeBackend(Backend):
         self.in_process_client: InProcessClient | None = None
         if client.role is not Role.LOOKUP and (self._on_ascend or settings.transfer == "direct"):
             self.in_process_client = InProcessClient(client, self._on_ascend)
-        self._transfer_client: ChildProcessClient | None = None
+        self._transfer_client: MooncakeClient | None = self.in_process_client
         self._segment_client: ChildProcessClient | None = None
 
     @classmethod
     def capabilities(cls, settings: config.Settings) -> StoreCapabilities:
-        return StoreCapabilities(direct=settings.section(cls.name).transfer == "direct")
+        return StoreCapabilities(direct=settings.section(cls.name).transfer == "direct", remedy=REMEDY)
 
     @classmethod
     def open(cls, client: StoreContext) -> Store:
         if not cls.capabilities(client.settings).direct:
             return super().open(client)
-        from kvpool_backends.mooncake.direct import DirectMooncakeStore
-
-        return DirectMooncakeStore(cls(client))
+        backend = cls(client)
+        return DirectMooncakeStore(backend, backend.call, backend.in_process_client)
 
     def register(self, memory: memoryview, descriptor: int) -> None:
         self._staging = _address(memory), len(memory)
         self._staging_file = os.dup(descriptor)
 
     def connect(self) -> None:
-        settings = self.settings
-        address = own_address(
-            settings.master_server_address, settings.local_hostname, bool(self._segment_bytes), self._timeout
-        )
+        settings, lends = self.settings, bool(self._segment_bytes)
+        address = own_address(settings.master_server_address, settings.local_hostname, lends, self._timeout)
         setup = self._setup | {"local_hostname": address}
-        if (
-            self._segment_bytes
-            and not self._on_ascend
-            and not (self._segment_client and self._segment_client.alive)
-        ):
-            if self._segment_client:
-                self._segment_client.kill()
-            self._segment_client = self._spawn(setup | self._segment_setup, {})
-            if self.in_process_client and settings.preferred_segment is True:
-                self.in_process_client.close()  # It prefers the old lender's name.
-        placement = options.placement(
-            settings, self._segment_client.name if self._segment_client else bool(self._segment_bytes)
-        )
+        if lends and not self._on_ascend:
+            self._start_segment_client(setup)
+        placement = options.placement(settings, self._segment_client.name if self._segment_client else lends)
         if self.in_process_client is None:
             self._transfer_client = self._spawn(setup, placement)
         elif not self.in_process_client.started:
-            # Setting up here holds the GIL while the master is silent, so another process goes first.
-            self._spawn(setup | {"protocol": "rpc_only", "rdma_devices": ""}, {}).stop()
-            # One failed piece can end a direct call while others are on their way. An Ascend client also
-            # lends, so it is not replaced for less than a timeout.
-            lending, taint_seconds = (self._segment_setup, TAINT_SECONDS) if self._on_ascend else ({}, 0.0)
-            self.in_process_client.start(setup | lending, placement, taint_seconds, self._staging)
+            self._start_in_process(self.in_process_client, setup, placement)
         self.call("exists", [prefix_of(b"")])
 
     def disconnect(self) -> None:
-        if self.in_process_client:
-            self.in_process_client.settle()
-        elif transfer_client := self._transfer_client:
-            self._transfer_client = None
-            transfer_client.stop()
+        # A child process is replaced after any fault. The in-process client stays the transfer client.
+        client, self._transfer_client = self._transfer_client, self.in_process_client
+        if client:
+            client.disconnect()
 
     def close(self) -> None:
-        if self._segment_client:
-            self._segment_client.stop()
-        if self.in_process_client:
-            self.in_process_client.close()
+        for client in filter(None, (self._segment_client, self.in_process_client)):
+            client.close()
         for descriptor in (*self._ssd_locks, self._staging_file):
             os.close(descriptor)
 
@@ -154,7 +132,7 @@ class MooncakeBackend(Backend):
         """Calls a method of the mover's `Session`."""
         if self._segment_client and not self._segment_client.alive:
             raise StoreError("the process that held this rank's segment has ended")
-        return self._client().call(method, *arguments)
+        return self._connected_client().call(method, *arguments)
 
     def exists(self, keys: Sequence[Key]) -> Sequence[bool]:
         found: Sequence[bool] = self.call("exists", list(map(name_of, keys)))
@@ -163,7 +141,7 @@ class MooncakeBackend(Backend):
     def put(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[bool]:
         if not self.moves_objects:
             return [False] * len(keys)
-        codes = self._transfer(self._client(), "put", keys, buffers)
+        codes = self._transfer(self._connected_client(), "put", keys, buffers)
         log_refusals(codes)
         return [code == 0 for code in codes]
 
@@ -177,7 +155,7 @@ class MooncakeBackend(Backend):
             codes = self._transfer(self._segment_client, "get_own", keys, buffers)
         if rest := [index for index in range(len(keys)) if index not in codes]:
             fetched = self._transfer(
-                self._client(), "get", [keys[i] for i in rest], [buffers[i] for i in rest]
+                self._connected_client(), "get", [keys[i] for i in rest], [buffers[i] for i in rest]
             )
             codes.update(zip(rest, fetched, strict=True))
         if self.settings.replica_num > 1 and TRANSFER_FAILED in codes.values():
@@ -212,23 +190,41 @@ class MooncakeBackend(Backend):
             else self._setup["protocol"] != "rpc_only"
         )
 
-    def _client(self) -> ChildProcessClient | InProcessClient:
-        if client := self.in_process_client or self._transfer_client:
+    def _connected_client(self) -> MooncakeClient:
+        if client := self._transfer_client:
             return client
         raise StoreError("the connection was shut")
 
     def _transfer(
-        self,
-        client: ChildProcessClient | InProcessClient,
-        method: str,
-        keys: Sequence[Key],
-        buffers: Sequence[memoryview],
+        self, client: MooncakeClient, method: str, keys: Sequence[Key], buffers: Sequence[memoryview]
     ) -> Any:
         addresses: list[Any] = [_address(buffer) + client.address_shift for buffer in buffers]
         sizes: list[Any] = [len(buffer) for buffer in buffers]
         if method == "put":
             addresses, sizes = [[address] for address in addresses], [[size] for size in sizes]
         return client.call(method, list(map(name_of, keys)), addresses, sizes)
+
+    def _start_segment_client(self, setup: dict[str, Any]) -> None:
+        """Starts the process that holds this rank's segment, unless it is running."""
+        if self._segment_client:
+            if self._segment_client.alive:
+                return
+            self._segment_client.kill()
+        self._segment_client = self._spawn(setup | self._segment_setup, {})
+        if self.in_process_client and self.settings.preferred_segment is True:
+            self.in_process_client.close()  # Its placement names the old segment.
+
+    def _start_in_process(
+        self, client: InProcessClient, setup: dict[str, Any], placement: dict[str, Any]
+    ) -> None:
+        # Mooncake's setup holds the GIL while the master is silent, so a child process tries it first.
+        self._spawn(setup | {"protocol": "rpc_only", "rdma_devices": ""}, {}).close()
+        if self._on_ascend:
+            # This client also holds the rank's segment, so only a transfer that timed out taints it.
+            client.start(setup | self._segment_setup, placement, TAINT_SECONDS, self._staging)
+        else:
+            # One failed piece can end a direct call while others are under way, so any failure taints it.
+            client.start(setup, placement, 0.0, self._staging)
 
     def _spawn(self, setup: dict[str, Any], placement: dict[str, Any]) -> ChildProcessClient:
         host = setup["local_hostname"]
@@ -248,13 +244,6 @@ class MooncakeBackend(Backend):
             process.kill()
             raise StoreError("; ".join([str(error), *process.errors()])) from None
         return process
-
-
-def log_refusals(codes: Sequence[int]) -> None:
-    """Logs why a put was refused, unless the cause is the usual one, a full cluster."""
-    if code := next((code for code in codes if code not in (0, NO_SPACE)), 0):
-        cause = REFUSALS.get(code, "set MC_LOG_LEVEL=INFO to see Mooncake's own log")
-        log.fault("A put to Mooncake failed with code %d, and not for lack of room: %s.", code, cause)
 
 
 def _address(buffer: memoryview) -> int:

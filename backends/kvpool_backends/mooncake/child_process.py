@@ -21,6 +21,7 @@ from typing import Any
 from kvpool.backend import hide_secrets
 from kvpool.errors import StoreError
 from kvpool_backends.mooncake import session
+from kvpool_backends.mooncake.clients import MooncakeClient
 
 CHANNELS = 6
 """More than the transfers that run at once, so that a lookup finds one free."""
@@ -29,7 +30,7 @@ MAX_ERRORS = 2
 """The first errors in Mooncake's log name a cause. The rest follow from it."""
 
 
-class ChildProcessClient:
+class ChildProcessClient(MooncakeClient):
     def __init__(self, environment: Mapping[str, str], descriptors: Sequence[int]) -> None:
         """The process inherits `descriptors`. Its client is set up by a call to `start`."""
         pairs = [socket.socketpair() for _ in range(CHANNELS)]
@@ -52,8 +53,6 @@ class ChildProcessClient:
             self._channels.put(Connection(pair[0].detach()))
         self._errors: list[str] = []
         self.name = ""
-        self.address_shift = 0
-        """Added to an address in the staging memory, gives its address in the process."""
         self._reader = threading.Thread(target=self._read_log, name="kvpool-mooncake-log", daemon=True)
         self._reader.start()
 
@@ -88,7 +87,10 @@ class ChildProcessClient:
         self._process.wait()
         self._close_channels()
 
-    def stop(self) -> None:
+    def disconnect(self) -> None:
+        self.close()
+
+    def close(self) -> None:
         """Lets the client sign off from the cluster first."""
         if self._close_channels():
             with suppress(subprocess.TimeoutExpired):

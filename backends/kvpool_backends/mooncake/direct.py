@@ -1,30 +1,35 @@
 """`transfer: direct`: Mooncake reads and writes the KV cache itself. An object is its bare pages."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvpool.backend import name_of
+from kvpool.backend import Backend, name_of
 from kvpool.errors import StoreError
 from kvpool.keys import Key
 from kvpool.remote import RemoteStore
 from kvpool.remote.supervisor import CallKind
 from kvpool.store import DirectStore
-from kvpool_backends.mooncake.backend import MooncakeBackend, log_refusals
+from kvpool_backends.mooncake.clients import log_refusals
+from kvpool_backends.mooncake.in_process import InProcessClient
 from kvpool_backends.mooncake.session import NOT_FOUND, NOT_READY, TRANSFER_FAILED
 
 
 class DirectMooncakeStore(RemoteStore, DirectStore):
-    backend: MooncakeBackend
+    def __init__(self, backend: Backend, call: Callable[..., Any], client: InProcessClient | None) -> None:
+        """`call` reaches the backend's session. A scheduler moves no pages, and so has no `client`."""
+        super().__init__(backend)
+        self._call = call
+        self._in_process_client = client
 
     def register(self, spans: Sequence[tuple[int, int]]) -> None:
-        if self.backend.in_process_client:
+        if self._in_process_client:
             try:
-                self.backend.in_process_client.register(spans)
+                self._in_process_client.register(spans)
             except (MemoryError, RuntimeError) as error:
                 raise StoreError(f"{error}. Set mooncake.transfer to staged.") from error
 
@@ -56,23 +61,23 @@ class DirectMooncakeStore(RemoteStore, DirectStore):
         self, method: str, keys: Sequence[Key], addresses: NDArray[np.int64], sizes: NDArray[np.int64]
     ) -> list[int]:
         kind = CallKind.READ if method == "get" else CallKind.WRITE
-        room = None
+        scratch = None
         if not addresses.all():
             # The pieces that are thrown away all land on one spot of the staging memory.
-            room = self.staging.allocate([int(sizes.max())], False, self.backend.client.settings.timeout)
-            if room is None:
+            scratch = self.staging.allocate([int(sizes.max())], False, self.backend.client.settings.timeout)
+            if scratch is None:
                 raise StoreError("The staging memory is all leased. If this recurs, raise staging_memory.")
-            addresses = np.where(addresses == 0, self.staging.arena.address + room.starts[0], addresses)
+            addresses = np.where(addresses == 0, self.staging.arena.address + scratch.starts[0], addresses)
         columns: Any = list(map(name_of, keys)), addresses.tolist(), [sizes.tolist()] * len(keys)
-        safe = threading.Event()
+        pages_free = threading.Event()
         try:
             codes: list[int] = self.supervisor.call(
-                method, lambda: self.backend.call(method, *columns), kind, safe.set
+                method, lambda: self._call(method, *columns), kind, pages_free.set
             )
             return codes
         except StoreError:
-            safe.wait()
+            pages_free.wait()
             raise
         finally:
-            if room:
-                self.staging.release(room)
+            if scratch:
+                self.staging.release(scratch)

@@ -10,19 +10,18 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from kvpool.errors import StoreError
+from kvpool.errors import BuffersInUseError, StoreError
 from kvpool.store import StoreContext
 from kvpool.utils.log import RateLimitedLogger
 from kvpool_backends.mooncake import ascend, options
 from kvpool_backends.mooncake.ascend import Span
+from kvpool_backends.mooncake.clients import MooncakeClient
 from kvpool_backends.mooncake.session import MooncakeSession
 
 log = RateLimitedLogger(__name__)
 
 
-class InProcessClient:
-    address_shift = 0
-
+class InProcessClient(MooncakeClient):
     def __init__(self, context: StoreContext, on_ascend: bool) -> None:
         self._context = context
         self._on_ascend = on_ascend
@@ -78,18 +77,27 @@ class InProcessClient:
             if self._session:
                 self._register_cache(self._session)
 
-    def settle(self) -> None:
-        """Returns once no transfer can touch memory any more, and raises if it cannot make sure of that."""
-        if session := self._session:
-            session.drain()
-            if session.tainted and self._holder:
-                if not ascend.can_disconnect(self._holder):
-                    raise StoreError("a transfer may still be under way, and this Mooncake cannot end it")
+    def disconnect(self) -> None:
+        """Waits for the calls under way, and ends any failed transfer. A sound session stays open."""
+        if (session := self._session) is None:
+            return
+        session.drain()
+        if not session.tainted:
+            return
+        if self._holder and not ascend.can_disconnect(self._holder):
+            raise BuffersInUseError("a transfer may still be under way, and this Mooncake cannot end it")
+        try:
+            if self._holder:
                 self._enter_device()
                 self._holder.disconnect_all_peers()  # The engine outlives the client, and so would its queue.
                 session.tainted = False
-            elif session.tainted:
+            else:
                 self.close()
+        except Exception as error:
+            self._session = session  # The next call must find it tainted, and try again.
+            raise BuffersInUseError(
+                f"a transfer may still be under way, and ending it failed: {error}"
+            ) from error
 
     def close(self) -> None:
         self._enter_device()

@@ -4,7 +4,6 @@ import json
 import os
 import re
 from collections.abc import Mapping
-from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -26,9 +25,22 @@ VARIABLES = {
     "MOONCAKE_REQUESTER_LOCAL_HOSTNAME": "local_hostname",
 }
 
-_NO_PREFETCH = "No effect: objects on SSD are read when they are loaded."
+_NO_PREFETCH = "objects on SSD are read when they are loaded."
+NO_EFFECT = {
+    "local_buffer_size": "`staging_memory` takes its place.",
+    "enable_offload": "reads from a storage node's SSD need no switch.",
+    "enable_ssd_prefetch": _NO_PREFETCH,
+    "ssd_prefetch_cooldown_sec": _NO_PREFETCH,
+    "ssd_prefetch_dedup_ttl_sec": _NO_PREFETCH,
+    "use_ascend_direct": "`protocol: ascend` chooses that transport.",
+}
+"""The keys of a `mooncake.json` that are accepted and ignored, each with the reason."""
 
 log = RateLimitedLogger(__name__)
+
+
+def _ignored(key: str, default: Any) -> Any:
+    return Field(default, description=f"No effect: {NO_EFFECT[key]}")
 
 
 class MooncakeSettings(SettingsSection):
@@ -68,16 +80,12 @@ class MooncakeSettings(SettingsSection):
     enable_ssd_offload: bool = Field(False, description="Let the lent memory spill to `ssd_offload_path`.")
     ssd_offload_path: PathText = Field("", description="An absolute path. Each rank uses a directory in it.")
 
-    local_buffer_size: Size = Field(0, description="No effect: `staging_memory` takes its place.")
-    enable_offload: bool = Field(
-        False, description="No effect: reads from a storage node's SSD need no switch."
-    )
-    enable_ssd_prefetch: bool = Field(False, description=_NO_PREFETCH)
-    ssd_prefetch_cooldown_sec: Seconds = Field(0, description=_NO_PREFETCH)
-    ssd_prefetch_dedup_ttl_sec: Seconds = Field(0, description=_NO_PREFETCH)
-    use_ascend_direct: bool = Field(
-        False, description="No effect: `protocol: ascend` chooses that transport."
-    )
+    local_buffer_size: Size = _ignored("local_buffer_size", 0)
+    enable_offload: bool = _ignored("enable_offload", False)
+    enable_ssd_prefetch: bool = _ignored("enable_ssd_prefetch", False)
+    ssd_prefetch_cooldown_sec: Seconds = _ignored("ssd_prefetch_cooldown_sec", 0)
+    ssd_prefetch_dedup_ttl_sec: Seconds = _ignored("ssd_prefetch_dedup_ttl_sec", 0)
+    use_ascend_direct: bool = _ignored("use_ascend_direct", False)
 
     @model_validator(mode="wrap")
     @classmethod
@@ -114,7 +122,9 @@ class MooncakeSettings(SettingsSection):
             raise ValueError(f"{where} must hold a JSON object")
         content = {spell(key): value for key, value in content.items() if value is not None}
         for key in sorted(content.keys() - cls.model_fields.keys()):
-            _report(f"{key!r} in {path} is not a setting and has no effect; {suggest(key, cls.model_fields)}")
+            log.warning_once(
+                f"{key!r} in {path} is not a setting and has no effect; {suggest(key, cls.model_fields)}"
+            )
             del content[key]
         return content
 
@@ -158,10 +168,9 @@ class MooncakeSettings(SettingsSection):
             )
         if self.enable_ssd_offload and not os.path.isabs(self.ssd_offload_path):
             raise ValueError("enable_ssd_offload needs an absolute path in ssd_offload_path")
-        for key, field in type(self).model_fields.items():
-            before, _, reason = (field.description or "").partition("No effect: ")
-            if not before and getattr(self, key):
-                _report(f"mooncake.{key} has no effect: {reason}")
+        for key, reason in NO_EFFECT.items():
+            if getattr(self, key):
+                log.warning_once(f"mooncake.{key} has no effect: {reason}")
         return self
 
 
@@ -171,8 +180,3 @@ def _file_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     standalone = spell(given.get("mode")) == "standalone_store"
     lent = 0 if standalone else 2**30 if protocol == "ascend" else 2**32
     return {"protocol": protocol, "global_segment_size": lent}
-
-
-@cache
-def _report(message: str) -> None:
-    log.warning("%s", message)
