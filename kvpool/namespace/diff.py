@@ -59,10 +59,7 @@ def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[Fact
     effects = {name for name, causes in _FOLLOWS.items() if unequal.intersection(causes)}
     if all(facts.get("kv_cache_dtype") == facts.get("dtype") for facts in (ours, theirs)):
         effects.add("kv_cache_dtype")
-    # A form is `canonical ATTENTION ...` or `opaque DEVICE BACKEND ...`, and the rest has the page's shape.
-    kinds = [facts.get("byte_format", "").split()[:3] for facts in (ours, theirs)]
-    depth = 2 if kinds[0][:1] == ["canonical"] else 3
-    if unequal.intersection(_SHAPE) and kinds[0][:depth] == kinds[1][:depth]:
+    if unequal.intersection(_SHAPE) and _byte_format_family(ours) == _byte_format_family(theirs):
         effects.add("byte_format")
     if "private" in unequal and not ("weights" in ours and "weights" in theirs):
         effects.add("weights")
@@ -76,3 +73,13 @@ def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[Fact
         for name in [*REMEDIES, *sorted(unequal - REMEDIES.keys())]
         if name in unequal - effects
     ]
+
+
+def _byte_format_family(facts: Mapping[str, str]) -> list[str]:
+    """Returns the words of the `byte_format` fact that do not follow from the shape of a page.
+
+    They are `canonical ATTENTION` or `opaque DEVICE BACKEND`. They are read from the text, because a record
+    of format 1 holds nothing else about another engine.
+    """
+    words = facts.get("byte_format", "").split()
+    return words[: 2 if words[:1] == ["canonical"] else 3]

@@ -47,3 +47,11 @@ class Namespace:
     def private(self, reason: str) -> "Namespace":
         """A new namespace like this one, that no other engine has or will have."""
         return self.with_facts(private=f"{reason} ({secrets.token_hex(16)})")
+
+    @property
+    def facts_without_nonce(self) -> dict[str, str]:
+        """The facts, less the random text that `private` adds to its reason."""
+        facts = dict(self.facts)
+        if "private" in facts:
+            facts["private"] = facts["private"].rpartition(" (")[0]
+        return facts

@@ -22,7 +22,7 @@ from kvpool.errors import StoreError
 from kvpool.keys import Key, make_chunk_key, make_shard_suffix
 from kvpool.namespace.diff import differences
 from kvpool.namespace.namespace import Namespace, digest
-from kvpool.store import Store
+from kvpool.store import Store, get_bytes, writing
 from kvpool.utils.log import RateLimitedLogger
 from kvpool.utils.threads import Task, completed, run_in_thread
 
@@ -53,9 +53,7 @@ class NamespaceRecord(msgspec.Struct, frozen=True):
     @classmethod
     def of(cls, namespace: Namespace) -> "NamespaceRecord":
         """Private namespaces that differ only in their random part have equal facts, and so one slot."""
-        facts = dict(namespace.facts)
-        if "private" in facts:
-            facts["private"] = facts["private"].rpartition(" (")[0]
+        facts = namespace.facts_without_nonce
         model = namespace.model
         if "://" in model:
             model = hide_secrets(model.partition("?")[0])
@@ -106,13 +104,8 @@ def read_slots(store: Store, keys: Sequence[Key] = KEYS) -> dict[Key, NamespaceR
     """The slots in use among `keys`. One that holds no record maps to None."""
     slots, step = {}, max(store.batch_bytes // (2 * RECORD_BYTES), 1)
     for start in range(0, len(keys), step):
-        lease = store.acquire(keys[start : start + step])
-        try:
-            for index, key in enumerate(lease.keys):
-                if lease.offsets[index] >= 0:
-                    slots[key] = NamespaceRecord.parse(lease.view(index).tobytes())
-        finally:
-            store.release(lease)
+        for key, data in get_bytes(store, keys[start : start + step]).items():
+            slots[key] = NamespaceRecord.parse(data)
     return slots
 
 
@@ -134,17 +127,13 @@ def write_record(store: Store, record: NamespaceRecord) -> bool:
         key = own[0] if own else min(keys, key=lambda key: written.get(key, -1))
         if key in slots:
             store.remove([key])
-        lease = store.reserve([key])
-        try:
+        with writing(store, [key]) as lease:
             if not lease.complete:
                 return False
             if lease.offsets[0] >= 0:
                 lease.view(0).data[:] = msgspec.json.encode(record).ljust(RECORD_BYTES)
-                store.commit(lease)
             else:
                 time.sleep(0.01)  # Another engine is writing this slot.
-        finally:
-            store.release(lease)
     return False
 
 

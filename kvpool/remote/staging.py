@@ -6,8 +6,9 @@ Any thread may take and give back room; one lock guards the free list. A short-l
 import os
 import threading
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
@@ -16,15 +17,9 @@ from numpy.typing import NDArray
 from kvpool.config import format_size
 from kvpool.errors import StoreError
 from kvpool.store import Arena
-from kvpool.utils.memory import (
-    HUGE_PAGE_BYTES,
-    PAGE,
-    PAGED_BYTES,
-    collapse,
-    create_memory_file,
-    map_file,
-    populate,
-)
+from kvpool.utils.memory import HUGE_PAGE_BYTES, PAGE, PAGED_BYTES, create_memory_file, map_file, prefault
+from kvpool.utils.rounding import cdiv, round_up
+from kvpool.utils.threads import run_in_thread
 
 CACHE_LINE_BYTES = 64
 
@@ -49,7 +44,7 @@ class StagingAllocator:
 
     def __init__(self, transfer_bytes: int, hold_bytes: int) -> None:
         # The arena starts and ends on a huge page's boundary, as registration with an Ascend link requires.
-        self.size = _round_up(transfer_bytes + hold_bytes + hold_bytes * PAGE // PAGED_BYTES, HUGE_PAGE_BYTES)
+        self.size = round_up(transfer_bytes + hold_bytes + hold_bytes * PAGE // PAGED_BYTES, HUGE_PAGE_BYTES)
         self.half = transfer_bytes // 2 // PAGE * PAGE
         self.descriptor = create_memory_file("kvpool-staging", self.size)
         self.arena = Arena(map_file(self.descriptor, transparent_huge_pages=True))
@@ -65,28 +60,18 @@ class StagingAllocator:
             return sum(end - start for start, end in self._free)
 
     def prefault(self) -> None:
-        """Has the parts that transfers use backed by pages, in the background and without the GIL."""
-
-        def touch(memory: NDArray[np.uint8]) -> None:
-            for step in range(0, self.half, HUGE_PAGE_BYTES):
-                for start in (step, len(memory) - HUGE_PAGE_BYTES - step):
-                    if self._closed:
-                        return
-                    page = memory[start : start + HUGE_PAGE_BYTES]
-                    collapse(page)
-                    list(populate(page, allocate=True))
-
-        threading.Thread(target=touch, args=[self.arena.memory], name="kvpool-prefault", daemon=True).start()
+        """Starts a thread that allocates the pages which transfers use, so that they take no page faults."""
+        run_in_thread(partial(prefault, self._transfer_pages(self.arena.memory)), "prefault")
 
     def allocate(self, sizes: Sequence[int], for_writing: bool, timeout: float) -> StagingBuffer | None:
         """Room for all of `sizes`, or None if it did not come free in time."""
         unit = PAGE if min(sizes, default=0) >= PAGED_BYTES else CACHE_LINE_BYTES
-        ends = [0, *accumulate(_round_up(size, unit) for size in sizes)]
+        ends = [0, *accumulate(round_up(size, unit) for size in sizes)]
         limit = self.size - self.half if for_writing else self.size
         if ends[-1] > limit:
             raise StoreError(
                 f"A transfer of {format_size(ends[-1])} does not fit in the {format_size(limit)} of staging "
-                f"memory that it may use. Set staging_memory to {-(-2 * ends[-1] // 2**20) + 1}MiB or more."
+                f"memory that it may use. Set staging_memory to {cdiv(2 * ends[-1], 2**20) + 1}MiB or more."
             )
         with self._changed:
             return self._changed.wait_for(lambda: self._try_allocate(ends, unit, for_writing), timeout)
@@ -112,6 +97,14 @@ class StagingAllocator:
             self._closed = True
             self._unmap_if_unused()
 
+    def _transfer_pages(self, memory: NDArray[np.uint8]) -> Iterator[NDArray[np.uint8]]:
+        """Yields huge pages from both ends inwards, the order in which they are used, until the close."""
+        for offset in range(0, self.half, HUGE_PAGE_BYTES):
+            for start in (offset, len(memory) - HUGE_PAGE_BYTES - offset):
+                if self._closed:
+                    return
+                yield memory[start : start + HUGE_PAGE_BYTES]
+
     def _unmap_if_unused(self) -> None:
         if self._closed and self._free == [(0, self.size)]:
             self._free = []
@@ -129,7 +122,7 @@ class StagingAllocator:
         extents, free = [], []
         for low, high in reversed(self._free) if for_writing else self._free:
             done = len(starts)
-            floor, ceiling = _round_up(max(low, self.half * for_writing), unit), high // unit * unit
+            floor, ceiling = round_up(max(low, self.half * for_writing), unit), high // unit * unit
             fit = bisect_right(ends, ends[done] + ceiling - floor) - 1
             if fit > done:
                 length = ends[fit] - ends[done]
@@ -144,7 +137,3 @@ class StagingAllocator:
         self._free = sorted(extent for extent in free if extent[0] < extent[1])
         self._write_bytes += ends[-1] * for_writing
         return StagingBuffer(starts, extents, for_writing)
-
-
-def _round_up(size: int, unit: int) -> int:
-    return -(-size // unit) * unit

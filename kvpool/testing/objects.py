@@ -9,7 +9,7 @@ import numpy as np
 
 from kvpool.errors import StoreError
 from kvpool.keys import CHUNK_BYTES, NAMESPACE_BYTES, Key, make_chunk_keys, make_shard_suffix, size_of
-from kvpool.store import Store
+from kvpool.store import Store, reading, writing
 
 T = TypeVar("T")
 
@@ -32,24 +32,20 @@ def payload_of(key: Key) -> bytes:
 
 def save(store: Store, keys: Sequence[Key]) -> int:
     """Writes the objects that the store lacks, and returns how many those were."""
-    lease = store.reserve(keys)
-    lent = np.flatnonzero(lease.offsets >= 0).tolist()
-    for index in lent:
-        lease.view(index)[:] = np.frombuffer(payload_of(keys[index]), np.uint8)
-    store.commit(lease)
-    return len(lent)
+    with writing(store, keys) as lease:
+        reserved = np.flatnonzero(lease.offsets >= 0).tolist()
+        for index in reserved:
+            lease.view(index)[:] = np.frombuffer(payload_of(keys[index]), np.uint8)
+    return len(reserved)
 
 
 def load(store: Store, keys: Sequence[Key]) -> list[bool]:
     """Per key, whether the store delivered it. Fails the test if it delivered a wrong byte."""
-    lease = store.acquire(keys)
-    try:
+    with reading(store, keys) as lease:
         found: list[bool] = (lease.offsets >= 0).tolist()
         wrong = [i for i, key in enumerate(keys) if found[i] and lease.view(i).tobytes() != payload_of(key)]
         assert not wrong, f"The objects at {wrong} have wrong bytes."
         return found
-    finally:
-        store.release(lease)
 
 
 def eventually(condition: Callable[[], T], timeout: float = 60) -> T:

@@ -5,10 +5,12 @@ import errno
 import fcntl
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
+
+from kvpool.utils.rounding import round_up
 
 HUGE_PAGE_BYTES = 2**21
 PAGE = 4096
@@ -43,7 +45,7 @@ def create_memory_file(name: str, size: int, reserved_huge_pages: bool = False) 
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     try:
         page = os.fstat(fd).st_blksize
-        os.ftruncate(fd, -(-size // page) * page)
+        os.ftruncate(fd, round_up(size, page))
         # No process can then shrink the file under another's mapping.
         fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW | _F_SEAL_SEAL)
     except BaseException:
@@ -75,6 +77,14 @@ def populate(memory: NDArray[np.uint8], allocate: bool) -> Iterator[None]:
         if libc.madvise(step.ctypes.data, len(step), advice) and ctypes.get_errno() == errno.EINVAL:
             step[:: mmap.PAGESIZE].sum()  # Linux before 5.14
         yield
+
+
+def prefault(regions: Iterable[NDArray[np.uint8]]) -> None:
+    """Allocates the pages of each region in turn, as huge pages where the kernel has them."""
+    for region in regions:
+        collapse(region)
+        for _ in populate(region, allocate=True):
+            pass
 
 
 def claim_pages(memory: NDArray[np.uint8], page_bytes: int) -> None:
