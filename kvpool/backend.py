@@ -1,8 +1,8 @@
-"""The Backend interface: the little that a key-value store must do to hold a pool.
+"""The Backend interface: the four calls that a key-value store needs to hold a pool.
 
 An adapter, `kvpool.remote.RemoteStore`, adds the rest: staging memory, a header with the key and a checksum
 in each object, deadlines, a circuit breaker and reconnection. So a backend may block, raise anything, and
-hand back whatever bytes it finds.
+return whatever bytes it finds.
 """
 
 import os
@@ -43,17 +43,21 @@ class Backend(ABC):
     Settings: ClassVar[type[SettingsSection]] = SettingsSection
 
     batch_bytes = 8 * 2**20
-    """The size of `put` and `get` that moves fastest."""
+    """The size of a `put` or `get`, in bytes, that transfers fastest."""
     concurrency = 4
     """How many calls to `put` and `get` may run at once. Other calls never wait for those."""
 
     def __init__(self, client: StoreContext) -> None:
-        """Must not wait for the store. Raises `ConfigError` for settings that can never work."""
+        """Reads the settings, and must not wait for the store.
+
+        Raises `ConfigError` if they can never work.
+        """
         self.client = client
         self.settings: Any = client.settings.section(self.name)
 
     @classmethod
     def check(cls, settings: config.Settings) -> None:
+        """Raises `ConfigError` for settings that can never work, and opens nothing."""
         cls(StoreContext(settings, Role.LOOKUP))
 
     @classmethod
@@ -63,16 +67,21 @@ class Backend(ABC):
 
     @classmethod
     def open(cls, client: StoreContext) -> Store:
+        """Returns a `Store` over a new instance of this backend."""
         from kvpool.remote import RemoteStore
 
         return RemoteStore(cls(client))
 
     @abstractmethod
-    def exists(self, keys: Sequence[Key]) -> Sequence[bool]: ...
+    def exists(self, keys: Sequence[Key]) -> Sequence[bool]:
+        """Returns for each key whether the store has it."""
 
     @abstractmethod
     def put(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> Sequence[bool]:
-        """Per key, False if the store refused it, as a full one does. An existing value may be kept."""
+        """Stores each buffer under its key. An existing value may be kept.
+
+        Returns False for each key that the store refused, as a full one does.
+        """
 
     @abstractmethod
     def get(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> Sequence[GetResult]:
@@ -80,20 +89,20 @@ class Backend(ABC):
 
     @abstractmethod
     def remove(self, keys: Sequence[Key]) -> None:
-        """An absent key is no error."""
+        """Removes these keys. An absent key is no error."""
 
     def clear(self, namespace: bytes) -> int:
         """Removes the keys that start with `namespace`, and returns how many there were."""
         raise UnsupportedError(f"The {self.name} store cannot remove a whole namespace.")
 
     def register(self, memory: memoryview, descriptor: int) -> None:  # noqa: B027
-        """Names, before the first `connect`, the memory that every buffer lies in.
+        """Receives the staging memory, in which every buffer lies, before the first `connect`.
 
-        It is all of the file `descriptor`, which another process can map.
+        The memory is the whole of the file `descriptor`, which another process can map.
         """
 
     def connect(self) -> None:  # noqa: B027
-        """Called before any call with keys, and after each `disconnect`. Raises if the store is down."""
+        """Connects before any call with keys, and after each `disconnect`. Raises if the store is down."""
 
     def disconnect(self) -> None:  # noqa: B027
         """Breaks off the calls under way, if it can.
@@ -103,7 +112,7 @@ class Backend(ABC):
         """
 
     def close(self) -> None:  # noqa: B027
-        """Lets go of what outlives a connection. It follows the last `disconnect`."""
+        """Frees whatever outlives a connection. It is called after the last `disconnect`."""
 
     @property
     def moves_objects(self) -> bool:
@@ -111,30 +120,30 @@ class Backend(ABC):
         return True
 
     def info(self) -> StoreInfo:
-        """Must not wait for the store."""
+        """Returns the store's description, and must not wait for the store."""
         return StoreInfo(self.name)
 
     def status(self) -> dict[str, Any]:
-        """What the store can tell of its use, as JSON data."""
+        """Returns what the store can tell of its use, as JSON data."""
         return {}
 
     def take_removed(self) -> list[Key]:
-        """A key of each chunk that was seen to leave since the last call. Must not wait for the store."""
+        """Returns a key of each chunk seen to leave since the last call. It must not wait for the store."""
         return []
 
 
 def prefix_of(namespace: bytes) -> str:
-    """How the names of a namespace's objects start. No character in it is special in a pattern."""
+    """Returns the prefix of the names of a namespace's objects. It has no character special in a pattern."""
     return f"kvpool{FORMAT_VERSION}-{namespace.hex()}-"
 
 
 def name_of(key: Key) -> str:
-    """A key as text, for a store that others use too."""
+    """Returns a key as text, with a prefix that keeps it apart from other users of the store."""
     return prefix_of(key[NAMESPACE]) + key[AFTER_NAMESPACE].hex()
 
 
 def hide_secrets(url: str) -> str:
-    """`url` without its password, even where that holds characters that should have been escaped."""
+    """Returns `url` without its password, even if that has characters that should have been escaped."""
     url = re.sub(r"(?is)([?&]\w*password=).*", r"\1***", url)
     return re.sub(r"(?s)^(\w+://)?([^:@/]*:)?.*@", r"\1\2***@", url)
 

@@ -2,12 +2,15 @@
 
 A key is 48 bytes and says all that a store needs to know about its object:
 
-    namespace 12 | chunk 20 | parent 8 | part 4 | size 4
+    namespace 12 | chunk 20 | parent 8 | stage 1 | section 1 | shard 2 | size 4
 
-`chunk` identifies a token prefix, and `parent` is the start of the previous chunk's id, or zeros at the head
-of a prompt: from keys alone, any tier can rebuild the tree of prefixes and evict tails first. `part` tells
-the objects of one chunk apart (pipeline stage, section, shard). `size` is the object's length, so a reader
-never takes an object of another length for its own. Numbers are big-endian.
+The first 40 bytes are the chunk key. `chunk` identifies a token prefix, and `parent` is the start of the
+previous chunk's id, or zeros at the head of a prompt: from keys alone, any tier can rebuild the tree of
+prefixes and evict tails first.
+
+The last 8 bytes are the shard suffix. Pipeline stage, section and shard tell the objects of one chunk apart.
+`size` is the object's length, so a reader never takes an object of another length for its own. Numbers are
+big-endian. Other modules use the slices and functions here, and no offsets of their own.
 """
 
 import struct
@@ -35,16 +38,16 @@ Key: TypeAlias = bytes
 ChunkKey: TypeAlias = bytes
 """The first 40 bytes of a key, which all objects of one chunk share."""
 ShardSuffix: TypeAlias = bytes
-"""The last 8 bytes of a key, part and size: `chunk_key + part` is a key."""
+"""The last 8 bytes of a key: `chunk_key + suffix` is a key."""
 
 
 def make_chunk_key(namespace: bytes, chunk: bytes, parent: bytes = NO_PARENT) -> ChunkKey:
-    """The chunk key of the chunk with digest `chunk`, which follows the chunk with digest `parent`."""
+    """Returns the key of the chunk with digest `chunk`, which follows the chunk with digest `parent`."""
     return namespace + chunk[:CHUNK_BYTES].ljust(CHUNK_BYTES, b"\0") + parent[:PARENT_BYTES]
 
 
 def make_chunk_keys(namespace: bytes, chunks: Sequence[bytes], parent: bytes = NO_PARENT) -> list[ChunkKey]:
-    """The chunk keys of consecutive chunks."""
+    """Returns the chunk keys of consecutive chunks."""
     return [make_chunk_key(namespace, *pair) for pair in zip(chunks, [parent, *chunks], strict=False)]
 
 
@@ -70,6 +73,7 @@ def is_first_stage_and_shard(key: Key) -> bool:
 
 
 def size_of(key: Key | ShardSuffix) -> int:
+    """Returns the length of the object's payload in bytes."""
     return int.from_bytes(key[-4:])
 
 

@@ -1,9 +1,9 @@
 """The Store interface: where objects live.
 
-A store lends host memory. To write: `reserve`, fill, `commit`. To read: `acquire`, read, `release`. Only our
-own copy touches the KV cache, so a store that answers late can never write into a page that was reused.
+A store leases out host memory. To write: `reserve`, fill, `commit`. To read: `acquire`, read, `release`. Only
+our own copy touches the KV cache, so a store that answers late can never write into a page that was reused.
 
-Most stores implement the smaller `kvpool.backend.Backend` instead, and an adapter does the lending.
+Most stores implement the smaller `kvpool.backend.Backend` instead, and `RemoteStore` manages the leases.
 """
 
 from abc import ABC, abstractmethod
@@ -30,7 +30,7 @@ PRESENT = -2
 
 
 class Arena:
-    """A stretch of host memory that a store lends from. Objects in it start on 64-byte boundaries."""
+    """A range of host memory in which a store's leases lie. Objects in it start on 64-byte boundaries."""
 
     def __init__(self, memory: NDArray[np.uint8]) -> None:
         self.memory = memory
@@ -38,11 +38,14 @@ class Arena:
         self._on_close: list[Callable[[], None]] = []
 
     def on_close(self, callback: Callable[[], None]) -> None:
-        """Asks for a call before the memory is unmapped, so that a device can unpin it."""
+        """Registers a callback that runs before the memory is unmapped, so that a device can unpin it."""
         self._on_close.append(callback)
 
     def close(self) -> None:
-        """Called by the store once no lease is left. The mapping goes with the last view of it."""
+        """Runs the callbacks and drops the memory, which is unmapped with its last view.
+
+        The store calls this once no lease is left.
+        """
         while self._on_close:
             self._on_close.pop()()
         self.memory = np.empty(0, np.uint8)
@@ -50,9 +53,9 @@ class Arena:
 
 @dataclass(eq=False)
 class Lease:
-    """Room for, or the bytes of, some objects.
+    """Host memory for some objects: room to write them, or their bytes to read.
 
-    Until it is given back, nobody else changes this memory, whatever becomes of the store or its server.
+    Until the lease ends, nobody else changes this memory, whatever becomes of the store or its server.
     """
 
     keys: Sequence[Key]
@@ -62,9 +65,11 @@ class Lease:
 
     @property
     def complete(self) -> bool:
+        """Whether no key is `MISSING`."""
         return not (self.offsets == MISSING).any()
 
     def view(self, index: int) -> NDArray[np.uint8]:
+        """Returns the memory of the object at `index`, without copying it."""
         start = int(self.offsets[index])
         if start < 0:
             raise KeyError(f"The lease has no memory for key {self.keys[index].hex()}.")
@@ -72,7 +77,7 @@ class Lease:
 
 
 class Role(Enum):
-    """What a client is for."""
+    """What kind of process opens a store."""
 
     LOOKUP = "lookup"
     """An engine's scheduler: it moves only small records, and lends no memory to a cluster."""
@@ -84,29 +89,31 @@ class Role(Enum):
 
 @dataclass(frozen=True)
 class StoreContext:
-    """Who opens a store."""
+    """The settings and the caller's details that `Store.open` receives: role, device, ranks and metrics."""
 
     settings: Settings
     role: Role = Role.TOOL
     stats: StatsRecorder = field(default_factory=StatsRecorder)
     hold_bytes: int = 0
-    """How much it may keep leased for a long time, besides the leases of transfers under way."""
+    """How many prefetched bytes the caller may keep leased, besides the leases of transfers under way."""
     device: str = "cpu"
-    """The torch device of its KV cache, such as `npu:3`."""
+    """The torch device of the caller's KV cache, such as `npu:3`."""
     ranks: int = 1
-    """How many workers its engine has."""
+    """How many workers the caller's engine has."""
     replicas: int = 1
-    """How many of those load the same objects as this one."""
+    """How many of those workers load the same objects as this one."""
     start_server: bool = True
     """False for a command that only looks, and so must not start a node server."""
 
 
 @dataclass(frozen=True)
 class StoreInfo:
+    """A store's description of itself, for the start-up log and the commands."""
+
     description: str
-    """One line for a log. It holds no secret."""
+    """One line for a log, with no secret in it."""
     capacity: int | None = None
-    """Bytes, where known."""
+    """The store's size in bytes, where it is known."""
     place: str | None = None
     """For a store that not every host sees: an id that is equal for clients who see the same objects."""
     warnings: tuple[str, ...] = ()
@@ -149,9 +156,9 @@ class Store(ABC):
     tiers: Sequence[str]
     """Names of the places where `exists` can find an object, nearest first."""
     batch_bytes: int
-    """The size of lease that moves fastest."""
+    """The size of a lease, in bytes, that transfers fastest."""
     loan_bytes: int
-    """How much a client can count on having leased at once for transfers, in each direction."""
+    """How many bytes a client can count on having leased at once for transfers, in each direction."""
 
     @classmethod  # noqa: B027
     def check(cls, settings: config.Settings) -> None:
@@ -171,11 +178,14 @@ class Store(ABC):
 
     @abstractmethod
     def exists(self, keys: Sequence[Key]) -> bytes:
-        """Per key: 0 if absent, else 1 plus its index in `tiers`. It pins nothing: a hit is a hint."""
+        """Returns a byte for each key: 0 if it is absent, else 1 plus the index of its tier in `tiers`.
+
+        Nothing is pinned, so the object may be gone by the time it is read.
+        """
 
     @abstractmethod
     def reserve(self, keys: Sequence[Key]) -> Lease:
-        """Lends room for the objects that the store lacks."""
+        """Leases room for the objects that the store lacks."""
 
     @abstractmethod
     def commit(self, loan: Lease) -> None:
@@ -183,14 +193,15 @@ class Store(ABC):
 
     @abstractmethod
     def acquire(self, keys: Sequence[Key]) -> Lease:
-        """Lends the verified bytes of the objects that the store has."""
+        """Leases the verified bytes of the objects that the store has."""
 
     @abstractmethod
     def release(self, loan: Lease) -> None:
         """Ends a lease; a reservation is discarded. Never raises, and does nothing if the lease has ended."""
 
     @abstractmethod
-    def remove(self, keys: Sequence[Key]) -> None: ...
+    def remove(self, keys: Sequence[Key]) -> None:
+        """Removes these objects. An absent key is no error."""
 
     @abstractmethod
     def clear(self, namespace: bytes) -> int:
@@ -198,11 +209,11 @@ class Store(ABC):
 
     @abstractmethod
     def info(self) -> StoreInfo:
-        """Answers even while the store is down."""
+        """Returns the store's description, even while the store is down."""
 
     @abstractmethod
     def close(self) -> None:
-        """Bounded in time, and harmless to repeat."""
+        """Closes the client within a bounded time. Repeating it does no harm."""
 
     @property
     def moves_objects(self) -> bool:
@@ -210,15 +221,15 @@ class Store(ABC):
         return True
 
     def status(self) -> dict[str, Any]:
-        """Use, hits and clients as JSON data, as far as the store can tell."""
+        """Returns the store's use, hits and clients as JSON data, as far as it can tell."""
         return {}
 
     def arena(self) -> Arena | None:
-        """The memory that leases come from at present, so that a device can pin it ahead of the first one."""
+        """Returns the memory that leases come from now, so that a device can pin it before the first one."""
         return None
 
     def take_removed(self) -> list[Key]:
-        """A key of each chunk that left the store since the last call, where the store can tell."""
+        """Returns a key of each chunk that left the store since the last call, where the store can tell."""
         return []
 
 
@@ -231,7 +242,7 @@ class DirectStore(Store):
 
     @abstractmethod
     def register(self, spans: Sequence[tuple[int, int]]) -> None:
-        """Makes these allocations, each an address and a length, the ones reachable. Empty drops them all."""
+        """Registers these allocations, each an address and a length, in place of all earlier ones."""
 
     @abstractmethod
     def put_pages(self, keys: Sequence[Key], addresses: NDArray[np.int64], sizes: NDArray[np.int64]) -> int:
@@ -256,6 +267,7 @@ def chooses_direct_in_open(plugin: type, base: type, settings: Settings) -> bool
 
 
 def check_store(settings: Settings, name: str | None = None) -> None:
+    """Raises `ConfigError` if the store called `name` can never work with these settings."""
     plugins.load("stores", name or settings.backend).check(settings)
 
 
@@ -276,7 +288,7 @@ def medium_of(settings: Settings, tier: str) -> Medium:
 def reading(store: Store, keys: Sequence[Key]) -> Iterator[Lease]:
     """Leases the objects that the store has, for the length of the block.
 
-    This and its kin are functions, so that they cannot clash with a method of someone's `Store`.
+    This and the helpers below are functions, so that they cannot clash with a method of a plug-in's `Store`.
     """
     lease = store.acquire(keys)
     try:

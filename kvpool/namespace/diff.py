@@ -1,4 +1,4 @@
-"""What keeps two namespaces apart, and what a user can do about it."""
+"""Explains which facts keep two namespaces apart, and what a user can do about each."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -47,6 +47,8 @@ _FOLLOWS = {
 
 @dataclass(frozen=True)
 class FactDifference:
+    """One fact that differs between two namespaces, with both values and the remedy."""
+
     fact: str
     ours: str
     theirs: str
@@ -54,7 +56,7 @@ class FactDifference:
 
 
 def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[FactDifference]:
-    """The causes, without the facts that merely follow from them."""
+    """Returns the facts that differ, except those that differ only because another one does."""
     unequal = {name for name in {*ours, *theirs} if ours.get(name) != theirs.get(name)}
     effects = {name for name, causes in _FOLLOWS.items() if unequal.intersection(causes)}
     if all(facts.get("kv_cache_dtype") == facts.get("dtype") for facts in (ours, theirs)):

@@ -11,7 +11,7 @@ from kvpool.keys import FORMAT_VERSION, NAMESPACE_BYTES
 
 
 def digest(value: object) -> str:
-    """A short text that stands for JSON-like data, whatever the order of its keys."""
+    """Returns a short hash of JSON-like data, which does not depend on the order of its keys."""
     return hashlib.sha256(json.dumps(_plain(value), sort_keys=True).encode()).hexdigest()[:32]
 
 
@@ -31,10 +31,12 @@ def _plain(value: object) -> object:
 
 @dataclass(frozen=True)
 class Namespace:
+    """The facts that decide which engines share objects. Their digest, `id`, starts every key."""
+
     facts: Mapping[str, str]
     """Short texts by name. Engines share objects exactly when these are equal. They hold no secret."""
     model: str = ""
-    """What to call it in reports. Not part of the identity."""
+    """The model's name in reports. It is not part of the identity."""
 
     @cached_property
     def id(self) -> bytes:
@@ -45,7 +47,7 @@ class Namespace:
         return Namespace({**self.facts, **facts}, self.model)
 
     def private(self, reason: str) -> "Namespace":
-        """A new namespace like this one, that no other engine has or will have."""
+        """Returns a namespace like this one that no other engine has or will have."""
         return self.with_facts(private=f"{reason} ({secrets.token_hex(16)})")
 
     @property

@@ -1,4 +1,4 @@
-"""What engines record of their namespaces in the pool, so that a miss between two of them has an answer.
+"""Records each engine's namespace in the pool, so that `kvpool explain` can say why two do not share.
 
 No store lists its keys, so the records lie in a table of well-known keys, all of one size. A namespace takes
 the first free one of a few slots that its facts choose, or else the one that was written longest ago. Nothing
@@ -43,8 +43,10 @@ _Text = Annotated[str, msgspec.Meta(max_length=200)]
 
 
 class NamespaceRecord(msgspec.Struct, frozen=True):
+    """A namespace as the table stores it, with its texts shortened to fit one slot."""
+
     id: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{24}\Z")]
-    """Of the private namespaces that share this record, the one whose engine wrote it."""
+    """The namespace's id. Private namespaces can share a record, which then has its last writer's id."""
     model: _Text
     facts: dict[_Text, _Text]
     written: Annotated[int, msgspec.Meta(ge=0, lt=2**34)]
@@ -52,7 +54,10 @@ class NamespaceRecord(msgspec.Struct, frozen=True):
 
     @classmethod
     def of(cls, namespace: Namespace) -> "NamespaceRecord":
-        """Private namespaces that differ only in their random part have equal facts, and so one slot."""
+        """Returns a namespace's record.
+
+        Private namespaces that differ only in their nonce get equal facts, and so share one slot.
+        """
         facts = namespace.facts_without_nonce
         model = namespace.model
         if "://" in model:
@@ -66,7 +71,10 @@ class NamespaceRecord(msgspec.Struct, frozen=True):
 
     @classmethod
     def parse(cls, data: bytes) -> "NamespaceRecord | None":
-        """None for anything but a record whose texts are fit to print: any client can write the table."""
+        """Returns the record in `data`, or None if it is malformed or has texts that are unsafe to print.
+
+        Any client can write the table, so its content is not trusted.
+        """
         try:
             record = msgspec.json.decode(data, type=cls)
         except (ValueError, msgspec.DecodeError, RecursionError):
@@ -76,17 +84,18 @@ class NamespaceRecord(msgspec.Struct, frozen=True):
 
     @property
     def keys(self) -> list[Key]:
+        """The keys of the slots that this record may take."""
         first = int(digest(self.facts), 16)
         return [KEYS[(first + step) % SLOTS] for step in range(CHOICES)]
 
     @property
     def kind(self) -> str:
-        """Namespaces of two kinds never share, whatever their settings."""
+        """What the namespace stores. Namespaces of two kinds never share, whatever their settings."""
         # Only an engine's KV cache has a hash algorithm.
         return "KV" if "hash_algorithm" in self.facts else self.facts.get("content", "Python API")
 
     def is_near_match(self, other: "NamespaceRecord") -> bool:
-        """Whether the two look meant to share, and cannot: one model and one tag, yet other facts."""
+        """Returns whether the two have the same model and tag, yet differ in other facts."""
         ours, theirs = self.facts, other.facts
         if ours == theirs or any("private" in each.facts or each.kind != "KV" for each in (self, other)):
             return False
@@ -95,13 +104,13 @@ class NamespaceRecord(msgspec.Struct, frozen=True):
 
 
 def _shorten(text: str, limit: int) -> str:
-    """Printable and at most `limit` long. Texts that differ still do."""
+    """Returns `text` as at most `limit` printable characters. Texts that differ still do."""
     plain = text if text.isprintable() else ascii(text)
     return plain if len(plain) <= limit else f"{plain[: limit - 11]}...{digest(text)[:8]}"
 
 
 def read_slots(store: Store, keys: Sequence[Key] = KEYS) -> dict[Key, NamespaceRecord | None]:
-    """The slots in use among `keys`. One that holds no record maps to None."""
+    """Returns the slots in use among `keys`. A slot that holds no valid record maps to None."""
     slots, step = {}, max(store.batch_bytes // (2 * RECORD_BYTES), 1)
     for start in range(0, len(keys), step):
         for key, data in get_bytes(store, keys[start : start + step]).items():
@@ -110,13 +119,13 @@ def read_slots(store: Store, keys: Sequence[Key] = KEYS) -> dict[Key, NamespaceR
 
 
 def read_records(store: Store) -> list[NamespaceRecord]:
-    """Every namespace on record, the latest first."""
+    """Returns the record of every namespace in the table, the latest first."""
     found = sorted(filter(None, read_slots(store).values()), key=lambda record: record.written)
     return list({record.id: record for record in found}.values())[::-1]
 
 
 def write_record(store: Store, record: NamespaceRecord) -> bool:
-    """Makes sure that the table has a recent record of these facts. False if it would not take one."""
+    """Makes sure that the table has a recent record of these facts. Returns False if it took none."""
     keys = record.keys
     for _ in range(CHOICES):
         slots = read_slots(store, keys)
@@ -155,7 +164,11 @@ class NamespacePublisher:
         self._compared = False
 
     def refresh(self, namespace: Namespace | None, now: float) -> None:
-        """Call it for each request. An idle engine leaves the store alone, and so starts no node server."""
+        """Renews the record in the background if that is due.
+
+        The engine calls this for each request, so an idle one leaves the store alone and starts no node
+        server.
+        """
         if namespace and self._renewal.done() and (namespace is not self._namespace or now >= self._due):
             self._namespace, self._due = namespace, now + CHECK_SECONDS
             if self._store.moves_objects:

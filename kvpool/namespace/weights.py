@@ -38,7 +38,10 @@ _FUSED_EXPERTS = re.compile(
 
 
 def content_digest(files: Sequence[Path]) -> str:
-    """Raises `OSError`, `ValueError` or `KeyError` if a file cannot be read as what its name says."""
+    """Returns the digest of the weights in these files.
+
+    Raises `OSError`, `ValueError` or `KeyError` if a file cannot be read as what its name says.
+    """
     indexes = {file: indexed_files(file) for file in sorted(files) if file.match(INDEX)}
     files = [file for file in files if file not in indexes]
     whole = sum(file.stat().st_size for file in files) <= WHOLE_BYTES
@@ -54,10 +57,12 @@ def content_digest(files: Sequence[Path]) -> str:
 
 
 def indexed_files(index: Path) -> set[Path]:
+    """Returns the files that a safetensors index names."""
     return {index.parent / name for name in set(json.loads(index.read_bytes())["weight_map"].values())}
 
 
 def _describe(path: Path, whole: bool) -> list[str]:
+    """Returns a line with a hash for each tensor of a file, or for each slab if it lists no tensors."""
     with path.open("rb", buffering=0) as file:
         fd = file.fileno()
         size = os.fstat(fd).st_size
@@ -95,6 +100,7 @@ def _tensors(path: Path, fd: int, size: int) -> Iterator[tuple[str, int, int, in
 
 
 def _matrices(name: str, shape: Sequence[int], size: int) -> int:
+    """Returns how many matrices of a tensor are sampled separately."""
     fused = bool(_FUSED_EXPERTS.search(name))
     if len(shape) >= 3 and size and (fused or size // shape[0] >= MATRIX_BYTES):
         return shape[0]

@@ -20,7 +20,7 @@ def seal(key: Key, stored: memoryview) -> None:
 
 
 def is_intact(key: Key, stored: memoryview) -> bool:
-    """Whether these bytes, which may be anything, are what was sealed under `key`."""
+    """Returns whether these bytes, which may be anything, are what was sealed under `key`."""
     return (
         len(stored) == HEADER_BYTES + size_of(key)
         and stored[16:HEADER_BYTES] == key
@@ -29,7 +29,7 @@ def is_intact(key: Key, stored: memoryview) -> bool:
 
 
 def _checksum(stored: memoryview) -> bytes:
-    # In older releases of xxhash, `update` alone lets go of the GIL.
+    # In older releases of xxhash, only `update` releases the GIL.
     state = xxhash.xxh3_64()
     state.update(stored[16:])
     return state.digest()

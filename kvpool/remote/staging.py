@@ -1,6 +1,6 @@
 """The host memory that objects pass through on their way to and from a remote store.
 
-Any thread may take and give back room; one lock guards the free list. A short-lived thread touches the pages.
+Any thread may allocate and release; one lock guards the free list. A short-lived thread prefaults the pages.
 """
 
 import os
@@ -26,9 +26,12 @@ CACHE_LINE_BYTES = 64
 
 @dataclass(frozen=True)
 class StagingBuffer:
+    """The staging memory of one transfer, which need not be contiguous."""
+
     starts: list[int]
     """Where each of the requested sizes lies."""
     extents: list[tuple[int, int]]
+    """The start and end of each range of the arena that the buffer occupies."""
     for_writing: bool
 
     @property
@@ -37,9 +40,10 @@ class StagingBuffer:
 
 
 class StagingAllocator:
-    """Reads fill the arena from the bottom and writes from the top, so that neither splinters the other.
+    """Allocates buffers for transfers from one arena.
 
-    Half of `transfer_bytes` is for reads alone, however many writes are waiting or stuck.
+    Reads fill the arena from the bottom and writes from the top, so that neither fragments the other's
+    memory. Half of `transfer_bytes` is for reads alone, however many writes are waiting or stuck.
     """
 
     def __init__(self, transfer_bytes: int, hold_bytes: int) -> None:
@@ -64,7 +68,7 @@ class StagingAllocator:
         run_in_thread(partial(prefault, self._transfer_pages(self.arena.memory)), "prefault")
 
     def allocate(self, sizes: Sequence[int], for_writing: bool, timeout: float) -> StagingBuffer | None:
-        """Room for all of `sizes`, or None if it did not come free in time."""
+        """Returns a buffer with room for all of `sizes`, or None if none came free in time."""
         unit = PAGE if min(sizes, default=0) >= PAGED_BYTES else CACHE_LINE_BYTES
         ends = [0, *accumulate(round_up(size, unit) for size in sizes)]
         limit = self.size - self.half if for_writing else self.size
@@ -92,7 +96,7 @@ class StagingAllocator:
             self._unmap_if_unused()
 
     def close(self) -> None:
-        """The memory goes once all room is given back."""
+        """Refuses further allocations. The memory is unmapped once every buffer has been released."""
         with self._changed:
             self._closed = True
             self._unmap_if_unused()
@@ -113,9 +117,13 @@ class StagingAllocator:
             os.close(self.descriptor)
 
     def _try_allocate(self, ends: list[int], unit: int, for_writing: bool) -> StagingBuffer | None:
+        """Places consecutive objects in the free ranges, first fit. Returns None if they do not all fit.
+
+        `ends` has the running total of the objects' padded sizes, from 0.
+        """
         if self._closed:
             raise StoreError("The store is closed.")
-        # A write that is larger than the writes' half goes alone, into the room for held bytes.
+        # A write that is larger than the writes' half runs alone, and uses the prefetch memory too.
         if for_writing and self._write_bytes and self._write_bytes + ends[-1] > self.half:
             return None
         starts: list[int] = []

@@ -1,7 +1,7 @@
-"""Lends staging memory for the objects of a backend, and lets through only those that verify.
+"""Leases out staging memory for a backend's objects, and delivers only those that pass their checksum.
 
 Checksums are made and checked on the caller's thread, outside the backend's calls, so they overlap the
-transfers of other threads. One lock guards the leases and the bad_keys.
+transfers of other threads. One lock guards the leases and the bad keys.
 """
 
 import threading
@@ -31,6 +31,11 @@ log = RateLimitedLogger(__name__)
 
 
 class RemoteStore(Store):
+    """A `Store` over a `Backend`, as `Backend.open` returns it.
+
+    It adds staging memory, a checksum for each object, and a supervisor that bounds every call.
+    """
+
     def __init__(self, backend: Backend) -> None:
         context = backend.client
         self.backend = backend
@@ -162,7 +167,7 @@ class RemoteStore(Store):
 
     def _allocate(self, keys: Sequence[Key], for_writing: bool) -> StagingBuffer | None:
         sizes = [HEADER_BYTES + size_of(key) for key in keys]
-        # While the store is down, the staged may be in quarantine: waiting for it would only delay the miss.
+        # While the store is down, the memory may be in quarantine, and waiting would only delay the miss.
         return self.staging.allocate(sizes, for_writing, self._timeout if self.supervisor.up else 0)
 
     def _views(self, keys: Sequence[Key], starts: Sequence[int]) -> list[memoryview]:
@@ -170,18 +175,20 @@ class RemoteStore(Store):
         return [memory[at : at + HEADER_BYTES + size_of(key)] for key, at in zip(keys, starts, strict=True)]
 
     def _transfer(self, name: str, work: Callable[[], T], staged: StagingBuffer) -> T:
-        """If this raises, the staged is given back, once a late transfer can no longer reach it."""
+        """Runs a put or a get. If that fails, `staged` is released once no late transfer can reach it."""
         kind = CallKind.WRITE if staged.for_writing else CallKind.READ
         return self.supervisor.call(name, work, kind, on_failure=lambda: self.staging.release(staged))
 
     def _read(
         self, keys: Sequence[Key], buffers: Sequence[memoryview], staged: StagingBuffer
     ) -> list[GetResult]:
+        """Gets the objects into their buffers, and tries those that failed once more."""
+
         def get() -> list[GetResult]:
             try:
                 outcomes = _one_each(keys, self.backend.get(keys, buffers))
             except Exception:
-                self._add_bad_keys(keys)  # One of them may be the cause.
+                self._add_bad_keys(keys)  # One of these objects may be the cause.
                 raise
             if again := [index for index, outcome in enumerate(outcomes) if outcome is GetResult.FAILED]:
                 second = self.backend.get([keys[i] for i in again], [buffers[i] for i in again])
@@ -198,7 +205,7 @@ class RemoteStore(Store):
             "Removing %d damaged or unreadable objects from the %s store.", len(keys), name, subject=name
         )
         self._add_bad_keys(keys)
-        with suppress(StoreError):  # The link has counted it, and the next save removes them.
+        with suppress(StoreError):  # The supervisor has counted the error, and the next save removes them.
             self.remove(keys)
 
     def _add_bad_keys(self, keys: Sequence[Key]) -> None:
@@ -214,6 +221,7 @@ class RemoteStore(Store):
 
 
 def _one_each(keys: Sequence[Key], results: Sequence[T]) -> list[T]:
+    """Returns the backend's results, and raises unless there is one for each key."""
     if len(results) != len(keys):
         raise StoreError(f"it gave {len(results)} results for {len(keys)} keys")
     return list(results)

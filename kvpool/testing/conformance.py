@@ -21,7 +21,10 @@ Opener = Callable[..., Store]
 
 
 class StoreConformance:
-    """Subclass it, and give `settings` in the YAML's shape, as an attribute or a fixture."""
+    """The tests that every store must pass.
+
+    Subclass it, and give `settings` in the YAML's shape, as an attribute or a fixture.
+    """
 
     @pytest.fixture
     def connect(self, request: pytest.FixtureRequest) -> Iterator[Opener]:
@@ -84,7 +87,7 @@ class StoreConformance:
         save(store, [key])
         assert load(store, [key, *others]) == [True] + [False] * len(others)
 
-    def test_room_is_lent_only_for_what_the_store_lacks(self, store: Store, namespace: bytes) -> None:
+    def test_room_is_leased_only_for_what_the_store_lacks(self, store: Store, namespace: bytes) -> None:
         keys = make_keys(4, 1000, namespace)
         save(store, keys[:2])
         lease = store.reserve(keys)
@@ -108,7 +111,7 @@ class StoreConformance:
         assert lease.offsets[1] == MISSING and not lease.complete
         store.release(lease)
 
-    def test_lent_bytes_stay_as_they_are(self, store: Store, namespace: bytes) -> None:
+    def test_leased_bytes_stay_as_they_are(self, store: Store, namespace: bytes) -> None:
         keys = make_keys(4, 2**18, namespace)
         save(store, keys)
         lease = store.acquire(keys)

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 def make_keys(count: int, size: int = 4096, namespace: bytes | None = None, shards: int = 1) -> list[Key]:
-    """The keys of a new prompt of `count` chunks, by default in a new namespace."""
+    """Returns the keys of a new prompt of `count` chunks, by default in a new namespace."""
     chunks = [os.urandom(CHUNK_BYTES) for _ in range(count)]
     chunk_keys = make_chunk_keys(namespace or os.urandom(NAMESPACE_BYTES), chunks)
     return [
@@ -26,6 +26,7 @@ def make_keys(count: int, size: int = 4096, namespace: bytes | None = None, shar
 
 
 def payload_of(key: Key) -> bytes:
+    """Returns the bytes that `save` stores under this key."""
     words = np.random.SFC64(int.from_bytes(key)).random_raw(size_of(key) // 8 + 1)
     return words.tobytes()[: size_of(key)]
 
@@ -40,7 +41,7 @@ def save(store: Store, keys: Sequence[Key]) -> int:
 
 
 def load(store: Store, keys: Sequence[Key]) -> list[bool]:
-    """Per key, whether the store delivered it. Fails the test if it delivered a wrong byte."""
+    """Returns for each key whether the store delivered it. Fails the test if a byte is wrong."""
     with reading(store, keys) as lease:
         found: list[bool] = (lease.offsets >= 0).tolist()
         wrong = [i for i, key in enumerate(keys) if found[i] and lease.view(i).tobytes() != payload_of(key)]

@@ -1,4 +1,4 @@
-"""Mappings of files and the pages behind them: huge ones where possible, and ready ahead of their use."""
+"""Maps files, and allocates their pages ahead of use, as huge pages where possible."""
 
 import ctypes
 import errno
@@ -14,7 +14,7 @@ from kvpool.utils.rounding import round_up
 
 HUGE_PAGE_BYTES = 2**21
 PAGE = 4096
-"""What a direct read's addresses and lengths are multiples of."""
+"""A direct read's addresses and lengths must be multiples of this."""
 PAGED_BYTES = 2**18
 """Objects this large start on a page in staging memory, and a disk fills them directly, one at a time.
 Smaller ones would waste the memory and leave the disk idle."""
@@ -55,7 +55,7 @@ def create_memory_file(name: str, size: int, reserved_huge_pages: bool = False) 
 
 
 def map_file(fd: int, transparent_huge_pages: bool) -> NDArray[np.uint8]:
-    """The mapping lasts as long as any view of it, and starts on a huge page's boundary."""
+    """Maps a whole file, shared, on a huge page's boundary. The mapping lasts as long as any view of it."""
     file = os.fstat(fd)
     alignment = max(file.st_blksize, HUGE_PAGE_BYTES)
     # Python cannot choose an address, so the file is laid over part of a larger mapping, which owns it.
@@ -70,7 +70,10 @@ def map_file(fd: int, transparent_huge_pages: bool) -> NDArray[np.uint8]:
 
 
 def populate(memory: NDArray[np.uint8], allocate: bool) -> Iterator[None]:
-    """Takes the page faults ahead of use, a step at a time, without the GIL and without changing a byte."""
+    """Takes the page faults ahead of use, without the GIL and without changing a byte.
+
+    It yields after each step, so that the caller can stop.
+    """
     for start in range(0, len(memory), _STEP_BYTES):
         step = memory[start : start + _STEP_BYTES]
         advice = _MADV_POPULATE_WRITE if allocate else _MADV_POPULATE_READ
@@ -99,7 +102,7 @@ def claim_pages(memory: NDArray[np.uint8], page_bytes: int) -> None:
 
 
 def collapse(memory: NDArray[np.uint8]) -> bool:
-    """Backs a mapping with transparent huge pages, and changes no byte. False if the kernel ran out."""
+    """Backs a mapping with transparent huge pages, and changes no byte. Returns False if there are none."""
     for page in range(len(memory) // HUGE_PAGE_BYTES):
         start = memory.ctypes.data + page * HUGE_PAGE_BYTES
         libc.madvise(start, mmap.PAGESIZE, _MADV_POPULATE_WRITE)  # The kernel needs one page to start from.
@@ -109,7 +112,7 @@ def collapse(memory: NDArray[np.uint8]) -> bool:
 
 
 def is_cached(fd: int) -> bool:
-    """Whether the page cache has the start of a file. True also where the kernel does not tell."""
+    """Returns whether the page cache has the start of a file, or True if the kernel does not tell."""
     address, state = (
         libc.mmap(None, 1, mmap.PROT_READ, mmap.MAP_SHARED, fd, 0),
         ctypes.create_string_buffer(1),

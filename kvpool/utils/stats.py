@@ -1,4 +1,4 @@
-"""What one process has counted and timed since it last reported."""
+"""Collects one process's counters, samples and gauges between two reports."""
 
 import threading
 from collections import defaultdict
@@ -39,7 +39,7 @@ class StatsRecorder:
             self._gauges[name][label] = value
 
     def take(self) -> dict[str, Any]:
-        """Returns `{kind: {name: {label: value}}}` and starts afresh. Kinds with no news are left out."""
+        """Returns `{kind: {name: {label: value}}}` and clears the record. Empty kinds are left out."""
         with self._lock:
             if not (self._counters or self._samples or self._gauges):
                 return {}

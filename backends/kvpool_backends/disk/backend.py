@@ -41,6 +41,8 @@ log = RateLimitedLogger(__name__)
 
 
 class DiskSettings(SettingsSection):
+    """The settings of the disk store."""
+
     path: PathText = Field(
         "", description="A directory, local or shared. It is created if need be. Required."
     )
@@ -62,6 +64,8 @@ class DiskSettings(SettingsSection):
 
 
 class DiskBackend(Backend):
+    """Stores each object as a file in a directory that several processes may share."""
+
     name = "disk"
     Settings = DiskSettings
     settings: DiskSettings
@@ -85,17 +89,18 @@ class DiskBackend(Backend):
         self._pool_id: str | None = None
         self._swept_at = self._reads_recorded_at = 0.0
         self._reads: deque[Sequence[Key]] = deque(maxlen=256)
-        """Those that the journal has not been told of yet."""
+        """The reads that are not in the journal yet."""
 
     def connect(self) -> None:
+        """Creates the directory if need be, and brings the index into line with the files in it."""
         self._root.parent.mkdir(0o700, parents=True, exist_ok=True)  # The cache gives away the prompts.
         for directory in (self._objects, self._drafts):
             os.makedirs(directory, exist_ok=True)
         first, self._pool_id = self._pool_id is None, self._read_pool_id()
         with suppress(StoreError):
-            self._index.stored([])  # The long first reading, before the lock.
+            self._index.stored([])  # The first read of the journal is long, so it precedes the lock.
         if first:
-            self._index.take_removed()  # Those went before this client's time.
+            self._index.take_removed()  # These were removed before this client started.
         present = set(self._scan())
         with suppress(DirectoryLockedError), self._index.locked(self._lock_timeout):
             known = self._index.objects()
@@ -179,6 +184,7 @@ class DiskBackend(Backend):
         return f"{self._objects}/{key[NAMESPACE].hex()}/{key[AFTER_NAMESPACE].hex()}"
 
     def _write(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[bool]:
+        """Reserves capacity, writes drafts without the lock, and renames those that are still reserved."""
         with self._index.locked(self._lock_timeout):
             self._record_reads()
             self._index.record(JournalEvent.RESERVED, keys)
@@ -210,12 +216,12 @@ class DiskBackend(Backend):
         self._remove_empty_directories(keys)
 
     def _forget(self, keys: Sequence[Key]) -> None:
-        """Takes those objects out of the index that were stored and have no file."""
+        """Drops from the index those of these objects that were stored and have no file."""
         stored = [key for key, found in zip(keys, self._index.stored(keys), strict=True) if found]
         self._drop([key for key in stored if not os.path.lexists(self._path(key))])
 
     def _update_journal(self, gone: Sequence[Key], timeout: float) -> None:
-        """Tells the journal of reads and of lost files, if it can: neither is worth failing a call for."""
+        """Records reads and lost files in the journal if it can. Neither is worth failing a call for."""
         try:
             with self._index.locked(timeout):
                 self._forget(gone)
@@ -249,6 +255,7 @@ class DiskBackend(Backend):
                     files.unlink(str(path))
 
     def _read_pool_id(self) -> str:
+        """Returns the directory's random id, which its first client writes."""
         path = self._root / "id"
         if not (path.exists() and path.stat().st_size):
             with self._index.locked(self._lock_timeout):

@@ -23,7 +23,10 @@ def write(path: str, buffer: memoryview) -> None:
 
 
 def read_all(paths: Sequence[str], buffers: Sequence[memoryview], direct: bool) -> list[GetResult]:
-    """With `direct`, the device fills the buffers itself where it can, which takes almost no CPU time."""
+    """Reads each file into its buffer.
+
+    With `direct`, the device fills the buffers itself where it can, which takes almost no CPU time.
+    """
     reads = [
         (path, buffer, direct and len(buffer) >= PAGED_BYTES and _is_aligned(buffer))
         for path, buffer in zip(paths, buffers, strict=True)
@@ -36,6 +39,7 @@ def read_all(paths: Sequence[str], buffers: Sequence[memoryview], direct: bool) 
 
 
 def modified(path: str) -> float:
+    """Returns the file's modification time, or 0 if it is gone."""
     try:
         return os.stat(path).st_mtime
     except FileNotFoundError:
@@ -52,7 +56,7 @@ def _is_aligned(buffer: memoryview) -> bool:
 
 
 def _read_ahead(path: str) -> None:
-    """Has the device work on a whole batch at once. Whatever is wrong with the file, its read will tell."""
+    """Starts reading a file, so that the device works on a whole batch at once. `_read` reports errors."""
     with suppress(OSError):
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -62,7 +66,7 @@ def _read_ahead(path: str) -> None:
 
 
 def _read(path: str, buffer: memoryview, last: mmap.mmap | None) -> GetResult:
-    """A direct read needs `last`, as room for the file's last, partial block."""
+    """Reads one file: directly if it is uncached and `last` gives room for its last, partial block."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
     except (FileNotFoundError, NotADirectoryError):
@@ -85,7 +89,10 @@ def _read(path: str, buffer: memoryview, last: mmap.mmap | None) -> GetResult:
 
 
 def _fill_directly(descriptor: int, buffer: memoryview, last: mmap.mmap) -> bool:
-    """False for any trouble, which may be the file system's with direct reads: an ordinary read will tell."""
+    """Reads a file with O_DIRECT.
+
+    Returns False after any trouble. The file system may lack direct reads, so an ordinary read must decide.
+    """
     body = len(buffer) // PAGE * PAGE
     with suppress(OSError):
         fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)

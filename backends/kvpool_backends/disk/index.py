@@ -1,4 +1,4 @@
-"""What a directory holds and what should go next, as one process knows it from the journal.
+"""Tracks what a directory holds and what to evict next, as one process knows it from the journal.
 
 Any thread may call. A thread lock guards the memory and is held briefly, so a lookup never waits for a write.
 Changes are made under a file lock, which one thread of one process holds at a time.
@@ -22,15 +22,19 @@ OBJECT_OVERHEAD = 4096 + 640
 """What an object takes beyond its payload, at most: header, rest of a block, directory entry and records."""
 FIXED_OVERHEAD = 64 * 2**10
 RECORDS_PER_OBJECT, SPARE_RECORDS = 6, 512
-"""A longer journal is summed up."""
+"""A journal with more records than this is compacted."""
 
 
 class DirectoryLockedError(StoreError):
+    """The directory's lock was not free in time."""
+
     def __init__(self) -> None:
         super().__init__("another process keeps the directory locked; it may be frozen")
 
 
 class DiskIndex:
+    """One process's view of a directory's objects, which it keeps current by reading the journal."""
+
     def __init__(self, directory: Path, capacity: int) -> None:
         self._lock_path = directory / "lock"
         self._journal = DiskJournal(directory / "journal")
@@ -42,11 +46,11 @@ class DiskIndex:
     def _restart(self) -> None:
         self.used = 0
         self._objects: dict[Key, bool] = {}
-        """Whether each is stored or only reserved, the least recently used first."""
+        """Whether each object is stored or only reserved, the least recently used first."""
         self._totals: dict[bytes, tuple[int, int]] = {}
         self._policy = EvictionPolicy(self._capacity, OBJECT_OVERHEAD)
         self._victims: OrderedDict[Key, None] = OrderedDict()
-        """Those that the policy has given up. Other processes choose their own, so these go only for need."""
+        """The policy's victims. Other processes choose their own, so these are evicted only for room."""
 
     def stored(self, keys: Sequence[Key]) -> list[bool]:
         with self._lock:
@@ -59,7 +63,7 @@ class DiskIndex:
             return self._objects.copy()
 
     def totals(self) -> dict[bytes, tuple[int, int]]:
-        """The number and the bytes of each namespace's stored objects."""
+        """Returns the number and the bytes of each namespace's stored objects."""
         with self._lock:
             self._catch_up()
             return self._totals.copy()
@@ -68,18 +72,21 @@ class DiskIndex:
         return key in self._objects
 
     def take_removed(self) -> list[Key]:
-        """As of the last reading of the journal. It takes no lock, since a reading may hang on the disk."""
+        """Returns a key of each chunk that was dropped, as of the last read of the journal.
+
+        It takes no lock, since a thread that holds the lock may hang on the disk.
+        """
         keys = [self._removed.popleft() for _ in range(len(self._removed))]
         return list({key[CHUNK_KEY]: key for key in keys if key not in self}.values())
 
     def hide(self, keys: Sequence[Key]) -> None:
-        """Stops this process from reporting these objects, where the others cannot be told."""
+        """Stops this process from reporting these objects, for when the journal cannot be written."""
         with self._lock:
             self._mark(keys, stored=False)
 
     @contextmanager
     def locked(self, timeout: float) -> Iterator[None]:
-        """Holds the directory's lock, which the methods below need."""
+        """Holds the directory's lock, which `record` and `keys_to_evict` need."""
         descriptor = os.open(self._lock_path, os.O_RDWR | os.O_CREAT, 0o666)
         try:
             _lock(descriptor, timeout)
@@ -103,7 +110,7 @@ class DiskIndex:
                 self._catch_up()
 
     def keys_to_evict(self, more: int = 0) -> list[Key]:
-        """The whole chunks that must go to keep within the capacity, or to free `more` bytes."""
+        """Returns the keys of whole chunks to evict, to keep within the capacity or to free `more` bytes."""
         with self._lock:
             if more:
                 self._victims.update(dict.fromkeys(self._policy.evict(more)))
@@ -121,6 +128,7 @@ class DiskIndex:
             self._journal.close()
 
     def _compact(self) -> None:
+        """Replaces the journal with a summary of the present objects."""
         objects = self.objects()
         stored = [key for key, done in objects.items() if done]
         reserved = [key for key, done in objects.items() if not done]

@@ -15,12 +15,14 @@ from kvpool.keys import KEY_BYTES, Key
 
 RECORD_BYTES = 1 + KEY_BYTES
 HEAD = struct.Struct(">9s16s16sQ")
-"""The first record: magic, this file's id, the id of the file that it sums up, and the summary's end."""
+"""The first record: magic, this file's id, the id of the file that it replaces, and the summary's end."""
 MAGIC = b"KVJOURNAL"
 SUMMARY_BATCH = 256
 
 
 class JournalEvent(Enum):
+    """What a record says has happened to its object."""
+
     RESERVED = b"W"
     """Counted against the capacity, and being written."""
     STORED = b"S"
@@ -35,10 +37,12 @@ _EVENTS = {event.value[0]: event for event in JournalEvent if event.value}
 
 
 class JournalLostError(StoreError):
-    pass
+    """The journal's file is gone or damaged."""
 
 
 class DiskJournal:
+    """Reads and appends to the journal, and remembers how far this process has read."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._descriptor: int | None = None
@@ -50,7 +54,7 @@ class DiskJournal:
         return self._offset // RECORD_BYTES
 
     def read_new(self) -> Iterator[Batch]:
-        """The batches that were appended since the last call."""
+        """Yields the batches that were appended since the last call."""
         try:
             # Opening anew finds a replaced file, and makes a network file system look at the server.
             descriptor = os.open(self._path, os.O_RDWR)
@@ -78,7 +82,11 @@ class DiskJournal:
         yield from self._read(descriptor)
 
     def append(self, event: JournalEvent, keys: Sequence[Key]) -> None:
-        """Follows `read_new` under the lock, so it overwrites a record that a killed writer left torn."""
+        """Appends a batch.
+
+        The caller holds the lock and has just called `read_new`, so this overwrites any record that a killed
+        writer left torn.
+        """
         assert self._descriptor is not None
         data, done = _encode(event, keys), 0
         while done < len(data):

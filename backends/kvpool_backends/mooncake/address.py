@@ -19,7 +19,7 @@ log = RateLimitedLogger(__name__)
 
 
 def endpoints(master: str) -> list[tuple[str, int]]:
-    """The hosts and ports in a master's address. With high availability, those of its coordinator."""
+    """Returns the hosts and ports in a master's address, or with high availability, its coordinator's."""
     scheme, _, rest = master.rpartition("://")
     found = []
     try:
@@ -34,7 +34,7 @@ def endpoints(master: str) -> list[tuple[str, int]]:
 
 
 def own_address(master: str, configured: str, lends: bool, timeout: float) -> str:
-    """Raises `StoreError` unless the master accepts a connection."""
+    """Returns this machine's address for the cluster. Raises `StoreError` if no master answers."""
     facing = _address_facing(master, timeout)
     for address in filter(None, (configured, os.environ.get("VLLM_HOST_IP"))):
         if _is_usable(address, facing):
@@ -60,7 +60,7 @@ def _address_facing(master: str, timeout: float) -> str:
 
 
 def _is_usable(address: str, facing: str) -> bool:
-    """False for another machine's address, as a file that was copied between nodes may hold."""
+    """Returns False for another machine's address, which a file copied between nodes may hold."""
     host = address.partition(":")[0] if address.count(":") == 1 else address
     try:
         family, kind, _, _, local = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]

@@ -22,17 +22,17 @@ Span = tuple[int, int]
 
 
 def uses_fabric_memory() -> bool:
-    """In this mode the device's memory is reachable without registration."""
+    """Returns whether the device's memory is reachable without registration."""
     return os.environ.get("ASCEND_ENABLE_USE_FABRIC_MEM") == "1"
 
 
 def device_for_commands() -> str:
-    """The device on which a command reads the pool: the link moves no byte without an NPU's context."""
+    """Returns the device on which a command reads the pool. The link needs an NPU's context to move bytes."""
     return "npu:0" if find_spec("torch_npu") else "cpu"
 
 
 def process_engine() -> Any:
-    """vllm-ascend's holder of the transfer engine that its connectors share, or None if we need our own."""
+    """Returns vllm-ascend's holder of the shared transfer engine, or None if the store needs its own."""
     if (
         "vllm_ascend" not in sys.modules
         or uses_fabric_memory()
@@ -43,7 +43,7 @@ def process_engine() -> Any:
 
 
 def shared_engine_arguments(holder: Any, address: str) -> dict[str, Any]:
-    """The arguments of Mooncake's `setup` that make a store client use the process's engine."""
+    """Returns the arguments of Mooncake's `setup` that make a store client use the shared engine."""
     engine = holder.get_transfer_engine(address, device_name=None)
     # Another connector may have made the engine on another address, which only newer holders record.
     host = getattr(holder, "initialization_args", [address])[0]
@@ -51,12 +51,12 @@ def shared_engine_arguments(holder: Any, address: str) -> dict[str, Any]:
 
 
 def can_disconnect(holder: Any) -> bool:
-    """Whether the shared engine can be cut off from its peers. Mooncake 0.3.13's Ascend build cannot."""
+    """Returns whether the shared engine can drop its peers. Mooncake 0.3.13's Ascend build cannot."""
     return all(hasattr(each, "disconnect_all_peers") for each in (holder, holder.transfer_engine))
 
 
 def regions(spans: Sequence[Span]) -> list[Span]:
-    """What to register so that `spans`, each an address and a length, are covered."""
+    """Returns the aligned regions to register so that `spans`, each an address and a length, are covered."""
     merged = merge([(address - address % ALIGNMENT, size + address % ALIGNMENT) for address, size in spans])
     if len(merged) >= MAX_REGIONS:
         raise UnsupportedError(

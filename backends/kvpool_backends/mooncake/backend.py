@@ -1,10 +1,11 @@
 """The Mooncake backend.
 
-It has up to two Mooncake clients. The mover makes the calls, and is replaced after any fault. The lender
-holds the memory that this rank gives to the cluster, so that a fault elsewhere does not empty it. Each has a
-process of its own, except that a mover which must see the device runs here: see `resident.py`.
+It has up to two Mooncake clients. The transfer client makes the calls, and is replaced after any fault. The
+segment client holds the memory that this rank lends to the cluster, so that a fault elsewhere does not empty
+it. Each runs in a child process, except that a transfer client which must see the device runs in this one:
+see `in_process.py`.
 
-The adapter's keeper thread starts and ends the clients; its other threads only call them.
+The supervisor's reconnect thread starts and ends the clients; its call threads only call them.
 """
 
 import ctypes
@@ -32,7 +33,7 @@ from kvpool_backends.mooncake.session import BAD_ARGUMENT, NOT_FOUND, NOT_READY,
 from kvpool_backends.mooncake.settings import MooncakeSettings
 
 TAINT_SECONDS = 1.0
-"""A transfer that fails sooner met a closed port. One that fails later timed out, and may yet land."""
+"""A transfer that fails sooner met a closed port. One that fails later timed out, and may still write."""
 START_SECONDS = 60.0
 START_SECONDS_PER_GIB = 2.0
 RDMA_DEVICES = "/dev/infiniband/uverbs*"
@@ -47,6 +48,8 @@ REMEDY = (
 
 
 class MooncakeBackend(Backend):
+    """Stores objects in a Mooncake Store cluster, and can lend it memory."""
+
     name = "mooncake"
     Settings = MooncakeSettings
     settings: MooncakeSettings
@@ -129,7 +132,7 @@ class MooncakeBackend(Backend):
             os.close(descriptor)
 
     def call(self, method: str, *arguments: Any) -> Any:
-        """Calls a method of the mover's `Session`."""
+        """Calls a method of the transfer client's `MooncakeSession`."""
         if self._segment_client and not self._segment_client.alive:
             raise StoreError("the process that held this rank's segment has ended")
         return self._connected_client().call(method, *arguments)
@@ -149,9 +152,7 @@ class MooncakeBackend(Backend):
         if not self.moves_objects:
             return [GetResult.ABSENT] * len(keys)
         codes: dict[int, int] = {}
-        if (
-            self._segment_client and self.settings.protocol == "tcp"
-        ):  # The lender copies these without a socket.
+        if self._segment_client and self.settings.protocol == "tcp":  # It copies without a socket.
             codes = self._transfer(self._segment_client, "get_own", keys, buffers)
         if rest := [index for index in range(len(keys)) if index not in codes]:
             fetched = self._transfer(
@@ -159,7 +160,7 @@ class MooncakeBackend(Backend):
             )
             codes.update(zip(rest, fetched, strict=True))
         if self.settings.replica_num > 1 and TRANSFER_FAILED in codes.values():
-            # The master turns to another copy once it has given up on that node. Removal would take them all.
+            # Report a miss, since removal would take every copy. The master will turn to a live one.
             self.client.stats.count("store_errors", label="get")
             codes = {index: NOT_READY if code == TRANSFER_FAILED else code for index, code in codes.items()}
         return [_get_result(codes[index], len(buffer)) for index, buffer in enumerate(buffers)]
@@ -227,6 +228,7 @@ class MooncakeBackend(Backend):
             client.start(setup, placement, 0.0, self._staging)
 
     def _spawn(self, setup: dict[str, Any], placement: dict[str, Any]) -> ChildProcessClient:
+        """Starts a client in a child process, and has it map the staging memory if it moves objects."""
         host = setup["local_hostname"]
         bound = (
             {} if setup["metadata_server"] == "P2PHANDSHAKE" or ":" in host else {"MC_TCP_BIND_ADDRESS": host}

@@ -3,7 +3,7 @@
 Mooncake holds the GIL while it connects and closes, spins for a minute on a node that does not answer, and
 lets a failed transfer go on writing. In another process none of that reaches the engine, and a kill ends it.
 
-Any thread may call; each call borrows one socket. A thread of this module reads the process's log.
+Any thread may call; each call has one socket to itself. A thread of this module reads the process's log.
 """
 
 import os
@@ -31,8 +31,13 @@ MAX_ERRORS = 2
 
 
 class ChildProcessClient(MooncakeClient):
+    """Starts a child process that runs a `MooncakeSession`, and forwards calls to it."""
+
     def __init__(self, environment: Mapping[str, str], descriptors: Sequence[int]) -> None:
-        """The process inherits `descriptors`. Its client is set up by a call to `start`."""
+        """Starts the process, which inherits `descriptors`.
+
+        A call to its `start` then sets the session up.
+        """
         pairs = [socket.socketpair() for _ in range(CHANNELS)]
         theirs = [pair[1].fileno() for pair in pairs]
         try:
@@ -82,7 +87,7 @@ class ChildProcessClient(MooncakeClient):
         return result
 
     def kill(self) -> None:
-        """On return, the process touches no memory and sends nothing."""
+        """Kills the process and waits for it, so that it touches no memory and sends nothing afterwards."""
         self._process.kill()
         self._process.wait()
         self._close_channels()
@@ -91,21 +96,22 @@ class ChildProcessClient(MooncakeClient):
         self.close()
 
     def close(self) -> None:
-        """Lets the client sign off from the cluster first."""
+        """Ends the process, after letting its session sign off from the cluster."""
         if self._close_channels():
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(SIGN_OFF_SECONDS)
         self.kill()
 
     def errors(self) -> list[str]:
-        """What the process, which has ended, logged first."""
+        """Returns the first errors that the process logged. The process must have ended."""
         self._reader.join(1)
         return self._errors
 
     def _close_channels(self) -> bool:
-        """Closes those that no call has, and tells if there was one. A call on a closed one fails at once.
+        """Closes the channels that no call is using, and returns whether there were any.
 
-        The tracebacks of failed calls refer to this object, so it may be long before it is collected.
+        A call on a closed channel fails at once. Garbage collection would close them late, because the
+        tracebacks of failed calls refer to this object.
         """
         idle = []
         with suppress(queue.Empty):

@@ -20,6 +20,8 @@ from kvpool_backends.mooncake.session import NOT_FOUND, NOT_READY, TRANSFER_FAIL
 
 
 class DirectMooncakeStore(RemoteStore, DirectStore):
+    """A `RemoteStore` that can also have Mooncake move KV pages, with no staging and no checksum."""
+
     def __init__(self, backend: Backend, call: Callable[..., Any], client: InProcessClient | None) -> None:
         """`call` reaches the backend's session. A scheduler moves no pages, and so has no `client`."""
         super().__init__(backend)
@@ -60,6 +62,10 @@ class DirectMooncakeStore(RemoteStore, DirectStore):
     def _transfer_pages(
         self, method: str, keys: Sequence[Key], addresses: NDArray[np.int64], sizes: NDArray[np.int64]
     ) -> list[int]:
+        """Puts or gets the pieces, and returns Mooncake's code for each key.
+
+        After a failure it waits until Mooncake can no longer touch the pages, however long that takes.
+        """
         kind = CallKind.READ if method == "get" else CallKind.WRITE
         scratch = None
         if not addresses.all():

@@ -22,6 +22,8 @@ log = RateLimitedLogger(__name__)
 
 
 class InProcessClient(MooncakeClient):
+    """Runs a `MooncakeSession` in this process, and keeps the staging memory and the KV cache registered."""
+
     def __init__(self, context: StoreContext, on_ascend: bool) -> None:
         self._context = context
         self._on_ascend = on_ascend
@@ -45,6 +47,7 @@ class InProcessClient(MooncakeClient):
     def start(
         self, setup: dict[str, Any], placement: dict[str, Any], taint_seconds: float, staging: Span
     ) -> None:
+        """Sets up a session, and registers the memory with it."""
         if self._refusal:
             raise StoreError(self._refusal)
         for name, value in options.tuning(self._context.settings.timeout).items():
@@ -70,7 +73,7 @@ class InProcessClient(MooncakeClient):
         return getattr(session, method)(*arguments)
 
     def register(self, spans: Sequence[Span]) -> None:
-        """Makes these the parts of the KV cache that Mooncake can reach, now or once it is connected."""
+        """Makes these the ranges of the KV cache that Mooncake can reach, now or once it is connected."""
         wanted = ascend.regions(spans) if self._on_ascend else ascend.merge(spans)
         with self._lock:
             self._wanted = wanted
@@ -124,7 +127,7 @@ class InProcessClient(MooncakeClient):
 
     def _register_cache(self, session: MooncakeSession) -> None:
         if self._holder:
-            # It registers once for all connectors, and vllm-ascend undoes and redoes that around a sleep.
+            # The holder registers once for all connectors, and vllm-ascend redoes that after a sleep.
             if self._wanted:
                 self._holder.register_buffer(*map(list, zip(*self._wanted, strict=True)))
         elif not (self._on_ascend and ascend.uses_fabric_memory()):

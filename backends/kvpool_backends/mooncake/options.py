@@ -19,12 +19,13 @@ TUNING = {
 
 
 def tuning(timeout: float) -> dict[str, str]:
+    """Returns the defaults for Mooncake's environment variables."""
     milliseconds = str(int(1000 * max(timeout, 1)))
     return {**TUNING, "MC_RPC_TIMEOUT_MS": milliseconds, "MC_RPC_CONNECT_TIMEOUT_MS": milliseconds}
 
 
 def setup_arguments(settings: MooncakeSettings, context: StoreContext) -> dict[str, Any]:
-    """For a client that lends nothing. Its `local_hostname` is found when it connects."""
+    """Returns the arguments of Mooncake's `setup` for a client with no segment, except `local_hostname`."""
     # An Ascend transfer engine would take a context and streams on a device that the scheduler does not own.
     only_asks = settings.protocol == "ascend" and context.role is Role.LOOKUP
     return {
@@ -39,7 +40,11 @@ def setup_arguments(settings: MooncakeSettings, context: StoreContext) -> dict[s
 
 
 def placement(settings: MooncakeSettings, own_segment: str | bool) -> dict[str, Any]:
-    """The fields of Mooncake's `ReplicateConfig`. `own_segment` is True where the client itself lends it."""
+    """Returns the fields of Mooncake's `ReplicateConfig`.
+
+    `own_segment` is the name of this rank's segment, True if the client itself holds it, or False if there is
+    none.
+    """
     preferred = own_segment if settings.preferred_segment is True else settings.preferred_segment
     same_node = settings.prefer_alloc_in_same_node
     if same_node is None:  # Mooncake refuses every put that has both this and a second copy.
@@ -52,7 +57,7 @@ def placement(settings: MooncakeSettings, own_segment: str | bool) -> dict[str, 
 
 
 def claim_ssd_directory(root: str) -> tuple[str, int]:
-    """The first `rank_N` directory that no process uses, and the descriptor that keeps it ours while open."""
+    """Locks the first `rank_N` directory that no process uses. Returns it and the lock's descriptor."""
     try:
         for number in itertools.count():
             path = Path(root, f"rank_{number}")

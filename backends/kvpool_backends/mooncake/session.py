@@ -38,7 +38,7 @@ TCP_CLOSE_WAIT, TCP_LISTEN = 8, 10
 
 
 def _ports(state: int) -> list[int]:
-    """The local ports of this process's TCP sockets that are in `state`."""
+    """Returns the local ports of this process's TCP sockets that are in `state`."""
     ports = []
     for descriptor in os.listdir("/proc/self/fd"):
         with suppress(OSError):
@@ -52,8 +52,10 @@ def _ports(state: int) -> list[int]:
 
 
 class MooncakeSession:
+    """Wraps Mooncake's client: splits large calls, retries a full cluster, and notices stuck transfers."""
+
     def __init__(self, setup: dict[str, Any], placement: dict[str, Any], taint_seconds: float) -> None:
-        """A transfer that fails after more than `taint_seconds` seconds is taken to be still under way."""
+        """Connects. A transfer that fails after `taint_seconds` or more counts as still under way."""
         from mooncake.store import MooncakeDistributedStore, ReplicateConfig
 
         self._client = MooncakeDistributedStore()
@@ -90,7 +92,7 @@ class MooncakeSession:
         return bytes(code == 1 for code in self._batch("batch_is_exist", names))
 
     def put(self, names: Sequence[str], addresses: Sequence[Any], sizes: Sequence[Any]) -> list[int]:
-        """An object is a list of pieces. Returns 0 or Mooncake's code for each."""
+        """Stores objects, each a list of pieces. Returns 0 or Mooncake's error code for each."""
         codes = self._transfer("batch_put_from_multi_buffers", names, addresses, sizes, self._placement)
         for _ in range(EVICTION_ROUNDS):
             if not (again := [index for index, code in enumerate(codes) if code == NO_SPACE]):
@@ -105,12 +107,15 @@ class MooncakeSession:
         return codes
 
     def get(self, names: Sequence[str], addresses: Sequence[Any], sizes: Sequence[Any]) -> list[int]:
-        """An object is one buffer or a list of pieces. Returns its length or Mooncake's code for each."""
+        """Reads objects, each into a buffer or a list of pieces. Returns each one's length or error code."""
         method = "batch_get_into" if isinstance(sizes[0], int) else "batch_get_into_multi_buffers"
         return self._transfer(method, names, addresses, sizes)
 
     def get_own(self, names: Sequence[str], addresses: Sequence[int], sizes: Sequence[int]) -> dict[int, int]:
-        """Like `get`, but only for objects in this client's own segment, which no other node can stall."""
+        """Reads the objects in this client's own segment, which no other node can stall.
+
+        Returns what `get` does, by index in `names`.
+        """
         with self._use():
             replicas = self._client.batch_get_replica_desc(names)
         own = [index for index, name in enumerate(names) if self._holds_all(replicas.get(name))]
@@ -130,6 +135,7 @@ class MooncakeSession:
         return count
 
     def drain(self) -> None:
+        """Waits until no call is under way."""
         with self._idle:
             self._idle.wait_for(lambda: not self._calls)
 
@@ -141,7 +147,10 @@ class MooncakeSession:
 
     @cached_property
     def _endpoints(self) -> set[str]:
-        """What a replica in our segment may give as its place. Mooncake does not tell which port it chose."""
+        """The endpoints that a replica in our segment may name.
+
+        Mooncake does not tell which port it chose.
+        """
         host, ports = self.name().rpartition(":")[0], _ports(TCP_LISTEN)
         return {self.name(), *(f"{host}:{port}" for port in ports)}
 
@@ -187,7 +196,7 @@ class MooncakeSession:
 
 
 class ChildServer:
-    """The process's end: a thread for each socket answers the calls that arrive on it."""
+    """Answers the parent's calls in the child process, with a thread for each socket."""
 
     def __init__(self) -> None:
         self.ended = threading.Event()

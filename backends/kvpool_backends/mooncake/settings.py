@@ -1,4 +1,4 @@
-"""The `mooncake` section. Weakest first: `mooncake.json`, Mooncake's variables, the section's own keys."""
+"""The `mooncake` section. Its keys override Mooncake's variables, which override `mooncake.json`."""
 
 import json
 import os
@@ -44,6 +44,8 @@ def _ignored(key: str, default: Any) -> Any:
 
 
 class MooncakeSettings(SettingsSection):
+    """The settings of the mooncake store."""
+
     master_server_address: Url = Field(
         "", description="The master, as `host:port` or `etcd://...`. Required. Variable: `MOONCAKE_MASTER`."
     )
@@ -175,7 +177,7 @@ class MooncakeSettings(SettingsSection):
 
 
 def _file_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
-    """What vLLM and vllm-ascend assume for keys that a `mooncake.json` leaves out."""
+    """Returns what vLLM and vllm-ascend assume for keys that a `mooncake.json` leaves out."""
     protocol = spell(given.get("protocol") or ("ascend" if find_spec("vllm_ascend") else "rdma"))
     standalone = spell(given.get("mode")) == "standalone_store"
     lent = 0 if standalone else 2**30 if protocol == "ascend" else 2**32

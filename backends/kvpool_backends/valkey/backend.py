@@ -21,10 +21,12 @@ REMEDY = (
 )
 SLOTS = 16384
 KEY_ERRORS = ("ASK", "TRYAGAIN", "OOM", "WRONGTYPE")
-"""Refusals that concern one key. Any other, such as MOVED or READONLY, calls for a new connection."""
+"""Error replies that concern one key. Any other, such as MOVED or READONLY, calls for a new connection."""
 
 
 class ValkeyBackend(Backend):
+    """Stores each object as a string in Valkey or Redis."""
+
     name = "valkey"
     Settings = ValkeySettings
     settings: ValkeySettings
@@ -43,7 +45,7 @@ class ValkeyBackend(Backend):
                 self.settings.url, password=password and password.get_secret_value()
             )
             self._connection_class = pool.connection_class
-            # The adapter's deadline comes first. This one ends a call to `connect`, and one it gave up on.
+            # The supervisor's deadline comes first. This one ends `connect` and abandoned calls.
             self._arguments = {"socket_timeout": client.settings.timeout + 1, **pool.connection_kwargs}
             self._arguments["protocol"] = 2
             if pool.connection_class is SSLConnection and self._arguments.get("ssl_cert_reqs") != "none":
@@ -124,6 +126,7 @@ class ValkeyBackend(Backend):
         return {"used": used, "capacity": self._capacity}
 
     def _map_slots(self, arguments: dict[str, Any]) -> None:
+        """Asks the node in `arguments` for the owner of each hash slot, and reads the memory limits."""
         self._nodes = [seed := NodeConnections(self._connection_class, arguments)]
         _checked(seed.ask(b"EXISTS", prefix_of(b"").encode()), "MOVED", "ASK", "CLUSTERDOWN")
         ranges = seed.ask(b"CLUSTER", b"SLOTS")
@@ -179,6 +182,7 @@ def _name(key: Key) -> bytes:
 
 
 def _checked(reply: Any, *tolerated: str) -> Any:
+    """Returns the reply, and raises if it is an error whose code is not tolerated."""
     if isinstance(reply, ErrorReply) and reply.code not in tolerated:
         raise StoreError(f"the server says: {reply.message}")
     return reply
@@ -193,7 +197,7 @@ def _get_result(reply: Any, size: int) -> GetResult:
 
 
 def _memory_info(node: NodeConnections) -> dict[str, str]:
-    """Empty where the user may not ask."""
+    """Returns the fields of `INFO memory`, or none if the user may not run it."""
     reply = node.ask(b"INFO", b"memory")
     lines = reply.decode(errors="replace").splitlines() if isinstance(reply, bytes) else []
     return dict(line.partition(":")[::2] for line in lines)

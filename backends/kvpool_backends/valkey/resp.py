@@ -1,8 +1,8 @@
 """Pipelined commands whose values go straight between a socket and our buffers.
 
 valkey-py opens the connections: URLs, TLS and authentication are its work. Its parsers copy each value, and
-its pure-Python one reads at a tenth of a socket's speed, so replies are read here. A thread borrows a
-connection for one exchange; `close` may come from any thread.
+its pure-Python one reads at a tenth of a socket's speed, so replies are read here. A thread has a
+connection to itself for one exchange; `close` may come from any thread.
 """
 
 import select
@@ -25,7 +25,7 @@ COALESCE_BYTES = 2**16
 
 @dataclass(frozen=True)
 class ErrorReply:
-    """An error reply."""
+    """An error that the server sent in reply to one command."""
 
     message: str
 
@@ -35,6 +35,8 @@ class ErrorReply:
 
 
 class RespConnection:
+    """One socket to a server, over which commands are pipelined."""
+
     def __init__(self, connection: Any) -> None:
         connection.connect()
         self._connection = connection
@@ -57,7 +59,11 @@ class RespConnection:
         self._socket.sendall(pending)
 
     def receive(self, into: memoryview | None = None) -> Any:
-        """One reply. A string goes `into` the buffer if it is just as long, and its length is returned."""
+        """Reads and returns one reply.
+
+        With `into`, a string's length is returned instead, and the string is read into that buffer if it is
+        exactly as long.
+        """
         line = self._reader.readline(2**16)
         kind, text = line[:1], line[1:-2]
         if not line.endswith(b"\r\n") or kind not in b"+-:$*":
@@ -84,12 +90,13 @@ class RespConnection:
         return value
 
     def is_stale(self) -> bool:
-        """Whether the server has hung up on this idle connection, as its `timeout` or a proxy's makes it."""
+        """Returns whether this idle connection was closed, as the server's or a proxy's timeout does."""
         poller = select.poll()
         poller.register(self._socket, select.POLLIN)
         return bool(poller.poll(0))
 
     def interrupt(self) -> None:
+        """Makes another thread's send or receive fail at once."""
         with suppress(OSError):
             socket.socket.shutdown(self._socket, socket.SHUT_RDWR)  # A TLS socket's own would drop the TLS.
 
@@ -99,7 +106,7 @@ class RespConnection:
 
 
 class NodeConnections:
-    """The connections to one server."""
+    """A pool of connections to one server."""
 
     def __init__(self, connection_class: Any, arguments: dict[str, Any]) -> None:
         self._new_connection = partial(connection_class, **arguments)
@@ -110,6 +117,7 @@ class NodeConnections:
 
     @contextmanager
     def connection(self) -> Iterator[RespConnection]:
+        """Yields an idle or a new connection. It is reused unless the block raises."""
         with self._lock:
             while self._idle and self._idle[-1].is_stale():
                 self._idle.pop().close()

@@ -13,6 +13,8 @@ SCHEMES = ("valkey", "valkeys", "redis", "rediss", "unix")
 
 
 class ValkeySettings(SettingsSection):
+    """The settings of the valkey store."""
+
     url: Url = Field(
         "",
         description="`valkey://[[user]:password@]host[:port][/db]`; `valkeys://` for TLS, `unix://` for a "
@@ -26,7 +28,7 @@ class ValkeySettings(SettingsSection):
     @field_validator("url")
     @classmethod
     def _well_formed(cls, url: str) -> str:
-        """The messages quote nothing, since any part of a malformed URL may be the password."""
+        """Checks the URL. The messages quote nothing, since any part of a bad URL may be the password."""
         scheme, found, rest = url.strip().partition("://")
         if not found or scheme.lower() not in SCHEMES:
             raise ValueError(f"it must start with {', '.join(f'{name}://' for name in SCHEMES)}")
