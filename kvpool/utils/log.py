@@ -1,6 +1,6 @@
 """Logging that shows up in an engine's output and cannot flood it.
 
-kvpool's loggers are always named `kvpool.*`, and their lines go to the root logger as any library's do. vLLM
+A logger is always named after its module, and its lines go to the root logger as any library's do. vLLM
 gives handlers only to its own logger, so each line is also passed to those, at vLLM's log level. That is
 decided for each line, so it does not matter whether vLLM or kvpool was imported or configured first.
 """
