@@ -19,6 +19,7 @@ from kvpool.config.settings import DeviceSettings
 from kvpool.errors import UnsupportedError
 from kvpool.store import Arena
 from kvpool.utils.log import RateLimitedLogger
+from kvpool.utils.released_paths import keep_released_names
 from kvpool.utils.rounding import round_up
 
 log = RateLimitedLogger(__name__)
@@ -209,3 +210,6 @@ class ArenaPinner:
 
     def _piece(self, index: int) -> NDArray[np.uint8]:
         return self._memory[self.borders[index] - self._address : self.borders[index + 1] - self._address]
+
+
+keep_released_names(__name__)

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from kvpool.errors import ConfigError
+from kvpool.utils.released_paths import keep_released_names
 
 _SIZE = re.compile(r"(\d+(?:_\d+)*(?:\.\d+)?(?:e\+?\d{1,2})?)\s*(?:([kmgtp])i?)?b?", re.IGNORECASE | re.ASCII)
 _SECONDS = re.compile(r"(.*?)\s*(ms|s|min|m|h|d)", re.IGNORECASE)
@@ -111,3 +112,6 @@ class SettingsSection(BaseModel):
                 message = _PLAINER.get(problem["type"], message)
                 problems.append(f"{where}: {message}" if where else message)
             raise ConfigError(f"Bad kvpool setting: {'; '.join(problems)}") from None
+
+
+keep_released_names(__name__)

@@ -18,6 +18,7 @@ from kvpool.config import format_size
 from kvpool.errors import StoreError
 from kvpool.store import Arena
 from kvpool.utils.memory import HUGE_PAGE_BYTES, PAGE, PAGED_BYTES, create_memory_file, map_file, prefault
+from kvpool.utils.released_paths import keep_released_names
 from kvpool.utils.rounding import cdiv, round_up
 from kvpool.utils.threads import run_in_thread
 
@@ -145,3 +146,6 @@ class StagingAllocator:
         self._free = sorted(extent for extent in free if extent[0] < extent[1])
         self._write_bytes += ends[-1] * for_writing
         return StagingBuffer(starts, extents, for_writing)
+
+
+keep_released_names(__name__)
