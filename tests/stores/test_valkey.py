@@ -111,8 +111,8 @@ def test_a_connection_that_the_server_closed_while_idle_costs_no_miss(connect):
 def test_a_connection_with_an_unread_reply_is_not_used_again(connect):
     with Valkey() as server:
         (node,) = connect(server.url).backend._nodes
-        with pytest.raises(InterruptedError), node.wire() as wire:
-            wire.send([(b"BLPOP", b"nothing", b"1")])
+        with pytest.raises(InterruptedError), node.connection() as connection:
+            connection.send([(b"BLPOP", b"nothing", b"1")])
             raise InterruptedError
         assert node.ask(b"PING") == b"PONG"
 
