@@ -13,7 +13,7 @@ from kvpool.errors import ConfigError
 @pytest.fixture
 def warnings(monkeypatch):
     messages = []
-    migration._report.cache_clear()
+    migration.log._warned.clear()
     handler = logging.Handler()
     handler.emit = lambda record: messages.append(record.getMessage())
     monkeypatch.setattr(migration.log.logger, "handlers", [handler])

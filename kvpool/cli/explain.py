@@ -12,6 +12,7 @@ from kvpool.config import load_settings
 from kvpool.namespace.diff import REMEDIES
 from kvpool.namespace.registry import NamespaceRecord
 from kvpool.tools.namespaces import explain_namespaces, title
+from kvpool.utils.released_paths import keep_released_names
 
 Names = Annotated[
     list[str] | None,
@@ -49,3 +50,6 @@ def _describe(record: NamespaceRecord) -> None:
             print(f"  {name:<17} {value}")
     if "private" in record.facts:
         print(f"  {REMEDIES['private']}")
+
+
+keep_released_names(__name__)

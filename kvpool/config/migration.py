@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from functools import cache
 from typing import Any
 
 from kvpool.config.values import spell
@@ -125,7 +124,6 @@ def translate(given: Mapping[str, Any]) -> list[dict[str, Any]]:
     return [*(layers[key] for key in HONOURED if key in layers), own]
 
 
-@cache
 def _report(name: str, reason: str) -> None:
     """Warns that a setting has no effect, once per process."""
-    log.warning("%s has no effect in kvpool: %s.", name, reason)
+    log.warning_once("%s has no effect in kvpool: %s.", name, reason)

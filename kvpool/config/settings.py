@@ -79,9 +79,9 @@ class Settings(SettingsSection):
     job_timeout: Deadline = Field(
         30.0, description="Deadline of a whole load, or of a save from when its bytes have been computed."
     )
-    hold_timeout: Deadline = Field(5.0, description="How long a request waits for its hit to be held.")
+    hold_timeout: Deadline = Field(5.0, description="How long a request waits for its hit to be prefetched.")
     handover_timeout: Seconds = Field(5.0, description="How long a decode waits for a prefill's saves.")
-    hold_memory: Size = Field(2**30, description="Host memory per rank for hits that are held before use.")
+    hold_memory: Size = Field(2**30, description="Host memory per rank for hits that are prefetched.")
     staging_memory: Annotated[Size, Field(ge=2**20)] = Field(
         2**28, description="Host memory per rank for transfers to and from a remote store."
     )

@@ -20,6 +20,7 @@ from kvpool.remote.staging import StagingAllocator, StagingBuffer
 from kvpool.remote.supervisor import BackendSupervisor, CallKind
 from kvpool.store import MISSING, PRESENT, Arena, Lease, Role, Store, StoreInfo
 from kvpool.utils.log import RateLimitedLogger
+from kvpool.utils.released_paths import keep_released_names
 
 T = TypeVar("T")
 
@@ -225,3 +226,6 @@ def _one_each(keys: Sequence[Key], results: Sequence[T]) -> list[T]:
     if len(results) != len(keys):
         raise StoreError(f"it gave {len(results)} results for {len(keys)} keys")
     return list(results)
+
+
+keep_released_names(__name__)

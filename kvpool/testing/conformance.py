@@ -87,7 +87,7 @@ class StoreConformance:
         save(store, [key])
         assert load(store, [key, *others]) == [True] + [False] * len(others)
 
-    def test_room_is_leased_only_for_what_the_store_lacks(self, store: Store, namespace: bytes) -> None:
+    def test_room_is_lent_only_for_what_the_store_lacks(self, store: Store, namespace: bytes) -> None:
         keys = make_keys(4, 1000, namespace)
         save(store, keys[:2])
         lease = store.reserve(keys)
@@ -104,14 +104,14 @@ class StoreConformance:
         assert not any(store.exists(keys))
         assert save(store, keys) == 2
 
-    def test_a_missing_object_leaves_the_lease_incomplete(self, store: Store, namespace: bytes) -> None:
+    def test_a_missing_object_leaves_the_loan_incomplete(self, store: Store, namespace: bytes) -> None:
         keys = make_keys(2, 1000, namespace)
         save(store, keys[:1])
         lease = store.acquire(keys)
         assert lease.offsets[1] == MISSING and not lease.complete
         store.release(lease)
 
-    def test_leased_bytes_stay_as_they_are(self, store: Store, namespace: bytes) -> None:
+    def test_lent_bytes_stay_as_they_are(self, store: Store, namespace: bytes) -> None:
         keys = make_keys(4, 2**18, namespace)
         save(store, keys)
         lease = store.acquire(keys)
@@ -169,7 +169,7 @@ class StoreConformance:
             list(threads.map(work, range(6)))
         assert all(load(store, shared))
 
-    def test_leases_that_end_free_their_memory(self, store: Store, namespace: bytes) -> None:
+    def test_loans_that_end_free_their_memory(self, store: Store, namespace: bytes) -> None:
         keys = make_keys(4, min(store.loan_bytes, 2**24) // 4, namespace)
         for _ in range(20):
             lease = store.reserve(keys)

@@ -12,6 +12,7 @@ from pydantic import Field, field_validator, model_validator
 
 from kvpool.backend import PathText, Url
 from kvpool.config import Count, Name, Seconds, SettingsSection, Size
+from kvpool.config.files import read_capped
 from kvpool.config.values import spell, suggest
 from kvpool.utils.log import RateLimitedLogger
 from kvpool_backends.mooncake.address import endpoints
@@ -106,11 +107,7 @@ class MooncakeSettings(SettingsSection):
     def _read(cls, path: Path) -> dict[str, Any]:
         where = f"{path} (MOONCAKE_CONFIG_PATH)"
         try:
-            with path.open("rb") as file:
-                data = file.read(MAX_FILE_BYTES + 1)
-            if len(data) > MAX_FILE_BYTES:
-                raise ValueError(f"{where} is larger than the limit of 1 MiB")
-            content = json.loads(data)
+            content = json.loads(read_capped(path, MAX_FILE_BYTES))
         except OSError as error:
             raise ValueError(f"cannot read {where}: {error.strerror}") from None
         except json.JSONDecodeError as error:
