@@ -15,6 +15,8 @@ VARIABLE = "KVPOOL_CONFORMANCE_SETTINGS"
 
 
 class TestStore(StoreConformance):
+    """The conformance tests, on the store that the command line names."""
+
     @pytest.fixture
     def settings(self) -> object:
         return json.loads(os.environ[VARIABLE])

@@ -136,9 +136,13 @@ def test_an_opaque_page_goes_straight_to_pinned_memory_as_one_copy(cache, page):
 @pytest.mark.parametrize("skipped", [[0], [0, 1, 2], [1, 3, 6], [0, 2, 4, 6], [4, 5, 6, 7]], ids=str)
 def test_skipped_blocks_take_copies_away_from_a_load_straight_to_the_pages(skipped):
     section = Section(tuple(opaque_layer("layer", ascend.mla(9), 9) for _ in range(3)), 4)
-    copy = copy_of(section, [8, 6, 4, 2, 0, 7, 5, 3])
+    copy = copy_of(section, [8, 6, 4, 2, 0, 7, 5, 3], arena_of(4 * section.object_bytes))
+    copy.offsets[:] += 4096  # The arena's first page is not pinned.
     copy.blocks.flat[skipped] = SKIP
     with open_npu(section) as device:
+        device.settle(copy.arena)
+        device.scatter(copy)  # The first copy to pinned memory has a trial before it.
+        device.module.batches.clear()
         device.scatter(copy)
     [(_, sizes)] = device.module.batches
     assert sizes == [147456] * 3 * (8 - len(skipped))

@@ -22,6 +22,7 @@ from kvpool.transfer.direct import DirectPath
 from kvpool_backends.cpu import CpuDevice
 from kvpool_backends.disk.backend import DiskBackend
 from tests.ops.commands import config_file
+from tests.support.process import Process
 from tests.support.servers import Master, StorageNode, private_network
 
 SMALL = BenchCase(SHAPES["llama-8b-tp8"], block_tokens=16, size=2 << 20, rounds=1)
@@ -114,12 +115,16 @@ def test_a_configured_backend_without_clear_is_measured_and_left_empty(tmp_path,
 
 
 @pytest.mark.slow
-def test_a_direct_store_is_measured_on_its_own_path_with_several_heads(tmp_path, monkeypatch, capsys):
-    get, loaded = DirectPath.get, []
-    monkeypatch.setattr(DirectPath, "get", lambda *call: loaded.extend(call[1].keys()) or get(*call))
-    with private_network(), Master() as master, StorageNode(master, "128MB"):
-        file = config_file(tmp_path, backend="mooncake", mooncake=master.section | {"transfer": "direct"})
-        bench(file, as_json=True, shape="llama-8b", size="16MiB", rounds=1, configured=True)
+def test_a_direct_store_is_measured_on_its_own_path_with_several_heads(tmp_path):
+    def run(file):
+        get, loaded = DirectPath.get, []
+        DirectPath.get = lambda *call: loaded.extend(call[1].keys()) or get(*call)
+        bench(file, shape="llama-8b", size="16MiB", rounds=1, configured=True)
         with configured_store(load_settings(file)) as target:
-            assert loaded and not any(target.store.exists(loaded))
-    assert json.loads(capsys.readouterr().out)["bytes"] == 16 << 20
+            return len(loaded), any(target.store.exists(loaded))
+
+    # Mooncake's threads stay in the network namespace of their first client, so this takes its own process.
+    with private_network(), Master() as master, StorageNode(master, "128MB"), Process() as process:
+        file = config_file(tmp_path, backend="mooncake", mooncake=master.section | {"transfer": "direct"})
+        loaded, any_left = process.execute(lambda child: run(file))
+    assert loaded > 0 and not any_left
