@@ -156,3 +156,5 @@ PathText = Annotated[str, BeforeValidator(lambda v: os.fspath(v) if isinstance(v
 
 # The names of release 0.1.0.
 Read = GetResult
+Client = StoreContext
+Section = SettingsSection

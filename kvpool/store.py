@@ -331,3 +331,5 @@ def open_store(client: StoreContext, name: str | None = None) -> Store:
 # The names of release 0.1.0.
 Loan = Lease
 Client = StoreContext
+Section = SettingsSection
+Stats = StatsRecorder

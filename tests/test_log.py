@@ -70,6 +70,9 @@ VLLM = """sys.modules['vllm'] = sys; logging.config.dictConfig({
     'loggers': {'vllm': {'handlers': ['vllm'], 'level': 'INFO', 'propagate': False}},
 })"""
 ROOT = "logging.basicConfig(format='root %(name)s %(message)s')"
+OWN_HANDLER = """own = logging.getLogger('vllm.kvpool'); own.propagate = False
+own.addHandler(logging.StreamHandler())"""
+VLLM_TO_ROOT = "sys.modules['vllm'] = sys; logging.getLogger('vllm').setLevel('INFO')"
 IN_VLLM = ["vllm kvpool.example <string> started", "vllm kvpool.example <string> down"]
 
 
@@ -81,8 +84,18 @@ IN_VLLM = ["vllm kvpool.example <string> started", "vllm kvpool.example <string>
         ([KVPOOL, ROOT], ["root kvpool.example down"]),
         ([VLLM, KVPOOL, ROOT], [IN_VLLM[0], "root kvpool.example down"]),
         ([KVPOOL], ["down"]),
+        ([VLLM, OWN_HANDLER, KVPOOL], ["started", "down"]),
+        ([VLLM_TO_ROOT, ROOT, KVPOOL], ["root kvpool.example started", "root kvpool.example down"]),
     ],
-    ids=["before vLLM", "after vLLM", "a command", "vLLM and a root handler", "no configuration"],
+    ids=[
+        "before vLLM",
+        "after vLLM",
+        "a command",
+        "vLLM and a root handler",
+        "no configuration",
+        "a handler for kvpool",
+        "vLLM logs through the root",
+    ],
 )
 def test_each_line_is_printed_once_under_one_name(steps, lines):
     script = ["import logging.config, sys", *steps, "log.debug('x'); log.info('started'); log.fault('down')"]

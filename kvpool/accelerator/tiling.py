@@ -104,6 +104,8 @@ class CopyTile:
         device = address + self.block[:, None] * block_stride + self.shard[:, None] * shard_stride
         return self._segments(device, within, size)
 
+    staged_runs, direct_runs = staged_segments, direct_segments  # Their names in 0.1.0.
+
     def _segments(self, device: Ints, within: Ints, size: Ints) -> DmaSegments:
         staged, host = self.staged[:, None] + within, self.host[:, None] + within
         return DmaSegments(device.ravel(), staged.ravel(), host.ravel(), np.tile(size, len(within)))

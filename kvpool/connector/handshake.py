@@ -65,7 +65,7 @@ def log_pool(
         )
     if pool_config.requires_prefetch:
         log.warning(
-            "kv_load_failure_policy is 'fail' here, so kvpool promises only hits that it holds, prefetched, "
-            "in host memory, up to hold_memory (%s) per rank. With 'recompute' there is no such limit.",
+            "kv_load_failure_policy is 'fail' here, so kvpool promises only hits that it has prefetched "
+            "into host memory, up to hold_memory (%s) per rank. With 'recompute' there is no such limit.",
             format_size(settings.hold_memory),
         )

@@ -18,7 +18,7 @@ class MissReason(Enum):
     ADAPTER = "adapter"
     DECLINED = "declined"
     LOAD_FAILED = "load_failed"
-    NOT_HELD = "not_held"
+    NOT_PREFETCHED = "not_held"
     """The hit could not be prefetched."""
     NOT_READY = "not_ready"
     SKIPPED = "skipped"

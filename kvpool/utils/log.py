@@ -1,8 +1,8 @@
 """Logging that shows up in an engine's output and cannot flood it.
 
 A logger is always named after its module, and its lines go to the root logger as any library's do. vLLM
-gives handlers only to its own logger, so each line is also passed to those, at vLLM's log level. That is
-decided for each line, so it does not matter whether vLLM or kvpool was imported or configured first.
+configures only its own tree of loggers, so in an engine each line also goes to the handlers of `vllm.NAME`,
+at that logger's level. That is decided for each line, so the order of the imports does not matter.
 """
 
 import logging
@@ -16,10 +16,6 @@ from typing import Any
 REPEAT_SECONDS = 30.0
 MAX_REMEMBERED = 256
 """How many distinct faults a logger remembers. It forgets the one that it logged longest ago."""
-
-_VLLM = logging.getLogger("vllm")
-_LEVEL_IN_VLLM = logging.getLogger("vllm.kvpool")
-"""Inherits vLLM's level, unless vLLM's logging configuration gives kvpool one of its own."""
 
 
 @dataclass
@@ -37,17 +33,19 @@ class RateLimitedLogger(logging.LoggerAdapter[logging.Logger]):
 
     def __init__(self, name: str) -> None:
         super().__init__(logging.getLogger(name))
+        self._in_vllm = logging.getLogger(f"vllm.{name}")
         # `getLogger` does not know this logger, so a logging configuration cannot disable it by omission.
         self._to_vllm = logging.Logger(name)
-        self._to_vllm.addHandler(_VllmForwarder(self.logger))
+        self._to_vllm.addHandler(_VllmForwarder(self.logger, self._in_vllm))
         self._last: OrderedDict[tuple[str, Hashable], _LoggedFault] = OrderedDict()
         self._warned: set[str] = set()
 
     def log(self, level: int, msg: object, *args: object, stacklevel: int = 1, **options: Any) -> None:
+        is_in_engine = "vllm" in sys.modules and self._in_vllm.hasHandlers()
         # With no handler at all, Python prints warnings itself, which would repeat vLLM's line.
-        if not _VLLM.handlers or self.logger.hasHandlers():
+        if not is_in_engine or self.logger.hasHandlers():
             self.logger.log(level, msg, *args, stacklevel=stacklevel + 1, **options)
-        if _VLLM.handlers and _LEVEL_IN_VLLM.isEnabledFor(level):
+        if is_in_engine and self._in_vllm.isEnabledFor(level):
             self._to_vllm.log(level, msg, *args, stacklevel=stacklevel + 1, **options)
 
     def fault(self, message: str, *args: object, subject: Hashable = None, exc_info: bool = False) -> None:
@@ -80,17 +78,22 @@ class RateLimitedLogger(logging.LoggerAdapter[logging.Logger]):
 class _VllmForwarder(logging.Handler):
     """Passes a logger's records to vLLM's handlers, except where the root logger has delivered them."""
 
-    def __init__(self, logger: logging.Logger) -> None:
+    def __init__(self, logger: logging.Logger, in_vllm: logging.Logger) -> None:
         super().__init__()
-        self._logger = logger
+        self._logger, self._in_vllm = logger, in_vllm
 
     def emit(self, record: logging.LogRecord) -> None:
         served = logging.root.handlers if self._logger.isEnabledFor(record.levelno) else []
         printed = any(_is_console(handler) and record.levelno >= handler.level for handler in served)
-        for handler in _VLLM.handlers:
+        for handler in _handlers_of(self._in_vllm):
             repeats = handler in served or (printed and _is_console(handler))
             if record.levelno >= handler.level and not repeats:
                 handler.handle(record)
+
+
+def _handlers_of(logger: logging.Logger) -> list[logging.Handler]:
+    """Returns a logger's handlers, and those of the ancestors that it propagates to."""
+    return logger.handlers + (_handlers_of(logger.parent) if logger.propagate and logger.parent else [])
 
 
 def _is_console(handler: logging.Handler) -> bool:

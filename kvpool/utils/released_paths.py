@@ -31,10 +31,20 @@ def keep_released_names(module: str) -> None:
 
 def _released_name(module: str, name: str) -> Any:
     homes = _table()[module]
+    if name == "__all__" and "*" in homes:
+        return _names_for_star_import(homes)
+    if name not in homes and f"{module}.{name}" in _table():
+        return import_module(f"{module}.{name}")
     if name.startswith("__") or not (home := homes.get(name) or homes.get("*")):
         raise AttributeError(f"module {module!r} has no attribute {name!r}")
     new_module, _, new_name = home.partition(":")
     return getattr(import_module(new_module), new_name or name)
+
+
+def _names_for_star_import(homes: dict[str, str]) -> list[str]:
+    moved = import_module(homes["*"])
+    names = [*getattr(moved, "__all__", vars(moved)), *homes]
+    return [name for name in names if name[0] not in "_*"]
 
 
 class _MovedModuleLoader(Loader):

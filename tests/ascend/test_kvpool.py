@@ -15,7 +15,7 @@ pytestmark = [
     pytest.mark.parametrize("release", RELEASES),
 ]
 
-HOLDS = "kvpool promises only hits that it holds"
+PREFETCHES = "kvpool promises only hits that it has prefetched"
 
 
 def pool(**settings):
@@ -32,7 +32,7 @@ def test_a_prefix_comes_back_and_a_failed_load_is_recomputed(release, family, fo
         engine.forget()
         output = generate_with(evict_one_object, engine, PROMPT)
         engine.check(0, output)
-        assert (HOLDS in engine.log, form in engine.log) == (family == "window", True)
+        assert (PREFETCHES in engine.log, form in engine.log) == (family == "window", True)
     shows(RELEASES[release], "Ascend", family)
 
 

@@ -78,3 +78,13 @@ def test_the_manual_has_every_phase_with_its_moves_and_every_deferral():
         )
         assert named == {each.name for each in MOVES[phase]}, phase
     assert {deferral.name for deferral in Deferral} <= rows.keys()
+
+
+def test_a_deferral_is_logged_once_with_its_reason(world, caplog):
+    engine = world.engine(Setup())
+    with caplog.at_level("DEBUG", "kvpool.connector.scheduler.state"), world.paused("lookup"):
+        engine.add(TOKENS)
+        for _ in range(3):
+            engine.step()
+    [line] = [line for line in caplog.messages if "defers" in line]
+    assert Deferral.LOOKUP.value in line

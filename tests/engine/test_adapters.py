@@ -5,7 +5,17 @@ import shutil
 
 import pytest
 
-from tests.support.harness import Engine, Server, check, checkpoint, connector, prompt, reference, saved
+from tests.support.harness import (
+    Engine,
+    Server,
+    check,
+    checkpoint,
+    connector,
+    prompt,
+    reference,
+    saved,
+    wait_until,
+)
 
 pytestmark = pytest.mark.engine
 
@@ -173,3 +183,28 @@ def test_an_adapter_in_a_pickle_is_told_apart_whatever_safetensors_lie_beside_it
         saved(engine, TOKENS, lora=(first := pickled(0)))
         check_adapter(engine.generate(TOKENS, lora=pickled(1)), 0, 1)
         check_adapter(engine.generate(TOKENS, lora=first), 192, 0)
+
+
+def test_an_adapter_that_is_slow_to_read_delays_no_other_lookup(start, tmp_path):
+    gate = tmp_path / "gate"
+
+    def slow_down_the_schedulers_reads(scheduler):
+        from kvpool.connector.identity import lora
+
+        def read(path, read=lora._read):
+            wait_until(gate.exists)
+            return read(path)
+
+        lora._read = read
+
+    with start() as engine:
+        saved(engine, TOKENS)
+        engine.in_scheduler(slow_down_the_schedulers_reads)
+        # These are twice as many as the lookup threads.
+        engine.enqueue([prompt(100, seed) for seed in range(8)], lora=adapter(checkpoint("lora")))
+        engine.enqueue([TOKENS])
+        while not (running := engine.in_scheduler(lambda s: [r.lora_request for r in s.running])):
+            engine.run(lambda llm: llm.llm_engine.step() and None)
+        gate.touch()
+        assert running == [None]
+        check(engine.finish()[-1], 192, TOKENS)

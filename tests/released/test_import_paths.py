@@ -62,6 +62,19 @@ assert LocalStore is kvpool_backends.local.LocalStore and Stats is kvpool.utils.
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+def test_star_imports_and_imports_of_submodules_give_the_old_names():
+    code = """
+from kvpool_disk import *
+from kvpool.stats import *
+from kvpool_eviction import policy
+from kvpool_disk import journal
+from kvpool.backend import Client, Section
+from kvpool.accelerator import Wave
+DiskBackend, Stats, policy.Policy, journal.Journal, Wave.staged_runs, Wave.direct_runs
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_a_path_that_never_existed_is_still_an_error():
     with pytest.raises(ModuleNotFoundError):
         importlib.import_module("kvpool.nothing")

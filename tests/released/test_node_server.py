@@ -7,9 +7,11 @@ import json
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from kvpool.testing import make_keys
+from tests.conftest import servers_in
 from tests.support.node_server import KVPOOL, node_server
 from tests.support.released_kvpool import installation, released_kvpool, released_python
 
@@ -80,3 +82,18 @@ def test_a_client_saves_loads_inspects_and_stops_the_other_releases_server(tmp_p
         assert server.process.wait(60) == 0
         server.start()
         assert client("load", keys) == ([2] * 4, [True] * 4), "the stop flushed memory to the disk"
+
+
+def test_a_released_engine_that_outlives_an_upgrade_starts_the_new_server(runtime_dir):
+    """It has the release in memory, and the interpreter that it starts finds the checkout on disk."""
+    code = f"""
+import sys
+sys.executable = {sys.executable!r}
+from kvpool.config import Settings
+from kvpool_local import launch
+launch.start(Settings.of({{"local": {{"memory": "4MiB"}}}}))
+"""
+    output_of(*released_python(optimised=False), "-I", "-c", code)
+    [server] = servers_in(runtime_dir)
+    assert "kvpool_local" in psutil.Process(server).cmdline()
+    assert json.loads(output_of(*KVPOOL, "status", "--json"))["pid"] == server

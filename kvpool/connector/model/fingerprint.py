@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from kvpool.device import device_class
+from kvpool.device import Device, device_class
 from kvpool.utils.log import RateLimitedLogger
 
 log = RateLimitedLogger(__name__)
@@ -65,7 +65,9 @@ def _byte_views(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     """Yields flat uint8 tensors that cover `tensor`. Each is valid until the next is asked for."""
     if not tensor.numel():
         return
-    if (pieces := device_class(tensor.device.type).read_private_format(tensor)) is not None:
+    # A plug-in may register a factory function, which has none of the methods of a `Device`.
+    read = getattr(device_class(tensor.device.type), "read_private_format", Device.read_private_format)
+    if (pieces := read(tensor)) is not None:
         yield from pieces
         return
     in_memory_order = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))

@@ -152,7 +152,7 @@ class LoadPlanner:
         if self._pool_config.requires_prefetch:
             fits = self.prefetches.longest_hit(lookup.layout, start, end)
             if fits < end:
-                end, rest = found.longest(start, fits), MissReason.NOT_HELD
+                end, rest = found.longest(start, fits), MissReason.NOT_PREFETCHED
         if end == start:
             return Miss(rest)
         return HitOffer(
@@ -173,7 +173,7 @@ class LoadPlanner:
             case PrefetchStatus.PENDING:
                 return Deferral.PREFETCH
             case PrefetchStatus.UNAVAILABLE:
-                return Miss(MissReason.NOT_HELD) if pool_config.requires_prefetch else hit
+                return Miss(MissReason.NOT_PREFETCHED) if pool_config.requires_prefetch else hit
             case PrefetchStatus.FAILED:
                 self._on_failure(state)
                 return Miss(MissReason.LOAD_FAILED)
