@@ -181,6 +181,18 @@ def test_a_stuck_store_delays_no_step_and_takes_a_bounded_share_of_the_blocks(wo
     assert engine.counters["dropped_tokens", "blocks_held"] == 192 * 64
 
 
+def test_requests_that_share_a_prefix_in_one_step_hold_it_once(world):
+    engine = world.engine(Setup(heads=1, blocks=64, batch_tokens=1024), model=False)
+    prompts = [prompt(256) + prompt(70, seed) for seed in (1, 2, 3)]
+    with world.paused("send"):
+        results = [engine.add(tokens) for tokens in prompts]
+        engine.run(lambda: all(result.finish for result in results))
+        assert engine.scheduler.connector.scheduler.saves.queue.held_blocks == 16 + 3 * 4
+    engine.run()
+    engine.forget()
+    assert [engine.generate(tokens).external for tokens in prompts] == [320, 64, 64]
+
+
 def test_a_long_prompt_is_looked_up_once_for_what_the_engine_lacks_while_others_decode(world):
     setup = Setup(heads=1, blocks=8300, batch_tokens=2**17, batch_requests=2)
     engine, tokens = world.engine(setup, simulated(max_held_fraction=1), model=False), prompt(2**17)

@@ -53,6 +53,9 @@ def fix_the_machine(child):
     torch.cpu._is_amx_tile_supported = torch.cpu._is_avx512_bf16_supported = lambda: False
     platform.machine = lambda: "x86_64"
     os.environ.pop("PYTHONHASHSEED", None)
+    os.environ.pop(
+        "VLLM_SSM_CONV_STATE_LAYOUT", None
+    )  # vLLM sets it on some CPUs, in the tests' process too.
     to_dict = PreTrainedConfig.to_dict
 
     def as_in_the_file(config):

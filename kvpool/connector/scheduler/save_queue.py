@@ -7,9 +7,8 @@ A save usually travels with the step that computes its KV. It is withheld while 
 on engines where a step can turn out to have failed, until the step's output has been accepted.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 
 import numpy as np
@@ -61,6 +60,36 @@ class RequestChunks:
         return [block for chunks in self.blocks_by_group.values() for row in chunks.values() for block in row]
 
 
+@dataclass
+class _JobDraft:
+    """A save job that is being put together. Where two requests have one chunk, the first is stored."""
+
+    saved: list[RequestChunks] = field(default_factory=list)
+    chunks_by_group: dict[int, dict[ChunkKey, Sequence[KVCacheBlock]]] = field(default_factory=dict)
+    blocks: list[KVCacheBlock] = field(default_factory=list)
+
+    def add(self, saved: RequestChunks) -> list[KVCacheBlock]:
+        """Takes a request's chunks, and returns the blocks of those that are new to the job."""
+        self.saved.append(saved)
+        blocks: list[KVCacheBlock] = []
+        for group, chunks in saved.blocks_by_group.items():
+            known = self.chunks_by_group.setdefault(group, {})
+            new = {key: row for key, row in chunks.items() if key not in known} if known else chunks
+            known.update(new)
+            blocks += [block for row in new.values() for block in row]
+        self.blocks += blocks
+        return blocks
+
+    def block_ids(self) -> dict[int, ChunkBlocks]:
+        """Returns the chunks by cache group, as the ranks take them."""
+        by_group = {}
+        for group, chunks in self.chunks_by_group.items():
+            if chunks:
+                ids = np.array([block.block_id for row in chunks.values() for block in row], np.int64)
+                by_group[group] = ChunkBlocks(list(chunks), ids.reshape(len(chunks), -1))
+        return by_group
+
+
 class SaveQueue:
     """Holds the blocks of the chunks to save, from when they are picked until their job has ended."""
 
@@ -77,7 +106,7 @@ class SaveQueue:
         self._jobs, self._stats, self._on_saved = jobs, stats, on_saved
         self._most_blocks = block_pool.num_gpu_blocks * pool_config.settings.max_held_fraction
         self.held_blocks = 0
-        self._for_next_job: list[RequestChunks] = []
+        self._next_job = _JobDraft()
         self._withheld: list[RequestChunks] = []
 
     @property
@@ -85,25 +114,27 @@ class SaveQueue:
         return bool(self.held_blocks < self._most_blocks)
 
     def add(self, chunks: RequestChunks) -> None:
-        self._block_pool.touch(chunks.blocks)
-        self.held_blocks += len(chunks.blocks)
-        must_wait = self._pool_config.confirms_steps or self._model.in_doubt
-        (self._withheld if must_wait else self._for_next_job).append(chunks)
+        if self._pool_config.confirms_steps or self._model.in_doubt:
+            self._hold(chunks.blocks)
+            self._withheld.append(chunks)
+        else:
+            self._hold(self._next_job.add(chunks))
 
     def drop_withheld(self) -> None:
         """Forgets the withheld saves, whose KV may not be what their keys say."""
         withheld, self._withheld = self._withheld, []
-        self._free(withheld)
+        for chunks in reversed(withheld):
+            self._free(chunks.blocks)
 
     def add_job(self, metadata: KVPoolConnectorMetadata) -> None:
         """Gives a step its save job, if it has one. Any check of the model must be in `metadata` already."""
         if self._withheld:
             self._release_withheld()
-        if not self._for_next_job:
+        if not (saved := self._next_job.saved):
             return
-        saved, self._for_next_job = self._for_next_job, []
+        job, self._next_job = self._next_job, _JobDraft()
         self._stats.set("held_blocks", self.held_blocks)
-        metadata.save = SaveJob(self._jobs.open(partial(self._on_job_ended, saved)), _merge(saved))
+        metadata.save = SaveJob(self._jobs.open(partial(self._on_job_ended, job)), job.block_ids())
         metadata.save_adapters = {each.adapter for each in saved if each.adapter}
         metadata.save_since_step = min(each.since_step for each in saved)
 
@@ -124,52 +155,42 @@ class SaveQueue:
             request = chunks.request
             is_accepted = request.num_computed_tokens - request.num_in_flight_tokens >= chunks.tokens
             if request.num_preemptions != chunks.preemptions or (request.is_finished() and not is_accepted):
-                self._free([chunks])
+                self._free(chunks.blocks)
                 self.count_dropped(len(_distinct_keys([chunks])), DropReason.STEP_FAILED)
+            elif is_accepted and not self._model.in_doubt:
+                self._hold(self._next_job.add(chunks))
+                self._free(chunks.blocks)
             else:
-                is_confirmed = is_accepted and not self._model.in_doubt
-                (self._for_next_job if is_confirmed else self._withheld).append(chunks)
+                self._withheld.append(chunks)
 
-    def _free(self, saved: Sequence[RequestChunks]) -> None:
-        blocks = [block for each in saved for block in each.blocks]
+    def _hold(self, blocks: Sequence[KVCacheBlock]) -> None:
+        self._block_pool.touch(blocks)
+        self.held_blocks += len(blocks)
+
+    def _free(self, blocks: Sequence[KVCacheBlock]) -> None:
         # Tails go first, as vLLM frees them, so that its own cache keeps the heads longest.
         self._block_pool.free_blocks(reversed(blocks))
         self.held_blocks -= len(blocks)
         self._stats.set("held_blocks", self.held_blocks)
 
-    def _on_job_ended(self, saved: Sequence[RequestChunks], result: JobResult) -> None:
-        self._free(saved)
+    def _on_job_ended(self, job: _JobDraft, result: JobResult) -> None:
+        self._free(job.blocks)
         if result.not_finite:
             self.count_dropped(len(result.not_finite), DropReason.NOT_FINITE)
-        chunks = len(_distinct_keys(saved) - result.not_finite)
+        chunks = len(_distinct_keys(job.saved) - result.not_finite)
         if not result.ok:
             self._stats.count("failures", int(not result.reason), "save")
             return self.count_dropped(chunks, DropReason(result.reason or DropReason.SAVE_FAILED))
         self._stats.count("saved_tokens", chunks * self._pool_config.cache_groups.chunk_tokens)
         self._stats.observe("save_seconds", result.seconds)
         if self._on_saved:
-            for each in saved:
+            for each in job.saved:
                 stored = {
                     number: key for number, key in each.by_number.items() if key not in result.not_finite
                 }
                 # The weights, and so the namespace, may have changed meanwhile.
                 if stored and next(iter(stored.values()))[NAMESPACE] == self._model.namespace.id:
                     self._on_saved(each.request, stored)
-
-
-def _merge(saved: Sequence[RequestChunks]) -> dict[int, ChunkBlocks]:
-    """Returns the chunks by cache group. Where two requests have computed one chunk, the first is stored."""
-    by_group: dict[int, dict[ChunkKey, Sequence[KVCacheBlock]]] = defaultdict(dict)
-    for each in saved:
-        for group, chunks in each.blocks_by_group.items():
-            known = by_group[group]
-            known.update({key: row for key, row in chunks.items() if key not in known} if known else chunks)
-    merged = {}
-    for group, chunks in by_group.items():
-        if chunks:
-            ids = np.array([block.block_id for row in chunks.values() for block in row], np.int64)
-            merged[group] = ChunkBlocks(list(chunks), ids.reshape(len(chunks), -1))
-    return merged
 
 
 def _distinct_keys(saved: Sequence[RequestChunks]) -> set[ChunkKey]:
