@@ -13,6 +13,8 @@ def _declare_operators():
     library = torch.library.Library("_C", "FRAGMENT")
     library.define("init_cpu_memory_env(int[] node_ids) -> ()")
     library.impl("init_cpu_memory_env", lambda node_ids: None, "CompositeExplicitAutograd")
+    library.define("greedy_argmax(Tensor logits) -> Tensor")  # Model runner V1 calls it in 0.32 and 0.33.
+    library.impl("greedy_argmax", lambda logits: logits.argmax(dim=-1).view(-1), "CompositeExplicitAutograd")
     for name in ("gelu_quick", "gelu_new", "gelu_fast", "gelu_and_mul", "gelu_tanh_and_mul", "silu_and_mul"):
         library.define(f"{name}(Tensor(a!) out, Tensor x) -> ()")  # Layers look these up and never call them.
     return library
