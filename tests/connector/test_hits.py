@@ -181,8 +181,10 @@ def test_a_stuck_store_delays_no_step_and_takes_a_bounded_share_of_the_blocks(wo
     assert engine.counters["dropped_tokens", "blocks_held"] == 192 * 64
 
 
-def test_requests_that_share_a_prefix_in_one_step_hold_it_once(world):
+@pytest.mark.parametrize("withheld", [False, True])
+def test_requests_that_share_a_prefix_in_one_step_hold_it_once(world, withheld):
     engine = world.engine(Setup(heads=1, blocks=64, batch_tokens=1024), model=False)
+    vars(engine.scheduler.connector.pool_config)["confirms_steps"] = withheld
     prompts = [prompt(256) + prompt(70, seed) for seed in (1, 2, 3)]
     with world.paused("send"):
         results = [engine.add(tokens) for tokens in prompts]

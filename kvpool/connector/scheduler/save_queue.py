@@ -7,6 +7,7 @@ A save usually travels with the step that computes its KV. It is withheld while 
 on engines where a step can turn out to have failed, until the step's output has been accepted.
 """
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -105,9 +106,15 @@ class SaveQueue:
         self._pool_config, self._block_pool, self._model = pool_config, block_pool, model
         self._jobs, self._stats, self._on_saved = jobs, stats, on_saved
         self._most_blocks = block_pool.num_gpu_blocks * pool_config.settings.max_held_fraction
-        self.held_blocks = 0
+        self._blocks_in_jobs = 0
         self._next_job = _JobDraft()
         self._withheld: list[RequestChunks] = []
+        self._withheld_blocks: Counter[int] = Counter()
+        """By block id, how many withheld saves hold it. Each holds its own, since any may be dropped."""
+
+    @property
+    def held_blocks(self) -> int:
+        return self._blocks_in_jobs + len(self._withheld_blocks)
 
     @property
     def has_room(self) -> bool:
@@ -115,16 +122,17 @@ class SaveQueue:
 
     def add(self, chunks: RequestChunks) -> None:
         if self._pool_config.confirms_steps or self._model.in_doubt:
-            self._hold(chunks.blocks)
+            self._block_pool.touch(chunks.blocks)
+            self._withheld_blocks.update(block.block_id for block in chunks.blocks)
             self._withheld.append(chunks)
         else:
-            self._hold(self._next_job.add(chunks))
+            self._add_to_next_job(chunks)
 
     def drop_withheld(self) -> None:
         """Forgets the withheld saves, whose KV may not be what their keys say."""
         withheld, self._withheld = self._withheld, []
         for chunks in reversed(withheld):
-            self._free(chunks.blocks)
+            self._free_withheld(chunks)
 
     def add_job(self, metadata: KVPoolConnectorMetadata) -> None:
         """Gives a step its save job, if it has one. Any check of the model must be in `metadata` already."""
@@ -155,25 +163,33 @@ class SaveQueue:
             request = chunks.request
             is_accepted = request.num_computed_tokens - request.num_in_flight_tokens >= chunks.tokens
             if request.num_preemptions != chunks.preemptions or (request.is_finished() and not is_accepted):
-                self._free(chunks.blocks)
+                self._free_withheld(chunks)
                 self.count_dropped(len(_distinct_keys([chunks])), DropReason.STEP_FAILED)
             elif is_accepted and not self._model.in_doubt:
-                self._hold(self._next_job.add(chunks))
-                self._free(chunks.blocks)
+                self._add_to_next_job(chunks)
+                self._free_withheld(chunks)
             else:
                 self._withheld.append(chunks)
 
-    def _hold(self, blocks: Sequence[KVCacheBlock]) -> None:
+    def _add_to_next_job(self, chunks: RequestChunks) -> None:
+        blocks = self._next_job.add(chunks)
         self._block_pool.touch(blocks)
-        self.held_blocks += len(blocks)
+        self._blocks_in_jobs += len(blocks)
+
+    def _free_withheld(self, chunks: RequestChunks) -> None:
+        for block in chunks.blocks:
+            self._withheld_blocks[block.block_id] -= 1
+            if not self._withheld_blocks[block.block_id]:
+                del self._withheld_blocks[block.block_id]
+        self._free(chunks.blocks)
 
     def _free(self, blocks: Sequence[KVCacheBlock]) -> None:
         # Tails go first, as vLLM frees them, so that its own cache keeps the heads longest.
         self._block_pool.free_blocks(reversed(blocks))
-        self.held_blocks -= len(blocks)
         self._stats.set("held_blocks", self.held_blocks)
 
     def _on_job_ended(self, job: _JobDraft, result: JobResult) -> None:
+        self._blocks_in_jobs -= len(job.blocks)
         self._free(job.blocks)
         if result.not_finite:
             self.count_dropped(len(result.not_finite), DropReason.NOT_FINITE)
