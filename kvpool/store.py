@@ -146,8 +146,8 @@ class Store(ABC):
     """A client of one store.
 
     Any thread may call any method. Opening succeeds while the store is down, and the client finds it again
-    unaided. A call that takes keys returns or raises `StoreError` within about `settings.timeout`. The keys
-    of one call are distinct, and come in prompt order.
+    unaided. A call that takes keys raises `StoreError` once it has made no progress for about
+    `settings.timeout`. The keys of one call are distinct, and come in prompt order.
     """
 
     Settings: ClassVar[type[SettingsSection]] = SettingsSection
@@ -223,6 +223,13 @@ class Store(ABC):
     def status(self) -> dict[str, Any]:
         """Returns the store's use, hits and clients as JSON data, as far as it can tell."""
         return {}
+
+    def promote_ahead(self, hit: str, keys: Sequence[Key]) -> None:  # noqa: B027
+        """Starts to bring these objects from lower tiers to the nearest, since a waiting request will load them.
+
+        `hit` names them for this client, and a later call with that name replaces them. With no keys it
+        withdraws them. This is only a hint, so it waits for no tier and never raises.
+        """
 
     def arena(self) -> Arena | None:
         """Returns the memory that leases come from now, so that a device can pin it before the first one."""
