@@ -95,8 +95,9 @@ class Pool:
             table = self._table(blocks, len(chunk_keys))
             if not chunk_keys:
                 return 0
-            self._ready().save(SaveJob(next(self._jobs), {0: ChunkBlocks(chunk_keys, table)})).step_computed()
-            if not self._succeeded():
+            job = SaveJob(next(self._jobs), {0: ChunkBlocks(chunk_keys, table)})
+            self._ready().save(job).step_computed()
+            if not self._ready().finish(job.id):
                 return 0
             self._publisher.refresh(None if self._guest else self.namespace, time.monotonic())
             return len(chunk_keys) * self.chunk_tokens
@@ -111,8 +112,9 @@ class Pool:
             table = self._table(blocks, len(chunk_keys))
             if not (count := self._stored(chunk_keys)):
                 return 0
-            self._ready().load(LoadJob(next(self._jobs), {0: ChunkBlocks(chunk_keys[:count], table[:count])}))
-            return count * self.chunk_tokens if self._succeeded() else 0
+            job = LoadJob(next(self._jobs), {0: ChunkBlocks(chunk_keys[:count], table[:count])})
+            self._ready().load(job)
+            return count * self.chunk_tokens if self._ready().finish(job.id) else 0
 
     def remove(self, tokens: Sequence[int]) -> None:
         """Drops every chunk of `tokens`. Only this call raises `StoreError` if the store fails."""
@@ -192,17 +194,6 @@ class Pool:
         except StoreError as error:
             log.fault("A kvpool lookup failed, and counts as a miss: %s", error)
             return 0
-
-    def _succeeded(self) -> bool:
-        """Waits for the one job under way. Even an interrupt waits, since the job still uses the blocks."""
-        transfers = self._ready()
-        try:
-            while not transfers.wait_idle(60):
-                pass
-        finally:
-            transfers.wait_idle(self.settings.job_timeout + self.settings.timeout)
-            results = transfers.take_results()
-        return results[-1].ok
 
 
 def _integers(values: Any, what: str) -> NDArray[np.int64]:

@@ -140,6 +140,8 @@ class StoreCapabilities:
     medium: Medium = Medium.NETWORK
     remedy: str = ""
     """What `kvpool doctor` tells the user to check when the store does not answer."""
+    leases_in_place: bool = False
+    """A lease on an object in the nearest tier takes no further memory, so prefetches need no budget."""
 
 
 class Store(ABC):
@@ -225,7 +227,7 @@ class Store(ABC):
         return {}
 
     def promote_ahead(self, hit: str, keys: Sequence[Key]) -> None:  # noqa: B027
-        """Starts to bring these objects from lower tiers to the nearest, since a waiting request will load them.
+        """Starts to bring these objects to the nearest tier, since a waiting request will load them.
 
         `hit` names them for this client, and a later call with that name replaces them. With no keys it
         withdraws them. This is only a hint, so it waits for no tier and never raises.

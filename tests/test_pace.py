@@ -1,105 +1,99 @@
+"""The measurements behind batch sizes and declined hits. `connector/test_never_slower.py` has their effects."""
+
+from types import SimpleNamespace
+
 import pytest
 
-from kvpool.connector.scheduler.cost_model import PROBE_SECONDS, LoadCostModel
-from kvpool.transfer import JobResult
-from tests.rig import Engine, Setup, pool, prompt
+from kvpool.connector.scheduler.cost_model import LoadCostModel
+from kvpool.transfer.jobs import TOO_SLOW, JobResult
+from kvpool.utils.pace import SMALLEST_BATCH_BYTES, LinkPace
 
-SIZE, TOKENS = 2**30, 8000
+SIZE, TOKENS = 2**30, 800
+
+
+def fetched(model, seconds, size=SIZE):
+    model.on_fetch_ended("disk", size, JobResult(0, True, seconds, link_seconds=seconds))
 
 
 def measured(*load_seconds, size=SIZE):
-    """Computing the hit takes a second."""
-    pace = LoadCostModel()
-    pace.on_prefill_ended(TOKENS, 1.0)
+    """Computing the hit takes 0.1 s."""
+    model = LoadCostModel()
+    model.on_prefill_ended(TOKENS, 0.1 / TOKENS)
     for seconds in load_seconds:
-        pace.on_load_ended("disk", size, seconds, now=0)
-    return pace
+        fetched(model, seconds, size)
+    return model
 
 
-def test_a_tier_that_is_slower_than_computing_is_declined_and_no_other():
-    pace = measured(3, 3)
-    assert not pace.is_worth_loading("disk", SIZE, TOKENS, now=1)
-    assert pace.is_worth_loading("memory", SIZE, TOKENS, now=1)
+@pytest.mark.parametrize("loads", [(0.11, 0.11), (3,)], ids=["twice a little", "once by far"])
+def test_a_tier_that_is_slower_than_computing_is_declined_and_no_other(loads):
+    model = measured(*loads)
+    assert not model.is_worth_loading("disk", SIZE, TOKENS)
+    assert model.is_worth_loading("valkey", SIZE, TOKENS)
 
 
-@pytest.mark.parametrize("loads", [(), (3,), (0.2, 3), (1.1, 1.1)], ids=["none", "one", "one slow", "close"])
+@pytest.mark.parametrize("loads", [(), (0.3,), (0.02, 0.3), (0.09, 0.09)], ids=str)
 def test_nothing_is_declined_without_clear_evidence(loads):
-    assert measured(*loads).is_worth_loading("disk", SIZE, TOKENS, now=1)
+    assert measured(*loads).is_worth_loading("disk", SIZE, TOKENS)
 
 
-def test_nothing_is_declined_before_a_prefill_was_timed():
-    pace = LoadCostModel()
-    for _ in range(3):
-        pace.on_load_ended("disk", SIZE, 100, now=0)
-    assert pace.is_worth_loading("disk", SIZE, TOKENS, now=1)
+def test_one_load_that_was_given_up_is_evidence_for_hits_of_any_size():
+    model = measured()
+    model.on_fetch_ended("disk", SIZE, JobResult(0, False, 0.25, TOO_SLOW, link_seconds=2))
+    assert not model.is_worth_loading("disk", 100 * SIZE, 100 * TOKENS)
+
+
+@pytest.mark.parametrize(("seconds", "is_loaded"), [(4, True), (100, False)])
+def test_before_a_prefill_was_timed_only_a_very_slow_hit_is_declined(seconds, is_loaded):
+    model = LoadCostModel()
+    fetched(model, seconds)
+    assert model.is_worth_loading("disk", SIZE, TOKENS) == is_loaded
 
 
 def test_the_latency_of_small_loads_is_not_held_against_a_large_one():
-    assert measured(0.5, 0.5, size=SIZE // 100).is_worth_loading("disk", SIZE, TOKENS, now=1)
+    assert measured(0.05, 0.05, size=SIZE // 100).is_worth_loading("disk", SIZE, TOKENS)
 
 
-def test_one_probe_goes_through_and_a_fast_one_ends_the_declining():
-    pace, later = measured(3, 3), PROBE_SECONDS + 1
-    assert pace.is_worth_loading("disk", SIZE, TOKENS, later)
-    pace.on_load_started("disk", SIZE, later)
-    assert not pace.is_worth_loading("disk", SIZE, TOKENS, later)
-    pace.on_load_ended("disk", SIZE, 0.2, later)
-    assert pace.is_worth_loading("disk", SIZE, TOKENS, later)
-
-
-def test_a_stream_of_small_hits_neither_hides_the_evidence_nor_stands_in_for_the_probe():
-    pace = measured(3, 3)
+def test_a_stream_of_small_hits_does_not_hide_the_evidence_and_one_fast_probe_ends_it():
+    model = measured(3)
     for _ in range(100):
-        pace.on_load_ended("disk", SIZE // 100, 0.03, now=PROBE_SECONDS - 1)
-    assert not pace.is_worth_loading("disk", SIZE, TOKENS, now=PROBE_SECONDS - 1)
-    assert pace.is_worth_loading("disk", SIZE, TOKENS, now=PROBE_SECONDS + 1)
+        fetched(model, 0.03, SIZE // 100)
+    assert not model.is_worth_loading("disk", SIZE, TOKENS)
+    fetched(model, 0.005, SIZE // 10)
+    assert model.is_worth_loading("disk", SIZE, TOKENS)
 
 
-def test_short_prefills_say_nothing_of_a_long_one():
-    pace = LoadCostModel()
+def test_a_long_prefill_corrects_what_short_ones_have_said_of_it():
+    model = measured(30, size=100 * SIZE)
+    assert not model.is_worth_loading("disk", 100 * SIZE, 100 * TOKENS)
+    model.on_prefill_ended(100 * TOKENS, 40 / (100 * TOKENS))
     for _ in range(20):
-        pace.on_prefill_ended(TOKENS // 100, 0.01)
-        pace.on_load_ended("disk", SIZE, 3, now=0)
-    assert pace.is_worth_loading("disk", SIZE, TOKENS, now=1)
-    pace.on_prefill_ended(TOKENS, 1.0)
-    assert not pace.is_worth_loading("disk", SIZE, TOKENS, now=1)
+        model.on_prefill_ended(TOKENS, 0.1 / TOKENS)
+    assert model.is_worth_loading("disk", 100 * SIZE, 100 * TOKENS)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("role", "declines", "load_ends_well", "third_hit"),
-    [
-        ("kv_both", True, True, 0),
-        ("kv_both", True, False, 0),
-        ("kv_both", False, True, 192),
-        ("kv_consumer", True, True, 192),
-    ],
-    ids=["slow", "timing out", "turned off", "consumer"],
-)
-def test_an_engine_declines_after_two_slow_loads_and_a_probe_brings_it_back(
-    role, declines, load_ends_well, third_hit, tmp_path, monkeypatch
-):
-    def hit(engine, tokens):
-        external = engine.generate(tokens).external
-        engine.forget()
-        return external
+@pytest.fixture
+def move(monkeypatch):
+    """Moves a batch of the size that a pace asks for, on a clock of its own, and returns how long it took."""
+    clock, pace = SimpleNamespace(now=0.0, monotonic=lambda: clock.now), LinkPace(0.25)
+    monkeypatch.setattr("kvpool.utils.pace.time", clock)
 
-    store = {"backend": "disk", "disk": {"path": tmp_path}, "timeout": 60, "lookup_timeout": 60}
-    tokens = prompt(200)
-    with Engine(Setup(), pool(**store)) as writer:
-        hit(writer, tokens)
-    monkeypatch.setattr("kvpool.connector.scheduler.cost_model.PROBE_SECONDS", 3600)
-    with Engine(Setup(), pool(role, decline_slow_hits=declines, **store)) as engine:
-        assert hit(engine, prompt(200, seed=1)) == 0
-        with monkeypatch.context() as slow:
-            slow.setattr(
-                "kvpool.transfer.progress.JobResult", lambda job, *_: JobResult(job, load_ends_well, 1000)
-            )
-            hits = [hit(engine, tokens) for _ in range(3)]
-        assert hits == [192 * load_ends_well] * 2 + [third_hit]
-        assert engine.counters["missed_tokens", "declined"] == 192 - third_hit
-        monkeypatch.setattr("kvpool.transfer.progress.JobResult", lambda job, ok, *_: JobResult(job, ok, 0))
-        with monkeypatch.context() as later:
-            later.setattr("kvpool.connector.scheduler.cost_model.PROBE_SECONDS", 0)
-            assert hit(engine, tokens) == 192
-        assert hit(engine, tokens) == 192
+    def move(rate, latency=0.0):
+        with pace.moving(size := pace.batch_bytes(2**26)):
+            clock.now += (seconds := latency + size / rate)
+        return size, seconds
+
+    return move
+
+
+def test_batches_grow_on_a_fast_link_and_shrink_at_once_when_it_turns_slow(move):
+    assert [move(1e10)[0] for _ in range(6)] == [2**18, 2**20, 2**22, 2**24, 2**26, 2**26]
+    assert [move(16e6)[1] for _ in range(3)][1:] == pytest.approx([0.25, 0.25], rel=0.01)
+
+
+def test_a_store_whose_round_trip_is_longer_than_a_batch_should_be_still_gets_large_ones(move):
+    assert [move(1e9, latency=0.3)[0] for _ in range(10)][-1] == 2**26
+
+
+def test_no_batch_on_a_very_slow_link_takes_much_over_a_second(move):
+    sizes, seconds = zip(*(move(2e5) for _ in range(10)), strict=True)
+    assert set(sizes) == {SMALLEST_BATCH_BYTES} and max(seconds) < 1.5

@@ -34,5 +34,4 @@ def test_a_hit_is_the_longest_length_that_every_group_can_supply(groups, start, 
 
     ends = [end for end in range(start + 1, min(limit, FIRST + CHUNKS) + 1) if all(read(end))]
     assert found.longest(start, limit) == max(ends, default=start)
-    if ends:
-        assert found.tier(start, ends[-1]) == ("near" if max(read(ends[-1])) == 1 else "far")
+    assert found.longest(start, limit, 1) == max((end for end in ends if max(read(end)) == 1), default=start)

@@ -62,6 +62,11 @@ class CacheGroups:
         return any(group.is_state for group in self.by_id.values())
 
     @property
+    def are_whole(self) -> bool:
+        """Whether every group attends to the whole prefix, so that any part of a hit is a hit too."""
+        return all(group.window_tokens is None for group in self.by_id.values())
+
+    @property
     def hashes_per_chunk(self) -> int:
         return self.chunk_tokens // self.hash_tokens
 

@@ -88,6 +88,7 @@ _NEEDED_OF_AN_UNTESTED_RELEASE = {
         "KVConnectorBase_V1.bind_kv_cache_manager",
         "KVConnectorBase_V1.build_connector_worker_meta",
         "KVConnectorBase_V1.finish_forward",
+        "KVConnectorBase_V1.get_block_ids_with_load_errors",
         "KVConnectorBase_V1.get_transfer_results",
         "KVConnectorBase_V1.has_pending_block_frees",
         "KVConnectorBase_V1.has_pending_push_work",
@@ -101,7 +102,10 @@ _NEEDED_OF_AN_UNTESTED_RELEASE = {
     "vllm.multimodal.inputs": ("MultiModalFeatureSpec.is_metadata_only",),
     "vllm.utils.gpu_sync_debug": ("gpu_sync_allowed",),
     "vllm.v1.core.block_pool": ("BlockPool.touch", "BlockPool.free_blocks"),
-    "vllm.v1.core.kv_cache_manager": ("KVCacheManager.prefix_cache_lookup_enabled",),
+    "vllm.v1.core.kv_cache_manager": (
+        "KVCacheManager.allocate_slots",
+        "KVCacheManager.prefix_cache_lookup_enabled",
+    ),
     _CACHE_UTILS: ("resolve_kv_cache_block_sizes", "resolve_dcp_kv_block_size"),
     "vllm.v1.core.sched.output": ("KVConnectorBlockState.boundary_state_offloads",),
     "vllm.v1.executor.abstract": ("Executor.collective_rpc", "Executor.get_class"),
@@ -387,6 +391,14 @@ def _takes(function: Callable[..., object], parameter: str) -> bool:
     return parameter in inspect.signature(function).parameters
 
 
+def correct_prefill_stats(request: Request, external_tokens: int) -> None:
+    """Has a response report what was really loaded. vLLM would report all of a load that ended early."""
+    if (
+        stats := getattr(request, "prefill_stats", None)
+    ) and stats.num_external_cached_tokens > external_tokens:
+        stats.set(stats.num_prompt_tokens, stats.num_local_cached_tokens, external_tokens)
+
+
 def adapter_name_in_hashes(name: str, path: str) -> tuple[str, ...]:
     """Returns what vLLM's own prefix cache tells adapters apart by."""
     return (name,) if _is_before(0, 31) else (name, path)
@@ -503,8 +515,7 @@ def encoder_cache_query() -> Callable[[Request, int], int | None] | None:
     """
     if _exists("vllm.distributed.ec_transfer.ec_connector.base", "ECConnectorBase.bind_encoder_cache_query"):
         return None
-    interface = import_module("vllm.v1.core.sched.interface").SchedulerInterface
-    scheduler: Any = next((each for each in _callers() if isinstance(each, interface)), None)
+    scheduler = _calling_scheduler()
     _refuse_if(
         scheduler is None,
         "the encoder cache here",
@@ -519,6 +530,23 @@ def encoder_cache_query() -> Callable[[Request, int], int | None] | None:
     return cached_rows
 
 
+def reservation_release() -> Callable[[Request], None] | None:
+    """Returns a call that has vLLM forget the blocks that it reserves for a request whose load has failed.
+
+    vLLM counts them against that request's own next load, which would thus need twice its room.
+    """
+    if (scheduler := _calling_scheduler()) is None:
+        log.warning("kvpool cannot find the scheduler, so a request whose load fails tries no shorter one.")
+        return None
+
+    def release(request: Request) -> None:
+        getattr(scheduler, "_inflight_prefills", set()).discard(request)
+        if hasattr(scheduler, "_unreserve_parked"):
+            scheduler._unreserve_parked(request)
+
+    return release
+
+
 def configs_being_built() -> list[VllmConfig]:
     """Returns the engine configurations whose constructors are calling. There are none in most calls."""
     config_class = import_module("vllm.config").VllmConfig
@@ -529,6 +557,11 @@ def time_built_ns(config: VllmConfig) -> int:
     """Returns when an engine's configuration was built, or 0 if that is not known."""
     stamp = re.match(r"\d{18,}", config.instance_id)  # Data parallelism under Ray adds a suffix.
     return int(stamp[0]) if stamp else 0
+
+
+def _calling_scheduler() -> Any:
+    interface = import_module("vllm.v1.core.sched.interface").SchedulerInterface
+    return next((each for each in _callers() if isinstance(each, interface)), None)
 
 
 def _callers() -> Iterator[Any]:

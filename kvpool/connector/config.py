@@ -28,6 +28,9 @@ class ConnectorConfig:
     """The connector sets vLLM's `kv_load_failure_policy` to `recompute`."""
     requires_prefetch: bool
     """A failed load would fail its request, so only prefetched bytes are promised."""
+    has_prefix_cache: bool
+    keeps_partial_loads: bool
+    """vLLM can go on from the first blocks of a load that ends early."""
     loads_layerwise: bool
     saves_prompts: bool
     saves_decode: bool
@@ -63,6 +66,9 @@ def make_connector_config(
         wrapped=outer is not None,
         switches_policy=switches,
         requires_prefetch=settings.load and not (recomputes or switches),
+        has_prefix_cache=bool(config.cache_config.enable_prefix_caching),
+        # vLLM takes a list of failed blocks only where there is one cache group.
+        keeps_partial_loads=(recomputes or switches) and len(cache.kv_cache_groups) == 1 and groups.are_whole,
         # vLLM copies Mamba state into its running slot before a synchronous load can start. It also cuts
         # hits short for auxiliary outputs, after which the prefetched chunks could be the wrong ones.
         loads_layerwise=settings.layerwise and not groups.has_state and not compat.has_aux_outputs(config),

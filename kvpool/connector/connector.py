@@ -154,7 +154,7 @@ class KVPoolConnector(ConnectorSides[ConnectorScheduler, ConnectorWorker], KVCon
     request_finished = request_finished_all_groups
 
     def has_pending_block_frees(self) -> bool:
-        return self.scheduler.saves.queue.held_blocks > 0
+        return self.scheduler.saves.queue.frees_blocks_soon
 
     def has_pending_push_work(self) -> bool:
         return self.scheduler.has_pending_push_work()
@@ -216,6 +216,9 @@ class KVPoolConnector(ConnectorSides[ConnectorScheduler, ConnectorWorker], KVCon
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
         return self.worker.get_transfer_results() if self.worker else KVConnectorTransferResults()
+
+    def get_block_ids_with_load_errors(self) -> set[int]:
+        return self.worker.get_block_ids_with_load_errors() if self.worker else set()
 
     def build_connector_worker_meta(self) -> KVPoolWorkerMetadata | None:
         return self.worker.build_connector_worker_meta() if self.worker else None

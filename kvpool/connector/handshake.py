@@ -8,7 +8,7 @@ from kvpool.connector.config import ConnectorConfig
 from kvpool.connector.metadata import KVPoolHandshakeMetadata
 from kvpool.errors import UnsupportedError
 from kvpool.namespace import Namespace
-from kvpool.store import StoreInfo
+from kvpool.store import StoreInfo, capabilities_of
 from kvpool.utils.log import RateLimitedLogger
 
 log = RateLimitedLogger(__name__)
@@ -63,7 +63,7 @@ def log_pool(
             "engines. Give it more than %s.",
             format_size(device_tokens * layout.chunk_bytes / chunk_tokens),
         )
-    if pool_config.requires_prefetch:
+    if pool_config.requires_prefetch and not capabilities_of(settings).leases_in_place:
         log.warning(
             "kv_load_failure_policy is 'fail' here, so kvpool promises only hits that it has prefetched "
             "into host memory, up to hold_memory (%s) per rank. With 'recompute' there is no such limit.",

@@ -21,6 +21,7 @@ class JobTracker:
         self._ranks = ranks
         self._ids = itertools.count()
         self._open: dict[int, _OpenJob] = {}
+        self._to_cancel: list[int] = []
 
     def __len__(self) -> int:
         return len(self._open)
@@ -30,6 +31,14 @@ class JobTracker:
         job = next(self._ids)
         self._open[job] = _OpenJob(on_end)
         return job
+
+    def cancel(self, job: int) -> None:
+        """Has the ranks stop a job with the next step. It still ends with a result from each."""
+        self._to_cancel.append(job)
+
+    def take_cancelled(self) -> list[int]:
+        cancelled, self._to_cancel = self._to_cancel, []
+        return cancelled
 
     def record_all(self, results: Iterable[tuple[int, JobResult]]) -> None:
         for rank, result in results:
@@ -48,6 +57,10 @@ class JobTracker:
                 all(each.ok for each in results),
                 max(each.seconds for each in results),
                 max(each.reason for each in results),
-                frozenset().union(*(each.not_finite for each in results)),
+                not_finite=frozenset().union(*(each.not_finite for each in results)),
+                unfinished=frozenset().union(*(each.unfinished for each in results)),
+                lost=frozenset().union(*(each.lost for each in results)),
+                written=frozenset().union(*(each.written for each in results)),
+                link_seconds=max(each.link_seconds for each in results),
             )
             job.on_end(merged)

@@ -95,6 +95,8 @@ class KVPoolConnectorMetadata(KVConnectorMetadata):
     loads: list[tuple[str, LoadJob]] = field(default_factory=list)
     """Asynchronous loads, each with the request that waits for it."""
     layerwise_loads: list[LoadJob] = field(default_factory=list)
+    cancelled: list[int] = field(default_factory=list)
+    """The loads and saves to stop."""
     save: SaveJob | None = None
     save_since_step: int = 0
     """The first step that may have computed any of the KV to save."""

@@ -14,9 +14,12 @@ SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2
 class MissReason(Enum):
     """Why tokens that were looked up are not loaded. The values are the labels of `missed_tokens`."""
 
+    ABORTED = "aborted"
     ABSENT = "absent"
     ADAPTER = "adapter"
     DECLINED = "declined"
+    HANDOVER = "handover"
+    """A prefill instance could not save them, or not in time."""
     LOAD_FAILED = "load_failed"
     NOT_PREFETCHED = "not_held"
     """The hit could not be prefetched."""
@@ -32,6 +35,8 @@ class DropReason(Enum):
 
     ADAPTER_CHANGED = "adapter_changed"
     BLOCKS_HELD = "blocks_held"
+    BLOCKS_NEEDED = "blocks_needed"
+    """vLLM wanted the blocks before the store had taken them."""
     NOT_FINITE = "not_finite"
     SAVE_FAILED = "save_failed"
     STEP_FAILED = "step_failed"
@@ -57,7 +62,7 @@ METRICS = {
     "lookup_tokens": MetricSpec("counters", "Tokens in whole chunks that the engine's own cache lacked."),
     "hit_tokens": MetricSpec("counters", "Tokens loaded from the pool.", "tier"),
     "missed_tokens": MetricSpec("counters", "Tokens looked up and not loaded.", "reason", MISS_REASONS),
-    "saved_tokens": MetricSpec("counters", "Tokens whose save every rank has committed."),
+    "saved_tokens": MetricSpec("counters", "Tokens that the store lacked, and every rank has committed."),
     "dropped_tokens": MetricSpec("counters", "Tokens whose save was dropped.", "reason", DROP_REASONS),
     "bytes": MetricSpec("counters", "Bytes of KV moved, over all ranks.", "direction", ("load", "save")),
     "failures": MetricSpec(

@@ -29,7 +29,7 @@ class RoundTrip:
         self, store: Store, settings: Settings, shape: CacheShape, cache: Cache, blocks_per_object: int
     ) -> None:
         direct = capabilities_of(settings).direct
-        self._store, self._settings = store, settings
+        self._store = store
         self._shares = (shape.opaque() if direct else shape).shares(cache, blocks_per_object)
         self._transfers = TransferWorker.open(store, self._shares, settings, direct=direct)
         self.device = self._transfers.device
@@ -49,13 +49,15 @@ class RoundTrip:
 
     def save(self, blocks: NDArray[np.int64]) -> bool:
         """Saves the prompt from these blocks, and returns whether the job succeeded."""
-        self._transfers.save(SaveJob(next(self._job_ids), self._by_group(blocks))).step_computed()
-        return self._wait_for_job()
+        job = SaveJob(next(self._job_ids), self._by_group(blocks))
+        self._transfers.save(job).step_computed()
+        return self._transfers.finish(job.id)
 
     def load(self, blocks: NDArray[np.int64]) -> bool:
         """Loads the prompt into these blocks, and returns whether the job succeeded."""
-        self._transfers.load(LoadJob(next(self._job_ids), self._by_group(blocks)))
-        return self._wait_for_job()
+        job = LoadJob(next(self._job_ids), self._by_group(blocks))
+        self._transfers.load(job)
+        return self._transfers.finish(job.id)
 
     def close(self) -> None:
         self._transfers.close()  # This comes first, so that no late save follows the removal.
@@ -70,7 +72,3 @@ class RoundTrip:
 
     def _by_group(self, blocks: NDArray[np.int64]) -> dict[int, ChunkBlocks]:
         return {group: ChunkBlocks(self._chunk_keys, table) for group, table in enumerate(blocks)}
-
-    def _wait_for_job(self) -> bool:
-        self._transfers.wait_idle(self._settings.job_timeout + self._settings.timeout)
-        return [result.ok for result in self._transfers.take_results()] == [True]

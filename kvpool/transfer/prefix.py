@@ -1,13 +1,17 @@
 """Finds the longest prefix of a prompt that the store has for every cache group on every rank."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvpool.keys import ChunkKey, ShardSuffix
+from kvpool.keys import ChunkKey, Key, ShardSuffix
 from kvpool.store import Store
+
+ANY_TIER = 255
+SLICE_KEYS = 4096
+"""A lookup asks for about so many keys in each call, so that no deadline depends on a prompt's length."""
 
 
 @dataclass(frozen=True)
@@ -37,26 +41,30 @@ class LookupResult:
     tier_names: Sequence[str]
     """As they were at the lookup: a node server can come back with other tiers."""
 
-    def longest(self, start: int, limit: int) -> int:
-        """Returns the last boundary in `start..limit` that can be reached from `start`."""
+    def longest(self, start: int, limit: int, tiers: int = ANY_TIER) -> int:
+        """Returns the last boundary in `start..limit` that the nearest `tiers` tiers reach from `start`."""
         valid = np.ones(max(limit - start, 0), bool)
         for group, required in self.requirements.items():
-            present = self.tiers[group][start - self.first : start - self.first + len(valid)] > 0
+            seen = self.tiers[group][start - self.first : start - self.first + len(valid)]
+            present = (seen > 0) & (seen <= tiers)
             ends = np.arange(1, len(present) + 1)
             run = ends - np.maximum.accumulate(np.where(present, 0, ends))
             valid = valid[: len(present)] & (run >= np.minimum(ends, required.window or len(present)))
         return start + int(np.flatnonzero(valid)[-1]) + 1 if valid.any() else start
 
-    def tier(self, start: int, end: int) -> str:
-        """Returns the farthest tier that a load from `start` to `end` reads."""
-        spans = ((group, required.chunks(start, end)) for group, required in self.requirements.items())
-        farthest = max(self.tiers[g][s.start - self.first : s.stop - self.first].max() for g, s in spans)
-        return self.tier_names[:farthest][-1]
+    def absent(self, group: int, chunks: range, near_from: int) -> list[int]:
+        """Returns those of these chunks that the lookup did not see.
 
-    def absent(self, group: int, chunks: range) -> list[int]:
-        """Returns those of these chunks that the lookup did not see."""
+        From chunk `near_from` on, only the nearest tier counts.
+        """
         seen, first, end = self.tiers[group].data, self.first, self.first + len(self.tiers[group])
-        return [chunk for chunk in chunks if not (first <= chunk < end and seen[chunk - first])]
+        return [
+            chunk
+            for chunk in chunks
+            if not (
+                first <= chunk < end and (tier := seen[chunk - first]) and (tier == 1 or chunk < near_from)
+            )
+        ]
 
 
 def look_up(
@@ -65,21 +73,32 @@ def look_up(
     first: int,
     chunk_keys: Sequence[ChunkKey],
     head: Sequence[ChunkKey],
+    goes_on: Callable[[], bool] = lambda: True,
 ) -> LookupResult:
-    """Asks the store once for the chunks from `first` on, and for `head`, a sample of those before."""
+    """Asks the store for the chunks from `first` on, and for `head`, a sample of those before.
+
+    It asks in slices, and calls `goes_on` between them. It stops after a slice that ends the hit, and the
+    later chunks then count as absent.
+    """
     suffixes = [suffix for required in requirements.values() for suffix in required.suffixes]
-    whole = [
-        suffix
-        for required in requirements.values()
-        if required.window is None
-        for suffix in required.suffixes
-    ]
-    probes = [chunk_key + suffix for chunk_key in head for suffix in whole]
-    keys = probes + [chunk_key + suffix for chunk_key in chunk_keys for suffix in suffixes]
-    answer = np.frombuffer(store.exists(keys) if keys else b"", np.uint8)
-    table, tiers, column = answer[len(probes) :].reshape(len(chunk_keys), len(suffixes)), {}, 0
+    is_whole = [required.window is None for required in requirements.values() for _ in required.suffixes]
+    probes = _keys(head, [suffix for suffix, whole in zip(suffixes, is_whole, strict=True) if whole])
+    table, step = np.zeros((len(chunk_keys), len(suffixes)), np.uint8), max(SLICE_KEYS // len(suffixes), 1)
+    head_stored = True
+    for start in range(0, max(len(chunk_keys), 1), step):
+        keys = probes + _keys(chunk_keys[start : start + step], suffixes)
+        answer = np.frombuffer(store.exists(keys) if keys else b"", np.uint8)
+        table[start : start + step] = rows = answer[len(probes) :].reshape(-1, len(suffixes))
+        head_stored, probes = head_stored and bool(answer[: len(probes)].all()), []
+        if start + step >= len(chunk_keys) or not (rows[:, is_whole].all() and goes_on()):
+            break
+    tiers, column = {}, 0
     for group, required in requirements.items():
         own = table[:, column : column + len(required.suffixes)]
         tiers[group] = np.where(own.all(axis=1), own.max(axis=1), 0).astype(np.uint8)
         column += len(required.suffixes)
-    return LookupResult(requirements, first, tiers, bool(answer[: len(probes)].all()), store.tiers)
+    return LookupResult(requirements, first, tiers, head_stored, store.tiers)
+
+
+def _keys(chunk_keys: Sequence[ChunkKey], suffixes: Sequence[ShardSuffix]) -> list[Key]:
+    return [chunk_key + suffix for chunk_key in chunk_keys for suffix in suffixes]

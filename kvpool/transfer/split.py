@@ -1,10 +1,12 @@
-"""Splits a job's chunk keys across tensor-parallel ranks, and cuts a rank's part into batches.
+"""Splits a job's chunk keys across tensor-parallel ranks.
 
 Every rank gets the same job. Ranks with different KV heads each move their own objects of every chunk, which
 `SectionShare.suffixes` names. Ranks with the same bytes, as under MLA, are replicas: they divide a save's
-chunks between them, and each loads all of them.
+chunks between them, and each loads all of them. Chunks move in prompt order, so that a job which ends early
+has moved a prefix.
 """
 
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -46,15 +48,30 @@ class SectionShare:
 
 @dataclass(frozen=True, eq=False)
 class KeyBatch:
-    """The objects that one call to the store moves."""
+    """Some chunks of one section: those that one call to the store moves, or a rank's whole part."""
 
     share: SectionShare
     chunk_keys: Sequence[ChunkKey]
     """All of the job's chunk keys in this cache group, of which the batch has `rows`."""
     rows: range
 
+    @property
+    def size(self) -> int:
+        return len(self.rows) * self.share.chunk_bytes
+
+    def own_chunk_keys(self) -> Sequence[ChunkKey]:
+        return self.chunk_keys[self.rows.start : self.rows.stop : self.rows.step]
+
     def keys(self) -> list[Key]:
-        return self.share.keys([self.chunk_keys[row] for row in self.rows])
+        return self.share.keys(self.own_chunk_keys())
+
+    def cut(self, chunks: int) -> tuple["KeyBatch", "KeyBatch"]:
+        """Returns a batch of the first so many chunks, and one of the rest."""
+        share, keys = self.share, self.chunk_keys
+        return KeyBatch(share, keys, self.rows[:chunks]), KeyBatch(share, keys, self.rows[chunks:])
+
+    def before(self, row: int) -> "KeyBatch":
+        return self.cut(bisect_left(self.rows, row))[0]
 
     def blocks(self, chunks: Mapping[int, ChunkBlocks]) -> NDArray[np.int64]:
         rows = slice(self.rows.start, self.rows.stop, self.rows.step)
@@ -63,7 +80,7 @@ class KeyBatch:
     def copy(self, chunks: Mapping[int, ChunkBlocks], lease: Lease, layers: range | None = None) -> Copy:
         """Returns the copy between the batch's blocks and its leased objects, by default of all layers."""
         section = self.share.section
-        offsets = lease.offsets.reshape(len(self.rows), section.shards)
+        offsets = lease.offsets.reshape(-1, section.shards)[: len(self.rows)]
         layers = range(len(section.layers)) if layers is None else layers
         return Copy(section, self.blocks(chunks), lease.arena, offsets, layers)
 
@@ -76,40 +93,19 @@ class KeyBatch:
         return [self.chunk_keys[self.rows[chunk]] for chunk in chunks]
 
 
-def split_for_save(
-    shares: Sequence[SectionShare], chunk_keys: KeysByGroup, turn: int, batch_bytes: int
-) -> list[KeyBatch]:
-    """Returns the batches that this rank saves. Replicas take turns, chunk by chunk.
+def split_for_save(shares: Sequence[SectionShare], chunk_keys: KeysByGroup, turn: int) -> list[KeyBatch]:
+    """Returns this rank's part of a save, by section. Replicas take turns, chunk by chunk.
 
     `turn` moves on with each job, so that jobs of one chunk do not all fall to one rank.
     """
-    batches = []
+    parts = []
     for share in shares:
         keys = chunk_keys.get(share.group, ())
         first = (share.replica + turn) % share.replicas
-        batches += _cut(share, keys, range(first, len(keys), share.replicas), batch_bytes)
-    return batches
+        parts.append(KeyBatch(share, keys, range(first, len(keys), share.replicas)))
+    return parts
 
 
-def rotate_for_load(
-    shares: Sequence[SectionShare], chunk_keys: KeysByGroup, batch_bytes: int
-) -> list[KeyBatch]:
-    """Returns the batches that this rank loads. Replicas start at different ones, to spread the load."""
-    batches = []
-    for share in shares:
-        keys = chunk_keys.get(share.group, ())
-        in_order = _cut(share, keys, range(len(keys)), batch_bytes)
-        start = len(in_order) * share.replica // share.replicas
-        batches += in_order[start:] + in_order[:start]
-    return batches
-
-
-def bytes_to_load(shares: Sequence[SectionShare], chunk_keys: KeysByGroup) -> int:
-    return sum(share.chunk_bytes * len(chunk_keys.get(share.group, ())) for share in shares)
-
-
-def _cut(
-    share: SectionShare, chunk_keys: Sequence[ChunkKey], rows: range, batch_bytes: int
-) -> list[KeyBatch]:
-    size = max(1, batch_bytes // share.chunk_bytes)
-    return [KeyBatch(share, chunk_keys, rows[start : start + size]) for start in range(0, len(rows), size)]
+def split_for_load(shares: Sequence[SectionShare], chunk_keys: KeysByGroup) -> list[KeyBatch]:
+    """Returns this rank's part of a load, by section: its own objects of every chunk."""
+    return [KeyBatch(share, keys := chunk_keys.get(share.group, ()), range(len(keys))) for share in shares]

@@ -3,14 +3,15 @@
 One thread, the model's, makes every call here and owns the table of open jobs.
 """
 
-import math
 import time
+from collections import deque
 from collections.abc import Sequence
 from typing import Self
 
 from kvpool.config import Settings
 from kvpool.device import Device, open_device
 from kvpool.store import DirectStore, Store
+from kvpool.transfer.batches import BatchedJob
 from kvpool.transfer.direct import DirectPath, scanned_sections
 from kvpool.transfer.jobs import JobResult, LoadJob, PrefetchJob, SaveJob
 from kvpool.transfer.layerwise import LayerwiseLoad
@@ -19,11 +20,13 @@ from kvpool.transfer.receive import ReceivingThreads
 from kvpool.transfer.send import SaveOperation, SendingThreads
 from kvpool.transfer.split import SectionShare
 from kvpool.utils.stats import StatsRecorder
-from kvpool.utils.threads import CompletionQueue, PriorityThreadPool
+from kvpool.utils.threads import PriorityThreadPool
 
 MAX_JOBS = 4096
 """Jobs under way on one rank. One more fails at once."""
 CLOSE_SECONDS = 4.0
+WATCH_SECONDS = 0.01
+"""The jobs' deadlines are checked at most this often."""
 
 
 class TransferWorker:
@@ -39,15 +42,13 @@ class TransferWorker:
         direct: DirectPath | None = None,
     ) -> None:
         self.device, self.direct = device, direct
-        self._timeout, stats = settings.job_timeout, stats or StatsRecorder()
-        receiving_pool = PriorityThreadPool("receive", settings.threads)
-        sending_pool = PriorityThreadPool("send", settings.threads, behind=receiving_pool)
-        fence_pool = PriorityThreadPool("fence", 1)
-        self._pools = receiving_pool, fence_pool, sending_pool
-        self._receiving = ReceivingThreads(store, device, direct, shares, stats, receiving_pool)
-        self._sending = SendingThreads(store, device, direct, shares, stats, sending_pool, fence_pool)
+        stats = stats or StatsRecorder()
+        self._receiving = ReceivingThreads(store, device, direct, shares, stats, settings, self._follow)
+        self._sending = SendingThreads(store, device, direct, shares, stats, settings)
+        self._next_watch = 0.0
         self._open_jobs: dict[int, JobProgress] = {}
-        self._results: CompletionQueue[JobResult] = CompletionQueue()
+        self._results: deque[JobResult] = deque()
+        """Any thread adds to it."""
         if arena := store.arena():
             device.attach(arena)
 
@@ -84,27 +85,52 @@ class TransferWorker:
 
     def save(self, job: SaveJob) -> SaveOperation:
         """Registers a save. Copying starts when the caller tells the operation what has been computed."""
-        return self._sending.save(job, self._open(job.id))
+        operation = self._sending.save(job)
+        self._follow(operation.progress)
+        return operation
 
     def prefetch(self, job: PrefetchJob) -> None:
-        progress = self._open(job.id)
-        progress.start_clock()
-        self._receiving.prefetch(job, progress)
+        self._receiving.prefetch(job)
 
     def release_prefetch(self, job: int) -> None:
+        self.cancel(job)
         self._receiving.release_prefetch(job)
 
     def load(self, job: LoadJob) -> None:
         """Writes the job's blocks, after all the work that this thread has queued on the device so far."""
-        self._receiving.load(job, self._open_load(job))
+        self._receiving.load(job)
 
     def load_layerwise(self, job: LoadJob, order: Sequence[str]) -> LayerwiseLoad:
         """Loads prefetched bytes layer by layer, in this order. Raises if they have not been prefetched."""
-        return self._receiving.load_layerwise(job, order, self._open_load(job))
+        return self._receiving.load_layerwise(job, order)
+
+    def cancel(self, job: int) -> None:
+        """Stops a job. Its result waits only for the copies that are under way, and not for the store."""
+        if progress := self._open_jobs.get(job):
+            progress.stop()
+
+    def wait_for(self, job: int, timeout: float) -> None:
+        """Waits until a job has ended, or the time has run out."""
+        if progress := self._open_jobs.get(job):
+            self._sending.pool.wait_for(progress.result, timeout)
+
+    def finish(self, job: int) -> bool:
+        """Waits for the one job under way, and returns whether it succeeded. An interrupt cancels it."""
+        progress = self._open_jobs[job]
+        try:
+            return progress.result.result().ok
+        finally:
+            progress.stop()
+            progress.result.result()
+            self.take_results()
 
     def take_results(self) -> list[JobResult]:
-        """Returns the results of the jobs that have ended since the last call."""
-        results = self._results.take()
+        """Stops the jobs that are past a deadline, and returns the results since the last call."""
+        if self._open_jobs and (now := time.monotonic()) >= self._next_watch:
+            self._next_watch = now + WATCH_SECONDS
+            for progress in self._open_jobs.values():
+                progress.enforce_deadlines()
+        results = [self._results.popleft() for _ in range(len(self._results))]
         for result in results:
             del self._open_jobs[result.job]
         return results
@@ -120,21 +146,19 @@ class TransferWorker:
             self.release_prefetch(job)
         if not self.wait_idle(CLOSE_SECONDS):
             for progress in self._open_jobs.values():
-                progress.cancel()
+                progress.stop()
             self.wait_idle(1.0)
         for pool in self._pools:
             pool.close()
         self.device.close()
 
-    def _open_load(self, job: LoadJob) -> JobProgress:
-        # Prefetched bytes have been promised, so neither the clock nor the bound on jobs may fail their load.
-        progress = self._open(job.id, may_fail=job.prefetch is None)
-        progress.start_clock()
-        return progress
+    @property
+    def _pools(self) -> list[PriorityThreadPool]:
+        return [*self._receiving.pools, self._sending.fence_pool, self._sending.pool]
 
-    def _open(self, job: int, may_fail: bool = True) -> JobProgress:
-        progress = self._open_jobs[job] = JobProgress(job, self._timeout if may_fail else math.inf)
-        self._results.watch(progress.result)
-        if may_fail and len(self._open_jobs) > MAX_JOBS:
+    def _follow(self, progress: JobProgress) -> None:
+        self._open_jobs[progress.job] = progress
+        progress.before_result(self._results.append)
+        # Only a job that needs the store may be refused. Prefetched bytes have been promised.
+        if isinstance(progress, BatchedJob) and len(self._open_jobs) > MAX_JOBS:
             progress.cancel()
-        return progress

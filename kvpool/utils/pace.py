@@ -3,6 +3,7 @@
 Any thread may use a `LinkPace`. Its lock guards all of its numbers.
 """
 
+import math
 import threading
 import time
 from collections.abc import Iterator
@@ -36,6 +37,8 @@ class LinkPace:
         """How long the latest of the smallest batches took."""
         self._busy_seconds = self._busy_since = 0.0
         self._batches_under_way = self._bytes_under_way = self._bytes_moved = 0
+        self.last_moved = -math.inf
+        """When a batch last arrived."""
         self._lock = threading.Lock()
 
     def batch_bytes(self, largest: int) -> int:
@@ -49,7 +52,7 @@ class LinkPace:
 
     @contextmanager
     def moving(self, size: int) -> Iterator[None]:
-        """Times a batch of `size` bytes. If the block raises, no bytes count and batches start small again."""
+        """Times a batch of `size` bytes. If the block raises, no bytes count and batches start small."""
         started, has_moved = time.monotonic(), False
         with self._lock:
             if not self._batches_under_way:
@@ -67,7 +70,7 @@ class LinkPace:
                 if not self._batches_under_way:
                     self._busy_seconds += ended - self._busy_since
                 if has_moved:
-                    self._bytes_moved += size
+                    self._bytes_moved, self.last_moved = self._bytes_moved + size, ended
                     self._resize(size, ended - started)
                 else:
                     self._batch_bytes = SMALLEST_BATCH_BYTES

@@ -5,7 +5,7 @@ import itertools
 import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -25,11 +25,7 @@ class PriorityThreadPool:
     standard executor would not do: it has no order, and a task that hangs keeps the process from exiting.
     """
 
-    GIVE_WAY_SECONDS = 0.1
-    """How long a task waits for the pool ahead to fall idle. The bound keeps this pool from starving."""
-
-    def __init__(self, name: str, threads: int, behind: "PriorityThreadPool | None" = None) -> None:
-        self._behind = behind
+    def __init__(self, name: str, threads: int) -> None:
         self._heap: list[tuple[int, int, Task]] = []
         self._sequence = itertools.count()
         self._unfinished = 0
@@ -52,6 +48,10 @@ class PriorityThreadPool:
         run = partial(_run, future, lambda: task(first.result()))
         first.add_done_callback(lambda _: self._enqueue(run, 0))
         return future
+
+    def wait_for(self, future: Future[Any], timeout: float) -> bool:
+        """Waits for one of this pool's tasks to end. Returns False if the time ran out first."""
+        return bool(wait([future], timeout).done)
 
     def wait_idle(self, timeout: float) -> bool:
         """Waits until no task is queued or running. Returns False if the time ran out first."""
@@ -80,8 +80,6 @@ class PriorityThreadPool:
             if not self._heap:
                 return False
             task = heapq.heappop(self._heap)[2]
-        if self._behind:
-            self._behind.wait_idle(self.GIVE_WAY_SECONDS)
         task()
         with self._idle:
             self._unfinished -= 1

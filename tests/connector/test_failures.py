@@ -16,6 +16,7 @@ from kvpool.keys import CHUNK
 from kvpool.utils import plugins
 from tests.rig import Engine, Setup, pool, prompt
 from tests.rig.setups import altered
+from tests.simulation.store import SimulatedBackend
 from tests.simulation.world import Device, Injected, simulated
 from tests.support.node_server import node_server
 
@@ -40,7 +41,7 @@ def preempt_all(engine):
 @pytest.mark.parametrize("harm", ["evict", "damage"])
 @pytest.mark.parametrize("policy", ["recompute", "fail", "layerwise"])
 @pytest.mark.parametrize("family", ["dense", "window", "mamba"])
-def test_an_object_lost_after_its_lookup_on_one_rank_costs_that_request_one_recompute(
+def test_an_object_lost_after_its_lookup_on_one_rank_costs_that_request_only_what_follows(
     world, family, policy, harm
 ):
     settings = {"switch_failure_policy": policy != "fail", "layerwise": policy == "layerwise"}
@@ -51,7 +52,7 @@ def test_an_object_lost_after_its_lookup_on_one_rank_costs_that_request_one_reco
     world.advance()
     world.pool.evict([key]) if harm == "evict" else world.pool.damage(key)
     engine.run()
-    assert [result.external for result in results] == [96, 96, 0, 96]
+    assert [result.external for result in results] == [96, 96, 0 if family == "mamba" else 80, 96]
     assert engine.counters["failures", "load"] == 1
     engine.forget()
     assert engine.generate(prompts[2]).external == 96
@@ -60,7 +61,7 @@ def test_an_object_lost_after_its_lookup_on_one_rank_costs_that_request_one_reco
 def test_an_object_that_can_never_be_read_is_offered_once(world):
     engine = world.engine(Setup(), BY_BLOCK)
     engine.warm(TOKENS)
-    with mock.patch("tests.simulation.store.SimulatedBackend.get", return_value=[GetResult.ABSENT] * 12):
+    with mock.patch.object(SimulatedBackend, "get", lambda _, keys, __: [GetResult.ABSENT] * len(keys)):
         engine.generate(TOKENS)
     assert engine.loads_ended == engine.loads_failed == {"r1": 1}
 
@@ -91,7 +92,7 @@ def test_a_request_resumes_once_and_only_after_its_slowest_rank(world, fails):
         world.pool.evict([key] * fails)
     engine.run()
     assert engine.loads_ended == {"r1": 1}
-    assert result.external == (0 if fails else 96)
+    assert result.external == (32 if fails else 96)
 
 
 @pytest.mark.parametrize("copy", ["gather", "scatter"])
@@ -116,11 +117,15 @@ def test_a_failed_load_that_needs_more_blocks_to_recompute_lets_the_one_behind_i
         engine.run(lambda: all(map(loading, results)))
         world.pool.evict([key for key in world.pool.keys if key[CHUNK] in lost])
     engine.run(steps=20)
-    assert [result.external for result in results] == [0, 0 if second_fails else 128]
+    assert [result.external for result in results] == [64, 64 if second_fails else 128]
 
 
-def test_blocks_of_a_preempted_request_are_not_reused_until_its_save_has_read_them(world):
-    engine = world.engine(Setup(blocks=14, prefix_caching=False), BY_BLOCK)
+@pytest.mark.parametrize(("blocks", "hit"), [(14, 96), (8, 0)])
+def test_a_preempted_requests_blocks_stay_with_its_save_unless_the_engine_needs_them(world, blocks, hit):
+    engine = world.engine(
+        Setup(blocks=blocks, batch_requests=1, prefix_caching=False),
+        simulated(chunk_tokens=16, max_held_fraction=1),
+    )
     with world.paused("send"):
         first = engine.add(TOKENS, 5)
         engine.run(lambda: first.tokens)
@@ -129,7 +134,7 @@ def test_blocks_of_a_preempted_request_are_not_reused_until_its_save_has_read_th
         others = [engine.add(prompt(100, seed), params={"skip_save": True}) for seed in (1, 2, 3)]
         engine.run(lambda: others[-1].finish)
     engine.run()
-    assert engine.generate(TOKENS).external == 96
+    assert engine.generate(TOKENS).external == hit
 
 
 def test_a_request_preempted_three_times_resumes_from_the_pool_beside_its_old_saves(world):
@@ -139,7 +144,7 @@ def test_a_request_preempted_three_times_resumes_from_the_pool_beside_its_old_sa
         result = engine.add(TOKENS, 70)
         for length in 20, 40, 60:
             engine.run(lambda: len(result.tokens) == length)  # noqa: B023
-            assert engine.connector.has_pending_block_frees()
+            assert engine.connector.scheduler.saves.queue.held_blocks
             preempt_all(engine)
         engine.run(lambda: len(result.tokens) == 65)
     engine.run()
@@ -180,8 +185,12 @@ def test_a_request_aborted_before_it_has_blocks_saves_nothing_and_keeps_nothing(
 
 
 @pytest.mark.parametrize("async_scheduling", [False, True])
-def test_requests_aborted_during_their_loads_keep_their_blocks_until_the_writes_end(world, async_scheduling):
-    setup = Setup(tp=2, blocks=1024, batch_requests=128, async_scheduling=async_scheduling)
+def test_requests_aborted_during_their_loads_give_their_blocks_back_and_no_late_write_follows(
+    world, async_scheduling
+):
+    setup = Setup(
+        tp=2, blocks=1024, batch_requests=128, async_scheduling=async_scheduling, prefix_caching=False
+    )
     engine = world.engine(setup, BY_BLOCK)
     engine.warm(TOKENS)
     with world.paused("receive", rank=0):
@@ -190,7 +199,7 @@ def test_requests_aborted_during_their_loads_keep_their_blocks_until_the_writes_
         for result in results:
             engine.abort(result)
         engine.run_for(5)
-        assert engine.blocks.get_num_free_blocks() == 1023 - 600
+        assert engine.blocks.get_num_free_blocks() == 1023
     engine.run()
     assert list(engine.loads_ended.values()) == [1] * 100
 

@@ -7,7 +7,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 
-from kvpool.keys import NAMESPACE
+from kvpool.keys import CHUNK, NAMESPACE
 from tests.rig import Setup, prompt
 from tests.simulation.audit import pools_in
 from tests.simulation.scenario import multi
@@ -40,9 +40,9 @@ def test_under_the_fail_policy_an_eviction_after_the_lookup_fails_no_request(wor
     engine.warm(TOKENS)
     result = engine.add(TOKENS)
     world.advance()
-    world.pool.evict(world.pool.keys[3:4])
+    world.pool.evict([key for key in world.pool.keys if key[CHUNK] == result.request.block_hashes[1][:20]])
     engine.run()
-    assert (result.finish, result.external) == ("length", 0)
+    assert (result.finish, result.external) == ("length", 16)
 
 
 def test_a_request_is_not_stuck_behind_the_blocks_that_vllm_reserved_for_its_failed_load(world):

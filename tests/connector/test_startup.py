@@ -102,8 +102,17 @@ def test_each_look_at_the_stack_that_finds_nothing_takes_the_safe_side_and_says_
         and unseen.pool_config.requires_prefetch
         and not unseen.pool_config.switches_policy
     )
-    assert (compat.model_runner(), compat.ask_workers(print)) == (None, [])
-    subjects = "whether another connector wraps it", "the engine's model", "the engine's workers"
+    assert (compat.model_runner(), compat.ask_workers(print), compat.reservation_release()) == (
+        None,
+        [],
+        None,
+    )
+    subjects = (
+        "whether another connector wraps it",
+        "the engine's model",
+        "the engine's workers",
+        "the scheduler",
+    )
     assert all(subject in warning for subject, warning in zip(subjects, warnings, strict=True))
     monkeypatch.delattr(ECConnectorBase, "bind_encoder_cache_query")
     with pytest.raises(UnsupportedError, match="cannot find the scheduler"):

@@ -68,7 +68,7 @@ def test_not_held_within_hold_timeout(world):
 def test_load_failed_is_counted_once(world, settings):
     engine = warmed(world, simulated(**settings))
     world.pool.damage(world.pool.keys[-1])
-    assert outcomes(engine) == {"load_failed": 192}
+    assert outcomes(engine) == {"hit": 128, "load_failed": 64}
 
 
 def test_adapter(world, tmp_path):

@@ -53,6 +53,8 @@ class Result:
     """Prompt tokens that vLLM's own cache and the connector supplied, as vLLM counts them."""
     params: dict | None = None
     """The `kv_transfer_params` of the response."""
+    first_token_at: float | None = None
+    """On the simulation's clock."""
 
 
 class Engine:
@@ -88,7 +90,7 @@ class Engine:
         """kvpool's counters, by name and by `(name, label)`."""
         self.loads_ended, self.loads_failed = Counter(), Counter()
         """How often vLLM has heard so, by request id."""
-        self.steps = 0
+        self.steps = self.tokens_computed = 0
         self._ids = itertools.count()
         self._sampler = Sampler()
         self._batches = deque()
@@ -137,6 +139,7 @@ class Engine:
         if scheduled:
             output = self.scheduler.schedule()
             tokens = output.total_num_scheduled_tokens
+            self._on_scheduled(output)
             rows, sampled = self._sampler.step(output)
             metadata, shared = pickle.dumps(output.kv_connector_metadata), {}
             pending = [rank.execute(output, metadata, rows, shared) for rank in self.ranks]
@@ -185,6 +188,9 @@ class Engine:
         for rank in self.ranks if self.connector else ():
             rank.connector.shutdown()
         self.scheduler.shutdown()
+
+    def _on_scheduled(self, output):
+        self.tokens_computed += output.total_num_scheduled_tokens
 
     def _collect(self, output, sampled, pending):
         results = [collect() for collect in pending]

@@ -7,6 +7,7 @@ from collections import Counter
 
 import numpy as np
 
+from kvpool.connector.scheduler.load import MAX_FAILED_FETCHES
 from kvpool.keys import CHUNK, CHUNK_BYTES, NAMESPACE
 from kvpool.layout import SKIP
 
@@ -75,12 +76,14 @@ class Audit:
             )
             self.expect(0 <= used <= budget, f"Holds take {used} bytes of a budget of {budget}.")
         failures = max(engine.loads_failed.values(), default=0)
-        self.expect(failures <= len(pools_in(engine.connector)), "A hit that had failed was offered again.")
+        most = MAX_FAILED_FETCHES * len(pools_in(engine.connector))
+        self.expect(failures <= most, "A hit that had failed was offered again.")
         self.raise_first()
 
     def assert_clean(self, engine):
         """Every request has ended as it should, and nothing of it is left."""
-        self._world.advance(0)
+        self._world.settle()
+        self.raise_first()
         assert not engine.busy
         for name, result in engine.results.items():
             request = result.request

@@ -4,16 +4,17 @@ from types import SimpleNamespace
 from unittest import mock
 
 from kvpool.connector.job_tracker import JobTracker
+from kvpool.connector.metrics import MissReason
+from kvpool.connector.scheduler.holds import BlockHolds
 from kvpool.connector.scheduler.load import LoadPlanner
 from kvpool.connector.scheduler.prefetch import PrefetchManager
 from kvpool.connector.scheduler.save import SavePlanner
-from kvpool.connector.scheduler.save_queue import SaveQueue
 from kvpool.connector.scheduler.scheduler import ConnectorScheduler
 from kvpool.connector.scheduler.state import RequestPhase
 from kvpool.connector.worker.sharding import LayerSlice, RankSharding
 from kvpool.connector.worker.worker import ConnectorWorker
 from kvpool.remote import store
-from kvpool.transfer import receive
+from kvpool.transfer.receive import ReceivingThreads
 from kvpool.transfer.send import SaveOperation
 
 BREAKS = {}
@@ -34,10 +35,10 @@ def breaks(owner, name):
     return register
 
 
-@breaks(SaveQueue, "__init__")
-def a_save_holds_no_blocks(original, queue, *args):
-    original(queue, *args)
-    queue._block_pool = SimpleNamespace(touch=len, free_blocks=list)
+@breaks(BlockHolds, "__init__")
+def a_save_holds_no_blocks(original, holds, *args):
+    original(holds, *args)
+    holds._block_pool = SimpleNamespace(touch=len, free_blocks=list)
 
 
 @breaks(SaveOperation, "_start_after")
@@ -50,9 +51,9 @@ def a_save_takes_tokens_not_yet_computed(original, saves, state, computed, **opt
     original(saves, state, computed + 16, **options)
 
 
-@breaks(receive, "acquire_all")
-def a_failed_get_is_ignored(original, store, keys):
-    return store.acquire(keys)
+@breaks(ReceivingThreads, "_usable_part")
+def a_failed_get_is_ignored(original, threads, fetch, batch, *_):
+    return batch
 
 
 @breaks(store, "is_intact")
@@ -79,8 +80,8 @@ def a_layer_does_not_wait_for_its_load(original, worker, layer):
 
 
 @breaks(LoadPlanner, "_on_failure")
-def a_failed_hit_is_offered_again(original, self, state):
-    pass
+def a_failed_hit_is_offered_again(original, *_):
+    return MissReason.LOAD_FAILED
 
 
 @breaks(PrefetchManager, "release")

@@ -1,10 +1,13 @@
 """A store in a dict, with the faults of one across a network. The adapter above it is the real one."""
 
+import math
 from collections import Counter
 
 from kvpool.backend import Backend, GetResult
 from kvpool.errors import StoreError
+from kvpool.keys import size_of
 from kvpool.namespace.registry import TABLE
+from kvpool.store import MEMORY_TIER
 
 FAULTS = ("error", "late", "refused", "unreadable", "short", "flipped")
 """A late call is given up on, and then takes effect at some later time."""
@@ -22,6 +25,29 @@ class Pool:
         self.down_until = 0.0
         self.calls = []
         """The name and the keys of each call for KV, in order."""
+        self.rate = math.inf
+        """The bytes that the link carries in a second, in each direction."""
+        self.key_seconds = 0.0
+        """How long a lookup takes for each key."""
+        self.carried = Counter()
+        """The bytes of KV that each kind of call has moved."""
+        self.near = None
+        """If a set, the store has two tiers, and these keys lie in memory on this side of the link."""
+        self._link_free = Counter()
+
+    @property
+    def is_slow(self):
+        return self.rate < math.inf
+
+    def carry(self, name, keys):
+        """Takes as long as the link needs for these objects, after the calls that came before."""
+        if name == "put" and self.near is not None:
+            self.near.update(keys)
+        size = sum(size_of(key) for key in keys if key not in (self.near or ()) and not key.startswith(TABLE))
+        self.carried[name] += size
+        if size:
+            self._link_free[name] = max(self._link_free[name], self._world.now) + size / self.rate
+            self._world.sleep_until(self._link_free[name])
 
     @property
     def keys(self):
@@ -56,7 +82,13 @@ class SimulatedBackend(Backend):
 
     @classmethod
     def open(cls, client):
-        return cls.world.audit.watch(super().open(client))
+        store, near = super().open(client), cls.world.pool.near
+        if near is not None:
+            exists, store.tiers = store.exists, (MEMORY_TIER, cls.name)
+            store.exists = lambda keys: bytes(
+                found and 2 - (key in near) for key, found in zip(keys, exists(keys), strict=True)
+            )
+        return cls.world.audit.watch(store)
 
     def __init__(self, client):
         super().__init__(client)
@@ -64,10 +96,12 @@ class SimulatedBackend(Backend):
 
     def exists(self, keys):
         self._note("exists", keys)
+        self.world.sleep_until(self.world.now + len(keys) * self._pool.key_seconds)
         return [key in self._pool.objects for key in keys]
 
     def put(self, keys, buffers):
         self._note("put", keys)
+        self._pool.carry("put", keys)
         room = self.world.random.randrange(len(keys)) if self._pool.strikes("refused") else len(keys)
         for key, buffer in zip(keys[:room], buffers, strict=False):
             self._pool.objects.setdefault(key, bytes(buffer))
@@ -75,6 +109,7 @@ class SimulatedBackend(Backend):
 
     def get(self, keys, buffers):
         self._note("get", keys)
+        self._pool.carry("get", keys)
         pool, outcomes = self._pool, []
         victim = self.world.random.choice(keys)
         for key, buffer in zip(keys, buffers, strict=True):
@@ -116,7 +151,7 @@ class SimulatedSupervisor:
         if not self.up or world.pool.strikes("error"):
             on_failure()
         elif world.pool.strikes("late"):
-            world.submit("store", None, lambda: (work(), on_failure()), world.random.expovariate(20))
+            world.submit(None, lambda: (work(), on_failure()), delay=world.random.expovariate(20))
         else:
             return work()
         raise StoreError(f"The simulated store failed in {name}.")

@@ -1,11 +1,13 @@
 """All that could differ between two runs, decided by one seed: time, threads, the device and the store.
 
-A thread pool's tasks wait in one list, and run to their end on the caller's thread: between steps, and
-between the layers of one. A device runs its queue as late as its fences allow, or whenever the seed says.
+A thread pool's tasks wait in one list, and run on the caller's thread: between steps, and between the layers
+of one. A task runs to its end, unless it waits for a slow link. A device runs its queue as late as its fences
+allow, or whenever the seed says.
 """
 
 import functools
 import logging
+import math
 import random
 import sys
 import time
@@ -14,6 +16,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from types import SimpleNamespace
 from unittest import mock
+
+import greenlet
 
 import kvpool.connector.connector  # Each module that reads the clock must be loaded before it can be patched.
 import kvpool.remote
@@ -28,7 +32,8 @@ from tests.simulation.store import Pool, SimulatedBackend, SimulatedSupervisor
 
 CLOCKS = ("monotonic", "perf_counter", "time")
 TICK = 0.002
-"""The seconds that a step takes."""
+"""The seconds between two steps."""
+NO_POOL = {}
 
 
 def simulated(role="kv_both", **settings):
@@ -38,10 +43,14 @@ def simulated(role="kv_both", **settings):
 
 @dataclass(eq=False)
 class Task:
-    threads: str
-    rank: int | None
+    pool: "SimulatedThreadPool | None"
     work: object
     due: float
+    order: int
+
+    @functools.cached_property
+    def coroutine(self):
+        return greenlet.greenlet(self.work)
 
 
 class World(ExitStack):
@@ -53,6 +62,8 @@ class World(ExitStack):
         self.now = 1000.0
         self.pool, self.audit = Pool(self), Audit(self)
         self.engines, self.tasks = [], []
+        self._sleepers = []
+        """The tasks that have begun, and wait for a link."""
         self.delays = [0.0]
         """Each task waits for up to one of these, in seconds."""
         self.eagerness = 0.0
@@ -62,6 +73,8 @@ class World(ExitStack):
         self.faults_logged = []
         self._paused = []
         self._streams = []
+        self.acting = None
+        """The stream of the rank that was last at work."""
 
     def __enter__(self):
         super().__enter__()
@@ -71,7 +84,7 @@ class World(ExitStack):
         for name in CLOCKS:
             self._patch(time, name, self._tripwire(getattr(time, name)))
         for module in _users_of(PriorityThreadPool):
-            self._patch(module, "PriorityThreadPool", lambda name, *_, **__: SimulatedThreadPool(self, name))
+            self._patch(module, "PriorityThreadPool", functools.partial(SimulatedThreadPool, self))
         self._patch(kvpool.transfer.worker, "open_device", lambda s, *_: Device(s, self, self._streams[-1]))
         self._patch(kvpool.remote.store, "BackendSupervisor", SimulatedSupervisor)
         self._patch(kvpool.remote.staging.StagingAllocator, "prefault", lambda staging: None)
@@ -82,13 +95,15 @@ class World(ExitStack):
         return self
 
     def engine(self, setup, connector=None, **options):
-        engine = SimulatedEngine(self, setup, connector or simulated(), **options)
+        """Returns a new engine, on the world's store by default. With `NO_POOL` it has no connector."""
+        engine = SimulatedEngine(self, setup, simulated() if connector is None else connector, **options)
         self.engines.append(engine)
         return self.enter_context(engine)
 
     def stream(self):
         self._streams.append(LazyStream(self, len(self._streams)))
-        return self._streams[-1]
+        self.acting = self._streams[-1]
+        return self.acting
 
     @contextmanager
     def paused(self, threads, rank=None):
@@ -97,38 +112,66 @@ class World(ExitStack):
         yield
         self._paused.remove((threads, rank))
 
-    def submit(self, threads, rank, work, delay=None):
+    def submit(self, pool, work, order=0, delay=None):
         delay = self.random.choice(self.delays) * self.random.random() if delay is None else delay
-        self.tasks.append(Task(threads, rank, work, self.now + delay))
+        self.tasks.append(Task(pool, work, self.now + delay, order))
+
+    def sleep_until(self, moment):
+        """Called in a task, lets all else go on until then."""
+        if moment > self.now:
+            greenlet.getcurrent().parent.switch(moment)
 
     def run_task(self):
-        """Runs any one task that is due. False if there is none."""
-        paused = self._paused
-        due = [
-            task
-            for task in self.tasks
-            if task.due <= self.now
-            and (task.threads, None) not in paused
-            and (task.threads, task.rank) not in paused
-        ]
-        if due:
-            self.tasks.remove(task := self.random.choice(due))
-            self.in_task = True
-            try:
-                task.work()
-            finally:
-                self.in_task = False
-        return bool(due)
+        """Runs any one task that is due, until it ends or sleeps. False if there is none."""
+        due = [task for task in self.tasks if task.due <= self.now and self._may_run(task)]
+        if not due:
+            return False
+        task = self.random.choice(due)
+        if self.pool.is_slow and task not in self._sleepers:  # Only then do queues form, and order matters.
+            task = min((each for each in due if each.pool is task.pool), key=lambda each: each.order)
+        self.in_task = True
+        try:
+            moment = task.coroutine.switch()
+        finally:
+            self.in_task = False
+        self._sleepers = [each for each in self._sleepers if each is not task]
+        if task.coroutine.dead:
+            self.tasks.remove(task)
+        else:
+            task.due = moment
+            self._sleepers.append(task)
+        return True
+
+    def _may_run(self, task):
+        if (pool := task.pool) is None or task in self._sleepers:
+            return True
+        is_paused = (pool.name, None) in self._paused or (pool.name, pool.rank) in self._paused
+        return not is_paused and sum(each.pool is pool for each in self._sleepers) < pool.threads
 
     def interleave(self):
         while self.tasks and self.random.random() < self.eagerness and self.run_task():
             pass
 
     def advance(self, seconds=TICK):
-        while self.tasks and self.run_task():
-            pass
-        self.now += seconds
+        self.run_until(self.now + seconds)
         self.audit.raise_first()
+
+    def run_until(self, moment, is_done=lambda: False):
+        """Lets time pass, and stops early if `is_done`. Returns whether it is."""
+        while True:
+            while self.tasks and not is_done() and self.run_task():
+                pass
+            if is_done():
+                return True
+            if (wake := min((task.due for task in self._sleepers), default=math.inf)) > moment:
+                self.now = max(self.now, moment)
+                return False
+            self.now = max(self.now, wake)
+
+    def settle(self):
+        """Lets the tasks end that a cancelled job has left waiting for a link."""
+        self.run_until(self.now)
+        self.run_until(math.inf, lambda: not self._sleepers)
 
     def _patch(self, owner, name, value):
         self.callback(setattr, owner, name, getattr(owner, name))
@@ -176,12 +219,18 @@ def _clock_readers():
 class SimulatedThreadPool(PriorityThreadPool):
     """A pool with no threads, whose tasks the world runs."""
 
-    def __init__(self, world, name):
-        self._world, self._name = world, name
-        self._rank = None if name == "lookup" else world._streams[-1].rank
+    def __init__(self, world, name, threads):
+        self._world, self.name, self.threads = world, name, threads
+        self._stream = None if name == "lookup" else world.acting
+        self.rank = self._stream and self._stream.rank
 
     def _enqueue(self, task, order):
-        self._world.submit(self._name, self._rank, task)
+        # The fence thread waits for the device, which takes time only in an engine that has a speed.
+        busy = self._stream.busy_until - self._world.now if self.name == "fence" else 0
+        self._world.submit(self, task, order, busy if busy > 0 else None)
+
+    def wait_for(self, future, timeout):
+        return self._world.run_until(self._world.now + timeout, future.done)
 
     def wait_idle(self, timeout):
         return True
@@ -194,6 +243,7 @@ class LazyStream:
     def __init__(self, world, rank):
         self._world, self.rank = world, rank
         self._queue, self._done = deque(), 0
+        self.busy_until = 0.0
 
     def submit(self, work):
         self._queue.append(work)
@@ -239,12 +289,51 @@ class Device(CpuDevice):
         super().scatter(copy)
 
 
+@dataclass(frozen=True)
+class Speed:
+    """How long an engine's steps take."""
+
+    tokens_per_second: float
+    step_seconds: float = 0.02
+    idle_seconds: float = 0.01
+    """The pause after a step that computed nothing."""
+
+
 class SimulatedEngine(Engine):
-    def __init__(self, world, setup, connector, **options):
-        self.world = world
+    def __init__(self, world, setup, connector, speed=None, **options):
+        self.world, self.speed = world, speed
+        self.idle_steps = 0
+        """The steps that computed nothing, although a request had not finished."""
+        self._step_ends, self._pause = deque(), TICK
         world._streams.clear()
         super().__init__(setup, connector, stream=world.stream, **options)
         world.audit.adopt(self)
+        for rank in self.ranks:
+            rank.execute = functools.partial(self._execute, rank, rank.execute)
+
+    def _execute(self, rank, execute, *step):
+        self.world.acting = rank.stream
+        return execute(*step)
+
+    def _on_scheduled(self, output):
+        super()._on_scheduled(output)
+        tokens, end = output.total_num_scheduled_tokens, max([self.world.now, *self._step_ends])
+        self.idle_steps += not (tokens or self.in_flight) and self.scheduler.has_unfinished_requests()
+        if tokens and self.speed:
+            end += self.speed.step_seconds + tokens / self.speed.tokens_per_second
+        self._step_ends.append(end)
+        for rank in self.ranks:
+            rank.stream.busy_until = end
+
+    def _collect(self, *batch):
+        if (end := self._step_ends.popleft()) > self.world.now:
+            self.world.run_until(end)
+        super()._collect(*batch)
+
+    def _record(self, result, output):
+        if output.new_token_ids and not result.tokens:
+            result.first_token_at = self.world.now
+        super()._record(result, output)
 
     def step(self):
         tokens = super().step()
@@ -260,9 +349,9 @@ class SimulatedEngine(Engine):
 
     def run_for(self, steps):
         for _ in range(steps):
-            self.world.advance()
-            if self.busy:
-                self.step()
+            self.world.advance(self._pause)
+            tokens = self.step() if self.busy else None
+            self._pause = self.speed.idle_seconds if self.speed and tokens == 0 and self.busy else TICK
 
     def warm(self, tokens, max_tokens=1, **options):
         """Computes and saves a prompt, and empties the engine's own cache."""

@@ -6,11 +6,11 @@ import torch
 
 from kvpool.errors import KVPoolError, StoreError
 from kvpool.layout import SKIP
-from kvpool.transfer import LoadJob, PrefetchJob, SaveJob
+from kvpool.transfer import FetchPlan, LoadJob, PrefetchJob, SaveJob
 from kvpool.transfer import worker as transfers
-from kvpool.utils.threads import PriorityThreadPool
+from kvpool.transfer.jobs import STALLED
 from tests.support.node_server import node_server
-from tests.transfer.ranks import LAYERS, NAMES, PATIENCE, Gate, Rank, new_chunk_keys, pages, placed
+from tests.transfer.ranks import LAYERS, NAMES, PATIENCE, PER_CHUNK, Gate, Rank, new_chunk_keys, pages, placed
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +74,7 @@ def test_ranks_with_one_head_each_read_what_one_rank_wrote(rank, saved):
         assert torch.equal(pages(reader, chunks), expected[:, :, head : head + 1])
 
 
-def test_replicas_split_the_keys_when_saving_and_rotate_them_when_loading(rank):
+def test_replicas_split_the_keys_when_saving_and_each_loads_all_in_prompt_order(rank):
     replicas = [rank(heads=[0], replica=number, replicas=4) for number in range(4)]
     chunks = placed(new_chunk_keys(8), 0)
     for replica in replicas:
@@ -90,7 +90,7 @@ def test_replicas_split_the_keys_when_saving_and_rotate_them_when_loading(rank):
         reader.transfers.load(LoadJob(1, chunks))
         assert reader.reports() == [(1, True)]
         assert torch.equal(pages(reader, chunks), pages(replicas[0], chunks))
-    assert len({reader.keys_asked("acquire")[0] for reader in readers}) == 4
+        assert reader.keys_asked("acquire") == reader.share.keys(chunks[0].chunk_keys)
 
 
 def test_a_rank_with_nothing_to_do_still_reports(rank):
@@ -161,20 +161,76 @@ def test_a_failure_is_not_reported_while_another_batch_can_still_write(rank, sav
     assert reader.reports() == [(1, False)]
 
 
-def test_a_job_past_its_deadline_starts_no_more_batches(rank, saved):
-    reader = rank(threads=1, job_timeout=0.05)
-    reader.store.before["acquire"] = lambda _: threading.Event().wait(0.06)
-    reader.transfers.load(LoadJob(1, placed(saved[0], 1)))
-    assert reader.reports() == [(1, False)]
-    assert len(reader.store.calls["acquire"]) <= 1
-
-
 @pytest.fixture
 def clock(monkeypatch):
     """The jobs' clock, which moves only when a test adds to `now`."""
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
-    monkeypatch.setattr("kvpool.transfer.progress.time", clock)
+    for module in "transfer.progress", "transfer.worker", "utils.pace":
+        monkeypatch.setattr(f"kvpool.{module}.time", clock)
     return clock
+
+
+def test_loads_that_keep_moving_outlast_job_timeout_and_so_does_their_queue(rank, saved, clock):
+    reader = rank(threads=1, batch_chunks=1, job_timeout=30)
+    reader.store.before["acquire"] = lambda _: setattr(clock, "now", clock.now + 20)
+    for job in range(2):
+        reader.transfers.load(LoadJob(job, placed(saved[0], job)))
+    assert reader.reports() == [(0, True), (1, True)]
+    assert clock.now == 16 * 20
+
+
+def test_a_load_that_stalls_ends_without_the_store_and_its_late_bytes_touch_no_block(rank, saved, clock):
+    reader, gate = rank(threads=1, job_timeout=30), Gate()
+    reader.store.before["acquire"], before = gate, reader.cache.clone()
+    reader.transfers.load(LoadJob(1, placed(saved[0], 1)))
+    gate.wait_for()
+    clock.now += 31
+    assert [(each.ok, each.reason) for each in reader.transfers.take_results()] == [(False, STALLED)]
+    gate.open()
+    assert reader.reports() == []
+    assert len(reader.store.calls["acquire"]) == 1
+    assert torch.equal(reader.cache, before)
+
+
+@pytest.mark.parametrize(("call", "ends_at_once"), [("reserve", True), ("gather", False), ("commit", True)])
+def test_a_cancelled_save_waits_for_its_copy_and_never_for_the_store(rank, call, ends_at_once):
+    writer, gate, chunk_keys = rank(threads=1), Gate(), new_chunk_keys(8)
+    (writer.device if call == "gather" else writer.store).before[call] = gate
+    writer.transfers.save(SaveJob(1, placed(chunk_keys, 0))).step_computed()
+    gate.wait_for()
+    writer.transfers.cancel(1)
+    results = writer.transfers.take_results()
+    assert len(results) == ends_at_once
+    gate.open()
+    assert writer.transfers.wait_idle(PATIENCE)
+    [result] = results + writer.transfers.take_results()
+    assert (result.ok, result.unfinished) == (False, set(chunk_keys))
+    assert len(writer.device.calls["gather"]) == (call != "reserve")
+
+
+@pytest.mark.parametrize("lost", [0, 4, 5, 7])
+def test_a_load_fills_every_block_before_a_lost_chunk_and_says_where_it_stopped(rank, saved, lost):
+    chunk_keys, expected = saved
+    reader, chunks = rank(threads=1), placed(chunk_keys, 1)
+    reader.store.remove([chunk_keys[lost] + reader.share.suffixes[1]])
+    reader.transfers.load(LoadJob(1, chunks, plan=FetchPlan(keeps_part=True)))
+    assert reader.transfers.wait_idle(PATIENCE)
+    [result] = reader.transfers.take_results()
+    assert (result.ok, result.lost, result.unfinished) == (False, {chunk_keys[lost]}, set(chunk_keys[lost:]))
+    assert torch.equal(pages(reader, chunks)[:, : lost * PER_CHUNK], expected[:, : lost * PER_CHUNK])
+
+
+def test_a_load_from_memory_does_not_wait_for_threads_that_a_slow_tier_has_taken(rank, saved):
+    reader, gate = rank(), Gate()
+    reader.store.before["acquire"] = gate
+    reader.transfers.load(LoadJob(1, placed(saved[0], 1), plan=FetchPlan("disk")))
+    gate.wait_for(2)
+    reader.store.before.clear()
+    reader.transfers.load(LoadJob(2, placed(saved[0], 2), plan=FetchPlan("memory")))
+    reader.transfers.wait_for(2, PATIENCE)
+    assert [(each.job, each.ok) for each in reader.transfers.take_results()] == [(2, True)]
+    gate.open()
+    assert reader.reports() == [(1, True)]
 
 
 @pytest.mark.parametrize("layerwise", [False, True])
@@ -202,8 +258,10 @@ def test_a_save_that_queues_behind_a_stalled_store_runs_out_of_time(rank, clock)
         writer.transfers.save(SaveJob(job, placed(new_chunk_keys(1), job))).step_computed()
     store_is_stalled.wait_for()
     clock.now += 100
+    assert writer.transfers._sending.fence_pool.wait_idle(PATIENCE)
+    clock.now += 100
+    assert [(each.job, each.ok) for each in writer.transfers.take_results()] == [(0, False), (1, False)]
     store_is_stalled.open()
-    assert writer.reports() == [(0, True), (1, False)]
 
 
 def test_a_job_past_the_bound_fails_and_the_others_go_on(rank, saved, monkeypatch):
@@ -224,17 +282,16 @@ def test_a_small_load_overtakes_a_large_one(rank, saved):
     assert reader.reports() == [(2, True), (1, True)]
 
 
-def test_a_save_gives_way_to_a_load(rank, saved, monkeypatch):
-    monkeypatch.setattr(PriorityThreadPool, "GIVE_WAY_SECONDS", PATIENCE)
+def test_a_stalled_load_does_not_delay_a_save(rank, saved):
     both, gate = rank(), Gate()
     both.store.before["acquire"] = gate
-    both.transfers.load(LoadJob(1, placed(saved[0][:1], 1)))
-    gate.wait_for()
+    both.transfers.load(LoadJob(1, placed(saved[0], 1)))
+    gate.wait_for(2)
     both.transfers.save(SaveJob(2, placed(new_chunk_keys(1), 2))).step_computed()
-    threading.Event().wait(0.05)
-    assert not both.store.calls["reserve"]
+    both.transfers.wait_for(2, PATIENCE)
+    assert [(each.job, each.ok) for each in both.transfers.take_results()] == [(2, True)]
     gate.open()
-    assert both.reports() == [(1, True), (2, True)]
+    assert both.reports() == [(1, True)]
 
 
 def test_a_stalled_save_does_not_delay_a_load(rank, saved):

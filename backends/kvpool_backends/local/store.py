@@ -77,6 +77,7 @@ class LocalStore(Store):
     def capabilities(cls, settings: config.Settings) -> StoreCapabilities:
         return StoreCapabilities(
             medium=Medium.MEMORY,
+            leases_in_place=True,
             remedy="Start the node server with `kvpool serve`, or set local.autostart; restart one that is "
             "silent. Check that local.socket is its path and that this user may open it.",
         )

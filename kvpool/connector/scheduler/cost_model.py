@@ -1,73 +1,107 @@
-"""Decides from measurements whether loading a hit beats computing it again."""
+"""Estimates from measurements how long loading a hit takes, and how long computing it again."""
 
 import itertools
-import statistics
 from collections import defaultdict, deque
+from dataclasses import dataclass
 from typing import NamedTuple
 
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
-MARGIN = 1.25
-MIN_GAIN_SECONDS = 0.1
-"""A hit is declined only if loading takes `MARGIN` times as long, and this much longer: the rest is noise."""
+from kvpool.transfer.jobs import TOO_SLOW, JobResult
+
+QUICK_SECONDS = 0.05
+"""A load that takes less than this is never declined. Its timing is mostly noise."""
+STEADY_SECONDS = 0.2
+"""A load that takes this long shows its link's speed, whatever its size."""
+CERTAIN_SECONDS = 1.0
+"""One load that takes this long is evidence enough. Shorter ones count only in pairs."""
+ASSUMED_TOKENS_PER_SECOND = 2000
+ASSUMED_LEAST_SECONDS = 5.0
+"""Until it has timed a prefill, an engine is taken to be slow: this fast, and no hit quicker than this."""
 PROBE_SECONDS = 5.0
-"""While a tier's hits are declined, one is loaded this often, to notice that the tier has recovered."""
+"""While a tier's hits are declined, its speed is measured this often, to notice that it has recovered."""
+
+
+class _Sample(NamedTuple):
+    sequence: int
+    size: int
+    rate: float
+    """Seconds for each byte or token."""
+    is_steady: bool = False
 
 
 class _History:
-    """The latest values for each power of two of size, so that small jobs do not push out a large one."""
+    """The latest samples for each power of two of size, so that small jobs do not push out a large one."""
 
     def __init__(self, keep: int) -> None:
         self._keep, self._sequence = keep, itertools.count()
-        self._entries: dict[int, deque[tuple[int, int, float]]] = defaultdict(lambda: deque(maxlen=keep))
+        self._samples: dict[int, deque[_Sample]] = defaultdict(lambda: deque(maxlen=keep))
 
-    def add(self, size: int, value: float) -> None:
-        self._entries[size.bit_length()].append((next(self._sequence), size, value))
+    def add(self, size: int, rate: float, is_steady: bool = False) -> None:
+        self._samples[size.bit_length()].append(_Sample(next(self._sequence), size, rate, is_steady))
 
-    def latest(self, size: int) -> list[float]:
-        """Returns the latest values of jobs at least half as large.
+    def all(self) -> list[_Sample]:
+        """Returns the samples, oldest first."""
+        return sorted(itertools.chain(*self._samples.values()))
 
-        Smaller ones would mislead: a small load is mostly latency, and a short prefill attends to less.
+    def latest(self, size: int) -> list[_Sample]:
+        """Returns the latest samples of jobs that were at least half as large, or steady.
+
+        Others would mislead: a small load is mostly latency, and a short prefill attends to less.
         """
-        entries = sorted(entry for same in self._entries.values() for entry in same if 2 * entry[1] >= size)
-        return [value for _, _, value in entries[-self._keep :]]
+        return [each for each in self.all() if each.is_steady or 2 * each.size >= size][-self._keep :]
 
 
 class LoadCostModel:
     """Remembers how fast this engine prefills, and how fast it loads from each tier."""
 
     def __init__(self) -> None:
-        self._seconds_per_token = _History(5)
-        self._seconds_per_byte: dict[str, _History] = defaultdict(lambda: _History(2))
-        self._last_tried: dict[str, _History] = defaultdict(lambda: _History(1))
+        self._prefills = _History(5)
+        self._loads: dict[str, _History] = defaultdict(lambda: _History(2))
 
-    def on_prefill_ended(self, tokens: int, seconds: float) -> None:
-        self._seconds_per_token.add(tokens, seconds / tokens)
+    def on_prefill_ended(self, tokens: int, seconds_per_token: float) -> None:
+        if seconds_per_token > 0:
+            self._prefills.add(tokens, seconds_per_token)
 
-    def on_load_started(self, tier: str, size: int, now: float) -> None:
-        """Notes a load, after which no other of its size is needed as a probe for a while."""
-        self._last_tried[tier].add(size, now)
+    def on_fetch_ended(self, tier: str, size: int, result: JobResult) -> None:
+        """Notes the speed that a load, a prefetch or a probe of `size` bytes from this tier has seen."""
+        if not result.link_seconds:
+            return
+        was_cut = result.reason == TOO_SLOW
+        seconds = min(result.seconds, result.link_seconds)
+        for _ in range(2 if was_cut or seconds >= CERTAIN_SECONDS else 1):
+            self._loads[tier].add(size, result.link_seconds / size, was_cut or seconds >= STEADY_SECONDS)
 
-    def on_load_ended(self, tier: str, size: int, seconds: float, now: float) -> None:
-        """Notes a load's time. One that failed counts too: it would have taken at least this long."""
-        self._seconds_per_byte[tier].add(size, seconds / size)
-        self.on_load_started(tier, size, now)
+    def compute_seconds(self, tokens: int) -> float:
+        """Returns how long the engine would take to compute these tokens, with nothing else to do.
 
-    def is_worth_loading(self, tier: str, size: int, tokens: int, now: float) -> bool:
-        """Returns False only if recent loads and prefills show that computing these tokens is much faster."""
-        loads = self._seconds_per_byte[tier].latest(size)
-        if len(loads) < 2 or now >= max(self._last_tried[tier].latest(size), default=0) + PROBE_SECONDS:
+        With only shorter prefills to go by, this is too low. But a hit that is declined for that reason is
+        computed, which corrects the estimate, whereas loads teach nothing about computing.
+        """
+        if not (samples := self._prefills.all()):
+            return max(tokens / ASSUMED_TOKENS_PER_SECOND, ASSUMED_LEAST_SECONDS)
+        comparable = self._prefills.latest(min(tokens, max(each.size for each in samples)))
+        return tokens * min(each.rate for each in comparable)
+
+    def is_worth_loading(self, tier: str, size: int, tokens: int) -> bool:
+        """Returns False if recent fetches from this tier show that computing these tokens is quicker."""
+        history = self._loads[tier]
+        if len(evidence := history.latest(size)) < 2:
             return True
-        if not (prefills := self._seconds_per_token.latest(tokens)):
-            return True
-        compute = statistics.median(prefills) * tokens
-        return min(loads) * size < max(MARGIN * compute, compute + MIN_GAIN_SECONDS)
+        # Any fetch since then that was faster, however small, shows that the link can do better.
+        rate = min(each.rate for each in history.all() if each.sequence >= evidence[0].sequence)
+        return rate * size <= max(self.compute_seconds(tokens), QUICK_SECONDS)
 
 
-class _Prefill(NamedTuple):
+@dataclass
+class _Prefill:
     started: float
     tokens: int
     outputs_before: int
+    engine_tokens: int = 0
+    """What the engine has computed, of all requests, in the steps from its first to its last."""
+    scheduled: int = 0
 
 
 class PrefillTimer:
@@ -80,6 +114,12 @@ class PrefillTimer:
     def note_started(self, request: Request, tokens: int, now: float) -> None:
         self._prefills[request] = _Prefill(now, tokens, request.num_output_tokens)
 
+    def note_step(self, output: SchedulerOutput) -> None:
+        for request, prefill in self._prefills.items():
+            if prefill.scheduled < prefill.tokens:
+                prefill.scheduled += output.num_scheduled_tokens.get(request.request_id, 0)
+                prefill.engine_tokens += output.total_num_scheduled_tokens
+
     def note_ended(self, now: float) -> None:
         """Reports the prefills that have given a token since the last call."""
         for request in [each for each in self._prefills if self._has_ended(each)]:
@@ -89,7 +129,7 @@ class PrefillTimer:
         """Stops timing a request, and reports its prefill if that has given a token."""
         if request in self._prefills and self._has_ended(request):
             prefill = self._prefills[request]
-            self._cost_model.on_prefill_ended(prefill.tokens, now - prefill.started)
+            self._cost_model.on_prefill_ended(prefill.tokens, (now - prefill.started) / prefill.engine_tokens)
         self.forget(request)
 
     def forget(self, request: Request) -> None:

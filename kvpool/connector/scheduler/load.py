@@ -1,8 +1,9 @@
 """Plans loads: turns a lookup into an answer for vLLM, and the allocation that follows into a load job."""
 
+import math
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -18,12 +19,16 @@ from kvpool.connector.metadata import KVPoolConnectorMetadata
 from kvpool.connector.metrics import MissReason
 from kvpool.connector.model.content import ContentReader
 from kvpool.connector.model.loaded_model import LoadedModel
-from kvpool.connector.scheduler.cost_model import LoadCostModel
-from kvpool.connector.scheduler.lookup import AsyncLookup, RequestLookup, StoreAnswer
+from kvpool.connector.scheduler.hits import HitChooser
+from kvpool.connector.scheduler.lookup import AsyncLookup, RequestLookup
 from kvpool.connector.scheduler.prefetch import PrefetchManager, PrefetchStatus
+from kvpool.connector.scheduler.promotions import Promotions
+from kvpool.connector.scheduler.shared_loads import SharedLoads
 from kvpool.connector.scheduler.state import (
+    WAITING,
     AdmissionState,
     Deferral,
+    HitLimit,
     HitOffer,
     MatchResult,
     Miss,
@@ -33,16 +38,38 @@ from kvpool.connector.scheduler.state import (
 )
 from kvpool.errors import KVPoolError
 from kvpool.layout import SKIP
+from kvpool.store import Store
 from kvpool.transfer import ChunkBlocks, JobResult, LoadJob
+from kvpool.transfer.jobs import STALLED, TOO_SLOW, chunks_before
+from kvpool.transfer.prefix import LookupResult
+from kvpool.utils.log import RateLimitedLogger
 from kvpool.utils.rounding import cdiv
 from kvpool.utils.stats import StatsRecorder
+from kvpool.utils.threads import PriorityThreadPool
+
+log = RateLimitedLogger(__name__)
 
 STALE_SECONDS = 10.0
 """A lookup made on arrival is made again if the request then queued for this long."""
 HANDOVER_POLL_SECONDS = 0.01
+MAX_FAILED_FETCHES = 2
+"""After its first failed fetch a request may try a shorter hit. After this many it is computed."""
 
 BlockTables = Sequence[Sequence[KVCacheBlock]]
 """A request's blocks, by cache group."""
+
+
+@dataclass(frozen=True)
+class _Load:
+    """A load job under way."""
+
+    admission: AdmissionState
+    lookup: RequestLookup
+    hit: HitOffer
+    """As far as vLLM has taken it."""
+    prefetch: PendingPrefetch | None
+    keeps_part: bool
+    wanted_tokens: int
 
 
 class LoadPlanner:
@@ -51,79 +78,118 @@ class LoadPlanner:
     def __init__(
         self,
         pool_config: ConnectorConfig,
+        store: Store,
+        threads: PriorityThreadPool,
         model: LoadedModel,
         reader: ContentReader,
-        lookups: AsyncLookup,
         jobs: JobTracker,
         stats: StatsRecorder,
     ) -> None:
         self._pool_config, self._chunk_tokens = pool_config, pool_config.cache_groups.chunk_tokens
-        self._model, self._reader, self._lookups = model, reader, lookups
-        self._jobs, self._stats = jobs, stats
+        self._model, self._reader, self._jobs, self._stats = model, reader, jobs, stats
         self.layout: ChunkLayout | None = None
         """None until the workers' handshake. Nothing is looked up before that."""
-        self.prefetches = PrefetchManager(pool_config, jobs)
-        self.cost_model = LoadCostModel()
+        self.lookups = AsyncLookup(
+            store, pool_config.cache_groups, reader, threads, stats, pool_config.settings.lookup_timeout
+        )
+        self.hits = HitChooser(pool_config, jobs)
+        self.prefetches = PrefetchManager(pool_config, store, jobs)
+        self._shared = SharedLoads(pool_config.has_prefix_cache)
+        self._promotions = Promotions(store, threads)
         self._loads: list[tuple[str, LoadJob]] = []
         self._layerwise_loads: list[LoadJob] = []
 
     def start_lookup(self, state: RequestState, local_tokens: int) -> None:
-        self.forget_lookup(state.admission)
+        self.forget_lookup(state)
         if self.layout:
             first, namespace = local_tokens // self._chunk_tokens, self._model.namespace.id
-            state.admission.lookup = self._lookups.start(state.request, first, namespace, self.layout)
+            state.admission.lookup = self.lookups.start(state.request, first, namespace, self.layout)
+            self._promotions.watch(state, state.admission.lookup)
 
-    def forget_lookup(self, admission: AdmissionState) -> None:
+    def forget_lookup(self, state: RequestState) -> None:
         """Forgets what has been looked up, prefetched or answered for a request that is still waiting."""
+        admission = state.admission
         self.prefetches.release(admission)
+        self.end_fetch(state)
         if admission.lookup:
             admission.lookup.cancel()
         admission.lookup = admission.answer = admission.first_asked = None
 
+    def end_fetch(self, state: RequestState) -> None:
+        """Cancels whatever is still being fetched for a request, which no longer needs it."""
+        self._shared.forget(state)
+        self._promotions.withdraw(state)
+        if state.phase is RequestPhase.LOADING and state.admission.load_job is not None:
+            self._jobs.cancel(state.admission.load_job)
+            state.admission.was_aborted = True
+
     def match(self, state: RequestState, local_tokens: int) -> MatchResult:
         """Returns what the pool has for a request beyond the `local_tokens` that vLLM's own cache has."""
         admission, now, start = state.admission, time.monotonic(), local_tokens // self._chunk_tokens
+        if self._shared.is_waiting(state):
+            return Deferral.SHARED_LOAD
         if self._needs_new_lookup(admission, start, now):
             self.start_lookup(state, local_tokens)
-        admission.local_tokens = local_tokens
+        admission.local_tokens, is_first_time = local_tokens, admission.first_asked is None
         if admission.first_asked is None:
             admission.first_asked = now
-        if compat.skips_external_kv(state.request):
-            return Miss(MissReason.SKIPPED)
-        if state.no_load:
-            return Miss(state.no_load)
+        if reason := self._reason_not_to_load(state, start):
+            return Miss(reason)
         if (lookup := admission.lookup) is None or self._last_boundary(state) <= start:
             return Miss(MissReason.NOT_READY)
+        if is_first_time:
+            self.lookups.wait_briefly(lookup.answer_future)
         if (answer := lookup.answer) is None:
-            is_late = now >= admission.first_asked + self._pool_config.settings.lookup_timeout
+            since = max(admission.first_asked, lookup.progress.last_answer)
+            is_late = now >= since + self._pool_config.settings.lookup_timeout
             return Miss(MissReason.TIMEOUT) if is_late else Deferral.LOOKUP
         if not (lookup.content and self._reader.adapter_is_as_read(state.request, lookup.content)):
             return Miss(MissReason.ADAPTER)
-        hit = self._longest_hit(state, lookup, answer, now)
-        return self._secure(state, hit, now) if isinstance(hit, HitOffer) else hit
+        if answer.found is None:
+            return Miss(MissReason.STORE_ERROR)
+        if self._awaits_handover(state, answer.found, now):
+            if now - answer.ended > HANDOVER_POLL_SECONDS:
+                self.start_lookup(state, local_tokens)
+            return Deferral.HANDOVER
+        hit = self._best_hit(state, lookup, answer.found, local_tokens)
+        return self._secure(state, lookup, hit, now) if isinstance(hit, HitOffer) else hit
 
     def admit(self, state: RequestState, tables: BlockTables, tokens: int) -> None:
         """Follows an allocation in which vLLM wants `tokens` from us: what we offered, or fewer, or none."""
-        admission, offer = state.admission, state.admission.offer
+        admission, answer = state.admission, state.admission.answer
         admission.loaded_tokens = tokens
-        self._count_lookup(state)
         if not tokens:
+            reason = MissReason.UNUSED if isinstance(answer, HitOffer) else MissReason.NOT_READY
+            self._count_lookup(
+                self._wanted_tokens(state), answer.reason if isinstance(answer, Miss) else reason
+            )
             self.prefetches.release(admission)
+            self.end_fetch(state)
             return state.move_to(RequestPhase.ADMITTED)
-        assert offer is not None, "vLLM allocated for a hit that was never offered"
-        job = self._build_load_job(state, offer, tables)
-        if offer.layerwise:
+        assert isinstance(answer, HitOffer), "vLLM allocated for a hit that was never offered"
+        job = self._build_load_job(state, answer, tables)
+        if answer.layerwise:
             self._layerwise_loads.append(job)
         else:
             self._loads.append((state.request.request_id, job))
-        self.cost_model.on_load_started(offer.tier, offer.size, time.monotonic())
-        state.move_to(RequestPhase.ADMITTED if offer.layerwise else RequestPhase.LOADING)
+        state.move_to(RequestPhase.ADMITTED if answer.layerwise else RequestPhase.LOADING)
 
     def add_jobs(self, metadata: KVPoolConnectorMetadata) -> None:
-        """Hands the new load and prefetch jobs to a step."""
+        """Hands the new load, prefetch and probe jobs to a step."""
+        for state in self._promotions.take_answered():
+            self._promote_ahead(state)
         metadata.loads, self._loads = self._loads, []
         metadata.layerwise_loads, self._layerwise_loads = self._layerwise_loads, []
         self.prefetches.add_jobs(metadata)
+        self.hits.add_jobs(metadata)
+        self.lookups.on_step()
+
+    # Choosing the hit.
+
+    def _reason_not_to_load(self, state: RequestState, start: int) -> MissReason | None:
+        if compat.skips_external_kv(state.request):
+            return MissReason.SKIPPED
+        return state.no_load or (state.limit.reason if state.limit and state.limit.end <= start else None)
 
     def _needs_new_lookup(self, admission: AdmissionState, start: int, now: float) -> bool:
         if (lookup := admission.lookup) is None or lookup.first > start:
@@ -136,64 +202,74 @@ class LoadPlanner:
         computed_anew = max(self._pool_config.cache_groups.lookahead_tokens, 1)
         return max(int(state.request.num_tokens) - computed_anew, 0) // self._chunk_tokens
 
-    def _longest_hit(
-        self, state: RequestState, lookup: RequestLookup, answer: StoreAnswer, now: float
-    ) -> MatchResult:
-        if (found := answer.found) is None:
-            return Miss(MissReason.STORE_ERROR)
-        local_tokens, limit = state.admission.local_tokens, self._last_boundary(state)
-        start = local_tokens // self._chunk_tokens
-        end, rest = found.longest(start, limit), MissReason.ABSENT
-        handed_over = min(state.options.handover_tokens // self._chunk_tokens, limit)
-        if end < handed_over and now < state.arrived + self._pool_config.settings.handover_timeout:
-            if now - answer.ended > HANDOVER_POLL_SECONDS:
-                self.start_lookup(state, local_tokens)
-            return Deferral.HANDOVER
-        if self._pool_config.requires_prefetch:
-            fits = self.prefetches.longest_hit(lookup.layout, start, end)
-            if fits < end:
-                end, rest = found.longest(start, fits), MissReason.NOT_PREFETCHED
-        if end == start:
-            return Miss(rest)
-        return HitOffer(
-            local_tokens, start, end, found.tier(start, end), lookup.layout.load_bytes(start, end), rest
-        )
+    def _handed_over(self, state: RequestState) -> int:
+        """Returns the boundary up to which a prefill instance has promised this request's prompt."""
+        return min(state.options.handover_tokens // self._chunk_tokens, self._last_boundary(state))
 
-    def _secure(self, state: RequestState, hit: HitOffer, now: float) -> MatchResult:
-        """Declines a hit that is slower than computing it, and prefetches one where the engine needs that."""
-        pool_config, tokens = self._pool_config, hit.end * self._chunk_tokens - hit.local_tokens
-        may_decline = pool_config.may_decline and not state.admission.prefetch
-        if may_decline and not self.cost_model.is_worth_loading(hit.tier, hit.size, tokens, now):
-            return Miss(MissReason.DECLINED)
+    def _awaits_handover(self, state: RequestState, found: LookupResult, now: float) -> bool:
+        start, promised = state.admission.local_tokens // self._chunk_tokens, self._handed_over(state)
+        if promised <= start or state.limit or found.longest(start, self._last_boundary(state)) >= promised:
+            return False
+        if now < state.arrived + self._pool_config.settings.handover_timeout:
+            return True
+        log.fault(
+            "A prefill instance's saves have not arrived within handover_timeout, so they are computed."
+        )
+        return False
+
+    def _best_hit(
+        self, state: RequestState, lookup: RequestLookup, found: LookupResult, local_tokens: int
+    ) -> HitOffer | Miss:
+        """Returns the longest hit that the request may load, that can be promised, and that saves time."""
+        start, limit = local_tokens // self._chunk_tokens, self._last_boundary(state)
+        end, rest = found.longest(start, limit), MissReason.ABSENT
+        if state.options.handover_refused or end < self._handed_over(state):
+            rest = MissReason.HANDOVER
+        if state.limit and state.limit.end <= end:
+            end, rest = state.limit.end, state.limit.reason
+        if self._pool_config.requires_prefetch and end > start:
+            fits = self.prefetches.longest_hit(lookup.layout, start, end, found.longest(start, end, 1))
+            if fits < end:
+                end, rest = fits, MissReason.NOT_PREFETCHED
+        prefetch = state.admission.prefetch
+        # What has been asked for already is not judged again, or a changing estimate could waste it.
+        return self.hits.choose(lookup, found, local_tokens, end, rest, prefetch.end if prefetch else 0)
+
+    def _secure(self, state: RequestState, lookup: RequestLookup, hit: HitOffer, now: float) -> MatchResult:
+        """Waits for another request's load of a hit, or prefetches it where the engine needs that."""
+        pool_config, admission = self._pool_config, state.admission
+        if self._shared.follow(state, lookup, hit):
+            return Deferral.SHARED_LOAD
+        self._shared.lead(state, lookup, hit)
         if not pool_config.uses_prefetch:
             return hit
-        match self.prefetches.ensure(state.admission, hit, now):
+        if (status := self.prefetches.status(admission, hit)) is None:
+            plan = self.hits.plan(lookup, hit, pool_config.cache_groups.are_whole)
+            on_end = partial(self._on_prefetched, state, lookup, hit)
+            status = self.prefetches.start(admission, hit, plan, on_end, now)
+        match status:
             case PrefetchStatus.READY:
                 return replace(hit, layerwise=pool_config.loads_layerwise)
             case PrefetchStatus.PENDING:
                 return Deferral.PREFETCH
             case PrefetchStatus.UNAVAILABLE:
                 return Miss(MissReason.NOT_PREFETCHED) if pool_config.requires_prefetch else hit
-            case PrefetchStatus.FAILED:
-                self._on_failure(state)
-                return Miss(MissReason.LOAD_FAILED)
 
-    def _count_lookup(self, state: RequestState) -> None:
-        """Counts the tokens that an admitted request could have loaded, and why it does not load them all."""
-        if state.is_counted:
-            state.is_counted = False
+    def _promote_ahead(self, state: RequestState) -> None:
+        """Has the store bring near what a request will load, if it still has to wait for that."""
+        lookup = state.admission.lookup
+        if state.phase not in WAITING or lookup is None or self._reason_not_to_load(state, lookup.first):
             return
-        admission, answer = state.admission, state.admission.answer
-        wanted = max(self._last_boundary(state) * self._chunk_tokens - admission.local_tokens, 0)
-        if isinstance(answer, HitOffer):
-            reason = answer.rest if admission.loaded_tokens else MissReason.UNUSED
-        else:
-            reason = answer.reason if isinstance(answer, Miss) else MissReason.NOT_READY
-        self._stats.count("lookup_tokens", wanted)
-        self._stats.count("missed_tokens", wanted - admission.loaded_tokens, reason.value)
+        if lookup.answer and (found := lookup.answer.found):
+            hit = self._best_hit(state, lookup, found, lookup.first * self._chunk_tokens)
+            if isinstance(hit, HitOffer) and hit.tier != found.tier_names[0]:
+                self._promotions.start(state, lookup, hit)
+
+    # Loading it.
 
     def _build_load_job(self, state: RequestState, offer: HitOffer, tables: BlockTables) -> LoadJob:
-        admission = state.admission
+        admission, lookup = state.admission, state.admission.lookup
+        assert lookup is not None
         end = cdiv(admission.expected_computed_tokens, self._chunk_tokens)
         if admission.prefetch and admission.prefetch.end != end:
             self.prefetches.release(admission)
@@ -203,8 +279,14 @@ class LoadPlanner:
                 raise KVPoolError("vLLM allocated blocks for a hit that kvpool has not prefetched.")
             self.prefetches.release(admission)
         prefetch, admission.prefetch = admission.prefetch, None
-        job = self._jobs.open(partial(self._on_loaded, state, admission, offer, prefetch))
-        return LoadJob(job, chunks, prefetch.job if prefetch else None)
+        taken = replace(offer, end=end, tier_start=min(offer.tier_start, end - 1))
+        keeps_part = bool(chunks) and not prefetch and self._pool_config.keeps_partial_loads
+        load = _Load(admission, lookup, taken, prefetch, keeps_part, self._wanted_tokens(state))
+        admission.load_job = self._jobs.open(partial(self._on_loaded, state, load))
+        plan = self.hits.plan(lookup, taken, keeps_part)
+        if self._pool_config.requires_prefetch:
+            plan = replace(plan, compute_seconds=math.inf)  # To give up would fail the request.
+        return LoadJob(admission.load_job, chunks, prefetch.job if prefetch else None, plan)
 
     def _chunks_to_load(
         self, admission: AdmissionState, tables: BlockTables, start: int, end: int
@@ -222,33 +304,86 @@ class LoadPlanner:
             chunks[number] = ChunkBlocks(chunk_keys, blocks)
         return chunks
 
-    def _on_failure(self, state: RequestState) -> None:
-        # The store may go on claiming an object that it cannot deliver, so this request never asks again.
-        state.no_load = MissReason.LOAD_FAILED
-        self._stats.count("failures", label="load")
+    # What came of it.
 
-    def _on_loaded(
+    def _on_prefetched(
         self,
         state: RequestState,
-        admission: AdmissionState,
-        offer: HitOffer,
-        prefetch: PendingPrefetch | None,
+        lookup: RequestLookup,
+        hit: HitOffer,
+        prefetch: PendingPrefetch,
         result: JobResult,
     ) -> None:
-        seconds = 0.0 if offer.layerwise else result.seconds
-        if prefetch:
-            self.prefetches.on_loaded(prefetch)
-            seconds += prefetch.result.seconds if prefetch.result else 0
-        self.cost_model.on_load_ended(offer.tier, offer.size, seconds, time.monotonic())
-        if state.phase is RequestPhase.LOADING and state.admission is admission:
-            state.move_to(RequestPhase.ADMITTED if result.ok else RequestPhase.LOAD_FAILED)
-        if result.ok:
-            self._stats.count("hit_tokens", admission.loaded_tokens, offer.tier)
-            self._stats.observe("load_seconds", seconds)
+        self.hits.on_fetch_ended(lookup, hit, result)
+        if state.admission.prefetch is not prefetch:
+            return
+        prefetch.seconds = result.seconds
+        if not result.ok:
+            keeps_part = self._pool_config.cache_groups.are_whole
+            prefetch.end = self._end_of_part(lookup, hit, result) if keeps_part else hit.start
+            self._on_failure(state, lookup, hit, result, prefetch.end)
+        prefetch.is_ready = prefetch.end > hit.start
+        if not prefetch.is_ready:
+            self.prefetches.release(state.admission)
+
+    def _on_loaded(self, state: RequestState, load: _Load, result: JobResult) -> None:
+        admission, hit, rest = load.admission, load.hit, load.hit.rest
+        seconds = 0.0 if hit.layerwise else result.seconds
+        if load.prefetch:
+            self.prefetches.on_loaded(load.prefetch)
+            seconds += load.prefetch.seconds
         else:
-            self._on_failure(state)
-            self._stats.count("missed_tokens", admission.loaded_tokens, MissReason.LOAD_FAILED.value)
-            state.is_counted = True
+            self.hits.on_fetch_ended(load.lookup, hit, result)
+        self._promotions.withdraw(state)
+        if admission.was_aborted:
+            return self._count_lookup(load.wanted_tokens, MissReason.ABORTED)
+        if not result.ok:
+            end = self._end_of_part(load.lookup, hit, result) if load.keeps_part else hit.start
+            rest = self._on_failure(state, load.lookup, hit, result, end)
+            admission.loaded_tokens = max(end * self._chunk_tokens - admission.local_tokens, 0)
+            compat.correct_prefill_stats(state.request, admission.loaded_tokens)
+        if state.phase is RequestPhase.LOADING and state.admission is admission:
+            state.move_to(RequestPhase.ADMITTED if admission.loaded_tokens else RequestPhase.LOAD_FAILED)
+        # After a load that brought nothing vLLM asks again, and that admission is the one that counts.
+        if tokens := admission.loaded_tokens:
+            self._stats.count("hit_tokens", tokens, hit.tier)
+            self._stats.observe("load_seconds", seconds)
+            self._count_lookup(load.wanted_tokens, rest, tokens)
+
+    def _end_of_part(self, lookup: RequestLookup, hit: HitOffer, result: JobResult) -> int:
+        """Returns the boundary up to which every rank has fetched a hit, in a job that ended early."""
+        return hit.start + chunks_before(result.unfinished, lookup.chunk_keys(hit.start, hit.end))
+
+    def _on_failure(
+        self, state: RequestState, lookup: RequestLookup, hit: HitOffer, result: JobResult, kept_end: int
+    ) -> MissReason:
+        """Limits a request's later hits after a fetch that ended early, and returns the reason for that.
+
+        The store may go on claiming an object that it cannot deliver, so the request never asks for it again.
+        """
+        reason = MissReason.DECLINED if result.reason == TOO_SLOW else MissReason.LOAD_FAILED
+        if result.reason == STALLED and state.phase in WAITING:
+            reason = MissReason.NOT_PREFETCHED
+        self._stats.count("failures", int(reason is MissReason.LOAD_FAILED), "load")
+        failures = state.limit.failures + 1 if state.limit else 1
+        if kept_end > hit.start:
+            end = kept_end
+        elif failures >= MAX_FAILED_FETCHES:
+            end = 0
+        elif result.lost:
+            end = hit.start + chunks_before(result.lost, lookup.chunk_keys(hit.start, hit.end))
+        else:
+            end = hit.tier_start if hit.tier_start > hit.start else 0
+        state.limit = HitLimit(end, reason, failures)
+        return reason
+
+    def _wanted_tokens(self, state: RequestState) -> int:
+        return max(self._last_boundary(state) * self._chunk_tokens - state.admission.local_tokens, 0)
+
+    def _count_lookup(self, wanted: int, reason: MissReason, loaded: int = 0) -> None:
+        """Counts the tokens that a request could have loaded, and why it has not loaded them all."""
+        self._stats.count("lookup_tokens", wanted)
+        self._stats.count("missed_tokens", wanted - loaded, reason.value)
 
 
 def _target_blocks(

@@ -1,14 +1,17 @@
 """Asks the store which of a request's chunks it has, off the scheduler's thread.
 
 The scheduler's thread starts a lookup and may cancel it. The lookup threads hand back both of its stages in
-futures, and change nothing afterwards.
+futures, and change nothing afterwards. Meanwhile they only note when the store last answered.
 """
 
+import math
 import time
+from collections import deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from vllm.v1.request import Request
 
@@ -25,6 +28,9 @@ from kvpool.utils.stats import StatsRecorder
 from kvpool.utils.threads import PriorityThreadPool, completed, result_so_far
 
 log = RateLimitedLogger(__name__)
+
+WAIT_PER_TIMEOUT = 0.01
+"""A step waits for lookups for this share of `lookup_timeout`, which makes 10 ms by default."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,19 @@ class StoreAnswer:
     """Those of the chunks from `RequestLookup.first` on."""
 
 
+@dataclass(eq=False)
+class LookupProgress:
+    """How a lookup of several slices stands."""
+
+    last_answer: float = -math.inf
+    is_wanted: bool = True
+
+    def goes_on(self) -> bool:
+        """Notes that a slice has been answered, and returns whether to ask for the next."""
+        self.last_answer = time.monotonic()
+        return self.is_wanted
+
+
 @dataclass(frozen=True, eq=False)
 class RequestLookup:
     """One lookup of one request. Each of its two stages reads as None until it has ended."""
@@ -58,6 +77,7 @@ class RequestLookup:
     layout: ChunkLayout
     keys_future: Future[RequestKeys]
     answer_future: Future[StoreAnswer]
+    progress: LookupProgress
 
     @property
     def keys(self) -> RequestKeys | None:
@@ -74,14 +94,20 @@ class RequestLookup:
         return result_so_far(self.answer_future) or StoreAnswer(time.monotonic())
 
     def cancel(self) -> None:
-        """Spares the store the call, unless that has begun."""
+        """Spares the store the calls that have not begun."""
+        self.progress.is_wanted = False
         self.answer_future.cancel()
+
+    def chunk_key(self, chunk: int) -> ChunkKey:
+        return self.answer_future.result().chunk_keys[chunk - self.first]
+
+    def chunk_keys(self, start: int, end: int) -> Sequence[ChunkKey]:
+        return self.answer_future.result().chunk_keys[start - self.first : end - self.first]
 
     def chunk_keys_to_load(self, start: int, end: int) -> Mapping[int, Sequence[ChunkKey]]:
         """Returns, by cache group, the chunk keys that a hit from chunk `start` to `end` loads."""
-        chunk_keys = self.answer_future.result().chunk_keys
         return {
-            group: chunk_keys[required.chunks(start, end).start - self.first : end - self.first]
+            group: self.chunk_keys(required.chunks(start, end).start, end)
             for group, required in self.layout.requirements.items()
         }
 
@@ -96,9 +122,13 @@ class AsyncLookup:
         reader: ContentReader,
         threads: PriorityThreadPool,
         stats: StatsRecorder,
+        timeout: float,
     ) -> None:
         self._store, self._cache_groups, self._reader = store, cache_groups, reader
         self._threads, self._stats = threads, stats
+        self._longest_wait = self._wait_left = WAIT_PER_TIMEOUT * timeout
+        self._recent_seconds: deque[float] = deque([0.0], maxlen=3)
+        """How long the last lookups took."""
 
     def start(self, request: Request, first: int, namespace: bytes, layout: ChunkLayout) -> RequestLookup:
         """Looks a request up from chunk `first` on. Its adapter and media are read first, if need be."""
@@ -108,10 +138,31 @@ class AsyncLookup:
         else:
             key_by_content = partial(_key_by_content, builder, snapshot(request))
             keys = self._threads.submit_after(self._reader.read(request), key_by_content)
-        answer = self._threads.submit_after(keys, partial(self._ask_store, first, layout))
-        return RequestLookup(first, layout, keys, answer)
+        progress = LookupProgress()
+        answer = self._threads.submit_after(keys, partial(self._ask_store, first, layout, progress))
+        return RequestLookup(first, layout, keys, answer, progress)
 
-    def _ask_store(self, first: int, layout: ChunkLayout, keys: RequestKeys) -> StoreAnswer:
+    def wait_briefly(self, future: Future[Any]) -> None:
+        """Waits for a task of the lookup threads, if the store has been quick and this step has time left.
+
+        A request that is deferred loses a whole step, which is far longer than a near store's answer.
+        """
+        if (
+            not future.done()
+            and self._wait_left > 0
+            and min(self._recent_seconds.copy()) < self._longest_wait
+        ):
+            started = time.monotonic()
+            if not self._threads.wait_for(future, self._wait_left):
+                self._recent_seconds.append(math.inf)
+            self._wait_left -= time.monotonic() - started
+
+    def on_step(self) -> None:
+        self._wait_left = self._longest_wait
+
+    def _ask_store(
+        self, first: int, layout: ChunkLayout, progress: LookupProgress, keys: RequestKeys
+    ) -> StoreAnswer:
         started, builder, hashes = time.monotonic(), keys.builder, keys.hashes
         if builder is None:
             return StoreAnswer(started)
@@ -123,12 +174,13 @@ class AsyncLookup:
         ends = sorted({0, first - 1}) if first else []
         head = [chunk_key for end in ends for chunk_key in builder.chunk_keys(hashes, range(end, end + 1))]
         try:
-            found = look_up(self._store, layout.requirements, first, chunk_keys, head)
+            found = look_up(self._store, layout.requirements, first, chunk_keys, head, progress.goes_on)
         except StoreError as error:
             self._stats.count("failures", label="lookup")
             log.fault("A kvpool lookup failed, and counts as a miss: %s", error)
             return StoreAnswer(time.monotonic())
-        self._stats.observe("lookup_seconds", time.monotonic() - started)
+        self._recent_seconds.append(seconds := time.monotonic() - started)
+        self._stats.observe("lookup_seconds", seconds)
         return StoreAnswer(time.monotonic(), found, chunk_keys)
 
 

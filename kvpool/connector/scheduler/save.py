@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from vllm.v1.core.kv_cache_manager import KVCacheManager
-from vllm.v1.core.kv_cache_utils import KVCacheBlock
 
 from kvpool.connector.config import ConnectorConfig
 from kvpool.connector.metadata import AdapterUse
@@ -14,9 +13,11 @@ from kvpool.connector.metrics import DropReason, MissReason
 from kvpool.connector.model.content import ContentReader
 from kvpool.connector.scheduler.chunk_keys import UNLIMITED, ChunkKeyBuilder
 from kvpool.connector.scheduler.lookup import RequestLookup, StoreAnswer
-from kvpool.connector.scheduler.save_queue import BlocksByChunk, RequestChunks, SaveQueue
+from kvpool.connector.scheduler.save_chunks import BlocksByChunk, RequestChunks
+from kvpool.connector.scheduler.save_queue import SaveQueue
 from kvpool.connector.scheduler.state import RequestState
 from kvpool.keys import ChunkKey
+from kvpool.utils.rounding import cdiv
 
 _is_null = attrgetter("is_null")
 
@@ -167,20 +168,25 @@ class SavePlanner:
         return cursor.token_limit if saves_decode else min(cursor.token_limit, int(request.num_prompt_tokens))
 
     def _absent(self, cursor: _SaveCursor, group: int, chunks: range) -> Sequence[int]:
-        """Returns those of these chunks that the store may lack. After a failed load, that is all of them."""
-        found = cursor.answer.found if cursor.answer else None
-        return (
-            found.absent(group, chunks)
-            if found and cursor.state.no_load is not MissReason.LOAD_FAILED
-            else chunks
-        )
+        """Returns those of these chunks that the store may lack, as it may any that a load failed on.
+
+        A chunk that was computed in place of a load from a far tier is saved too, to bring it near.
+        """
+        state, found = cursor.state, cursor.answer.found if cursor.answer else None
+        if found is None:
+            return chunks
+        trusted = chunks
+        if state.limit and state.limit.reason is MissReason.LOAD_FAILED:
+            trusted = chunks[: max(state.limit.end - chunks.start, 0)]
+        computed_from = cdiv(state.admission.expected_computed_tokens, self._groups.chunk_tokens)
+        return [*found.absent(group, trusted, computed_from), *chunks[len(trusted) :]]
 
     def _add_attention_chunks(self, cursor: _SaveCursor, builder: ChunkKeyBuilder, chunks: range) -> None:
         request = cursor.state.request
         tables = self._manager.coordinator.get_blocks(request.request_id)
         chunk_keys: list[ChunkKey] | None = None
         by_number: dict[int, ChunkKey] = {}
-        blocks_by_group: dict[int, dict[ChunkKey, Sequence[KVCacheBlock]]] = defaultdict(dict)
+        blocks_by_group: dict[int, BlocksByChunk] = defaultdict(dict)
         for number, group in self._groups.by_id.items():
             table, step, size = tables[number], group.blocks_per_chunk, group.blocks_per_object
             for chunk in () if group.is_state else self._absent(cursor, number, chunks):
@@ -198,7 +204,7 @@ class SavePlanner:
     def _queue(
         self,
         cursor: _SaveCursor,
-        blocks: Mapping[int, BlocksByChunk],
+        blocks: dict[int, BlocksByChunk],
         by_number: dict[int, ChunkKey],
         tokens: int,
     ) -> None:

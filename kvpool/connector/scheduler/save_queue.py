@@ -1,35 +1,42 @@
-"""Turns the chunks to save into one job per step, and holds their blocks until every rank is done.
+"""Hands the chunks to save to the ranks, no faster than the store takes them, and yields to the engine.
 
-A hold is a reference in vLLM's block pool, so it outlasts whatever becomes of the request: preemption, abort,
-or a window that slides on.
-
-A save usually travels with the step that computes its KV. It is withheld while the weights are in doubt, and
-on engines where a step can turn out to have failed, until the step's output has been accepted.
+A save usually travels with the step that computes its KV. What a slow store cannot take yet waits here, in
+the backlog, which gives its blocks back the moment that vLLM wants them. A job that the ranks have already is
+cancelled then, which takes a step.
 """
 
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property, partial
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from weakref import WeakKeyDictionary
 
-import numpy as np
-from vllm.v1.core.block_pool import BlockPool
-from vllm.v1.core.kv_cache_utils import KVCacheBlock
+from vllm import envs
+from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.request import Request
 
 from kvpool.connector.config import ConnectorConfig
 from kvpool.connector.job_tracker import JobTracker
-from kvpool.connector.metadata import AdapterUse, KVPoolConnectorMetadata
+from kvpool.connector.metadata import KVPoolConnectorMetadata
 from kvpool.connector.metrics import DropReason
 from kvpool.connector.model.loaded_model import LoadedModel
+from kvpool.connector.scheduler.holds import BlockHolds
+from kvpool.connector.scheduler.save_chunks import RequestChunks, block_ids, keys_of
+from kvpool.connector.scheduler.withheld import WithheldSaves
 from kvpool.keys import NAMESPACE, ChunkKey
-from kvpool.transfer import ChunkBlocks, JobResult, SaveJob
+from kvpool.transfer.jobs import STALLED, JobResult, SaveJob
 from kvpool.utils.log import RateLimitedLogger
 from kvpool.utils.stats import StatsRecorder
 
 log = RateLimitedLogger(__name__)
 
-BlocksByChunk = Mapping[ChunkKey, Sequence[KVCacheBlock]]
+AHEAD_SECONDS = 0.5
+"""The ranks are given work for this long, and for the steps that pass before they can be given more."""
+GRACE_SECONDS = 0.05
+"""Jobs that should end within this time are not cancelled until vLLM has wanted their blocks as long."""
+
 SavedCallback = Callable[[Request, Mapping[int, ChunkKey]], None]
 """Hears of a request's chunks, by number, once every rank has committed them."""
 
@@ -41,173 +48,217 @@ _DROP_MESSAGES = {
 }
 
 
-@dataclass
-class RequestChunks:
-    """The chunks that one step completes of one request."""
+@dataclass(eq=False)
+class _OpenSave:
+    """A save job that the ranks have."""
 
-    request: Request
-    blocks_by_group: Mapping[int, BlocksByChunk]
-    by_number: Mapping[int, ChunkKey]
-    """Those to announce once they are saved."""
-    tokens: int
-    """How far the request must have been computed."""
-    preemptions: int
-    adapter: AdapterUse | None
-    since_step: int
-    """The first step that may have computed any of their KV."""
-
-    @cached_property
-    def blocks(self) -> list[KVCacheBlock]:
-        return [block for chunks in self.blocks_by_group.values() for row in chunks.values() for block in row]
-
-
-@dataclass
-class _JobDraft:
-    """A save job that is being put together. Where two requests have one chunk, the first is stored."""
-
-    saved: list[RequestChunks] = field(default_factory=list)
-    chunks_by_group: dict[int, dict[ChunkKey, Sequence[KVCacheBlock]]] = field(default_factory=dict)
-    blocks: list[KVCacheBlock] = field(default_factory=list)
-
-    def add(self, saved: RequestChunks) -> list[KVCacheBlock]:
-        """Takes a request's chunks, and returns the blocks of those that are new to the job."""
-        self.saved.append(saved)
-        blocks: list[KVCacheBlock] = []
-        for group, chunks in saved.blocks_by_group.items():
-            known = self.chunks_by_group.setdefault(group, {})
-            new = {key: row for key, row in chunks.items() if key not in known} if known else chunks
-            known.update(new)
-            blocks += [block for row in new.values() for block in row]
-        self.blocks += blocks
-        return blocks
-
-    def block_ids(self) -> dict[int, ChunkBlocks]:
-        """Returns the chunks by cache group, as the ranks take them."""
-        by_group = {}
-        for group, chunks in self.chunks_by_group.items():
-            if chunks:
-                ids = np.array([block.block_id for row in chunks.values() for block in row], np.int64)
-                by_group[group] = ChunkBlocks(list(chunks), ids.reshape(len(chunks), -1))
-        return by_group
+    saved: list[RequestChunks]
+    blocks: int
+    job: int = -1
+    wanted_since: float | None = None
+    """When vLLM first lacked blocks that only this job holds."""
+    is_cancelled: bool = False
 
 
 class SaveQueue:
-    """Holds the blocks of the chunks to save, from when they are picked until their job has ended."""
+    """Holds the blocks of the chunks to save, from when they are picked until they are stored or dropped."""
 
     def __init__(
         self,
         pool_config: ConnectorConfig,
-        block_pool: BlockPool,
+        manager: KVCacheManager,
         model: LoadedModel,
         jobs: JobTracker,
         stats: StatsRecorder,
         on_saved: SavedCallback | None,
     ) -> None:
-        self._pool_config, self._block_pool, self._model = pool_config, block_pool, model
+        self._pool_config, self._settings, self._model = pool_config, pool_config.settings, model
         self._jobs, self._stats, self._on_saved = jobs, stats, on_saved
-        self._most_blocks = block_pool.num_gpu_blocks * pool_config.settings.max_held_fraction
+        self._most_blocks = manager.block_pool.num_gpu_blocks * self._settings.max_held_fraction
+        self._withheld = WithheldSaves(manager.block_pool)
+        self._holds = BlockHolds(manager, pool_config.wrapped)
+        self._holds.on_shortage(self._give_back)
+        self._backlog: deque[RequestChunks] = deque()
+        self._open: dict[int, _OpenSave] = {}
         self._blocks_in_jobs = 0
-        self._next_job = _JobDraft()
-        self._withheld: list[RequestChunks] = []
-        self._withheld_blocks: Counter[int] = Counter()
-        """By block id, how many withheld saves hold it. Each holds its own, since any may be dropped."""
+        self._seconds_per_block: deque[float] = deque(maxlen=3)
+        """How fast the last jobs drained."""
+        self._step_seconds: deque[float] = deque([0.0], maxlen=3)
+        self._last_step: float | None = None
+        self._promised_until: WeakKeyDictionary[Request, float] = WeakKeyDictionary()
+        self.last_failure = -math.inf
+        """When the store last failed a save."""
+        # An engine in its caller's process stops with its last request, and would never send its backlog.
+        self._keeps_stepping = bool(envs.VLLM_ENABLE_V1_MULTIPROCESSING)
 
     @property
     def held_blocks(self) -> int:
-        return self._blocks_in_jobs + len(self._withheld_blocks)
+        return self._holds.count + self._withheld.held_blocks
 
     @property
     def has_room(self) -> bool:
-        return bool(self.held_blocks < self._most_blocks)
+        """Whether saves hold less than their share of the cache, and less than drains in `job_timeout`."""
+        held = self.held_blocks
+        return bool(held < self._most_blocks and self._drain_seconds(held) < self._settings.job_timeout)
+
+    @property
+    def frees_blocks_soon(self) -> bool:
+        """Whether blocks that vLLM has wanted are about to come back, so that it need preempt nothing."""
+        return any(each.wanted_since is not None for each in self._open.values())
 
     def add(self, chunks: RequestChunks) -> None:
         if self._pool_config.confirms_steps or self._model.in_doubt:
-            self._block_pool.touch(chunks.blocks)
-            self._withheld_blocks.update(block.block_id for block in chunks.blocks)
-            self._withheld.append(chunks)
+            self._withheld.add(chunks)
         else:
-            self._add_to_next_job(chunks)
+            self._add_to_backlog(chunks)
+
+    def promise(self, request: Request) -> None:
+        """Keeps a request's chunks from vLLM for as long as a decode instance may wait for them."""
+        self._promised_until[request] = time.monotonic() + self._settings.handover_timeout
 
     def drop_withheld(self) -> None:
         """Forgets the withheld saves, whose KV may not be what their keys say."""
-        withheld, self._withheld = self._withheld, []
-        for chunks in reversed(withheld):
-            self._free_withheld(chunks)
+        self._withheld.drop_all()
+        self._report_held_blocks()
 
-    def add_job(self, metadata: KVPoolConnectorMetadata) -> None:
+    def drop_backlog(self, reason: DropReason) -> None:
+        while self._backlog:
+            self._drop(self._backlog.pop(), reason)
+
+    def add_job(self, metadata: KVPoolConnectorMetadata, now: float) -> None:
         """Gives a step its save job, if it has one. Any check of the model must be in `metadata` already."""
-        if self._withheld:
-            self._release_withheld()
-        if not (saved := self._next_job.saved):
-            return
-        job, self._next_job = self._next_job, _JobDraft()
-        self._stats.set("held_blocks", self.held_blocks)
-        metadata.save = SaveJob(self._jobs.open(partial(self._on_job_ended, job)), job.block_ids())
-        metadata.save_adapters = {each.adapter for each in saved if each.adapter}
-        metadata.save_since_step = min(each.since_step for each in saved)
+        if self._last_step is not None:
+            self._step_seconds.append(now - self._last_step)
+        if self._withheld.held_blocks:
+            self._settle_withheld()
+        if self._backlog and self._model.weights_in_doubt:
+            self.drop_backlog(DropReason.BLOCKS_NEEDED)  # The engine may have slept, which empties its cache.
+        if self._backlog and (saved := self._take_from_backlog()):
+            save = _OpenSave(saved, sum(each.block_count() for each in saved))
+            save.job = self._jobs.open(partial(self._on_job_ended, save))
+            self._open[save.job] = save
+            self._blocks_in_jobs += save.blocks
+            metadata.save = SaveJob(save.job, block_ids(saved))
+            metadata.save_adapters = {each.adapter for each in saved if each.adapter}
+            metadata.save_since_step = min(each.since_step for each in saved)
+            self._report_held_blocks()
+        self._last_step = now if self._open else None
 
     def count_dropped(self, chunks: int, reason: DropReason) -> None:
         self._stats.count(
             "dropped_tokens", chunks * self._pool_config.cache_groups.chunk_tokens, reason.value
         )
-        if message := _DROP_MESSAGES.get(reason):
+        if chunks and (message := _DROP_MESSAGES.get(reason)):
             log.fault(message)
 
-    def _release_withheld(self) -> None:
-        """Moves to the next job what has been confirmed, and drops what no longer can be."""
+    def _settle_withheld(self) -> None:
         if self._model.in_doubt and not self._model.is_being_checked:
             # Only a request brings a check, and none may come. Held blocks would keep a pause waiting.
             return self.drop_withheld()
-        withheld, self._withheld = self._withheld, []
-        for chunks in withheld:
-            request = chunks.request
-            is_accepted = request.num_computed_tokens - request.num_in_flight_tokens >= chunks.tokens
-            if request.num_preemptions != chunks.preemptions or (request.is_finished() and not is_accepted):
-                self._free_withheld(chunks)
-                self.count_dropped(len(_distinct_keys([chunks])), DropReason.STEP_FAILED)
-            elif is_accepted and not self._model.in_doubt:
-                self._add_to_next_job(chunks)
-                self._free_withheld(chunks)
-            else:
-                self._withheld.append(chunks)
+        if dropped := self._withheld.settle(self._model.in_doubt, self._add_to_backlog):
+            self.count_dropped(dropped, DropReason.STEP_FAILED)
+            self._report_held_blocks()
 
-    def _add_to_next_job(self, chunks: RequestChunks) -> None:
-        blocks = self._next_job.add(chunks)
-        self._block_pool.touch(blocks)
-        self._blocks_in_jobs += len(blocks)
+    def _add_to_backlog(self, chunks: RequestChunks) -> None:
+        if new := self._holds.hold(chunks):
+            self._backlog.append(new)
 
-    def _free_withheld(self, chunks: RequestChunks) -> None:
-        for block in chunks.blocks:
-            self._withheld_blocks[block.block_id] -= 1
-            if not self._withheld_blocks[block.block_id]:
-                del self._withheld_blocks[block.block_id]
-        self._free(chunks.blocks)
+    def _drain_seconds(self, blocks: int) -> float:
+        """Returns how long the store would take for so many blocks. Until a job has ended, that is 0."""
+        return blocks * min(self._seconds_per_block, default=0.0)
 
-    def _free(self, blocks: Sequence[KVCacheBlock]) -> None:
-        # Tails go first, as vLLM frees them, so that its own cache keeps the heads longest.
-        self._block_pool.free_blocks(reversed(blocks))
+    def _take_from_backlog(self) -> list[RequestChunks]:
+        """Returns the oldest chunks, as many as keep the ranks busy until a later step can bring more."""
+        room, ahead = math.inf, AHEAD_SECONDS + 3 * max(self._step_seconds)
+        if self._keeps_stepping and (block_seconds := self._drain_seconds(1)):
+            room = ahead / block_seconds - self._blocks_in_jobs
+        saved = []
+        while self._backlog and room > 0:
+            if (blocks := self._backlog[0].block_count()) > room:
+                saved.append(self._backlog[0].take_first(int(room)))
+            if not self._backlog[0].block_count():
+                self._backlog.popleft()
+            elif blocks <= room:
+                saved.append(self._backlog.popleft())
+            room -= blocks
+        return saved
+
+    # Yielding to the engine.
+
+    def _give_back(self, blocks: int) -> bool:
+        """Frees about so many blocks of the backlog, newest first. If it has none, jobs are called back."""
+        now, before = time.monotonic(), self._holds.count
+        for chunks in reversed(self._backlog):
+            if (lacking := blocks - (before - self._holds.count)) <= 0:
+                break
+            if self._may_give_back(chunks, now):
+                self._drop(self._holds.take_spare(chunks, lacking), DropReason.BLOCKS_NEEDED)
+        if self._holds.count == before:
+            self._call_back_jobs(now)
+            return False
+        self._backlog = deque(each for each in self._backlog if each.block_count())
+        return True
+
+    def _may_give_back(self, chunks: RequestChunks, now: float) -> bool:
+        return self._holds.has_spare(chunks) and now >= self._promised_until.get(chunks.request, now)
+
+    def _call_back_jobs(self, now: float) -> None:
+        is_quick = self._seconds_per_block and self._drain_seconds(self._blocks_in_jobs) <= GRACE_SECONDS
+        for save in self._open.values():
+            if save.is_cancelled or not any(self._may_give_back(each, now) for each in save.saved):
+                continue
+            if save.wanted_since is None:
+                save.wanted_since = now
+            if not is_quick or now >= save.wanted_since + GRACE_SECONDS:
+                save.is_cancelled = True
+                self._jobs.cancel(save.job)
+
+    def _drop(self, chunks: RequestChunks, reason: DropReason) -> None:
+        self._holds.release(chunks)
+        self.count_dropped(len(chunks.keys()), reason)
+        self._report_held_blocks()
+
+    def _report_held_blocks(self) -> None:
         self._stats.set("held_blocks", self.held_blocks)
 
-    def _on_job_ended(self, job: _JobDraft, result: JobResult) -> None:
-        self._blocks_in_jobs -= len(job.blocks)
-        self._free(job.blocks)
+    # A job's end.
+
+    def _on_job_ended(self, save: _OpenSave, result: JobResult) -> None:
+        del self._open[save.job]
+        self._blocks_in_jobs -= save.blocks
+        if result.link_seconds and (result.ok or save.is_cancelled or result.reason == STALLED):
+            self._seconds_per_block.append(result.link_seconds / save.blocks)
         if result.not_finite:
             self.count_dropped(len(result.not_finite), DropReason.NOT_FINITE)
-        chunks = len(_distinct_keys(job.saved) - result.not_finite)
-        if not result.ok:
-            self._stats.count("failures", int(not result.reason), "save")
-            return self.count_dropped(chunks, DropReason(result.reason or DropReason.SAVE_FAILED))
-        self._stats.count("saved_tokens", chunks * self._pool_config.cache_groups.chunk_tokens)
-        self._stats.observe("save_seconds", result.seconds)
+        unfinished = result.unfinished - result.not_finite
+        if not result.ok and save.is_cancelled and not result.reason:
+            # The job may have had other requests' chunks too, and the backlog gives back only what it must.
+            returned = [each.take(unfinished) for each in save.saved]
+            self._backlog.extendleft(each for each in reversed(returned) if each.block_count())
+        elif not result.ok:
+            self._on_failure(len(unfinished), result.reason)
+        for chunks in reversed(save.saved):
+            self._holds.release(chunks)
+        self._report_held_blocks()
+        if result.ok:
+            self._stats.observe("save_seconds", result.seconds)
+        unsaved = result.unfinished | result.not_finite
+        self._stats.count(
+            "saved_tokens", len(result.written - unsaved) * self._pool_config.cache_groups.chunk_tokens
+        )
         if self._on_saved:
-            for each in job.saved:
-                stored = {
-                    number: key for number, key in each.by_number.items() if key not in result.not_finite
-                }
-                # The weights, and so the namespace, may have changed meanwhile.
-                if stored and next(iter(stored.values()))[NAMESPACE] == self._model.namespace.id:
-                    self._on_saved(each.request, stored)
+            self._announce(self._on_saved, save.saved, keys_of(save.saved) - unsaved)
 
+    def _on_failure(self, chunks: int, reason: str) -> None:
+        if reason not in ("", STALLED):
+            return self.count_dropped(chunks, DropReason(reason))
+        self.last_failure = time.monotonic()
+        self._stats.count("failures", label="save")
+        self.count_dropped(chunks, DropReason.SAVE_FAILED)
 
-def _distinct_keys(saved: Sequence[RequestChunks]) -> set[ChunkKey]:
-    return set().union(*(chunks for each in saved for chunks in each.blocks_by_group.values()))
+    def _announce(self, on_saved: SavedCallback, saved: list[RequestChunks], keys: set[ChunkKey]) -> None:
+        for each in saved:
+            stored = {number: key for number, key in each.by_number.items() if key in keys}
+            # The weights, and so the namespace, may have changed meanwhile.
+            if stored and next(iter(stored.values()))[NAMESPACE] == self._model.namespace.id:
+                on_saved(each.request, stored)

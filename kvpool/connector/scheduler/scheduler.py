@@ -1,11 +1,12 @@
 """The scheduler's side of the KV connector: it follows requests, and turns each step into jobs.
 
 A method that serves one of vLLM's hooks has that hook's name. Every method runs on the scheduler's thread,
-and after start-up none of them waits for the store.
+and after start-up none waits for the store for longer than `AsyncLookup.wait_briefly`.
 """
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from vllm import envs
@@ -23,19 +24,18 @@ from kvpool.connector.handshake import check_store_is_shared, log_pool
 from kvpool.connector.identity.namespace import engine_namespace, with_other_weights, with_sections
 from kvpool.connector.job_tracker import JobTracker
 from kvpool.connector.metadata import KVPoolConnectorMetadata, KVPoolHandshakeMetadata, KVPoolWorkerMetadata
-from kvpool.connector.metrics import MissReason
+from kvpool.connector.metrics import DropReason, MissReason
 from kvpool.connector.model.content import ContentReader
 from kvpool.connector.model.engine_caches import EngineCaches
 from kvpool.connector.model.loaded_model import LoadedModel
 from kvpool.connector.model.worker_calls import CallEffect
 from kvpool.connector.scheduler.cost_model import PrefillTimer
 from kvpool.connector.scheduler.events import KVEventQueue
+from kvpool.connector.scheduler.handover import HandoverPlanner
 from kvpool.connector.scheduler.load import LoadPlanner
-from kvpool.connector.scheduler.lookup import AsyncLookup
 from kvpool.connector.scheduler.save import SavePlanner
 from kvpool.connector.scheduler.save_queue import SaveQueue
 from kvpool.connector.scheduler.state import (
-    HANDOVER,
     WAITING,
     AdmissionState,
     Deferral,
@@ -78,9 +78,14 @@ class ConnectorScheduler:
         self._reader = ContentReader(config, settings, self.model, self._threads, adapters_matter=True)
         self._engine_caches = EngineCaches(self.model, self._reader)
         self._publisher = NamespacePublisher(self.store, self._threads.submit)
-        lookups = AsyncLookup(self.store, cache_groups, self._reader, self._threads, stats)
-        self.loads = LoadPlanner(pool_config, self.model, self._reader, lookups, self.jobs, stats)
-        self._prefills = PrefillTimer(self.loads.cost_model)
+        self.loads = LoadPlanner(
+            pool_config, self.store, self._threads, self.model, self._reader, self.jobs, stats
+        )
+        self._prefills = PrefillTimer(self.loads.hits.cost_model)
+        self._handovers = None
+        if not pool_config.wrapped:
+            is_producer = config.kv_transfer_config.kv_role == "kv_producer"
+            self._handovers = HandoverPlanner(self.store, self._threads, self.loads.lookups, is_producer)
         self.events = None
         if config.kv_events_config and config.kv_events_config.enable_kv_cache_events:
             medium = "CPU" if medium_of(settings, self.store.tiers[0]) is Medium.MEMORY else "STORAGE"
@@ -103,9 +108,9 @@ class ConnectorScheduler:
     # vLLM's hooks, in the order in which it first calls them.
 
     def bind_kv_cache_manager(self, manager: KVCacheManager) -> None:
-        self._manager = manager
+        self._manager, self._release_reservation = manager, compat.reservation_release()
         on_saved = self.events.on_stored if self.events else None
-        queue = SaveQueue(self._pool_config, manager.block_pool, self.model, self.jobs, self._stats, on_saved)
+        queue = SaveQueue(self._pool_config, manager, self.model, self.jobs, self._stats, on_saved)
         self.saves = SavePlanner(self._pool_config, manager, self._reader, queue)
 
     def set_xfer_handshake_metadata(self, workers: Sequence[KVPoolHandshakeMetadata]) -> None:
@@ -129,6 +134,8 @@ class ConnectorScheduler:
             state.no_load = MissReason.SKIPPED
         self.requests[request.request_id] = state
         self.loads.start_lookup(state, compat.local_hit_tokens(self._manager, request))
+        if self._handovers:
+            self._handovers.on_new_request(state)
         self._publisher.refresh(self.namespace, state.arrived)
         return state
 
@@ -160,6 +167,7 @@ class ConnectorScheduler:
         for request_id in compat.admitted_requests(output):
             if state := self.requests.get(request_id):
                 self._on_first_step(state, now)
+        self._prefills.note_step(output)
         self._plan_saves(output)
 
         metadata = KVPoolConnectorMetadata(self._step, computes=output.total_num_scheduled_tokens > 0)
@@ -169,7 +177,8 @@ class ConnectorScheduler:
         self._has_deferred_for_doubt = False
         metadata.record = self._publisher.take_for_a_rank()
         self.loads.add_jobs(metadata)
-        self.saves.queue.add_job(metadata)
+        self.saves.queue.add_job(metadata, now)
+        metadata.cancelled = self.jobs.take_cancelled()
 
         self._was_idle = not (metadata.computes or len(self.jobs))
         if self._is_in_callers_process and not metadata.computes:
@@ -178,8 +187,9 @@ class ConnectorScheduler:
 
     def update_connector_output(self, output: KVConnectorOutput) -> None:
         """Takes in what the ranks have reported with a step's output."""
-        if output.invalid_block_ids:
-            self._stop_all_saves()  # Another connector's load failed, and anything computed from it is wrong.
+        # Another connector's load may have failed, and anything computed from it is then wrong.
+        if output.invalid_block_ids and self._pool_config.wrapped:
+            self._stop_all_saves()
         if isinstance(reported := output.kv_connector_worker_meta, KVPoolWorkerMetadata):
             self.model.on_reports(reported.models)
             self.jobs.record_all(reported.results)
@@ -190,7 +200,8 @@ class ConnectorScheduler:
             return None
         self._prefills.note_finished(request, time.monotonic())
         if state.phase in WAITING:
-            self.loads.forget_lookup(state.admission)
+            self.loads.forget_lookup(state)
+        self.loads.end_fetch(state)
         handover = self._save_the_rest(state) if state.phase is RequestPhase.RUNNING else None
         self.saves.stop(state)
         state.move_to(RequestPhase.FINISHED)
@@ -221,7 +232,7 @@ class ConnectorScheduler:
             self._stop_all_saves()
             for state in self.requests.values():
                 if state.phase in WAITING:
-                    self.loads.forget_lookup(state.admission)
+                    self.loads.forget_lookup(state)
             self._record_all_with_blocks()
             if self.events:
                 self.events.withdraw_all()
@@ -240,6 +251,7 @@ class ConnectorScheduler:
     def on_step_failed(self) -> None:
         if not self._pool_config.confirms_steps:  # Where it does, vLLM itself drops what the step wrote.
             self._engine_caches.record_failed_step()
+            self.saves.queue.drop_backlog(DropReason.STEP_FAILED)
             self._stop_all_saves()
 
     def on_cache_emptied(self, effect: CallEffect, cache_manager: KVCacheManager | None) -> None:
@@ -273,6 +285,10 @@ class ConnectorScheduler:
         if state.phase is not RequestPhase.LOAD_FAILED:
             was_running = state.phase is RequestPhase.RUNNING
             state.move_to(RequestPhase.PREEMPTED if was_running else RequestPhase.LOAD_FAILED)
+        elif state.limit and state.limit.end and self._release_reservation:
+            self._release_reservation(state.request)
+        elif state.limit:
+            state.limit = replace(state.limit, end=0)
         cause = state.phase
         state.admission = AdmissionState()
         state.move_to(RequestPhase.LOOKING_UP)
@@ -308,9 +324,10 @@ class ConnectorScheduler:
 
     def _on_first_step(self, state: RequestState, now: float) -> None:
         """Moves a request to `RUNNING`, and stops its saves if it builds on stale entries in vLLM."""
-        request, caches = state.request, self._engine_caches
+        request, admission, caches = state.request, state.admission, self._engine_caches
         state.move_to(RequestPhase.RUNNING)
-        has_local_hit = request.num_computed_tokens > state.admission.loaded_tokens
+        self.loads.end_fetch(state)
+        has_local_hit = bool(admission.local_tokens) or request.num_computed_tokens > admission.loaded_tokens
         self.saves.on_first_step(state, self._step, has_local_hit)
         is_sound = all(caches.encoding_is_sound(feature.identifier) for feature in request.mm_features)
         if self.saves.is_saving(state) and not (
@@ -353,10 +370,11 @@ class ConnectorScheduler:
             return None  # The step in flight may yet report that another connector's load failed.
         settled = min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens)
         self.saves.advance(state, settled, last_chance=True)
-        params = request.kv_transfer_params
-        is_producer = self._config.kv_transfer_config.kv_role == "kv_producer"
-        hands_over = is_producer or (isinstance(params, dict) and params.get("do_remote_decode"))
-        return {HANDOVER: self.saves.tokens_saved(state)} if hands_over and not wrapped else None
+        if not (self._handovers and self._handovers.hands_over(state)):
+            return None
+        queue = self.saves.queue
+        queue.promise(request)
+        return self._handovers.parameters(state, self.saves.tokens_saved(state), queue.last_failure)
 
     def _stop_all_saves(self) -> None:
         for state in self.requests.values():

@@ -9,13 +9,14 @@ from vllm.v1.request import Request
 
 from kvpool.connector.metrics import MissReason
 from kvpool.connector.scheduler.lookup import RequestLookup
-from kvpool.transfer import JobResult
 from kvpool.utils.log import RateLimitedLogger
 
 log = RateLimitedLogger(__name__)
 
 HANDOVER = "kvpool_tokens"
 """In `kv_transfer_params`: the tokens that a prefill instance is saving, for the decode one to wait for."""
+HANDOVER_REFUSED = "kvpool_refused"
+"""In `kv_transfer_params`: the store refuses the prefill instance's saves, so nothing is on its way."""
 
 
 class RequestPhase(Enum):
@@ -72,6 +73,9 @@ class HitOffer:
     start: int
     end: int
     tier: str
+    """The farthest tier that it reads."""
+    tier_start: int
+    """The chunk from which it needs that tier."""
     size: int
     """The most bytes that any rank moves for it."""
     rest: MissReason
@@ -91,6 +95,7 @@ class Deferral(Enum):
 
     LOOKUP = "its lookup has not ended"
     HANDOVER = "a prefill instance is still saving its prompt"
+    SHARED_LOAD = "another request is loading the same prefix"
     PREFETCH = "its hit is being prefetched"
     MODEL_CHECK = "the workers must first check their weights and adapters"
     YIELDING = "requests behind it have blocks, and must start first"
@@ -101,14 +106,23 @@ MatchResult = HitOffer | Miss | Deferral
 
 @dataclass(eq=False)
 class PendingPrefetch:
-    """A prefetch job for a hit from chunk `start` to `end`."""
+    """A prefetch job for a hit from chunk `start` to `end`. If the job ends early, `end` moves back."""
 
     start: int
     end: int
     size: int
-    deadline: float
     job: int = -1
-    result: JobResult | None = None
+    is_ready: bool = False
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class HitLimit:
+    """The chunk before which a request's hits must end, since a fetch of it has failed or was too slow."""
+
+    end: int
+    reason: MissReason
+    failures: int
 
 
 @dataclass(eq=False, slots=True)
@@ -125,9 +139,16 @@ class AdmissionState:
     """For how many idle steps in a row vLLM has found no room for the hit."""
     prefetch: PendingPrefetch | None = None
     prefetch_wanted_since: float | None = None
-    gave_up_prefetch: bool = False
+    leader: "RequestState | None" = None
+    """The request whose load it has last waited for."""
+    followed_from: int = -1
+    """The chunk at which its own hit began then."""
+    waits_in_vain: int = 0
+    load_job: int | None = None
+    was_aborted: bool = False
+    """The request ended while it waited for its load."""
     loaded_tokens: int = 0
-    """How much of the hit vLLM took."""
+    """How much of the hit vLLM took, less what a load that ended early has left out."""
 
     @property
     def offer(self) -> HitOffer | None:
@@ -147,12 +168,18 @@ class RequestOptions:
     save_limit: int | None
     """Tokens past this are not saved."""
     handover_tokens: int
+    handover_refused: bool
 
     @classmethod
     def of(cls, request: Request) -> Self:
         params = request.kv_transfer_params if isinstance(request.kv_transfer_params, dict) else {}
         limit = 0 if _read(params, "skip_save", _FLAG) else _read(params, "max_offload_tokens", _LIMIT)
-        return cls(bool(_read(params, "skip_load", _FLAG)), limit, _read(params, HANDOVER, _COUNT) or 0)
+        return cls(
+            bool(_read(params, "skip_load", _FLAG)),
+            limit,
+            _read(params, HANDOVER, _COUNT) or 0,
+            bool(_read(params, HANDOVER_REFUSED, _FLAG)),
+        )
 
 
 @dataclass(eq=False, slots=True)
@@ -166,8 +193,7 @@ class RequestState:
     admission: AdmissionState = field(default_factory=AdmissionState)
     no_load: MissReason | None = None
     """Why it must never load again, if it must not."""
-    is_counted: bool = False
-    """Its next admission follows a failed load, whose tokens the statistics have counted already."""
+    limit: HitLimit | None = None
 
     def move_to(self, phase: RequestPhase) -> None:
         """Changes the phase. A move that the table lacks is logged, and the request loads no more."""

@@ -1,7 +1,7 @@
 """The worker's side of the KV connector: it hands each step's jobs to the sending and receiving threads.
 
 A method that serves one of vLLM's hooks has that hook's name. Every method runs on the model's thread, and
-only a layer-wise load or a check of the weights makes it wait.
+only a layer-wise load, a check of the weights or the last moments of a quick load make it wait.
 """
 
 import time
@@ -19,14 +19,18 @@ from kvpool.connector.worker.register import Caches, describe_caches
 from kvpool.connector.worker.sharding import RankSharding
 from kvpool.errors import KVPoolError, UnsupportedError
 from kvpool.namespace.registry import NamespacePublisher
-from kvpool.store import Role, StoreContext, open_store
-from kvpool.transfer import JobResult, TransferWorker
+from kvpool.store import MEMORY_TIER, Role, StoreContext, open_store
+from kvpool.transfer import JobResult, LoadJob, TransferWorker
+from kvpool.transfer.jobs import chunks_before
 from kvpool.transfer.layerwise import LayerwiseLoad
 from kvpool.transfer.send import SaveOperation
 from kvpool.utils.log import RateLimitedLogger
 from kvpool.utils.stats import StatsRecorder
 
 log = RateLimitedLogger(__name__)
+
+QUICK_LOAD_SECONDS = 0.01
+"""A step waits so long for the loads from memory that it has started. Their requests then lose no step."""
 
 
 class ConnectorWorker:
@@ -75,8 +79,10 @@ class ConnectorWorker:
             self.rank, sections, self.store.info().place, monitor.weight_sources
         )
 
-        self._loading_requests: dict[int, str] = {}
-        """By load job, the request that waits for it."""
+        self._loads: dict[int, tuple[str, LoadJob]] = {}
+        """By id, each asynchronous load and the request that waits for it."""
+        self._quick_loads: list[int] = []
+        self._unfilled_blocks: set[int] = set()
         self._results: list[JobResult] = []
         self._step: KVPoolConnectorMetadata | None = None
         self._open_step: compat.StepWatch | None = None
@@ -106,8 +112,13 @@ class ConnectorWorker:
         for released in step.releases:
             self.transfers.release_prefetch(released)
         for request_id, load in step.loads:
-            self._loading_requests[load.id] = request_id
+            self._loads[load.id] = request_id, load
             self.transfers.load(load)
+        for cancelled in step.cancelled:
+            self.transfers.cancel(cancelled)
+        # Where steps overlap, the model's thread must get on with the next one, and vLLM polls meanwhile.
+        if step.loads and not (step.computes and self._config.max_concurrent_batches > 1):
+            self._quick_loads = [load.id for _, load in step.loads if _is_in_memory(load)]
         if step.save:
             self._save = self.transfers.save(step.save)
         # With micro-batches a layer runs more than once in a step, and a full graph replays without hooks.
@@ -154,14 +165,26 @@ class ConnectorWorker:
 
     def get_transfer_results(self) -> KVConnectorTransferResults:
         """Returns the requests whose loads have ended, and keeps all results for the scheduler."""
+        if self._quick_loads:
+            self._wait_for_quick_loads()
         ended = KVConnectorTransferResults()
         for result in self.transfers.take_results():
             self._results.append(result)
-            if (request_id := self._loading_requests.pop(result.job, None)) is not None:
+            if result.job in self._loads:
+                request_id, load = self._loads.pop(result.job)
                 ended.finished_recving.add(request_id)
-                if not result.ok:
+                if result.ok:
+                    continue
+                if (block := _first_unfilled_block(load, result)) is None:
                     ended.failed_recving.add(request_id)
+                else:
+                    self._unfilled_blocks.add(block)
         return ended
+
+    def get_block_ids_with_load_errors(self) -> set[int]:
+        """Returns where each load that has ended early stops. vLLM computes its request from there on."""
+        blocks, self._unfilled_blocks = self._unfilled_blocks, set()
+        return blocks
 
     def build_connector_worker_meta(self) -> KVPoolWorkerMetadata | None:
         results, self._results = [(self.rank, result) for result in self._results], []
@@ -171,6 +194,11 @@ class ConnectorWorker:
     def shutdown(self) -> None:
         self.transfers.close()
         self.store.close()
+
+    def _wait_for_quick_loads(self) -> None:
+        deadline = time.monotonic() + QUICK_LOAD_SECONDS
+        while self._quick_loads:
+            self.transfers.wait_for(self._quick_loads.pop(), max(deadline - time.monotonic(), 0))
 
     def _start_layerwise_loads(self, step: KVPoolConnectorMetadata) -> None:
         # A layer that has never asked for its KV, such as an indexer or a drafter, gets it up front.
@@ -198,3 +226,16 @@ class ConnectorWorker:
         if self._save:
             self._save.abandon(DropReason.STEP_FAILED.value)
         self._save, self._layerwise_loads, self._hooked_layers = None, [], {}
+
+
+def _is_in_memory(load: LoadJob) -> bool:
+    return load.prefetch is not None or load.plan.tier == MEMORY_TIER
+
+
+def _first_unfilled_block(load: LoadJob, result: JobResult) -> int | None:
+    """Returns the block before which a load that ended early is of use, or None if none of it is."""
+    if not load.plan.keeps_part:
+        return None
+    [chunks] = load.chunks.values()
+    loaded = chunks_before(result.unfinished, chunks.chunk_keys)
+    return int(chunks.blocks[loaded, 0]) if loaded else None

@@ -1,0 +1,73 @@
+"""Chunks that wait to be saved, with the blocks in which they lie."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+
+import numpy as np
+from vllm.v1.core.kv_cache_utils import KVCacheBlock
+from vllm.v1.request import Request
+
+from kvpool.connector.metadata import AdapterUse
+from kvpool.keys import ChunkKey
+from kvpool.transfer import ChunkBlocks
+from kvpool.utils.rounding import cdiv
+
+BlocksByChunk = dict[ChunkKey, Sequence[KVCacheBlock]]
+"""In prompt order."""
+
+
+@dataclass(eq=False)
+class RequestChunks:
+    """Chunks that one step has completed of one request."""
+
+    request: Request
+    blocks_by_group: dict[int, BlocksByChunk]
+    by_number: Mapping[int, ChunkKey]
+    """Those to announce once they are saved."""
+    tokens: int
+    """How far the request must have been computed."""
+    preemptions: int
+    adapter: AdapterUse | None
+    since_step: int
+    """The first step that may have computed any of their KV."""
+
+    def blocks(self) -> list[KVCacheBlock]:
+        return list(chain.from_iterable(chain.from_iterable(map(dict.values, self.blocks_by_group.values()))))
+
+    def block_count(self) -> int:
+        return sum(len(rows) * len(next(iter(rows.values()), ())) for rows in self.blocks_by_group.values())
+
+    def keys(self) -> set[ChunkKey]:
+        return set().union(*self.blocks_by_group.values())
+
+    def take(self, keys: Collection[ChunkKey]) -> "RequestChunks":
+        """Removes these chunks, and returns them."""
+        taken = {
+            group: {key: rows.pop(key) for key in list(rows) if key in keys}
+            for group, rows in self.blocks_by_group.items()
+        }
+        return replace(self, blocks_by_group=taken)
+
+    def take_first(self, blocks: int) -> "RequestChunks":
+        """Removes and returns the first chunks, with about so many blocks and at least one."""
+        longest = max(self.blocks_by_group.values(), key=len)
+        return self.take(set(islice(longest, max(cdiv(len(longest) * blocks, self.block_count()), 1))))
+
+
+def keys_of(saved: Iterable[RequestChunks]) -> set[ChunkKey]:
+    return set().union(*(rows for each in saved for rows in each.blocks_by_group.values()))
+
+
+def block_ids(saved: Iterable[RequestChunks]) -> dict[int, ChunkBlocks]:
+    """Returns distinct chunks by cache group, as the ranks take them."""
+    merged: dict[int, BlocksByChunk] = {}
+    for each in saved:
+        for group, rows in each.blocks_by_group.items():
+            merged.setdefault(group, {}).update(rows)
+    by_group = {}
+    for group, rows in merged.items():
+        if rows:
+            ids = np.array([block.block_id for row in rows.values() for block in row], np.int64)
+            by_group[group] = ChunkBlocks(list(rows), ids.reshape(len(rows), -1))
+    return by_group
