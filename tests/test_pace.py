@@ -1,4 +1,4 @@
-"""The measurements behind batch sizes and declined hits. `connector/test_never_slower.py` has their effects."""
+"""The measurements behind batch sizes and declined hits. `test_never_slower.py` has their effects."""
 
 from types import SimpleNamespace
 

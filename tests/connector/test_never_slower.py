@@ -15,6 +15,8 @@ from tests.rig import Setup, prompt
 from tests.simulation.scenario import multi
 from tests.simulation.world import NO_POOL, Speed, simulated
 
+pytestmark = pytest.mark.slow
+
 K = 1024
 TOKEN_BYTES, SCALE = 512, 256
 SETUP = Setup(head_size=32, blocks=2200, batch_tokens=8 * K, batch_requests=64)
@@ -216,6 +218,7 @@ def test_those_who_wait_for_a_load_that_never_arrives_are_served_all_the_same(wo
         ours.run_for(5)
         assert [each.request.status for each in followers] == [RequestStatus.WAITING] * 3
         ours.abort(leader) if fate == "aborted" else world.pool.rates.update(error=1)
+        ours.step()
     ours.run(lambda: ours.loads_ended)
     world.pool.rates = {}
     ours.run()
@@ -246,7 +249,7 @@ def test_a_hit_at_tp_8_in_a_healthy_tier_loads_as_fast_with_a_queue_behind_it(wo
     world.pool.near.clear()
     link(world, 310 * 8)
     results, times, _ = serve(
-        engine(speed=Speed(2000, idle_seconds=0.2), **setup), [(tokens, 1) for tokens in prompts]
+        engine(speed=Speed(2000, idle_seconds=0.3), **setup), [(tokens, 1) for tokens in prompts]
     )
     assert [result.external for result in results] == [8 * K] * len(prompts)
     assert times[0] < 1.2 * 8 * K * TOKEN_BYTES / world.pool.rate

@@ -1,15 +1,22 @@
 """What must hold all the time, and what must hold once an engine is idle.
 
-The stand-in model checks each page that it attends to. These are the other invariants.
+The stand-in model checks each page that it attends to. These are the other invariants: of bytes, of
+liveness and of wasted work.
 """
 
 from collections import Counter
 
 import numpy as np
+from vllm.v1.request import RequestStatus
 
 from kvpool.connector.scheduler.load import MAX_FAILED_FETCHES
+from kvpool.connector.scheduler.save_queue import GRACE_SECONDS
+from kvpool.connector.scheduler.state import Deferral, Miss
 from kvpool.keys import CHUNK, CHUNK_BYTES, NAMESPACE
 from kvpool.layout import SKIP
+
+IDLE_STEPS = 6
+"""With steps that overlap, it takes so many to call a save back and to use its blocks."""
 
 
 def pools_in(connector):
@@ -25,6 +32,10 @@ class Audit:
         self.seen = Counter()
         self._engine_of, self._owner_of = {}, {}
         self._prefixes, self._weights = {}, {}
+        self._idle_since = {}
+        """By engine that computes nothing although it could: the step and the time at which that began."""
+        self._abandoned = {}
+        """By engine, the blocks of aborted loads that its ranks have been told of."""
 
     def expect(self, holds, violation):
         if not holds:
@@ -63,12 +74,23 @@ class Audit:
             self.expect(
                 block.ref_cnt > 0 and not block.is_null, f"A copy used block {number}, which is free."
             )
+            if writes:
+                self.expect(number not in self._abandoned.get(engine, ()), "An aborted load went on.")
             if writes and parked:
                 self.expect(
                     block.block_hash is None, f"A load wrote block {number} of the engine's own cache."
                 )
 
-    def stepped(self, engine):
+    def aborted_blocks(self, engine):
+        """Returns the blocks of aborted loads, which the next step must stop."""
+        manager = engine.scheduler.kv_cache_manager
+        aborted = [name for name, request in engine.scheduler.requests.items() if request.is_finished()]
+        return {number for name in aborted for group in manager.get_block_ids(name) for number in group}
+
+    def stepped(self, engine, tokens, aborted_blocks):
+        self._abandoned[engine] = aborted_blocks & self.aborted_blocks(engine)
+        self.seen["loads cancelled"] += bool(aborted_blocks)
+        self._check_liveness(engine, tokens)
         for connector in pools_in(engine.connector):
             used, budget = (
                 connector.scheduler.loads.prefetches.used_bytes,
@@ -79,6 +101,34 @@ class Audit:
         most = MAX_FAILED_FETCHES * len(pools_in(engine.connector))
         self.expect(failures <= most, "A hit that had failed was offered again.")
         self.raise_first()
+
+    def _check_liveness(self, engine, tokens):
+        """No engine idles while a request could run, and none waits for a load that is not under way."""
+        sides = [connector.scheduler for connector in pools_in(engine.connector)]
+        requests = engine.scheduler.requests.values()
+        is_loading = any(
+            each.is_finished() or each.status == RequestStatus.WAITING_FOR_REMOTE_KVS for each in requests
+        )
+        could_run = bool(engine.scheduler.running) or any(
+            all(isinstance(side.requests[each.request_id].admission.answer, Miss) for side in sides)
+            for each in requests
+            if not each.is_finished()
+        )
+        is_following = [
+            each.admission.answer is Deferral.SHARED_LOAD for side in sides for each in side.requests.values()
+        ]
+        self.seen["waits for a shared load"] += any(is_following)
+        is_fetching = any(side.loads.prefetches.used_bytes for side in sides)
+        if tokens or is_loading or not (could_run or (any(is_following) and not is_fetching)):
+            self._idle_since.pop(engine, None)
+            return
+        step, moment = self._idle_since.setdefault(engine, (engine.steps, self._world.now))
+        # A prefill instance keeps the blocks of a save that it has promised.
+        promises = [each.pool_config.settings.handover_timeout for each in pools_in(engine.connector)]
+        is_producer = sides and engine.config.kv_transfer_config.kv_role == "kv_producer"
+        if self._world.now <= moment + GRACE_SECONDS + (max(promises) if is_producer else 0):
+            self._idle_since[engine] = engine.steps, moment
+        self.expect(engine.steps - step <= IDLE_STEPS, "An engine idled while a request could have run.")
 
     def assert_clean(self, engine):
         """Every request has ended as it should, and nothing of it is left."""
@@ -101,6 +151,10 @@ class Audit:
             assert side.saves.queue.held_blocks == side.loads.prefetches.used_bytes == 0, (
                 "Blocks or bytes still count as held."
             )
+        counts = engine.counters
+        assert counts["lookup_tokens"] == counts["hit_tokens"] + counts["missed_tokens"], (
+            "A token is miscounted."
+        )
         for worker in (each.worker for rank in engine.ranks for each in pools_in(rank.connector)):
             assert worker.transfers.idle, "A rank has a job or a hold left."
             assert worker.store.staging.free_bytes == worker.store.staging.size, "A lease was never returned."

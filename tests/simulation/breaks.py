@@ -1,19 +1,24 @@
 """Faults put into kvpool on purpose. If the simulation passes with one of them, it is blind to that kind."""
 
+from contextlib import nullcontext
 from types import SimpleNamespace
 from unittest import mock
 
 from kvpool.connector.job_tracker import JobTracker
 from kvpool.connector.metrics import MissReason
+from kvpool.connector.scheduler.hits import HitChooser
 from kvpool.connector.scheduler.holds import BlockHolds
 from kvpool.connector.scheduler.load import LoadPlanner
 from kvpool.connector.scheduler.prefetch import PrefetchManager
 from kvpool.connector.scheduler.save import SavePlanner
 from kvpool.connector.scheduler.scheduler import ConnectorScheduler
+from kvpool.connector.scheduler.shared_loads import SharedLoads
 from kvpool.connector.scheduler.state import RequestPhase
+from kvpool.connector.worker import worker as worker_module
 from kvpool.connector.worker.sharding import LayerSlice, RankSharding
 from kvpool.connector.worker.worker import ConnectorWorker
 from kvpool.remote import store
+from kvpool.transfer.progress import JobProgress
 from kvpool.transfer.receive import ReceivingThreads
 from kvpool.transfer.send import SaveOperation
 
@@ -110,3 +115,39 @@ def a_hit_stops_one_chunk_short(original, self, state):
 def a_request_skips_a_phase(original, scheduler, state):
     state.move_to(RequestPhase.LOOKING_UP)
     return original(scheduler, state)
+
+
+@breaks(BlockHolds, "on_shortage")
+def a_save_keeps_blocks_that_the_engine_wants(original, holds, give_back):
+    pass
+
+
+@breaks(ConnectorWorker, "bind_connector_metadata")
+def an_aborted_load_is_not_cancelled(original, worker, step):
+    step.cancelled = [job for job in step.cancelled if job not in worker._loads]
+    original(worker, step)
+
+
+@breaks(JobProgress, "using_blocks")
+def a_stopped_job_goes_on_using_its_blocks(original, progress):
+    return nullcontext()
+
+
+@breaks(SharedLoads, "follow")
+def each_request_of_a_burst_loads_for_itself(original, *_):
+    return False
+
+
+@breaks(SharedLoads, "is_waiting")
+def a_request_waits_for_a_load_that_has_ended(original, shared, state):
+    return state.admission.leader is not None
+
+
+@breaks(worker_module, "chunks_before")
+def a_load_that_ends_early_keeps_a_chunk_too_many(original, excluded, chunk_keys):
+    return min(original(excluded, chunk_keys) + 1, len(chunk_keys) - 1)
+
+
+@breaks(HitChooser, "_probe")
+def a_declined_tier_is_never_probed(original, *_):
+    pass

@@ -1,6 +1,7 @@
 """From a seed to engines, their traffic and the faults that they meet."""
 
 import hashlib
+import math
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
@@ -10,7 +11,7 @@ from tests.rig import Setup, prompt
 from tests.rig.setups import plan
 from tests.simulation.audit import pools_in
 from tests.simulation.store import FAULTS
-from tests.simulation.world import TICK, World, silence, simulated
+from tests.simulation.world import TICK, Speed, World, silence, simulated
 
 FAMILIES = [
     *["dense", "mla", "window", "mamba"] * 2,
@@ -25,6 +26,9 @@ QUICK = range(200)
 """The seeds that the tests run."""
 LONGEST = 150
 """Tokens in a prompt. Any one request fits in the smallest cache."""
+LINKS = [math.inf, math.inf, 1e6, 5e4, 1e4]
+"""Bytes in a second. The KV of a long prompt has about 10,000."""
+FAST_LINK = 1e10
 PATIENCE = 1500
 """Steps that the engines may take to finish, once the last request has arrived."""
 
@@ -73,7 +77,7 @@ class Scenario:
         for _ in range(pick([1, 1, 2])):
             setup, connector = self._setup(model), self._connector(shared)
             self._note(f"engine {len(world.engines)}: {setup} {connector}")
-            world.engine(setup, connector)
+            world.engine(setup, connector, speed=pick([None, Speed(5000, TICK), Speed(500, TICK)]))
         self._prompts = []
 
     def storm(self):
@@ -85,13 +89,15 @@ class Scenario:
         world.pool.rates = {
             f: rate * (1 if f in ("error", "late") else 3) for f in FAULTS if self._chance(0.4)
         }
+        self._change_link(None)
         rate, upsets = self.random.choice([0.1, 0.3, 1]), self.random.choice([0, 0.05, 0.2])
         while left or world.tasks or any(engine.busy for engine in world.engines):
             if left and self._chance(rate):
                 left -= 1
                 self._arrive(self.random.choice(world.engines))
             if steps < 60 and self._chance(upsets):
-                upset = [self._abort] * 3 + [self._reset] * 3 + [self._evict, self._damage, self._restart]
+                upset = [self._abort] * 4 + [self._reset] * 3
+                upset += [self._evict, self._damage, self._restart, self._change_link]
                 self.random.choice(upset)(self.random.choice(world.engines))
             tokens = 0
             for number, engine in enumerate(world.engines):
@@ -109,7 +115,7 @@ class Scenario:
     def calm(self):
         """With the faults over, a prompt that one engine computes is a hit for each that shares with it."""
         world, pool = self.world, self.world.pool
-        world.delays, pool.rates = [0], {}
+        world.delays, pool.rates, pool.rate = [0], {}, FAST_LINK
         pool.evict([key for key, value in pool.objects.items() if not is_intact(key, memoryview(value))])
         writer = self.random.choice(world.engines)
         tokens = self.random.choice(self._prompts)
@@ -118,9 +124,12 @@ class Scenario:
         writer.generate(tokens)
         ours = pools_in(writer.connector)[0]
         for reader in world.engines:
-            world.advance(60)
-            reader.forget()
-            theirs, hit = pools_in(reader.connector)[0], reader.generate(tokens).external
+            # A reader that has found the link slow declines one more hit, and probes the link meanwhile.
+            for _ in range(2):
+                world.advance(60)
+                reader.forget()
+                before = reader.counters.copy()
+                theirs, hit = pools_in(reader.connector)[0], reader.generate(tokens).external
             geometry = theirs.pool_config.cache_groups
             due = max(len(tokens) - max(1, geometry.lookahead_tokens), 0)
             due -= due % geometry.chunk_tokens
@@ -137,7 +146,22 @@ class Scenario:
                 self._counts["hits that were due" if reader is writer else "hits on another's work"] += (
                     due > 0
                 )
+                if due and len(pools_in(reader.connector)) == 1:
+                    self._burst(reader, tokens, reader.counters - before)
             world.audit.assert_clean(reader)
+
+    def _burst(self, reader, tokens, alone):
+        """Several requests at once for a stored prompt load no more than one did, and save nothing."""
+        if reader.setup.prefix_caching and reader.setup.family in ("dense", "mla"):
+            reader.forget()
+            before = reader.counters.copy()
+            for _ in range(4):
+                reader.add(tokens)
+            reader.run()
+            together = reader.counters - before
+            assert together["bytes", "load"] == alone["bytes", "load"], "A burst loaded its prefix again."
+            assert not together["saved_tokens"], "Stored tokens were saved again."
+            self._counts["bursts that loaded once"] += 1
 
     def counts(self):
         world = self.world
@@ -152,6 +176,8 @@ class Scenario:
             counts["preemptions"] += sum(result.request.num_preemptions for result in engine.results.values())
             counts[f"tokens loaded: {engine.setup.family}"] += engine.counters["hit_tokens"]
             counts["failed loads"] += engine.counters["failures", "load"]
+            counts["tokens declined"] += engine.counters["missed_tokens", "declined"]
+            counts["tokens given back"] += engine.counters["dropped_tokens", "blocks_needed"]
             counts["failed saves"] += engine.counters["failures", "save"]
         return counts
 
@@ -202,6 +228,7 @@ class Scenario:
             "layerwise": self._chance(0.4),
             "max_held_fraction": pick([0.1, 0.5, 1, 1, 1]),
             "hold_memory": pick([2**13, 2**21, 2**21, 2**21]),
+            "timeout": pick([0.3, 3]),
             "lookup_timeout": pick([0.02, 1]),
             "hold_timeout": pick([0.05, 1]),
             "job_timeout": pick([0.1, 30]),
@@ -232,11 +259,18 @@ class Scenario:
             params = pick([{"skip_save": True}, {"skip_load": True}, {"max_offload_tokens": 40}])
         salt, new = "tenant" if self._chance(0.1) else None, pick([1, 1, 2, 5, 18])
         sampling = {"skip_reading_prefix_cache": self._chance(0.05)}
-        result = engine.add(
-            tokens, new, params=params, cache_salt=salt, sampling=sampling, priority=pick([0, 1])
-        )
+        for _ in range(pick([1, 1, 1, 1, 4])):
+            result = engine.add(
+                tokens, new, params=params, cache_salt=salt, sampling=sampling, priority=pick([0, 1])
+            )
+            self._note(
+                f"{result.request.request_id} arrives: {len(tokens)}+{new} tokens, {params}, salt {salt}"
+            )
         self._prompts.append(tokens)
-        self._note(f"{result.request.request_id} arrives: {len(tokens)}+{new} tokens, {params}, salt {salt}")
+
+    def _change_link(self, engine):
+        self.world.pool.rate = self.random.choice(LINKS)
+        self._note(f"the link carries {self.world.pool.rate} bytes a second")
 
     def _abort(self, engine):
         if running := [result for result in engine.results.values() if not result.finish]:

@@ -336,8 +336,9 @@ class SimulatedEngine(Engine):
         super()._record(result, output)
 
     def step(self):
+        steps, aborted = self.steps, self.world.audit.aborted_blocks(self)
         tokens = super().step()
-        self.world.audit.stepped(self)
+        self.world.audit.stepped(self, tokens, aborted if self.steps > steps else set())
         return tokens
 
     def run(self, until=None, steps=2000):
