@@ -43,9 +43,9 @@ class Backend(ABC):
     Settings: ClassVar[type[SettingsSection]] = SettingsSection
 
     batch_bytes = 8 * 2**20
-    """The size of a `put` or `get`, in bytes, that transfers fastest."""
+    """The size of a `put` or `get`, in bytes, that transfers fastest. A slow link gets smaller ones."""
     concurrency = 4
-    """How many calls to `put` and `get` may run at once. Other calls never wait for those."""
+    """How many calls to `put` and `get` may run at once, even if given up on. Others never wait for those."""
 
     def __init__(self, client: StoreContext) -> None:
         """Reads the settings, and must not wait for the store.
@@ -85,7 +85,7 @@ class Backend(ABC):
 
     @abstractmethod
     def get(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> Sequence[GetResult]:
-        """Fills each buffer with its key's value."""
+        """Fills each buffer with its key's value. Bytes that arrive there renew the call's deadline."""
 
     @abstractmethod
     def remove(self, keys: Sequence[Key]) -> None:

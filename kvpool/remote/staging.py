@@ -6,7 +6,8 @@ Any thread may allocate and release; one lock guards the free list. A short-live
 import os
 import threading
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -23,9 +24,11 @@ from kvpool.utils.rounding import cdiv, round_up
 from kvpool.utils.threads import run_in_thread
 
 CACHE_LINE_BYTES = 64
+MARK, MARK_STRIDE = 0xA5, 2**16
+"""A read's buffer has this byte at these intervals, so that the arrival of its objects can be seen."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class StagingBuffer:
     """The staging memory of one transfer, which need not be contiguous."""
 
@@ -57,6 +60,7 @@ class StagingAllocator:
         self._changed = threading.Condition()
         self._free = [(0, self.size)]
         self._write_bytes = 0
+        self._in_transfer: set[StagingBuffer] = set()
         self._closed = False
 
     @property
@@ -69,7 +73,11 @@ class StagingAllocator:
         run_in_thread(partial(prefault, self._transfer_pages(self.arena.memory)), "prefault")
 
     def allocate(self, sizes: Sequence[int], for_writing: bool, timeout: float) -> StagingBuffer | None:
-        """Returns a buffer with room for all of `sizes`, or None if none came free in time."""
+        """Returns a buffer with room for all of `sizes`, or None if none came free in time.
+
+        The time behind transfers does not count, since each has its own deadline. Of the other direction,
+        those are only the transfers that were there first.
+        """
         unit = PAGE if min(sizes, default=0) >= PAGED_BYTES else CACHE_LINE_BYTES
         ends = [0, *accumulate(round_up(size, unit) for size in sizes)]
         limit = self.size - self.half if for_writing else self.size
@@ -79,7 +87,40 @@ class StagingAllocator:
                 f"memory that it may use. Set staging_memory to {cdiv(2 * ends[-1], 2**20) + 1}MiB or more."
             )
         with self._changed:
-            return self._changed.wait_for(lambda: self._try_allocate(ends, unit, for_writing), timeout)
+            first = set(self._in_transfer)
+
+            def is_behind_transfer() -> bool:
+                return any(other.for_writing == for_writing or other in first for other in self._in_transfer)
+
+            while True:
+                found = self._changed.wait_for(
+                    lambda: self._try_allocate(ends, unit, for_writing) or is_behind_transfer(), timeout
+                )
+                if isinstance(found, StagingBuffer):
+                    return found
+                if not found or not timeout:
+                    return None
+                self._changed.wait()
+
+    @contextmanager
+    def transferring(self, buffer: StagingBuffer) -> Iterator[None]:
+        """Says that the buffer's objects are on their way, so that its memory is worth waiting for."""
+        with self._changed:
+            self._in_transfer.add(buffer)
+            self._changed.notify_all()
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._in_transfer.remove(buffer)
+                self._changed.notify_all()
+
+    def watch(self, buffer: StagingBuffer) -> Callable[[], int]:
+        """Marks an empty buffer, and returns a function that counts the marks that have been overwritten."""
+        marks = [self.arena.memory[start:end:MARK_STRIDE] for start, end in buffer.extents]
+        for extent in marks:
+            extent.fill(MARK)
+        return lambda: sum(int(np.count_nonzero(extent != MARK)) for extent in marks)
 
     def release(self, buffer: StagingBuffer) -> None:
         with self._changed:

@@ -5,9 +5,10 @@ transfers of other threads. One lock guards the leases and the bad keys.
 """
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,9 +16,11 @@ import numpy as np
 from kvpool.backend import Backend, GetResult
 from kvpool.errors import StoreError
 from kvpool.keys import Key, size_of
+from kvpool.remote.batches import BatchedWork, BatchSizer
 from kvpool.remote.header import HEADER_BYTES, is_intact, seal
 from kvpool.remote.staging import StagingAllocator, StagingBuffer
-from kvpool.remote.supervisor import BackendSupervisor, CallKind
+from kvpool.remote.supervisor import BackendCallError, BackendSupervisor
+from kvpool.remote.turns import CallKind
 from kvpool.store import MISSING, PRESENT, Arena, Lease, Role, Store, StoreInfo
 from kvpool.utils.log import RateLimitedLogger
 from kvpool.utils.released_paths import keep_released_names
@@ -27,6 +30,9 @@ T = TypeVar("T")
 LOOKUP_STAGING_BYTES = 8 * 2**20
 MAX_BAD_KEYS = 2**16
 CLEAR_SECONDS = 3600.0
+BYTES_PER_KEY = 256
+"""What a key counts as in a call that moves no objects. The first such call then has 1,024 keys."""
+MAX_KEYS_PER_CALL = 2**14
 
 log = RateLimitedLogger(__name__)
 
@@ -34,7 +40,8 @@ log = RateLimitedLogger(__name__)
 class RemoteStore(Store):
     """A `Store` over a `Backend`, as `Backend.open` returns it.
 
-    It adds staging memory, a checksum for each object, and a supervisor that bounds every call.
+    It adds staging memory, a checksum for each object, batches that follow the link's speed, and a
+    supervisor that bounds every call.
     """
 
     def __init__(self, backend: Backend) -> None:
@@ -49,6 +56,12 @@ class RemoteStore(Store):
         self.tiers = (backend.name,)
         self.loan_bytes = self.staging.half * 7 // 8  # The rest is for headers and padding.
         self.batch_bytes = min(backend.batch_bytes, self.loan_bytes // context.settings.threads)
+        self._sizers = {
+            "get": BatchSizer(self._timeout, self.batch_bytes),
+            "put": BatchSizer(self._timeout, self.batch_bytes),
+            "exists": BatchSizer(self._timeout, MAX_KEYS_PER_CALL * BYTES_PER_KEY),
+            "remove": BatchSizer(self._timeout, MAX_KEYS_PER_CALL * BYTES_PER_KEY),
+        }
         self._lock = threading.Lock()
         self._leases: dict[Lease, StagingBuffer] = {}
         self._bad_keys: dict[Key, None] = {}
@@ -59,11 +72,7 @@ class RemoteStore(Store):
         self.supervisor = BackendSupervisor(backend)
 
     def exists(self, keys: Sequence[Key]) -> bytes:
-        if not keys:
-            return b""
-        return self.supervisor.call(
-            "exists", lambda: bytes(map(bool, _one_each(keys, self.backend.exists(keys))))
-        )
+        return bytes(self._ask("exists", keys, lambda batch: bytes(map(bool, self.backend.exists(batch)))))
 
     def reserve(self, keys: Sequence[Key]) -> Lease:
         found = self.exists(keys)
@@ -85,14 +94,14 @@ class RemoteStore(Store):
         buffers = self._views(keys, (loan.offsets[loan.offsets >= 0] - HEADER_BYTES).tolist())
         for key, buffer in zip(keys, buffers, strict=True):
             seal(key, buffer)
-        bad_keys = [key for key in keys if key in self._bad_keys]
+        bad_keys = {key for key in keys if key in self._bad_keys}
 
-        def put() -> list[bool]:
-            if bad_keys:
-                self.backend.remove(bad_keys)
-            return _one_each(keys, self.backend.put(keys, buffers))
+        def put(batch: slice) -> list[bool]:
+            if bad_keys and (replaced := [key for key in keys[batch] if key in bad_keys]):
+                self.backend.remove(replaced)
+            return list(self.backend.put(keys[batch], buffers[batch]))
 
-        stored = self._transfer("put", put, staged)
+        stored = self._transfer("put", BatchedWork(self._sizers["put"], keys, _ends(keys), put, bool), staged)
         self.staging.release(staged)
         self._clear_bad_keys(bad_keys)
         if refused := sum(not done for done in stored):
@@ -136,8 +145,11 @@ class RemoteStore(Store):
             self.staging.release(staged)
 
     def remove(self, keys: Sequence[Key]) -> None:
-        if keys:
-            self.supervisor.call("remove", lambda: self.backend.remove(keys))
+        def remove(batch: Sequence[Key]) -> Sequence[Key]:
+            self.backend.remove(batch)
+            return batch
+
+        self._ask("remove", keys, remove)
 
     def clear(self, namespace: bytes) -> int:
         return self.supervisor.call("clear", lambda: self.backend.clear(namespace), timeout=CLEAR_SECONDS)
@@ -175,29 +187,52 @@ class RemoteStore(Store):
         memory = self.staging.memory
         return [memory[at : at + HEADER_BYTES + size_of(key)] for key, at in zip(keys, starts, strict=True)]
 
-    def _transfer(self, name: str, work: Callable[[], T], staged: StagingBuffer) -> T:
+    def _call_in_batches(
+        self, name: str, work: BatchedWork[T], kind: CallKind, on_failure: Callable[[], None] = lambda: None
+    ) -> list[T]:
+        """Returns a result for each key. Each batch is a call with its own turn and its own deadline."""
+        while not work.is_done:
+            work.results += self.supervisor.call(name, work, kind, on_failure)
+        return work.results
+
+    def _ask(self, name: str, keys: Sequence[Key], run: Callable[[Sequence[Key]], Sequence[T]]) -> list[T]:
+        """Makes the calls for work that moves no objects."""
+        ends = range(0, (len(keys) + 1) * BYTES_PER_KEY, BYTES_PER_KEY)
+        work = BatchedWork(self._sizers[name], keys, ends, lambda batch: run(keys[batch]))
+        return self._call_in_batches(name, work, CallKind.CONTROL)
+
+    def _transfer(self, name: str, work: BatchedWork[T], staged: StagingBuffer) -> list[T]:
         """Runs a put or a get. If that fails, `staged` is released once no late transfer can reach it."""
         kind = CallKind.WRITE if staged.for_writing else CallKind.READ
-        return self.supervisor.call(name, work, kind, on_failure=lambda: self.staging.release(staged))
+        with self.staging.transferring(staged):
+            return self._call_in_batches(name, work, kind, lambda: self.staging.release(staged))
 
     def _read(
         self, keys: Sequence[Key], buffers: Sequence[memoryview], staged: StagingBuffer
     ) -> list[GetResult]:
-        """Gets the objects into their buffers, and tries those that failed once more."""
+        """Gets the objects into their buffers."""
+        work = BatchedWork(
+            self._sizers["get"],
+            keys,
+            _ends(keys),
+            lambda batch: self._get(keys[batch], buffers[batch]),
+            has_moved=lambda outcome: outcome is GetResult.FILLED,
+            progress=self.staging.watch(staged),
+        )
+        try:
+            return self._transfer("get", work, staged)
+        except BackendCallError:
+            self._add_bad_keys(work.batch_keys)  # One of these objects may be the cause.
+            raise
 
-        def get() -> list[GetResult]:
-            try:
-                outcomes = _one_each(keys, self.backend.get(keys, buffers))
-            except Exception:
-                self._add_bad_keys(keys)  # One of these objects may be the cause.
-                raise
-            if again := [index for index, outcome in enumerate(outcomes) if outcome is GetResult.FAILED]:
-                second = self.backend.get([keys[i] for i in again], [buffers[i] for i in again])
-                for index, outcome in zip(again, second, strict=True):
-                    outcomes[index] = outcome
-            return [GetResult(outcome) for outcome in outcomes]
-
-        return self._transfer("get", get, staged)
+    def _get(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[GetResult]:
+        """Gets one batch, and tries the objects that failed once more."""
+        outcomes = list(self.backend.get(keys, buffers))
+        if again := [index for index, outcome in enumerate(outcomes) if outcome is GetResult.FAILED]:
+            second = self.backend.get([keys[i] for i in again], [buffers[i] for i in again])
+            for index, outcome in zip(again, second, strict=True):
+                outcomes[index] = outcome
+        return [GetResult(outcome) for outcome in outcomes]
 
     def _remove_bad_objects(self, keys: Sequence[Key]) -> None:
         """Removes bad objects at once, so that no process's lookup promises them again."""
@@ -215,17 +250,15 @@ class RemoteStore(Store):
             if len(self._bad_keys) > MAX_BAD_KEYS:
                 self._bad_keys = dict.fromkeys(list(self._bad_keys)[-MAX_BAD_KEYS // 2 :])
 
-    def _clear_bad_keys(self, keys: Sequence[Key]) -> None:
+    def _clear_bad_keys(self, keys: Iterable[Key]) -> None:
         with self._lock:
             for key in keys:
                 self._bad_keys.pop(key, None)
 
 
-def _one_each(keys: Sequence[Key], results: Sequence[T]) -> list[T]:
-    """Returns the backend's results, and raises unless there is one for each key."""
-    if len(results) != len(keys):
-        raise StoreError(f"it gave {len(results)} results for {len(keys)} keys")
-    return list(results)
+def _ends(keys: Sequence[Key]) -> list[int]:
+    """Returns the running total of the objects' sizes, from 0."""
+    return list(accumulate(map(size_of, keys), initial=0))
 
 
 keep_released_names(__name__)

@@ -1,21 +1,25 @@
 """Calls a backend with deadlines, reconnects it, and quarantines the buffers of calls that fail.
 
 A caller never enters the backend: it waits while a call thread does, so it can give up. One reconnect thread
-makes every call to `connect`, `disconnect` and `close`. One condition guards the circuit breaker and the
-admission of transfers.
+makes every call to `connect`, `disconnect` and `close`. One condition guards the circuit breaker, the
+turns and the list of calls under way.
 """
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
-from enum import Enum
-from typing import TypeVar
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic, TypeVar
 
 from kvpool.backend import Backend
 from kvpool.errors import BuffersInUseError, KVPoolError, StoreError, UnsupportedError
+from kvpool.keys import Key
 from kvpool.remote.breaker import BreakerState, CircuitBreaker
 from kvpool.remote.call_threads import CallThreads
+from kvpool.remote.deadline import CallEnd, ProgressDeadline
+from kvpool.remote.turns import CallKind, Turn, TurnQueue
 from kvpool.utils.log import RateLimitedLogger
 from kvpool.utils.threads import Backoff, run_in_thread
 
@@ -29,18 +33,23 @@ CLOSE_SECONDS = 4.0
 log = RateLimitedLogger(__name__)
 
 
-class CallKind(Enum):
-    """Decides which other calls a call waits for."""
+class BackendCallError(StoreError):
+    """The backend raised an error of its own within `timeout`, so the call's keys may be the cause."""
 
-    CONTROL = "control"
-    """Never waits for a transfer."""
-    READ = "read"
-    WRITE = "write"
-    """Starts only while no read is waiting."""
+
+@dataclass(eq=False)
+class _Call(Generic[T]):
+    """A call that has entered the backend."""
+
+    kind: CallKind
+    deadline: ProgressDeadline
+    result: Future[T]
+    disconnected: Future[None]
+    """Done once the call's connection has ended."""
 
 
 class BackendSupervisor:
-    """Keeps one backend connected, and makes each call to it return or fail within a deadline."""
+    """Keeps one backend connected, and fails each call to it that stops making progress."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
@@ -51,7 +60,10 @@ class BackendSupervisor:
         self._backoff = Backoff(FIRST_PAUSE, LONGEST_PAUSE)
         self._disconnected: Future[None] = Future()
         """Belongs to the present connection, and is done once that has ended."""
-        self._transfers = self._waiting_reads = 0
+        self._is_disconnecting = False
+        self._turns = TurnQueue(backend.concurrency)
+        self._awaited: list[_Call[Any]] = []
+        """The calls that a caller still waits for, oldest first."""
         self._call_threads = CallThreads(f"kvpool-{backend.name}-call")
         self._reconnect_loop = run_in_thread(self._reconnect_until_stopped, backend.name)
         start_timeout = self._timeout + START_SECONDS
@@ -80,31 +92,33 @@ class BackendSupervisor:
 
         After a failure, `on_failure` is called as soon as the backend can no longer touch the buffers of
         `work`: when both `work` and its connection have ended. That can be long after this has raised.
+        A call that was broken off for another call's fault is made once more.
         """
-        timeout = timeout or self._timeout
-        try:
-            result, disconnected = self._submit(work, kind)
-        except StoreError:
-            self._stats.count("store_errors", label=name)
-            on_failure()
-            raise
-        timed_out = not wait([result], timeout).done
-        error = TimeoutError(f"no answer within {timeout:g} s") if timed_out else result.exception()
-        with self._changed:
-            self._transfers -= kind is not CallKind.CONTROL
-            if error is None or isinstance(error, UnsupportedError):
-                self._breaker.call_succeeded()
-            elif self.up and disconnected is self._disconnected:
-                self._breaker.call_failed(f"{name}: {_describe(error)}", timed_out)
-            self._changed.notify_all()
-        if error is None:
-            return result.result()
-        if isinstance(error, UnsupportedError):
-            on_failure()
-            raise error
+        timeout, may_repeat = timeout or self._timeout, True
+        while True:
+            try:
+                call = self._start(work, kind, timeout)
+            except StoreError:
+                self._stats.count("store_errors", label=name)
+                on_failure()
+                raise
+            started = time.monotonic()
+            end = call.deadline.wait(call.result, partial(self._renew_from, call), self._probe)
+            answered, was_prompt = end is CallEnd.ANSWERED, time.monotonic() - started < timeout
+            error = call.result.exception() if answered else TimeoutError(f"no answer within {timeout:g} s")
+            was_connected = self._finish(name, call, end, error)
+            if error is None:
+                return call.result.result()
+            if isinstance(error, UnsupportedError):
+                on_failure()
+                raise error
+            if was_connected or not may_repeat or not self._wait_to_repeat(call):
+                break
+            may_repeat = False
         self._stats.count("store_errors", label=name)
-        disconnected.add_done_callback(lambda _: result.add_done_callback(lambda _: on_failure()))
-        raise StoreError(f"The {self._backend.name} store failed in {name}: {_describe(error)}") from error
+        call.disconnected.add_done_callback(lambda _: call.result.add_done_callback(lambda _: on_failure()))
+        failure = BackendCallError if answered and was_connected and was_prompt else StoreError
+        raise failure(f"The {self._backend.name} store failed in {name}: {_describe(error)}") from error
 
     def close(self) -> None:
         """Fails all later calls, and waits up to `CLOSE_SECONDS` for the backend to close."""
@@ -124,27 +138,105 @@ class BackendSupervisor:
             self._breaker.trip(problem)
             self._changed.notify_all()
 
-    def _submit(self, work: Callable[[], T], kind: CallKind) -> tuple[Future[T], Future[None]]:
-        """Starts a call when its turn comes. Returns the futures of its result and its connection's end."""
+    def _start(self, work: Callable[[], T], kind: CallKind, timeout: float) -> _Call[T]:
+        """Starts a call when its turn comes."""
+        store = f"The {self._backend.name} store"
         with self._changed:
-            self._waiting_reads += kind is CallKind.READ
-            admitted = self._changed.wait_for(lambda: not self._must_wait(kind), self._timeout)
-            self._waiting_reads -= kind is CallKind.READ
+            if self._breaker.is_suspended(kind):
+                raise StoreError(f"{store} is unavailable: its {kind.value}s keep stalling")
+            if not self._wait_for_turn(kind):
+                if self.up:
+                    self._breaker.call_stalled(kind, "it is busy with calls that were given up on")
+                elif self._is_disconnecting:
+                    self._breaker.trip(self.problem)
             if not self.up:
-                raise StoreError(f"The {self._backend.name} store is unavailable: {self.problem}")
-            if not admitted or self._call_threads.full:
-                self._changed.notify_all()
-                raise StoreError(f"The {self._backend.name} store is busy with earlier calls.")
-            disconnected = self._disconnected
-            result = self._call_threads.submit(lambda: _run_if_connected(work, disconnected))
-            self._transfers += kind is not CallKind.CONTROL
-            return result, disconnected
+                raise StoreError(f"{store} is unavailable: {self.problem}")
+            if self._call_threads.full:
+                raise StoreError(f"{store} is busy with earlier calls.")
+            result = self._call_threads.submit(partial(self._run, work, kind, self._disconnected))
+            self._turns.start(kind)
+            self._awaited.append(_Call(kind, ProgressDeadline(work, timeout), result, self._disconnected))
+            return self._awaited[-1]
 
-    def _must_wait(self, kind: CallKind) -> bool:
-        if not self.up or kind is CallKind.CONTROL:
+    def _wait_for_turn(self, kind: CallKind) -> bool:
+        """Waits until the call can start or must fail. Returns False if `timeout` passed before that.
+
+        The time behind transfers that are still awaited does not count, since each has its own deadline.
+        """
+        turn = self._turns.join(kind)
+        try:
+            while self._must_wait(turn):
+                if self._is_transferring():
+                    self._changed.wait()
+                elif not self._changed.wait_for(
+                    lambda: not self._must_wait(turn) or self._is_transferring(), self._timeout
+                ):
+                    return False
+            return True
+        finally:
+            self._turns.leave(turn)
+            self._changed.notify_all()
+
+    def _must_wait(self, turn: Turn) -> bool:
+        if not self.up:
             return self._is(BreakerState.CONNECTING)
-        reads_ahead = self._waiting_reads if kind is CallKind.WRITE else 0
-        return self._transfers + reads_ahead >= self._backend.concurrency
+        # Behind calls that were all given up on, a place that is kept free might be the last for ever.
+        return not self._turns.is_due(turn, may_keep_place=self._is_transferring())
+
+    def _is_transferring(self) -> bool:
+        return self.up and any(call.kind is not CallKind.CONTROL for call in self._awaited)
+
+    def _run(self, work: Callable[[], T], kind: CallKind, disconnected: Future[None]) -> T:
+        """Runs on a call thread. A call keeps its turn until it returns, even if it was given up on."""
+        try:
+            if disconnected.done():
+                raise StoreError("the connection was shut")
+            return work()
+        finally:
+            with self._changed:
+                self._turns.end(kind)
+                self._changed.notify_all()
+
+    def _probe(self, keys: Sequence[Key]) -> Future[Any] | None:
+        """Starts a lookup that only shows whether the store answers."""
+        with self._changed:
+            if not self.up or self._call_threads.full:
+                return None
+            lookup = partial(self._backend.exists, keys)
+            return self._call_threads.submit(partial(self._run, lookup, CallKind.CONTROL, self._disconnected))
+
+    def _renew_from(self, call: _Call[Any]) -> None:
+        """Counts a call's progress for the later calls too, which may be queued behind it on the link."""
+        with self._changed:
+            for behind in self._awaited[self._awaited.index(call) :]:
+                behind.deadline.renew()
+
+    def _finish(self, name: str, call: _Call[Any], end: CallEnd, error: BaseException | None) -> bool:
+        """Tells the breaker how a call ended. Returns whether its connection was sound until then."""
+        with self._changed:
+            was_connected = self.up and call.disconnected is self._disconnected
+            if error is None or isinstance(error, UnsupportedError):
+                self._renew_from(call)
+                self._breaker.call_succeeded(call.kind)
+            elif was_connected:
+                problem = f"{name}: {_describe(error)}"
+                if end is CallEnd.STALLED:
+                    self._breaker.call_stalled(call.kind, problem)
+                elif end is CallEnd.TOO_LARGE:
+                    self._breaker.call_was_too_large(problem)
+                else:
+                    self._breaker.call_failed(problem)
+            self._awaited.remove(call)
+            self._changed.notify_all()
+            return was_connected
+
+    def _wait_to_repeat(self, call: _Call[Any]) -> bool:
+        """Waits for the next connection, and returns whether a call that was broken off can use it."""
+        if call.kind is not CallKind.WRITE and call.deadline.silent_seconds > self._timeout / 2:
+            return False  # It may have stalled too, and a request would wait out a second timeout.
+        with self._changed:
+            self._changed.wait_for(lambda: not self._is(BreakerState.CONNECTING), self._timeout)
+            return self.up and call.disconnected.done() and call.result.done()
 
     def _reconnect_until_stopped(self) -> None:
         while not self._is(BreakerState.STOPPED):
@@ -177,6 +269,7 @@ class BackendSupervisor:
         new connection would only add its own failed calls' buffers to the quarantine.
         """
         disconnected, self._disconnected = self._disconnected, Future()
+        self._is_disconnecting = True
         while True:
             try:
                 self._backend.disconnect()
@@ -189,6 +282,7 @@ class BackendSupervisor:
                 continue
             except Exception as error:
                 self._log_failure("disconnect", error)
+            self._is_disconnecting = False
             disconnected.set_result(None)
             return
 
@@ -200,12 +294,6 @@ class BackendSupervisor:
     def _log_failure(self, step: str, error: Exception) -> None:
         name = self._backend.name
         log.fault("The %s store failed to %s: %s", name, step, _describe(error), subject=(name, step))
-
-
-def _run_if_connected(work: Callable[[], T], disconnected: Future[None]) -> T:
-    if disconnected.done():
-        raise StoreError("the connection was shut")
-    return work()
 
 
 def _describe(error: BaseException) -> str:

@@ -1,8 +1,10 @@
 import contextlib
+import threading
 
 import pytest
 
 from kvpool.config import Settings
+from kvpool.remote import RemoteStore
 from kvpool.store import Role, StoreContext, open_store
 from kvpool.testing import load, make_keys, save
 from tests.support.servers import private_network
@@ -29,6 +31,20 @@ def opened():
             return store
 
         yield opened
+
+
+@pytest.fixture
+def adapted():
+    """Puts the adapter around a backend, and closes it after the test."""
+    with contextlib.ExitStack() as stack:
+        yield lambda backend: stack.enter_context(contextlib.closing(RemoteStore(backend)))
+
+
+@pytest.fixture
+def gate():
+    gate = threading.Event()
+    yield gate
+    gate.set()
 
 
 def counted(stats, name):

@@ -1,6 +1,5 @@
 """What the adapter adds to any backend: verification, deadlines, the breaker and the staging memory."""
 
-import contextlib
 import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -16,19 +15,6 @@ from kvpool.testing import eventually, load, make_keys, payload_of, save
 from kvpool.utils.log import RateLimitedLogger
 from tests.stores.conftest import counted, works
 from tests.stores.memory import Memory
-
-
-@pytest.fixture
-def adapted():
-    with contextlib.ExitStack() as stack:
-        yield lambda backend: stack.enter_context(contextlib.closing(RemoteStore(backend)))
-
-
-@pytest.fixture
-def gate():
-    gate = threading.Event()
-    yield gate
-    gate.set()
 
 
 def refuse():
@@ -213,7 +199,9 @@ def test_a_lookup_passes_stuck_writes_and_a_read_passes_waiting_ones(adapted):
         threads.submit(save, store, make_keys(1))
         threads.submit(load, store, make_keys(1))
         try:
-            eventually(lambda: store.supervisor._waiting_reads and backend.calls.count("exists") == 2)
+            eventually(
+                lambda: len(store.supervisor._turns.waiting) == 2 and backend.calls.count("exists") == 2
+            )
             assert store.exists(make_keys(1)) == b"\0"
         finally:
             turn.release(2)

@@ -37,6 +37,7 @@ CLONE_NEWNET = 0x40000000
 PATIENCE = 120
 
 _libc = ctypes.CDLL(None, use_errno=True)
+_HOME_NETWORK = os.readlink("/proc/thread-self/ns/net")
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,15 @@ def private_network():
             yield True
         finally:
             _libc.setns(home.fileno(), CLONE_NEWNET)
+
+
+def throttle(megabits):
+    """Limits the loopback of the caller's `private_network` to so many Mbit/s, both directions together."""
+    if os.readlink("/proc/thread-self/ns/net") == _HOME_NETWORK:
+        raise RuntimeError("Only the loopback of a private network may be throttled.")
+    _ip("link set lo mtu 1500")
+    limit = f"tc qdisc replace dev lo root tbf rate {megabits}mbit burst 32k limit 1m"
+    subprocess.run(limit.split(), check=True)
 
 
 class Network(contextlib.ExitStack):

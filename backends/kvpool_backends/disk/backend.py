@@ -71,6 +71,7 @@ class DiskBackend(Backend):
     settings: DiskSettings
 
     batch_bytes = 32 * 2**20
+    concurrency = 8
 
     @classmethod
     def capabilities(cls, settings: config.Settings) -> StoreCapabilities:

@@ -29,7 +29,13 @@ from kvpool_backends.mooncake.child_process import ChildProcessClient
 from kvpool_backends.mooncake.clients import MooncakeClient, log_refusals
 from kvpool_backends.mooncake.direct import DirectMooncakeStore
 from kvpool_backends.mooncake.in_process import InProcessClient
-from kvpool_backends.mooncake.session import BAD_ARGUMENT, NOT_FOUND, NOT_READY, TRANSFER_FAILED
+from kvpool_backends.mooncake.session import (
+    BAD_ARGUMENT,
+    LEASE_EXPIRED,
+    NOT_FOUND,
+    NOT_READY,
+    TRANSFER_FAILED,
+)
 from kvpool_backends.mooncake.settings import MooncakeSettings
 
 TAINT_SECONDS = 1.0
@@ -55,7 +61,8 @@ class MooncakeBackend(Backend):
     settings: MooncakeSettings
 
     batch_bytes = 32 * 2**20
-    concurrency = 2
+    concurrency = 4
+    """With `MAX_PIECES` in each call, this is as much as Mooncake queues for a peer."""
 
     def __init__(self, client: StoreContext) -> None:
         super().__init__(client)
@@ -76,6 +83,8 @@ class MooncakeBackend(Backend):
         if settings.protocol == "ascend" and client.role is Role.TOOL and client.device == "cpu":
             client = replace(client, device=device_for_commands())
         self._on_ascend = settings.protocol == "ascend" and client.device != "cpu"
+        if self._on_ascend:
+            self.concurrency = 2  # Nothing shows that its transport can take more.
         if self._on_ascend and uses_fabric_memory() and self._segment_bytes % 2**30:
             raise ConfigError(
                 "With ASCEND_ENABLE_USE_FABRIC_MEM, mooncake.global_segment_size is in whole GiB."
@@ -255,6 +264,8 @@ def _address(buffer: memoryview) -> int:
 def _get_result(code: int, size: int) -> GetResult:
     if code in (NOT_FOUND, NOT_READY):
         return GetResult.ABSENT
+    if code == LEASE_EXPIRED:
+        return GetResult.FILLED  # The checksum decides whether the bytes are still this object's.
     if code >= 0 or code == BAD_ARGUMENT:
         return GetResult.FILLED if code == size else GetResult.WRONG_LENGTH
     return GetResult.FAILED

@@ -23,7 +23,7 @@ from kvpool.errors import StoreError
 from kvpool_backends.mooncake import session
 from kvpool_backends.mooncake.clients import MooncakeClient
 
-CHANNELS = 6
+CHANNELS = 8
 """More than the transfers that run at once, so that a lookup finds one free."""
 SIGN_OFF_SECONDS = 3.0
 MAX_ERRORS = 2

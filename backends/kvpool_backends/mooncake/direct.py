@@ -12,11 +12,12 @@ from kvpool.backend import Backend, name_of
 from kvpool.errors import StoreError
 from kvpool.keys import Key
 from kvpool.remote import RemoteStore
-from kvpool.remote.supervisor import CallKind
+from kvpool.remote.batches import BatchedWork
+from kvpool.remote.turns import CallKind
 from kvpool.store import DirectStore
 from kvpool_backends.mooncake.clients import log_refusals
 from kvpool_backends.mooncake.in_process import InProcessClient
-from kvpool_backends.mooncake.session import NOT_FOUND, NOT_READY, TRANSFER_FAILED
+from kvpool_backends.mooncake.session import LEASE_EXPIRED, NOT_FOUND, NOT_READY, TRANSFER_FAILED
 
 
 class DirectMooncakeStore(RemoteStore, DirectStore):
@@ -50,7 +51,7 @@ class DirectMooncakeStore(RemoteStore, DirectStore):
             return
         codes = self._transfer_pages("get", keys, addresses, sizes)
         failed = {key: code for key, code in zip(keys, codes, strict=True) if code != sizes.sum()}
-        if bad := [key for key, code in failed.items() if code not in (NOT_FOUND, NOT_READY)]:
+        if bad := [key for key, code in failed.items() if code not in (NOT_FOUND, NOT_READY, LEASE_EXPIRED)]:
             self.backend.client.stats.count("store_errors", label="get")
             if self.backend.settings.replica_num > 1:  # Removal would take the copies on live nodes too.
                 bad = [key for key in bad if failed[key] != TRANSFER_FAILED]
@@ -74,13 +75,18 @@ class DirectMooncakeStore(RemoteStore, DirectStore):
             if scratch is None:
                 raise StoreError("The staging memory is all leased. If this recurs, raise staging_memory.")
             addresses = np.where(addresses == 0, self.staging.arena.address + scratch.starts[0], addresses)
-        columns: Any = list(map(name_of, keys)), addresses.tolist(), [sizes.tolist()] * len(keys)
+        names, piece_sizes, size = list(map(name_of, keys)), sizes.tolist(), int(sizes.sum())
+
+        def move(batch: slice) -> list[int]:
+            pieces = addresses[batch].tolist()
+            codes: list[int] = self._call(method, names[batch], pieces, [piece_sizes] * len(pieces))
+            return codes
+
+        ends = range(0, (len(keys) + 1) * size, size)
+        work = BatchedWork(self._sizers[method], keys, ends, move, has_moved=lambda code: code >= 0)
         pages_free = threading.Event()
         try:
-            codes: list[int] = self.supervisor.call(
-                method, lambda: self._call(method, *columns), kind, pages_free.set
-            )
-            return codes
+            return self._call_in_batches(method, work, kind, pages_free.set)
         except StoreError:
             pages_free.wait()
             raise

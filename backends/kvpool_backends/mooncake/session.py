@@ -23,6 +23,8 @@ NO_SPACE = -200
 BAD_ARGUMENT = -600
 NOT_READY = -703
 NOT_FOUND = -704
+LEASE_EXPIRED = -707
+"""The bytes arrived, but so late that the master may have given their place to another object."""
 TRANSFER_FAILED = -800
 MASTER_FAILED = (-900, -901)
 

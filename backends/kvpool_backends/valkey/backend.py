@@ -31,6 +31,8 @@ class ValkeyBackend(Backend):
     Settings = ValkeySettings
     settings: ValkeySettings
 
+    concurrency = 8
+
     def __init__(self, client: StoreContext) -> None:
         super().__init__(client)
         if not self.settings.url:
@@ -45,7 +47,9 @@ class ValkeyBackend(Backend):
                 self.settings.url, password=password and password.get_secret_value()
             )
             self._connection_class = pool.connection_class
-            # The supervisor's deadline comes first. This one ends `connect` and abandoned calls.
+            # This deadline ends `connect`. A call with keys has none unless the URL sets one: a slow link
+            # may need any time to drain a socket, and `disconnect` breaks off what the supervisor gives up.
+            self._pipeline_timeout: float | None = pool.connection_kwargs.get("socket_timeout")
             self._arguments = {"socket_timeout": client.settings.timeout + 1, **pool.connection_kwargs}
             self._arguments["protocol"] = 2
             if pool.connection_class is SSLConnection and self._arguments.get("ssl_cert_reqs") != "none":
@@ -168,6 +172,7 @@ class ValkeyBackend(Backend):
                 if node is None:
                     raise StoreError("some of the cluster's slots have no node")
                 connections.append(connection := stack.enter_context(node.connection()))
+                connection.set_timeout(self._pipeline_timeout)
                 connection.send([commands[index] for index in share])
             for connection, share in zip(connections, shares.values(), strict=True):
                 for index in share:

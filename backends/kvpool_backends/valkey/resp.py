@@ -43,6 +43,10 @@ class RespConnection:
         self._socket: socket.socket = connection._sock
         self._reader: BufferedReader = self._socket.makefile("rb")
 
+    def set_timeout(self, seconds: float | None) -> None:
+        if seconds != self._socket.gettimeout():
+            self._socket.settimeout(seconds)
+
     def send(self, commands: Sequence[Command]) -> None:
         pending = bytearray()
         for command in commands:
@@ -110,6 +114,7 @@ class NodeConnections:
 
     def __init__(self, connection_class: Any, arguments: dict[str, Any]) -> None:
         self._new_connection = partial(connection_class, **arguments)
+        self._timeout: float | None = arguments.get("socket_timeout")
         self._lock = threading.Lock()
         self._idle: list[RespConnection] = []
         self._busy: set[RespConnection] = set()
@@ -141,6 +146,7 @@ class NodeConnections:
 
     def ask(self, *command: bytes) -> Any:
         with self.connection() as connection:
+            connection.set_timeout(self._timeout)
             connection.send([command])
             return connection.receive()
 
