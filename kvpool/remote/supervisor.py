@@ -21,7 +21,7 @@ from kvpool.remote.call_threads import CallThreads
 from kvpool.remote.deadline import CallEnd, ProgressDeadline
 from kvpool.remote.turns import CallKind, Turn, TurnQueue
 from kvpool.utils.log import RateLimitedLogger
-from kvpool.utils.threads import Backoff, run_in_thread
+from kvpool.utils.threads import Backoff, has_succeeded, run_in_thread
 
 T = TypeVar("T")
 
@@ -114,6 +114,8 @@ class BackendSupervisor:
                 raise error
             if was_connected or not may_repeat or not self._wait_to_repeat(call):
                 break
+            if has_succeeded(call.result):  # It ended while the connection was being shut.
+                return call.result.result()
             may_repeat = False
         self._stats.count("store_errors", label=name)
         call.disconnected.add_done_callback(lambda _: call.result.add_done_callback(lambda _: on_failure()))
@@ -153,9 +155,10 @@ class BackendSupervisor:
                 raise StoreError(f"{store} is unavailable: {self.problem}")
             if self._call_threads.full:
                 raise StoreError(f"{store} is busy with earlier calls.")
+            deadline = ProgressDeadline(work, timeout)
             result = self._call_threads.submit(partial(self._run, work, kind, self._disconnected))
             self._turns.start(kind)
-            self._awaited.append(_Call(kind, ProgressDeadline(work, timeout), result, self._disconnected))
+            self._awaited.append(_Call(kind, deadline, result, self._disconnected))
             return self._awaited[-1]
 
     def _wait_for_turn(self, kind: CallKind) -> bool:
@@ -181,7 +184,7 @@ class BackendSupervisor:
         if not self.up:
             return self._is(BreakerState.CONNECTING)
         # Behind calls that were all given up on, a place that is kept free might be the last for ever.
-        return not self._turns.is_due(turn, may_keep_place=self._is_transferring())
+        return not self._turns.is_due(turn, may_keep_places=self._is_transferring())
 
     def _is_transferring(self) -> bool:
         return self.up and any(call.kind is not CallKind.CONTROL for call in self._awaited)

@@ -31,8 +31,8 @@ class TurnQueue:
         self._concurrency = concurrency
         self.waiting: list[Turn] = []
         self._running = Counter[CallKind]()
-        self._recent = deque[CallKind](maxlen=2 * concurrency)
-        """The directions of the latest transfers to start."""
+        self._recent = deque[tuple[CallKind, int]](maxlen=2 * concurrency)
+        """For each of the latest transfers to start: its direction, and how many of that then ran."""
 
     def join(self, kind: CallKind) -> Turn:
         turn = Turn(kind)
@@ -40,12 +40,16 @@ class TurnQueue:
             self.waiting.append(turn)
         return turn
 
-    def is_due(self, turn: Turn, may_keep_place: bool) -> bool:
+    def is_due(self, turn: Turn, may_keep_places: bool) -> bool:
         """Returns whether this call may start now."""
         if turn.kind is CallKind.CONTROL:
             return True
-        places = self._concurrency - (may_keep_place and self._is_place_kept_from(turn.kind))
-        return turn is min(self.waiting, key=self._rank) and self._running.total() < places
+        kept = self._places_kept_from(turn.kind) if may_keep_places else 0
+        return (
+            turn is min(self.waiting, key=self._rank)
+            and self._running.total() < self._concurrency
+            and self._running[turn.kind] < self._concurrency - kept
+        )
 
     def leave(self, turn: Turn) -> None:
         """Ends the wait, whether or not the call starts."""
@@ -55,7 +59,7 @@ class TurnQueue:
     def start(self, kind: CallKind) -> None:
         if kind is not CallKind.CONTROL:
             self._running[kind] += 1
-            self._recent.append(kind)
+            self._recent.append((kind, self._running[kind]))
 
     def end(self, kind: CallKind) -> None:
         if kind is not CallKind.CONTROL:
@@ -63,9 +67,9 @@ class TurnQueue:
 
     def _rank(self, turn: Turn) -> tuple[int, bool]:
         """The direction with fewer calls running goes first. With as many, the two take turns."""
-        return self._running[turn.kind], bool(self._recent) and self._recent[-1] is turn.kind
+        return self._running[turn.kind], bool(self._recent) and self._recent[-1][0] is turn.kind
 
-    def _is_place_kept_from(self, kind: CallKind) -> bool:
-        """The last place is kept for the other direction while that is between two calls."""
-        other = CallKind.WRITE if kind is CallKind.READ else CallKind.READ
-        return self._running[kind] > 0 and not self._running[other] and other in self._recent
+    def _places_kept_from(self, kind: CallKind) -> int:
+        """The other direction keeps the places that it used lately, up to half, while it is between calls."""
+        used = max((running for direction, running in self._recent if direction is not kind), default=0)
+        return min(used, self._concurrency // 2)

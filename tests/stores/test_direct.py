@@ -7,6 +7,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
+from importlib import import_module
 from types import SimpleNamespace
 
 import numpy as np
@@ -210,6 +211,7 @@ def npu(connect, monkeypatch):
             seen.registered.append((address, size))
             super().register(address, size)
 
+    import_module("torch")  # Mooncake imports it too, and a second import after the stand-in would fail.
     torch = SimpleNamespace(get_device_module=lambda _: SimpleNamespace(set_device=seen.devices.append))
     monkeypatch.setitem(sys.modules, "torch", torch)
     monkeypatch.setitem(sys.modules, "vllm_ascend", SimpleNamespace())

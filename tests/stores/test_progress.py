@@ -1,6 +1,8 @@
 """Slow is not dead: the adapter's batches, deadlines and turns, on a clock that the test moves."""
 
 import threading
+import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, wait
 from types import SimpleNamespace
 
@@ -24,22 +26,20 @@ class Clock:
     """The time of the paces, the deadlines and the breaker."""
 
     def __init__(self):
-        self.now, self._looks = 0.0, 0
-        self._looked = threading.Condition()
+        self.now, self.calls_awaited, self._looks = 0.0, [], Counter()
 
     def wait(self, futures, _):
         """In place of a deadline's pause between two looks at its call."""
-        with self._looked:
-            self._looks += 1
-            self._looked.notify_all()
+        self._looks.update(futures)
         return wait(futures, 0.001)
 
     def advance(self, seconds):
-        """Moves on, and returns once a waiting caller has had a whole look at the new time, or has left."""
+        """Moves on, and returns once each caller has had a whole look at the new time, or has left."""
         self.now += seconds
-        with self._looked:
-            looks = self._looks
-            self._looked.wait_for(lambda: self._looks >= looks + 2, 0.2)
+        for call in list(self.calls_awaited):
+            enough = self._looks[call.result] + 2
+            while call in self.calls_awaited and not call.result.done() and self._looks[call.result] < enough:
+                time.sleep(0.001)
 
 
 @pytest.fixture
@@ -101,10 +101,11 @@ def link(clock):
 
 
 @pytest.fixture
-def store(adapted, link):
+def store(adapted, link, clock):
     store = adapted(link)
     store.trips, store.probes = [], []
     supervisor = store.supervisor
+    clock.calls_awaited = supervisor._awaited
     trip, probe = supervisor._breaker.trip, supervisor._probe
     supervisor._breaker.trip = lambda problem: (store.trips.append(problem), trip(problem))
     supervisor._probe = lambda keys: store.probes.append(probe(keys)) or store.probes[-1]
@@ -219,10 +220,7 @@ def test_a_load_that_is_broken_off_for_another_calls_fault_is_made_again(store, 
         shut.wait()
         raise ConnectionResetError
 
-    def disconnect():
-        shut.set()
-
-    link.before = {"get": broken_off, "put": lambda: 1 / 0, "disconnect": disconnect}
+    link.before = {"get": broken_off, "put": lambda: 1 / 0, "disconnect": shut.set}
     loading = threads.submit(load, store, keys)
     assert entered.wait(60)
     with pytest.raises(StoreError):
@@ -273,7 +271,7 @@ def start(turns, *kinds):
     started = []
     for kind in kinds:
         turns.join(kind)
-    while due := [turn for turn in turns.waiting if turns.is_due(turn, may_keep_place=True)]:
+    while due := [turn for turn in turns.waiting if turns.is_due(turn, may_keep_places=True)]:
         turns.leave(due[0])
         turns.start(due[0].kind)
         started.append(due[0].kind)
@@ -293,16 +291,17 @@ def test_a_direction_with_a_long_queue_gets_half_of_the_turns(concurrency, busy,
     assert started[concurrency:].count(other) == 20
 
 
-def test_a_place_is_kept_for_a_direction_between_its_calls_but_not_for_ever():
-    turns = TurnQueue(2)
-    assert start(turns, WRITE, *[READ] * 9) == [WRITE, READ]
+def test_places_are_kept_for_a_direction_between_its_calls_but_not_for_ever():
+    turns = TurnQueue(4)
+    assert start(turns, WRITE, WRITE) + start(turns, *[READ] * 20) == [WRITE, WRITE, READ, READ]
     turns.end(WRITE)
     assert start(turns) == [] and start(turns, WRITE) == [WRITE]
-    turns.end(WRITE)
-    for _ in range(4):
+    turns.end(WRITE), turns.end(WRITE)
+    reads = 2
+    for _ in range(8):
         turns.end(READ)
-        started = start(turns)
-    assert started == [READ, READ]
+        reads += len(start(turns)) - 1
+    assert reads == 4
 
 
 def test_a_call_that_was_given_up_on_still_counts_against_concurrency(adapted, gate):

@@ -64,11 +64,12 @@ def test_a_link_that_turns_slow_costs_no_load_and_one_save(connect, backend):
         sizer.pace._batch_bytes = sizer._ceiling = store.batch_bytes
     throttle(MEGABITS)
     assert all(load(store, keys))
+    lost = make_keys(OBJECTS, OBJECT_BYTES)
     with pytest.raises(StoreError, match="no answer within 1 s"):
-        save(store, make_keys(OBJECTS, OBJECT_BYTES))
+        save(store, lost)
     eventually(lambda: store.supervisor.up)
-    assert save(store, make_keys(OBJECTS, OBJECT_BYTES)) == OBJECTS
-    assert not store.trips and not store._bad_keys and all(store.exists(keys))
+    assert save(store, lost) and all(store.exists(keys + lost)) and all(load(store, lost[-2:]))
+    assert not store.trips and not store._bad_keys
 
 
 def test_direct_pages_pass(connect):

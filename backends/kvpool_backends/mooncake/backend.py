@@ -11,6 +11,7 @@ The supervisor's reconnect thread starts and ends the clients; its call threads 
 import ctypes
 import glob
 import os
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib.util import find_spec
@@ -40,6 +41,7 @@ from kvpool_backends.mooncake.settings import MooncakeSettings
 
 TAINT_SECONDS = 1.0
 """A transfer that fails sooner met a closed port. One that fails later timed out, and may still write."""
+FAILED_PUTS_KEPT = 16
 START_SECONDS = 60.0
 START_SECONDS_PER_GIB = 2.0
 RDMA_DEVICES = "/dev/infiniband/uverbs*"
@@ -99,6 +101,8 @@ class MooncakeBackend(Backend):
             self.in_process_client = InProcessClient(client, self._on_ascend)
         self._transfer_client: MooncakeClient | None = self.in_process_client
         self._segment_client: ChildProcessClient | None = None
+        self._failed_puts = deque[set[Key]](maxlen=FAILED_PUTS_KEPT)
+        """The keys that the latest failed puts left unfinished. For 30 s, a plain put of one does nothing."""
 
     @classmethod
     def capabilities(cls, settings: config.Settings) -> StoreCapabilities:
@@ -153,7 +157,18 @@ class MooncakeBackend(Backend):
     def put(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[bool]:
         if not self.moves_objects:
             return [False] * len(keys)
-        codes = self._transfer(self._connected_client(), "put", keys, buffers)
+        client = self._connected_client()
+        unfinished = [failed for failed in self._failed_puts.copy() if not failed.isdisjoint(keys)]
+        addresses, sizes = _places(client, buffers)
+        if not unfinished:
+            addresses, sizes = [[address] for address in addresses], [[size] for size in sizes]
+        try:
+            codes = client.call("put", list(map(name_of, keys)), addresses, sizes, bool(unfinished))
+        except Exception:
+            self._failed_puts.append(set(keys))
+            raise
+        for failed in unfinished:
+            failed.difference_update(keys)
         log_refusals(codes)
         return [code == 0 for code in codes]
 
@@ -162,9 +177,9 @@ class MooncakeBackend(Backend):
             return [GetResult.ABSENT] * len(keys)
         codes: dict[int, int] = {}
         if self._segment_client and self.settings.protocol == "tcp":  # It copies without a socket.
-            codes = self._transfer(self._segment_client, "get_own", keys, buffers)
+            codes = _read(self._segment_client, "get_own", keys, buffers)
         if rest := [index for index in range(len(keys)) if index not in codes]:
-            fetched = self._transfer(
+            fetched = _read(
                 self._connected_client(), "get", [keys[i] for i in rest], [buffers[i] for i in rest]
             )
             codes.update(zip(rest, fetched, strict=True))
@@ -204,15 +219,6 @@ class MooncakeBackend(Backend):
         if client := self._transfer_client:
             return client
         raise StoreError("the connection was shut")
-
-    def _transfer(
-        self, client: MooncakeClient, method: str, keys: Sequence[Key], buffers: Sequence[memoryview]
-    ) -> Any:
-        addresses: list[Any] = [_address(buffer) + client.address_shift for buffer in buffers]
-        sizes: list[Any] = [len(buffer) for buffer in buffers]
-        if method == "put":
-            addresses, sizes = [[address] for address in addresses], [[size] for size in sizes]
-        return client.call(method, list(map(name_of, keys)), addresses, sizes)
 
     def _start_segment_client(self, setup: dict[str, Any]) -> None:
         """Starts the process that holds this rank's segment, unless it is running."""
@@ -259,6 +265,15 @@ class MooncakeBackend(Backend):
 
 def _address(buffer: memoryview) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+
+
+def _places(client: MooncakeClient, buffers: Sequence[memoryview]) -> tuple[list[Any], list[Any]]:
+    """Returns the buffers' addresses, as the client sees them, and their sizes."""
+    return [_address(buffer) + client.address_shift for buffer in buffers], list(map(len, buffers))
+
+
+def _read(client: MooncakeClient, method: str, keys: Sequence[Key], buffers: Sequence[memoryview]) -> Any:
+    return client.call(method, list(map(name_of, keys)), *_places(client, buffers))
 
 
 def _get_result(code: int, size: int) -> GetResult:

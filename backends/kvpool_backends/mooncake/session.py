@@ -93,15 +93,21 @@ class MooncakeSession:
     def exists(self, names: Sequence[str]) -> bytes:
         return bytes(code == 1 for code in self._batch("batch_is_exist", names))
 
-    def put(self, names: Sequence[str], addresses: Sequence[Any], sizes: Sequence[Any]) -> list[int]:
-        """Stores objects, each a list of pieces. Returns 0 or Mooncake's error code for each."""
-        codes = self._transfer("batch_put_from_multi_buffers", names, addresses, sizes, self._placement)
+    def put(
+        self, names: Sequence[str], addresses: Sequence[Any], sizes: Sequence[Any], overwrite: bool = False
+    ) -> list[int]:
+        """Stores objects, each a list of pieces. Returns 0 or Mooncake's error code for each.
+
+        With `overwrite`, each is one buffer, and replaces even an object that was never finished.
+        """
+        method = "batch_upsert_from" if overwrite else "batch_put_from_multi_buffers"
+        codes = self._transfer(method, names, addresses, sizes, self._placement)
         for _ in range(EVICTION_ROUNDS):
             if not (again := [index for index, code in enumerate(codes) if code == NO_SPACE]):
                 break
             time.sleep(EVICTION_PAUSE)
             columns = ([column[index] for index in again] for column in (names, addresses, sizes))
-            second = self._transfer("batch_put_from_multi_buffers", *columns, self._placement)
+            second = self._transfer(method, *columns, self._placement)
             for index, code in zip(again, second, strict=True):
                 codes[index] = code
             if 0 not in second:
