@@ -30,6 +30,7 @@ BENCHMARKS = (
     "threads",
     "release",
     "engine",
+    "no_pool",
     "declining",
     "contention",
     "conversations",

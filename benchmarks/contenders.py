@@ -13,6 +13,7 @@ from benchmarks.models import Model
 from kvpool_backends.mooncake.options import TUNING
 from tests.support.harness import Engine, connector
 from tests.support.node_server import node_server
+from tests.support.process import Process
 from tests.support.released_kvpool import TimedReleasedEngine
 from tests.support.servers import Master, StorageNode
 
@@ -88,8 +89,22 @@ class Stage(ExitStack):
         self._bytes = (tokens + 512) * model.token_bytes
         self._segment_bytes = int(1.15 * self._bytes) // 2**21 * 2**21 + 2**26
         self._master: Master | None = None
+        self._load_format = "dummy"
         self._directory = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="bench-")))
         (self._directory / "config.json").write_text(json.dumps(model.config))
+
+    def write_weights(self) -> None:
+        """Lets later engines share with each other, which kvpool does not allow on dummy weights."""
+        directory = self._directory
+
+        def write(_: Any) -> None:
+            from transformers import AutoConfig, AutoModelForCausalLM
+
+            AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(directory)).save_pretrained(directory)
+
+        with Process() as process:
+            process.execute(write)
+        self._load_format = "auto"
 
     def start(self, contender: str, env: dict[str, Any] | None = None, **settings: Any) -> Hollow:
         """`settings` are kvpool's, or the peer's extra config. `env` is for the peer."""
@@ -107,28 +122,29 @@ class Stage(ExitStack):
     def kvpool(self, kind: type[Engine] = Engine, **settings: Any) -> Hollow:
         # A cache that one prompt fills, and no compute to pace it, would meet the bound on held blocks.
         given = {"byte_format": "canonical", "max_held_fraction": 1, "job_timeout": 300} | settings
-        return self._engine(connector(**given), kind=kind)
+        return Hollow(self.engine(connector(**given), kind=kind))
 
     def _peer(self, extra: dict[str, Any], env: dict[str, Any]) -> Hollow:
         config = {"kv_connector": "MooncakeStoreConnector", "kv_role": "kv_both"}
         extra |= {"lookup_timeout_s": 30}
-        return self._engine(config | {"kv_connector_extra_config": extra}, PEER_TUNING | env)
+        return Hollow(self.engine(config | {"kv_connector_extra_config": extra}, PEER_TUNING | env))
 
     def _cluster(self) -> Master:
         self._master = self._master or self.enter_context(cluster(self._segment_bytes))
         return self._master
 
-    def _engine(
+    def engine(
         self,
-        kv_transfer_config: dict[str, Any],
+        kv_transfer_config: dict[str, Any] | None,
         env: dict[str, Any] | None = None,
         kind: type[Engine] = Engine,
-    ) -> Hollow:
+    ) -> Engine:
+        """An engine with the hollow worker, which nothing drives yet."""
         engine = kind(
             self._directory,
             env={"VLLM_KV_CACHE_LAYOUT": self._model.layout} | (env or {}),
             worker_cls="benchmarks.hollow.worker.Worker",
-            load_format="dummy",
+            load_format=self._load_format,
             skip_tokenizer_init=True,
             dtype="bfloat16",
             block_size=self._block_tokens,
@@ -140,4 +156,4 @@ class Stage(ExitStack):
             kv_transfer_config=kv_transfer_config,
         )
         self.callback(engine.kill)
-        return Hollow(engine)
+        return engine

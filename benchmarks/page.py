@@ -50,14 +50,42 @@ def _comparison(results: Results, store: str) -> list[Figure]:
     return [figure for figure in figures if figure.work.partition(", ")[2] == store]
 
 
+def _marked(figure: Figure) -> list[str]:
+    """The ratio, marked if it misses its goal, and the times."""
+    return [figure.spread + (f" **below {figure.goal:g}**" if figure.missed else ""), figure.detail]
+
+
 def _grid(figures: list[Figure]) -> str:
     """One row per case, with the ratio and the times of its hit and of its save."""
     rows: dict[str, list[str]] = defaultdict(list)
     for figure in figures:
-        miss = f" **below {figure.goal:g}**" if figure.missed else ""
-        rows[figure.case] += [figure.spread + miss, figure.detail]
+        rows[figure.case] += _marked(figure)
     return _table(
         ["Case", "Hit", "Measured", "Save", "Measured"], [[case, *row] for case, row in rows.items()]
+    )
+
+
+def cells(figures: list[Figure]) -> str:
+    """The grid of `no_pool` and its worst cell. A cell's figures are two ratios and a note, in that order."""
+    by_case = defaultdict(list)
+    for figure in figures:
+        by_case[figure.case].append(figure)
+    rows, remarks = [], []
+    for case, own in by_case.items():
+        if len(own) == 1:
+            remarks.append(f"{own[0].work.capitalize()}: {case}, because {own[0].detail}.\n")
+            continue
+        *ratios, hit = own
+        rows.append([case, *itertools.chain(*(_marked(each) for each in ratios)), hit.detail])
+    table = _table(["Cell", "Throughput", "Whole run", "First token", "Median", "Hit"], rows)
+    if not rows:
+        return table
+    worst = min((each for each in figures if each.ratio is not None), key=lambda each: each.ratio or 0)
+    met = sum(not any(each.missed for each in own) for own in by_case.values() if len(own) > 1)
+    measure = worst.work.partition(",")[0]
+    return (
+        f"{table}\n{met} of {len(rows)} cells meet the goal of {worst.goal:g}. "
+        f"The worst is {worst.ratio:.2f}, for {measure}: {worst.case}.\n{''.join(remarks)}"
     )
 
 
@@ -122,6 +150,8 @@ def render(text: str, results: Results) -> str:
             body = special[match[2]](results)
         elif match[2] in GRIDS:
             body = _grid(_comparison(results, GRIDS[match[2]]))
+        elif match[2] == "no_pool":
+            body = cells(figures_of(results, match[2]))
         else:
             body = _listing(figures_of(results, match[2]))
         return f"{match[1]}\n{body}\n{match[3]}"

@@ -13,9 +13,13 @@ import pytest
 import torch
 
 from benchmarks import __main__ as command
-from benchmarks import ab, page
+from benchmarks import ab, no_pool, page
+from benchmarks.contenders import Stage
 from benchmarks.figures import RESULTS_VARIABLE, Figure, in_turns, report
 from benchmarks.hollow.pages import as_finite
+from benchmarks.models import SHALLOW
+from benchmarks.workloads import Question
+from tests.support.harness import EngineError
 from tests.support.servers import private_network
 
 RESULTS = page.read(command.ROOT / "benchmarks/results.json")
@@ -48,6 +52,37 @@ def test_the_headline_has_the_worst_and_best_case_of_the_default_block_size():
     figures = [asdict(Figure("hit, local pool", case, ratio)) for case, ratio in ratios.items()]
     text = page.render("<!-- figures: headline -->\n<!-- end -->", {"connectors": {"figures": figures}})
     assert "| In this machine's memory | Hit | 0.50x (C, 2 K) | 2.00x (A, 2 K) |" in text
+
+
+def test_the_grid_marks_each_miss_and_names_the_worst_cell():
+    figures = []
+    for case, throughput, first_token in (("A", 1.0, 2.0), ("B", 0.9, 1.0), ("C", 1.0, 0.5)):
+        figures += [
+            Figure("throughput, against no pool", case, throughput, goal=0.95),
+            Figure("first token, against no pool", case, first_token, goal=0.95),
+            Figure("hit", case, None, detail="75%"),
+        ]
+    text = page.cells(figures)
+    assert "| B | 0.90 (0.00-0.00) **below 0.95** | 1.00 (0.00-0.00) | 75% |" in text
+    assert "1 of 3 cells meet the goal of 0.95. The worst is 0.50, for first token: C." in text
+
+
+@pytest.mark.engine
+def test_a_hit_with_wrong_bytes_ends_the_comparison_with_no_pool():
+    def hit_a_damaged_page(child):
+        from benchmarks.hollow.traffic import Traffic
+
+        traffic, questions = Traffic(child.engine.llm, 0, 0), [Question(bytes(range(200)), 1)]
+        for _ in range(2):
+            traffic.play(questions, at_once=False)
+        print("An intact hit has passed.")
+        layers = child.engine.llm.llm_engine.vllm_config.compilation_config.static_forward_context
+        list(layers.values())[-1].kv_cache.zero_()
+        traffic.play(questions, at_once=False)
+
+    with Stage(SHALLOW, 64, 256) as stage, pytest.raises(EngineError, match="wrong bytes") as failure:
+        stage.engine(None).execute(hit_a_damaged_page)
+    assert "An intact hit has passed." in failure.value.log
 
 
 def test_a_ratio_pairs_the_rounds():
@@ -88,6 +123,8 @@ def test_a_new_result_replaces_its_table_and_a_miss_is_marked(tmp_path):
     ("main", "arguments", "message"),
     [
         (command.main, ["nope"], "no benchmark 'nope'"),
+        (no_pool.choose, ["--link", "5G"], "invalid choice: '5G'"),
+        (no_pool.choose, ["--rounds", "0"], "--rounds must be at least 1"),
         (ab.main, ["model", "--turns=1"], "--turns at least 2"),
     ],
 )

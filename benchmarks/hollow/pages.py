@@ -1,11 +1,13 @@
-"""The contents of a cache that no step writes.
+"""The contents of a cache that no model writes.
 
 Every 8 bytes hold a salt, their page and their place in it, so a loaded page shows exactly where it came
 from. They also read as ordinary numbers in any float type of 16 or 32 bits, as a model's KV would.
+Where many requests reuse the pages, each step stamps a few words of the blocks that it completes instead.
 """
 
 import ctypes
 import mmap
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,8 @@ from benchmarks.figures import require
 from benchmarks.hollow.served import Served
 
 WORD_BITS, PAGE_BITS, SALT_BITS = 18, 26, 8
+STAMP_STRIDE = 512
+"""A stamp takes one word in so many, which is one in 4 KiB."""
 
 
 def as_finite(numbers: np.ndarray) -> np.ndarray:
@@ -61,6 +65,26 @@ class Pages:
                     require(
                         (pages[target] == of_page[source] | of_word).all(), "a loaded page has wrong bytes"
                     )
+
+    def stamp(self, stamps: list[tuple[int, int]]) -> None:
+        """Each pair is a block and a number of 32 bits, which every page of that block gets."""
+        for words, blocks, values in self._stamped(stamps):
+            words[blocks] = values
+
+    def verify_stamps(self, stamps: list[tuple[int, int]]) -> None:
+        for words, blocks, values in self._stamped(stamps):
+            require((words[blocks] == values).all(), "a page of a hit has wrong bytes")
+
+    def _stamped(self, stamps: list[tuple[int, int]]) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """For each layer: the words that take stamps, the blocks, and what their words should hold."""
+        if not stamps:
+            return
+        (layers,), (blocks, numbers) = self._groups, np.array(stamps).T
+        sampled = [pages[:, ::STAMP_STRIDE] for pages in layers]
+        places = as_finite(np.arange(len(layers) * sampled[0].shape[1])).reshape(len(layers), -1)
+        of_block = as_finite(numbers << WORD_BITS)[:, None]
+        for words, of_place in zip(sampled, places, strict=True):
+            yield words, blocks, of_block | of_place
 
     def _view(self, tensor: torch.Tensor, blocks: int) -> np.ndarray:
         """A layer as `[block, word]`."""

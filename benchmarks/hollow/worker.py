@@ -4,14 +4,14 @@ import time
 from typing import Any
 
 from torchcpu.worker import Worker as CpuWorker
-from vllm.distributed.kv_transfer import get_kv_transfer_group
+from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 from vllm.v1.attention.backends.mla.cpu_mla import CPUMLABackend
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes
 
 
 class Worker(CpuWorker):
-    seconds_per_token = 0.0
+    seconds_per_step = seconds_per_token = 0.0
     connector_seconds = 0.0
 
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
@@ -33,7 +33,7 @@ class Worker(CpuWorker):
         return CompilationTimes(0.0, 0.0)
 
     def execute_model(self, step: Any) -> ModelRunnerOutput:
-        runner, connector = self.model_runner.kv_connector, get_kv_transfer_group()
+        runner = self.model_runner.kv_connector
         if not step.total_num_scheduled_tokens:
             started, output = time.perf_counter(), runner.no_forward(step)
             self.connector_seconds += time.perf_counter() - started
@@ -43,18 +43,30 @@ class Worker(CpuWorker):
         output = ModelRunnerOutput(requests, self._sample(requests))
         started = time.perf_counter()
         runner.pre_forward(step)
-        for layer in self.layers:
-            connector.wait_for_layer_load(layer)
-            connector.save_kv_layer(layer, None, None)
+        if has_kv_transfer_group():
+            connector = get_kv_transfer_group()
+            for layer in self.layers:
+                connector.wait_for_layer_load(layer)
+                connector.save_kv_layer(layer, None, None)
         self.connector_seconds += time.perf_counter() - started
-        if seconds := self.seconds_per_token * step.total_num_scheduled_tokens:
-            time.sleep(seconds)
+        self._compute(step)
         started = time.perf_counter()
         runner.finish_forward()
         output.kv_connector_output = runner.post_forward(step.finished_req_ids)
-        runner.transfer_results_taker()(output)
+        if take_results := runner.transfer_results_taker():
+            take_results(output)
         self.connector_seconds += time.perf_counter() - started
         return output
+
+    def forward(self, step: Any) -> None:
+        """A benchmark may replace this, to use the pages as a model would. Its time is part of the step's."""
+
+    def _compute(self, step: Any) -> None:
+        seconds = self.seconds_per_step + self.seconds_per_token * step.total_num_scheduled_tokens
+        end = time.perf_counter() + seconds
+        self.forward(step)
+        if (rest := end - time.perf_counter()) > 0:
+            time.sleep(rest)
 
     def _sample(self, requests: list[str]) -> list[list[int]]:
         return [[] if self.scheduler.requests[each].is_prefill_chunk else [7] for each in requests]
