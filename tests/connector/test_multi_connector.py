@@ -54,8 +54,8 @@ def test_a_request_is_not_stuck_behind_the_blocks_that_vllm_reserved_for_its_fai
     first = pools_in(engine.connector)[0].scheduler.namespace.id
     world.pool.evict([key for key in world.pool.keys if key[NAMESPACE] == first])
     engine.run()
-    assert result.finish == "length"
-    assert engine.loads_ended == engine.loads_failed == {"r1": 1}
+    assert (result.finish, result.external) == ("length", 96)
+    assert (engine.loads_ended, engine.loads_failed) == ({"r1": 2}, {"r1": 1})
 
 
 class FailsToLoad(KVConnectorBase_V1, SupportsHMA):

@@ -15,8 +15,10 @@ from kvpool.connector.scheduler.state import Deferral, Miss
 from kvpool.keys import CHUNK, CHUNK_BYTES, NAMESPACE
 from kvpool.layout import SKIP
 
-IDLE_STEPS = 6
-"""With steps that overlap, it takes so many to call a save back and to use its blocks."""
+TICK = 0.002
+"""The least time between two steps, in seconds."""
+IDLE_STEPS = 6 + GRACE_SECONDS / TICK
+"""It takes so many steps to let a quick save end, to call it back, and to use its blocks."""
 
 
 def pools_in(connector):
@@ -32,8 +34,8 @@ class Audit:
         self.seen = Counter()
         self._engine_of, self._owner_of = {}, {}
         self._prefixes, self._weights = {}, {}
-        self._idle_since = {}
-        """By engine that computes nothing although it could: the step and the time at which that began."""
+        self._idle_steps = Counter()
+        """By engine, for how many steps in a row it has computed nothing although it could."""
         self._abandoned = {}
         """By engine, the blocks of aborted loads that its ranks have been told of."""
 
@@ -119,16 +121,12 @@ class Audit:
         ]
         self.seen["waits for a shared load"] += any(is_following)
         is_fetching = any(side.loads.prefetches.used_bytes for side in sides)
-        if tokens or is_loading or not (could_run or (any(is_following) and not is_fetching)):
-            self._idle_since.pop(engine, None)
-            return
-        step, moment = self._idle_since.setdefault(engine, (engine.steps, self._world.now))
-        # A prefill instance keeps the blocks of a save that it has promised.
-        promises = [each.pool_config.settings.handover_timeout for each in pools_in(engine.connector)]
-        is_producer = sides and engine.config.kv_transfer_config.kv_role == "kv_producer"
-        if self._world.now <= moment + GRACE_SECONDS + (max(promises) if is_producer else 0):
-            self._idle_since[engine] = engine.steps, moment
-        self.expect(engine.steps - step <= IDLE_STEPS, "An engine idled while a request could have run.")
+        is_idle = not (tokens or is_loading) and (could_run or (any(is_following) and not is_fetching))
+        self._idle_steps[engine] = self._idle_steps[engine] + 1 if is_idle else 0
+        allowed = IDLE_STEPS
+        if sides and engine.config.kv_transfer_config.kv_role == "kv_producer":  # It keeps its promises.
+            allowed += pools_in(engine.connector)[0].pool_config.settings.handover_timeout / TICK
+        self.expect(self._idle_steps[engine] <= allowed, "An engine idled while a request could have run.")
 
     def assert_clean(self, engine):
         """Every request has ended as it should, and nothing of it is left."""

@@ -6,12 +6,14 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 
+from vllm.v1.request import RequestStatus
+
 from kvpool.remote.header import is_intact
 from tests.rig import Setup, prompt
 from tests.rig.setups import plan
-from tests.simulation.audit import pools_in
+from tests.simulation.audit import TICK, pools_in
 from tests.simulation.store import FAULTS
-from tests.simulation.world import TICK, Speed, World, silence, simulated
+from tests.simulation.world import Speed, World, silence, simulated
 
 FAMILIES = [
     *["dense", "mla", "window", "mamba"] * 2,
@@ -65,6 +67,10 @@ def first_violation(seeds):
     return None
 
 
+def _is_loading(result):
+    return result.request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
+
+
 class Scenario:
     def __init__(self, world, say):
         self.world, self.random, self._say = world, world.random, say
@@ -99,6 +105,9 @@ class Scenario:
                 upset = [self._abort] * 4 + [self._reset] * 3
                 upset += [self._evict, self._damage, self._restart, self._change_link]
                 self.random.choice(upset)(self.random.choice(world.engines))
+            for engine in world.engines if upsets and self._chance(0.1) else ():
+                if any(map(_is_loading, engine.results.values())):
+                    self._abort(engine)
             tokens = 0
             for number, engine in enumerate(world.engines):
                 if engine.busy:
@@ -274,7 +283,8 @@ class Scenario:
 
     def _abort(self, engine):
         if running := [result for result in engine.results.values() if not result.finish]:
-            request = (result := self.random.choice(running)).request
+            loading = list(filter(_is_loading, running))
+            request = (result := self.random.choice(running + 8 * loading)).request
             self._note(f"{request.request_id} is aborted while {request.status}")
             self._counts[f"aborts while {request.status}"] += 1
             engine.abort(result)

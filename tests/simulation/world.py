@@ -27,12 +27,10 @@ from kvpool.utils.log import RateLimitedLogger
 from kvpool.utils.threads import PriorityThreadPool
 from kvpool_backends.cpu import CpuDevice
 from tests.rig import Engine, pool
-from tests.simulation.audit import Audit
+from tests.simulation.audit import TICK, Audit
 from tests.simulation.store import Pool, SimulatedBackend, SimulatedSupervisor
 
 CLOCKS = ("monotonic", "perf_counter", "time")
-TICK = 0.002
-"""The seconds between two steps."""
 NO_POOL = {}
 
 

@@ -6,7 +6,6 @@ and after start-up none waits for the store for longer than `AsyncLookup.wait_br
 
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from vllm import envs
@@ -285,11 +284,11 @@ class ConnectorScheduler:
         if state.phase is not RequestPhase.LOAD_FAILED:
             was_running = state.phase is RequestPhase.RUNNING
             state.move_to(RequestPhase.PREEMPTED if was_running else RequestPhase.LOAD_FAILED)
-        elif state.limit and state.limit.end and self._release_reservation:
-            self._release_reservation(state.request)
-        elif state.limit:
-            state.limit = replace(state.limit, end=0)
-        cause = state.phase
+        if (cause := state.phase) is RequestPhase.LOAD_FAILED:
+            if self._release_reservation:
+                self._release_reservation(state.request)
+            else:
+                state.no_load = state.no_load or MissReason.LOAD_FAILED
         state.admission = AdmissionState()
         state.move_to(RequestPhase.LOOKING_UP)
         self.saves.stop(state)
