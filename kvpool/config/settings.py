@@ -74,21 +74,26 @@ class Settings(SettingsSection):
     switch_failure_policy: bool = Field(
         True, description="Set vLLM's `kv_load_failure_policy` to `recompute`."
     )
-    timeout: Deadline = Field(3.0, description="Deadline of one call to the store.")
-    lookup_timeout: Deadline = Field(1.0, description="How long a request waits for its lookup.")
-    job_timeout: Deadline = Field(
-        30.0, description="Deadline of a whole load, or of a save from when its bytes have been computed."
+    timeout: Deadline = Field(3.0, description="How long a call to the store may make no progress.")
+    lookup_timeout: Deadline = Field(1.0, description="How long a request's lookup may make no progress.")
+    job_timeout: Deadline = Field(30.0, description="How long a load or a save may make no progress.")
+    hold_timeout: Deadline = Field(
+        5.0, description="How long a prefetch may wait for room, or make no progress."
     )
-    hold_timeout: Deadline = Field(5.0, description="How long a request waits for its hit to be prefetched.")
     handover_timeout: Seconds = Field(5.0, description="How long a decode waits for a prefill's saves.")
-    hold_memory: Size = Field(2**30, description="Host memory per rank for hits that are prefetched.")
+    hold_memory: Size = Field(
+        2**30,
+        description="Host memory per rank for prefetched hits. The `fail` policy needs none with `local`.",
+    )
     staging_memory: Annotated[Size, Field(ge=2**20)] = Field(
         2**28, description="Host memory per rank for transfers to and from a remote store."
     )
     max_held_fraction: float = Field(
         0.5, gt=0, le=1, description="No save starts while saves hold this share of the engine's blocks."
     )
-    threads: Annotated[Count, Field(le=64)] = Field(2, description="Transfer threads per rank and direction.")
+    threads: Annotated[Count, Field(le=64)] = Field(
+        2, description="Threads per rank for saves, and for the loads from each tier."
+    )
     device: DeviceSettings = DeviceSettings.parse({})
     encoder: EncoderSettings = EncoderSettings.parse({})
 
