@@ -20,12 +20,12 @@ SLOW_RATE = 32 * 2**20
 
 
 def _ask(bench: Any, saved: Served) -> tuple[bool, float]:
-    """Whether the prompt was loaded, and the time to its first token."""
+    """Whether the whole prompt was loaded, and the time to its first token."""
     bench.pages.fill(0)
     served = bench.serve(0, TOKENS)
-    if served.hit:
+    if is_whole := served.hit >= TOKENS:
         bench.check(0, TOKENS, saved, served)
-    return bool(served.hit), served.done
+    return is_whole, served.done
 
 
 def main(small: bool = False) -> None:

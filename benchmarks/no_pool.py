@@ -24,6 +24,8 @@ DOCUMENT_TOKENS = {"short": K // 2, "long": 8 * K}
 DOCUMENTS_ONE_AT_A_TIME = {"short": 5, "long": 3}
 SHARED_DOCUMENTS_ONE_AT_A_TIME = {"short": 2, "long": 1}
 CONCURRENCIES = ("1", "burst")
+PASSES = ("new engine", "running engine")
+"""Each engine serves its cell twice, with other documents. The first time, it has yet to measure its link."""
 
 
 def workload_of(reuse: str, concurrency: str, length: str) -> Workload:
@@ -34,35 +36,31 @@ def workload_of(reuse: str, concurrency: str, length: str) -> Workload:
     return Workload(reuse, at_once, tokens, counts[length])
 
 
-def compare(
-    testbed: Testbed, workload: Workload, chosen: list[str], rounds: int, warm_up: bool
-) -> list[Figure]:
+def compare(testbed: Testbed, workload: Workload, chosen: list[str], rounds: int) -> list[Figure]:
     """One workload over each of the chosen links, in turns with no pool."""
-    passes = [workload.documents() for _ in range(1 + warm_up)]
+    passes = [workload.documents() for _ in PASSES]
     runs = defaultdict(list)
     with testbed.stores(chosen, list(itertools.chain(*passes)) if workload.is_pooled else []):
         order = deque([NO_POOL, *chosen])
         for _ in range(rounds):
             for contender, played in testbed.run(list(order), workload, passes).items():
-                runs[contender].append(played)
+                for engine, run in zip(PASSES, played, strict=True):
+                    runs[contender, engine].append(run)
             order.rotate(len(order) // 2)
-    require(
-        not workload.is_pooled or all(run.hit_tokens for run in runs.get(LOCAL, ())),
-        "the local pool gave no hit",
-    )
+    local_runs = [run for engine in PASSES for run in runs.get((LOCAL, engine), ())]
+    require(not workload.is_pooled or all(run.hit_tokens for run in local_runs), "the local pool gave no hit")
     seconds = {name: [run.seconds for run in own] for name, own in runs.items()}
     first_token = {name: [median(run.first_tokens) for run in own] for name, own in runs.items()}
     figures = []
     for link in chosen:
         case = f"{workload}, {LINKS[link]}"
-        hit = mean(run.hit_tokens for run in runs[link]) / sum(map(len, passes[-1]))
-        figures += [
-            report("throughput, against no pool", case, seconds[link], seconds[NO_POOL], GOAL),
-            report(
-                "median first token, against no pool", case, first_token[link], first_token[NO_POOL], GOAL
-            ),
-            note("documents' tokens hit", case, f"{hit:.0%}"),
-        ]
+        for engine in reversed(PASSES):
+            for measure, times in (("throughput", seconds), ("first token", first_token)):
+                figures.append(
+                    report(f"{measure}, {engine}", case, times[link, engine], times[NO_POOL, engine], GOAL)
+                )
+        hit = mean(run.hit_tokens for run in runs[link, PASSES[-1]]) / sum(map(len, passes[-1]))
+        figures.append(note("documents' tokens hit", case, f"{hit:.0%}"))
     return figures
 
 
@@ -70,7 +68,6 @@ def sweep(
     workloads: Sequence[Workload],
     chosen: Sequence[str],
     rounds: int,
-    warm_up: bool = False,
     cache_tokens: int = CACHE_TOKENS,
 ) -> bool:
     """Prints the grid, and returns whether every cell was measured and meets the goal."""
@@ -79,9 +76,7 @@ def sweep(
         require(possible, "a limited link needs `tc` and the right to make a network namespace")
         if left_out := [LINKS[link] for link in chosen if link not in possible]:
             note("left out", ", ".join(left_out), "no link could be limited")
-        figures = [
-            each for workload in workloads for each in compare(testbed, workload, possible, rounds, warm_up)
-        ]
+        figures = [each for workload in workloads for each in compare(testbed, workload, possible, rounds)]
     print(f"\n{page.cells(figures)}")
     return not left_out and not any(figure.missed for figure in figures)
 
@@ -99,11 +94,6 @@ def choose(arguments: list[str]) -> bool:
     for name, values in axes.items():
         parser.add_argument(f"--{name}", nargs="+", choices=list(values), default=list(values))
     parser.add_argument("--rounds", type=int, default=2, help="runs of each cell (default: 2)")
-    parser.add_argument(
-        "--warm-up",
-        action="store_true",
-        help="let each engine first serve its cell once, with other documents",
-    )
     options = parser.parse_args(arguments)
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
@@ -111,7 +101,7 @@ def choose(arguments: list[str]) -> bool:
         os.environ.pop(users, None)
     shapes = itertools.product(options.reuse, options.concurrency, options.length)
     workloads = list(dict.fromkeys(workload_of(*shape) for shape in shapes))
-    return sweep(workloads, list(dict.fromkeys(options.link)), options.rounds, options.warm_up)
+    return sweep(workloads, list(dict.fromkeys(options.link)), options.rounds)
 
 
 if __name__ == "__main__":

@@ -66,27 +66,27 @@ def _grid(figures: list[Figure]) -> str:
 
 
 def cells(figures: list[Figure]) -> str:
-    """The grid of `no_pool` and its worst cell. A cell's figures are two ratios and a note, in that order."""
-    by_case = defaultdict(list)
+    """The worst cells of `no_pool`, and its grid. A cell's figures are ratios and then a note."""
+    by_case, by_work = defaultdict(list), defaultdict(list)
     for figure in figures:
         by_case[figure.case].append(figure)
+        if figure.ratio is not None:
+            by_work[figure.work].append(figure)
     rows, remarks = [], []
-    for case, own in by_case.items():
-        if len(own) == 1:
-            remarks.append(f"{own[0].work.capitalize()}: {case}, because {own[0].detail}.\n")
-            continue
-        *ratios, hit = own
-        rows.append([case, *itertools.chain(*(_marked(each) for each in ratios)), hit.detail])
-    table = _table(["Cell", "Throughput", "Whole run", "First token", "Median", "Hit"], rows)
-    if not rows:
-        return table
-    worst = min((each for each in figures if each.ratio is not None), key=lambda each: each.ratio or 0)
-    met = sum(not any(each.missed for each in own) for own in by_case.values() if len(own) > 1)
-    measure = worst.work.partition(",")[0]
-    return (
-        f"{table}\n{met} of {len(rows)} cells meet the goal of {worst.goal:g}. "
-        f"The worst is {worst.ratio:.2f}, for {measure}: {worst.case}.\n{''.join(remarks)}"
-    )
+    for case, (*ratios, last) in by_case.items():
+        if ratios:
+            rows.append([case, *(_marked(each)[0] for each in ratios), last.detail])
+        else:
+            remarks.append(f"\n{last.work.capitalize()}: {case}, because {last.detail}.\n")
+    worst = []
+    for work, own in by_work.items():
+        lowest, met = min(own, key=lambda each: each.ratio or 0), sum(not each.missed for each in own)
+        worst.append(
+            [work.capitalize(), f"{met} of {len(own)}", _marked(lowest)[0], lowest.case, lowest.detail]
+        )
+    grid = _table(["Cell", *(work.capitalize() for work in by_work), "Hit"], rows)
+    summary = _table(["Measure", "Cells that meet the goal", "Worst", "Cell", "Measured"], worst)
+    return f"{summary}\n{grid}{''.join(remarks)}"
 
 
 def _goals(results: Results) -> dict[tuple[str, str, float], list[Figure]]:

@@ -81,7 +81,9 @@ class Testbed(ExitStack):
                 self._put(_valkey_at(f"unix://{valkey.directory}/socket"), documents)  # Not over the link.
             yield
 
-    def run(self, contenders: list[str], workload: Workload, passes: list[list[bytes]]) -> dict[str, Played]:
+    def run(
+        self, contenders: list[str], workload: Workload, passes: list[list[bytes]]
+    ) -> dict[str, list[Played]]:
         """Gives each contender a new engine, and lets them serve the workload one after the other."""
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as starters:
             engines = dict(zip(contenders, starters.map(self._start, contenders), strict=True))
@@ -113,18 +115,19 @@ class Testbed(ExitStack):
         require(hit_tokens == sum(map(len, documents)), "the pool lacks a part of the documents")
 
 
-def _serve(engine: _TrafficEngine, workload: Workload, passes: list[list[bytes]]) -> Played:
-    """Serves the workload once for each list of pooled documents, and returns how the last pass went.
+def _serve(engine: _TrafficEngine, workload: Workload, passes: list[list[bytes]]) -> list[Played]:
+    """Serves the workload once for each list of pooled documents, and returns how each pass went.
 
     One cold prompt goes first. It takes the engine's first step, and tells kvpool how long a prefill takes.
     """
     engine.play([Question(workload.documents()[0], 1)], skip_save=True)
-    for number, documents in enumerate(passes):
-        if number:
-            engine.forget()
-        questions = workload.questions(documents if workload.is_pooled else workload.documents())
-        played = engine.play(questions, workload.at_once)
-    require(workload.is_pooled or not played.hit_tokens, "a cold prompt was hit")
+    played = [
+        engine.play(
+            workload.questions(documents if workload.is_pooled else workload.documents()), workload.at_once
+        )
+        for documents in passes
+    ]
+    require(workload.is_pooled or not any(each.hit_tokens for each in played), "a cold prompt was hit")
     return played
 
 

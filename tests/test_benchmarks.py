@@ -64,7 +64,7 @@ def test_the_grid_marks_each_miss_and_names_the_worst_cell():
         ]
     text = page.cells(figures)
     assert "| B | 0.90 (0.00-0.00) **below 0.95** | 1.00 (0.00-0.00) | 75% |" in text
-    assert "1 of 3 cells meet the goal of 0.95. The worst is 0.50, for first token: C." in text
+    assert "| First token, against no pool | 2 of 3 | 0.50 (0.00-0.00) **below 0.95** | C |" in text
 
 
 @pytest.mark.engine

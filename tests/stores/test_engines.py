@@ -7,7 +7,7 @@ import time
 import pytest
 import valkey
 
-from tests.engine.faults import generate_with
+from tests.engine.faults import evict_one_object, generate_with
 from tests.engine.test_bad_bytes import spoil_once
 from tests.support.harness import Engine, Server, check, connector, prompt, reference, saved, wait_for_hit
 from tests.support.process import wait_until
@@ -75,6 +75,8 @@ def test_an_engine_with_a_mooncake_json_lends_memory_and_hits(tmp_path, transfer
             tokens = saved(engine, prompt(200))
             check(engine.generate(tokens), 192, tokens)
             assert "32 MiB per rank, 64 MiB in all" in engine.log
+            engine.forget()
+            check(generate_with(evict_one_object, engine, tokens), 128, tokens)
 
 
 def test_an_engine_outlasts_an_absent_cluster_and_the_death_of_its_master_and_its_node():
