@@ -6,9 +6,10 @@ needs a tier returns a coroutine, so a memory hit never waits for anything.
 
 import asyncio
 from collections import Counter
-from collections.abc import Coroutine, Iterable
+from collections.abc import Container, Coroutine, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import compress
 from typing import Any, TypeAlias
 
@@ -17,8 +18,11 @@ from numpy.typing import NDArray
 
 from kvpool.config import Settings
 from kvpool.errors import StoreError
-from kvpool.keys import CHUNK_KEY, NAMESPACE, Key, split_keys
+from kvpool.keys import CHUNK_KEY, KEY_BYTES, NAMESPACE, Key, split_keys
 from kvpool.server.accounting import HitCounts, RemovalLog
+from kvpool.server.fetch import Urgency
+from kvpool.server.lease import LeaseHandle
+from kvpool.server.promotion import HintName, Promoter
 from kvpool.server.protocol import CURSOR
 from kvpool.server.settings import LocalSettings
 from kvpool.server.tiers import TierChain
@@ -31,11 +35,14 @@ Answer: TypeAlias = bytes | Coroutine[Any, Any, bytes]
 _STATUS_SECONDS = 0.5
 
 
-@dataclass
-class LeaseHandle:
-    """One lease on the server. The index's ticket for it grows as objects arrive from the tiers."""
+@dataclass(frozen=True)
+class TierWait:
+    """How long a request may wait for the tiers."""
 
-    ticket: bytes = b""
+    patience: float
+    """How long a tier may make no progress."""
+    total: float | None = None
+    """For a client that takes no heartbeats: when it gets what there is, before its own deadline passes."""
 
 
 class TieredCache:
@@ -51,7 +58,8 @@ class TieredCache:
             self.index.set_rule(bytes.fromhex(name), rule.quota or 0, expiry, rule.pinned)
         self.capacity = self.index.usage()["capacity"]
         self.removed = RemovalLog()
-        self._chain = TierChain(settings, self.index, memory, self._log_evictions)
+        self._chain = TierChain(settings, self.index, memory, self._reserve_for_fetch)
+        self._promoter = Promoter(self._chain, self.index, settings.timeout)
         self._tiers, self._writebacks = self._chain.tiers, self._chain.writebacks
         self._tier_names = [MEMORY_TIER, *self._local.tiers]
         self._hits = HitCounts(self._tier_names)
@@ -61,10 +69,12 @@ class TieredCache:
         await self._chain.open()
 
     async def close(self, flush_timeout: float) -> None:
+        self._promoter.drop_stale(clients=())
         await self._chain.close(flush_timeout)
 
-    def tick(self, now: float) -> None:
+    def tick(self, now: float, clients: Container[str]) -> None:
         """Does the periodic work: expiry, write-back, and asking the last tier what it has evicted."""
+        self._promoter.drop_stale(clients)
         self.index.expire(now)
         self._log_evictions()
         for writeback in self._writebacks:
@@ -74,7 +84,7 @@ class TieredCache:
 
     # Requests
 
-    def exists(self, keys: bytes, wait: float) -> Answer:
+    def exists(self, keys: bytes, wait: TierWait) -> Answer:
         found = self.index.lookup(keys)
         if self._tiers and 0 in found:
             return self._exists_in_tiers(keys, found, wait)
@@ -83,28 +93,30 @@ class TieredCache:
 
     def reserve(self, keys: bytes, lease: LeaseHandle) -> bytes:
         backed_by_tier = any(writeback.keeps_up for writeback in self._writebacks)
-        offsets, lease.ticket = self.index.reserve(keys, backed_by_tier)
-        self._log_evictions()
+        offsets, lease.ticket = self._reserve_ahead_of_hints(keys, backed_by_tier)
         return offsets
 
-    def acquire(self, keys: bytes, lease: LeaseHandle, wait: float) -> Answer:
+    def acquire(self, keys: bytes, lease: LeaseHandle, wait: TierWait) -> Answer:
         offsets, lease.ticket = self.index.acquire(keys)
         starts = np.frombuffer(offsets, np.int64)
         if self._tiers and MISSING in starts:
-            return self._acquire_from_tiers(split_keys(keys), starts.copy(), lease, wait)
+            return self._acquire_from_tiers(split_keys(keys), starts.tolist(), lease, wait)
         return offsets
+
+    def promote_ahead(self, name: HintName, keys: bytes) -> None:
+        if self._tiers:
+            self._promoter.hint(name, keys)
 
     def end_lease(self, lease: LeaseHandle, commit: bool) -> None:
         """Releases a lease, or commits it and queues its objects for the tiers."""
-        ticket, lease.ticket = lease.ticket, b""
         if not commit:
-            return self.index.release(ticket)
-        committed = self.index.commit(ticket)
-        if self._tiers:
+            self.index.release(lease.end())
+        elif (committed := self.index.commit(lease.end())) and self._tiers:
             keys = split_keys(committed)
             self._note_only_in_memory(keys)
             for writeback in self._writebacks:
                 writeback.add(keys)
+        self._promoter.resume()
 
     def remove(self, keys: bytes, wait: float) -> Answer:
         self.index.remove(keys)
@@ -141,6 +153,7 @@ class TieredCache:
         return usage | {
             "hits": total.total() - total[0],
             "misses": total[0],
+            "hints": len(self._promoter),
             "tiers": {
                 name: tier | {"hits": total[i]}
                 for i, (name, tier) in enumerate(zip(self._tier_names, [own, *lower], strict=True), 1)
@@ -151,42 +164,52 @@ class TieredCache:
 
     # Reading from the tiers
 
-    async def _exists_in_tiers(self, joined: bytes, in_memory: bytes, wait: float) -> bytes:
-        keys = split_keys(joined)
-        skip_slow = 1 in in_memory
-        absent = [key for key, hit in zip(keys, in_memory, strict=True) if not hit]
-        levels = await self._chain.locate(
-            absent, min(wait, self._local.tier_wait) if skip_slow else wait, skip_slow
-        )
-        self._chain.promote_ahead(levels)
-        # Memory is 1, so the tier at level 0 is 2. A key in no tier gives 0.
-        found = bytes(hit or levels.get(key, -2) + 2 for key, hit in zip(keys, in_memory, strict=True))
-        self._hits.add(joined, found)
-        return found
+    async def _exists_in_tiers(self, keys: bytes, in_memory: bytes, wait: TierWait) -> bytes:
+        found = bytearray(in_memory)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(wait.total):
+                await self._chain.locate(keys, found, wait.patience, has_hits=1 in in_memory)
+        self._hits.add(keys, bytes(found))
+        return bytes(found)
 
     async def _acquire_from_tiers(
-        self, keys: list[Key], offsets: NDArray[np.int64], lease: LeaseHandle, wait: float
+        self, keys: list[Key], starts: list[int], lease: LeaseHandle, wait: TierWait
     ) -> bytes:
-        """Promotes the missing objects, and leases each batch as it arrives. After `wait`, the rest miss."""
-        wanted = {keys[i]: i for i in np.flatnonzero(offsets == MISSING)}
+        """Fetches the missing objects, and leases each batch as it arrives."""
+        offsets = dict(zip(keys, starts, strict=True))
+        missing = [key for key, offset in offsets.items() if offset == MISSING]
+        extend = partial(lease.extend, self.index, is_use=True, offsets=offsets)
+        try:
+            async with asyncio.timeout(wait.total):
+                await self._chain.fetch(missing, extend, Urgency.AWAITED, wait.patience)
+        except (TimeoutError, StoreError):
+            if wait.total is None:
+                raise
+        return np.array([offsets[key] for key in keys], np.int64).tobytes()
 
-        def lease_batch(batch: list[Key]) -> list[Key]:
-            starts, ticket = self.index.acquire(b"".join(batch))
-            lease.ticket += ticket
-            offsets[[wanted[key] for key in batch]] = np.frombuffer(starts, np.int64)
-            return [key for key in batch if offsets[wanted[key]] == MISSING]
+    # Making room
 
-        with suppress(TimeoutError):
-            async with asyncio.timeout(wait):
-                levels = await self._chain.locate(list(wanted), wait / 2, skip_slow=False)
-                for batch in self._chain.batches(levels):
-                    await self._chain.promote(batch, levels, needed=True)
-                    # A promotion that was already under way may have found no room.
-                    if rest := lease_batch(batch):
-                        await self._chain.promote(rest, levels, needed=True)
-                        lease_batch(rest)
-        lease_batch([key for key, i in wanted.items() if offsets[i] == MISSING])
-        return offsets.tobytes()
+    def _reserve_for_fetch(self, keys: bytes, urgency: Urgency) -> tuple[bytes, bytes]:
+        """A load may evict the head of its own prompt, so one that is larger than memory streams through."""
+        if urgency is Urgency.AWAITED:
+            return self._reserve_ahead_of_hints(keys, has_copies=True)
+        reserved = self.index.reserve(keys, False)
+        self._log_evictions()
+        return reserved
+
+    def _reserve_ahead_of_hints(self, keys: bytes, has_copies: bool) -> tuple[bytes, bytes]:
+        """Returns the offsets and the ticket of a reservation. If nothing else makes room, hints give it."""
+        reserved, ticket = self.index.reserve(keys, has_copies)
+        offsets = np.frombuffer(reserved, np.int64).copy()
+        while (lacking := np.flatnonzero(offsets == MISSING)).size:
+            again = np.frombuffer(keys, np.uint8).reshape(-1, KEY_BYTES)[lacking].tobytes()
+            if not self._promoter.give_room(again[NAMESPACE]):
+                break
+            reserved, more = self.index.reserve(again, has_copies)
+            offsets[lacking] = np.frombuffer(reserved, np.int64)
+            ticket += more
+        self._log_evictions()
+        return offsets.tobytes(), ticket
 
     # Removals
 

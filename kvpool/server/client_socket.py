@@ -1,10 +1,12 @@
 """A client's connection to the node server. One thread uses it at a time."""
 
 import os
+import resource
 import select
 import socket
 import time
 import weakref
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -13,8 +15,10 @@ from kvpool.errors import StoreError
 from kvpool.server import endpoint
 from kvpool.server.protocol import (
     HEADER,
+    HEARTBEATS_PER_TIMEOUT,
     MAGIC,
     MAX_BODY_BYTES,
+    MAX_CONNECTIONS,
     VERSION,
     HelloMessage,
     Opcode,
@@ -47,6 +51,14 @@ def _close_inherited() -> None:
 os.register_at_fork(after_in_child=_close_inherited)
 
 
+def _keep_descriptors_spare(newest: int) -> None:
+    """Raises this process's soft limit on open files once half of it is used, since each lease takes one."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < 2 * newest and soft != hard:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft + MAX_CONNECTIONS, hard), hard))
+
+
 class ClientSocket:
     """One connection to the node server. Deadlines are on `time.monotonic`.
 
@@ -68,7 +80,9 @@ class ClientSocket:
         except OSError as error:
             raise StoreError(f"Cannot reach the node server at {path}: {error.strerror}.") from None
         _sockets.add(self._socket)
+        _keep_descriptors_spare(self._socket.fileno())
         self._wants_fd = hello.attach
+        self._timeout = hello.heartbeat * HEARTBEATS_PER_TIMEOUT
         try:
             answer = self.call(Opcode.HELLO, msgspec.msgpack.encode(hello), deadline)
             self.welcome = msgspec.msgpack.decode(answer, type=WelcomeMessage)
@@ -77,10 +91,12 @@ class ClientSocket:
             raise self._error("is not a kvpool node server") from None
 
     def call(self, op: Opcode, body: bytes, deadline: float) -> bytearray:
-        """Sends a request, and returns the body of its answer."""
+        """Sends a request, and returns the body of its answer. Each heartbeat puts the deadline off."""
         try:
             self.send(op, body, deadline)
             kind, answer = self.receive(deadline)
+            while kind == Opcode.HEARTBEAT:
+                kind, answer = self.receive(max(deadline, time.monotonic() + self._timeout))
             if kind != Opcode.OK:
                 raise self._error(f"refused: {answer.decode(errors='replace')}")
         except BaseException as error:

@@ -16,10 +16,13 @@ import msgspec
 
 from kvpool.errors import StoreError
 from kvpool.keys import KEY_BYTES, NAMESPACE_BYTES
-from kvpool.server.cache import Answer, LeaseHandle, TieredCache
+from kvpool.server.cache import Answer, TieredCache, TierWait
+from kvpool.server.lease import LeaseHandle
+from kvpool.server.promotion import HintName
 from kvpool.server.protocol import (
     CURSOR,
     HEADER,
+    HINT_NAME_BYTES,
     MAGIC,
     MAX_BODY_BYTES,
     MAX_CONNECTIONS,
@@ -35,6 +38,8 @@ from kvpool.utils.log import RateLimitedLogger
 log = RateLimitedLogger(__name__)
 
 _CREDENTIALS = struct.Struct("iII")
+_SPARE_DESCRIPTORS = 512
+_SHORTEST_HEARTBEAT_SECONDS = 0.01
 
 
 class BadRequestError(Exception):
@@ -59,8 +64,9 @@ class ConnectionOwner(Protocol):
 
 
 def _connection_limit() -> int:
-    """Returns the most connections to serve. Half of the descriptors stay for tiers and refusals."""
-    return min(MAX_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
+    """Returns the most connections to serve. Some descriptors stay for tiers and refusals."""
+    descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return min(MAX_CONNECTIONS, descriptors - min(descriptors // 2, _SPARE_DESCRIPTORS))
 
 
 class ClientConnection(asyncio.Protocol):
@@ -71,6 +77,7 @@ class ClientConnection(asyncio.Protocol):
         self._cache = server.cache
         self._input = bytearray()
         self._task: asyncio.Task[None] | None = None
+        self._heartbeat: asyncio.TimerHandle | None = None
         self._refused = False
         self._sends_arena_fd = False
         self._lease: LeaseHandle | None = None
@@ -154,7 +161,7 @@ class ClientConnection(asyncio.Protocol):
             raise BadRequestError("the first request must be a hello")
         match op:
             case Opcode.EXISTS:
-                return self._cache.exists(self._checked_keys(body), self.hello.lookup_wait)
+                return self._cache.exists(self._checked_keys(body), self._wait(self.hello.lookup_wait))
             case Opcode.RESERVE:
                 keys = self._checked_keys(body)
                 self._lease, self._reserved_at = LeaseHandle(), time.monotonic()
@@ -162,7 +169,11 @@ class ClientConnection(asyncio.Protocol):
             case Opcode.ACQUIRE:
                 keys = self._checked_keys(body)
                 self._lease = LeaseHandle()
-                return self._cache.acquire(keys, self._lease, self.hello.wait)
+                return self._cache.acquire(keys, self._lease, self._wait(self.hello.wait))
+            case Opcode.PROMOTE if len(body) >= HINT_NAME_BYTES:
+                name = HintName(self.hello.client, body[:HINT_NAME_BYTES])
+                self._cache.promote_ahead(name, self._checked_keys(body[HINT_NAME_BYTES:]))
+                return b""
             case Opcode.REMOVE:
                 return self._cache.remove(self._checked_keys(body), self.hello.wait)
             case Opcode.CLEAR if len(body) == NAMESPACE_BYTES:
@@ -189,6 +200,12 @@ class ClientConnection(asyncio.Protocol):
             raise StoreError("it is stopping")
         self._sends_arena_fd = self.hello.attach
         return msgspec.msgpack.encode(self._server.welcome())
+
+    def _wait(self, seconds: float) -> TierWait:
+        if self.hello and self.hello.heartbeat:
+            return TierWait(seconds)
+        # A silent tier must leave a moment to take the answer of the next one.
+        return TierWait(0.9 * seconds, total=seconds)
 
     async def _status(self) -> bytes:
         return msgspec.json.encode(await self._server.status())
@@ -217,12 +234,26 @@ class ClientConnection(asyncio.Protocol):
             self.notify(Opcode.WARM)
 
     async def _send_later(self, answer: Coroutine[Any, Any, bytes]) -> None:
+        self._schedule_heartbeat()
         try:
             self._send(await answer)
         except Exception as error:
             self._refuse(error)
         finally:
             self._task = None
+            if self._heartbeat:
+                self._heartbeat.cancel()
+
+    def _schedule_heartbeat(self) -> None:
+        if self.hello and self.hello.heartbeat:
+            pause = max(self.hello.heartbeat, _SHORTEST_HEARTBEAT_SECONDS)
+            self._heartbeat = asyncio.get_running_loop().call_later(pause, self._send_heartbeat)
+
+    def _send_heartbeat(self) -> None:
+        # They must not pile up for a frozen client.
+        if not (self._transport.is_closing() or self._transport.get_write_buffer_size()):
+            self._transport.write(frame(Opcode.HEARTBEAT))
+        self._schedule_heartbeat()
 
     def _refuse(self, error: Exception) -> None:
         """Answers with the error, and ignores further input.

@@ -33,6 +33,7 @@ SERVER = {
     "objects": ("objects", "Objects in memory."),
     "leases": ("leases", "Reads of objects under way."),
     "clients": ("clients", "Attached clients."),
+    "hints": ("hints", "Hits that queued requests will load."),
     "warm": ("warm", "1 once the memory is populated."),
     "uptime_seconds": ("uptime", "Time since the server started."),
     "misses_total": ("misses", "Keys looked up and found in no tier."),

@@ -1,7 +1,8 @@
 """What a client and the node server say to each other.
 
 A connection carries one request at a time, starting with `HELLO`, and at most one lease. The server ends a
-lease when the client says so or closes the connection, and never otherwise.
+lease when the client says so or closes the connection, and never otherwise. While a request waits for a tier,
+the server sends heartbeats, so that the client can tell a slow tier from a frozen server.
 
 Every frame states its version and the header never changes, so a later server can answer each client in the
 client's own version. Unknown fields in a structure are ignored: adding one needs no new version.
@@ -25,6 +26,8 @@ MAX_KEYS = 2**18
 MAX_BODY_BYTES = MAX_KEYS * KEY_BYTES
 MAX_HELLO_BYTES = 4096
 MAX_CONNECTIONS = 2**14
+HINT_NAME_BYTES = KEY_BYTES
+HEARTBEATS_PER_TIMEOUT = 4
 
 
 class Opcode(IntEnum):
@@ -42,12 +45,15 @@ class Opcode(IntEnum):
     STATUS = 9  # -> a mapping
     REMOVED = 10  # cursor -> cursor, keys
     STOP = 11
+    PROMOTE = 12  # a hint's name, keys. Only if the welcome has `takes_hints`.
     # Answers.
     OK = 128
     ERROR = 129  # text
     # Notifications, on a control connection: one whose hello had `attach` set.
     WARM = 130
     STOPPING = 131
+    # Ahead of an answer, if the hello asked for it.
+    HEARTBEAT = 132
 
 
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
@@ -66,6 +72,9 @@ class HelloMessage(msgspec.Struct):
     """How long the server may wait for its tiers in a lookup."""
     wait: _Seconds = 2.0
     """How long it may wait for them in an `ACQUIRE` or a `REMOVE`."""
+    heartbeat: _Seconds = 0.0
+    """Asks for a `HEARTBEAT` this often while an answer is due. The waits of a lookup and of an `ACQUIRE`
+    then count from a tier's last progress. 0, as from release 0.1.0, asks for none."""
 
 
 class WelcomeMessage(msgspec.Struct):
@@ -80,6 +89,8 @@ class WelcomeMessage(msgspec.Struct):
     """The `local` section and those of the tiers, with secrets hidden."""
     cursor: int
     """The present end of the log of removed chunks."""
+    takes_hints: bool = False
+    """Whether it knows `PROMOTE`. A server of release 0.1.0 does not, and promotes what is looked up."""
 
 
 def frame(op: Opcode, body: bytes = b"") -> bytes:

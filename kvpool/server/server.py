@@ -110,9 +110,9 @@ class NodeServer:
         return self._listening and not self.stopping.is_set()
 
     def welcome(self) -> WelcomeMessage:
-        capacity, tiers = self.cache.capacity, list(self._local.tiers)
+        capacity, tiers, cursor = self.cache.capacity, list(self._local.tiers), self.cache.removed.cursor
         return WelcomeMessage(
-            self._id, os.getpid(), capacity, tiers, self._shown_settings, self.cache.removed.cursor
+            self._id, os.getpid(), capacity, tiers, self._shown_settings, cursor, takes_hints=True
         )
 
     def note_use(self, client: str, namespace: bytes) -> None:
@@ -151,10 +151,11 @@ class NodeServer:
         idle_timeout = self._local.idle_timeout if self._autostarted else 0
         while not self.stopping.is_set():
             now = time.monotonic()
-            self.cache.tick(now - self._started)
+            clients = self._clients()
+            self.cache.tick(now - self._started, clients)
             for connection in self.connections:
                 connection.disown_if_older(now - 2 * self._settings.job_timeout)
-            for client in self._namespaces_by_client.keys() - self._clients().keys():
+            for client in self._namespaces_by_client.keys() - clients.keys():
                 del self._namespaces_by_client[client]
             if endpoint.inode_of(self._local.socket) != socket_inode:
                 # Staying would keep a pool in memory that no new client can reach.

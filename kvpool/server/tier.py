@@ -1,13 +1,15 @@
 """One store below memory, and the threads that call it.
 
 The event loop owns this object. The store is called only from the tier's own threads, which touch nothing but
-the store and arena memory that the loop has leased for them. Lookups, fetches and writes have separate thread
-pools, so that none queues behind another kind.
+the store, arena memory that the loop has leased for them, and the timing of their calls. Lookups, fetches and
+writes have separate thread pools, so that none queues behind another kind.
 """
 
 import asyncio
+import math
+import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -20,6 +22,7 @@ from kvpool.errors import ConfigError, StoreError
 from kvpool.keys import NAMESPACE_BYTES, Key, make_chunk_key, make_shard_suffix, size_of
 from kvpool.store import MISSING, Role, Store, StoreContext, open_store, reading, writing
 from kvpool.utils.log import RateLimitedLogger
+from kvpool.utils.pace import LinkPace
 from kvpool.utils.threads import PriorityThreadPool
 
 log = RateLimitedLogger(__name__)
@@ -27,6 +30,11 @@ log = RateLimitedLogger(__name__)
 T = TypeVar("T")
 
 MAX_BATCH_OBJECTS = 4096
+FETCH_THREADS = 3
+"""A backend usually runs four transfers at once, so this leaves one for writes."""
+_FETCH_SECONDS = 0.1
+_BUSY_LINK_SECONDS = 0.5
+"""The most by which a lookup waits longer because its answer shares the link with a transfer."""
 _MAX_OPEN_QUERIES = 64
 _REOPEN_SECONDS = 2.0
 _PROBE = make_chunk_key(bytes(NAMESPACE_BYTES), b"") + make_shard_suffix(1)
@@ -41,12 +49,18 @@ class LowerTier:
         """Whether the last lookup was late or failed. Lookups with a hit in memory skip a slow tier."""
         self.counts = Counter(dict.fromkeys(("written", "dropped", "lost", "fetched", "errors", "late"), 0))
         self._context = StoreContext(settings, Role.WORKER)
+        self._tier_wait: float = settings.section("local").tier_wait
         self._memory = memory
         self._store: Store | None = None
         self._lookup_pool = PriorityThreadPool(f"{name}-lookup", 4)
-        self._fetch_pool = PriorityThreadPool(f"{name}-fetch", 2)
+        self._fetch_pool = PriorityThreadPool(f"{name}-fetch", FETCH_THREADS)
         self._write_pool = PriorityThreadPool(f"{name}-write", 1)
-        self._open_queries = 0
+        self._fetch_pace = LinkPace(_FETCH_SECONDS)
+        self._open_queries = self._open_transfers = 0
+        self._transfer_seconds = 0.0
+        """How long the latest fetch or write took."""
+        self._answered_at = self._asked_at = -math.inf
+        """When the store last answered a lookup or ended a transfer, and the first lookup since then."""
         self._fault_counts = {"store_errors": 0, "checksum_rejections": 0}
         self._breaker_open = False
 
@@ -68,35 +82,54 @@ class LowerTier:
 
     async def query(self, work: Callable[[Store], T]) -> T | None:
         """Returns the result of a quick call, or None if it fails or too many are unanswered."""
-        if self._open_queries >= _MAX_OPEN_QUERIES:
-            return None
-        self._open_queries += 1
+        with suppress(StoreError):
+            return await self._query(work) if self._open_queries < _MAX_OPEN_QUERIES else None
+        return None
+
+    async def exists(self, keys: list[Key]) -> bytes | StoreError:
+        """Returns a byte for each key, or the error, since its caller may have stopped waiting."""
+
+        def look_up(store: Store) -> bytes:
+            try:
+                found = store.exists(keys)
+                self.slow = self._silent_seconds() > self._tier_wait
+                return found
+            finally:
+                self._answered_at = time.monotonic()
+
+        if self.slow and self._open_queries >= _MAX_OPEN_QUERIES:
+            return StoreError(f"its tier {self.name} has too many lookups to answer")
+        if self._asked_at <= self._answered_at:
+            self._asked_at = time.monotonic()
         try:
-            return await self._call(self._lookup_pool, work)
-        except StoreError:
-            return None
-        finally:
-            self._open_queries -= 1
+            return await self._query(look_up)
+        except StoreError as error:
+            self.slow, self._answered_at = True, time.monotonic()
+            return error
+
+    async def wait_while_answering(self, lookup: "asyncio.Task[Any]", patience: float) -> None:
+        """Waits for a task that runs `exists`, until the store has answered nobody for `patience`."""
+        await asyncio.sleep(0)  # The task notes when it asks.
+        while not lookup.done() and (left := patience - self._silent_seconds()) > 0:
+            await asyncio.wait([lookup], timeout=left)
 
     async def run_between_writes(self, work: Callable[[Store], T]) -> T:
         """Runs `work` on the one write thread, so that a removal cannot overtake the write under way."""
         return await self._call(self._write_pool, work)
 
-    async def read_into(self, offsets: Mapping[Key, int]) -> list[bool]:
-        """Copies objects to these offsets in the arena. Returns for each whether it arrived."""
+    async def read_into(self, offsets: Mapping[Key, int]) -> set[Key]:
+        """Copies objects to these offsets in the arena. Returns those that the store had, or raises."""
         keys, starts = list(offsets), list(offsets.values())
 
-        def read(store: Store) -> list[bool]:
-            with reading(store, keys) as lease:
-                for i in np.flatnonzero(lease.offsets >= 0):
-                    self._memory[starts[i] : starts[i] + size_of(keys[i])] = lease.view(int(i))
-                return [offset >= 0 for offset in lease.offsets.tolist()]
+        def read(store: Store) -> set[Key]:
+            with self._fetch_pace.moving(sum(map(size_of, keys))), reading(store, keys) as lease:
+                found = np.flatnonzero(lease.offsets >= 0).tolist()
+                for i in found:
+                    self._memory[starts[i] : starts[i] + size_of(keys[i])] = lease.view(i)
+                return {keys[i] for i in found}
 
-        try:
-            arrived = await self._call(self._fetch_pool, read)
-        except StoreError:
-            return [False] * len(keys)
-        self.counts["fetched"] += sum(arrived)
+        arrived = await self._transfer(self._fetch_pool, read)
+        self.counts["fetched"] += len(arrived)
         return arrived
 
     async def write_from(self, offsets: Mapping[Key, int]) -> list[Key]:
@@ -110,7 +143,7 @@ class LowerTier:
             return [lease.keys[i] for i in np.flatnonzero(lease.offsets == MISSING)]
 
         try:
-            return await self._call(self._write_pool, write) if offsets else []
+            return await self._transfer(self._write_pool, write) if offsets else []
         except StoreError:
             return list(offsets)
 
@@ -126,21 +159,23 @@ class LowerTier:
         own = probing.result() if probing.done() else None
         return {**(own or {}), **self.counts, **self._store_faults(), "healthy": own is not None}
 
-    def batches(self, keys: Sequence[Key]) -> Iterator[list[Key]]:
-        rest = deque(keys)
-        while rest:
-            yield self.take_batch(rest)
+    def fetch_bytes(self) -> int:
+        """Returns the size for the next batch to fetch, which follows the link's speed."""
+        return self._fetch_pace.batch_bytes(self._largest_batch(FETCH_THREADS))
 
     def take_batch(self, keys: deque[Key]) -> list[Key]:
-        """Pops one or more keys. A batch is a small share of the arena, as it is pinned while it moves."""
+        """Pops the keys of the next batch to write."""
+        return pop_keys(keys, self._largest_batch(2))
+
+    def _largest_batch(self, at_once: int) -> int:
+        """Returns a batch's limit. It is a small share of the arena, as a batch is pinned while it moves."""
         room = len(self._memory) // 8
-        if self._store:
-            room = min(room, self._store.batch_bytes, self._store.loan_bytes // 2)
-        batch = [keys.popleft()]
-        room -= size_of(batch[0])
-        while keys and len(batch) < MAX_BATCH_OBJECTS and (room := room - size_of(keys[0])) >= 0:
-            batch.append(keys.popleft())
-        return batch
+        return min(room, self._store.batch_bytes, self._store.loan_bytes // at_once) if self._store else room
+
+    def _silent_seconds(self) -> float:
+        """Returns how long the store has answered nothing, less the time that a busy link accounts for."""
+        busy = min(self._transfer_seconds, _BUSY_LINK_SECONDS) if self._open_transfers else 0
+        return time.monotonic() - max(self._asked_at, self._answered_at) - busy
 
     def _store_faults(self) -> dict[str, int]:
         """Returns the faults that the store has recorded, which an engine would report as its metrics."""
@@ -150,6 +185,24 @@ class LowerTier:
         if breaker := recorded.get("gauges", {}).get("breaker_open"):
             self._breaker_open = any(breaker.values())
         return self._fault_counts | {"breaker_open": self._breaker_open or self._store is None}
+
+    async def _query(self, work: Callable[[Store], T]) -> T:
+        self._open_queries += 1
+        try:
+            return await self._call(self._lookup_pool, work)
+        finally:
+            self._open_queries -= 1
+
+    async def _transfer(self, pool: PriorityThreadPool, work: Callable[[Store], T]) -> T:
+        started = time.monotonic()
+        self._open_transfers += 1
+        try:
+            result = await self._call(pool, work)
+        finally:
+            self._open_transfers -= 1
+        self._answered_at = time.monotonic()
+        self._transfer_seconds = self._answered_at - started
+        return result
 
     async def _call(self, pool: PriorityThreadPool, work: Callable[[Store], T]) -> T:
         """Calls the store on one of the pool's threads. Whatever it raises becomes a `StoreError`."""
@@ -161,6 +214,15 @@ class LowerTier:
             self.counts["errors"] += 1
             log.fault("The tier %s failed: %s", self.name, error)
             raise StoreError(f"its tier {self.name} failed: {error}") from None
+
+
+def pop_keys(keys: deque[Key], room: int, most: int = MAX_BATCH_OBJECTS) -> list[Key]:
+    """Pops the first key, and as many more as fit with it in `room` bytes."""
+    batch = [keys.popleft()]
+    room -= size_of(batch[0])
+    while keys and len(batch) < most and (room := room - size_of(keys[0])) >= 0:
+        batch.append(keys.popleft())
+    return batch
 
 
 async def _run_on(pool: PriorityThreadPool, task: Callable[[], T]) -> T:

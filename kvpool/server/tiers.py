@@ -1,36 +1,54 @@
-"""The tiers below memory, taken together: locating objects, promoting them to memory, and removing them.
+"""The tiers below memory, taken together: locating objects, fetching them into memory, and removing them.
 
 Everything here runs on the event loop. A level is an index into the tiers, nearest first.
 """
 
 import asyncio
-from collections.abc import Callable, Coroutine
+import math
+import time
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager, nullcontext
+from itertools import compress
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvpool.config import Settings
-from kvpool.keys import NAMESPACE, Key, size_of, split_keys
+from kvpool.errors import StoreError
+from kvpool.keys import KEY_BYTES, NAMESPACE, Key, split_keys
+from kvpool.server.fetch import FetchQueue, LeaseObjects, Reservation, Urgency
 from kvpool.server.settings import LocalSettings
 from kvpool.server.tier import LowerTier
 from kvpool.server.writeback import WritebackQueue
-from kvpool.store import Store
+from kvpool.store import MISSING, PRESENT, Store
 from kvpool_native._index import Index
 
 T = TypeVar("T")
 
 _OPEN_SECONDS = 20.0
-_MAX_PROMOTIONS_AHEAD = 64
+LOOKUP_KEYS = 1024
+"""A tier is asked for so many keys at a time, so that its answers show progress and the loop stays free."""
+FIRST_TIER = 2
+"""In a lookup's answer, 0 is a miss and 1 is memory. The tier at level 0 comes next."""
+_HUNG_FACTOR = 10
+"""A store fails a transfer that stalls, and a slow one may outlast any wait. So a fetch ends by the clock
+only after so many times its caller's patience, when the store must have hung."""
+_GIVE_WAY_SECONDS = 0.05
+"""Promotions pause for this long after a load's fetch, since the load is about to ask for more."""
 
 
 class TierChain:
     """The lower tiers in order, nearest first."""
 
     def __init__(
-        self, settings: Settings, index: Index, memory: NDArray[np.uint8], log_evictions: Callable[[], None]
+        self,
+        settings: Settings,
+        index: Index,
+        memory: NDArray[np.uint8],
+        reserve: Callable[[bytes, Urgency], tuple[bytes, bytes]],
     ) -> None:
-        """`log_evictions` is called whenever a fetch has made room in memory."""
+        """`reserve` makes room in memory for a fetch, and returns the offsets and the ticket."""
         local: LocalSettings = settings.section("local")
         self.tiers = [LowerTier(name, settings, memory) for name in local.tiers]
         max_backlog_bytes = len(memory) if local.backlog is None else local.backlog
@@ -39,12 +57,11 @@ class TierChain:
             WritebackQueue(tier, index, max_backlog_bytes, len(memory) // (4 * len(self.tiers)))
             for tier in self.tiers
         ]
-        self._index, self._tier_wait = index, local.tier_wait
-        self._log_evictions = log_evictions
-        self._capacity = index.usage()["capacity"]
+        self._queues = [FetchQueue(tier, self, settings.timeout) for tier in self.tiers]
+        self._index, self._reserve, self._tier_wait = index, reserve, local.tier_wait
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._fetching: dict[Key, asyncio.Task[None]] = {}
-        self._promotions_ahead = 0
+        self._awaited_fetches = 0
+        self._awaited_until = -math.inf
         self._being_removed: list[frozenset[bytes]] = []
         """The keys and namespaces that are being removed from the tiers, and so must not be promoted."""
 
@@ -70,93 +87,117 @@ class TierChain:
 
         return await asyncio.gather(*map(status_of, self.tiers, self.writebacks))
 
-    async def locate(self, keys: list[Key], wait: float, skip_slow: bool) -> dict[Key, int]:
-        """Returns the level of the nearest tier that has each key, in the order of the keys.
+    async def locate(
+        self, keys: bytes, found: bytearray, patience: float, has_hits: bool = False
+    ) -> StoreError | None:
+        """Fills in the nearest tier of each key that `found` has as a miss, slice by slice in prompt order.
 
-        A tier that does not answer within `wait` counts as a miss. `skip_slow` does not wait for slow tiers.
+        A tier that fails, or answers nobody for `patience`, counts as a miss from there on, and its error is
+        returned. A lookup that `has_hits` has something to lose by waiting. Until a tier has answered it, it
+        waits only `tier_wait`, and not at all for a slow tier.
         """
-        keys = list(dict.fromkeys(self._not_being_removed(keys)))
-        lookups = [self._spawn(self._look_up(tier, keys)) for tier in self.tiers]
-        levels: dict[Key, int] = {}
-        pending = {
-            task for tier, task in zip(self.tiers, lookups, strict=True) if not (skip_slow and tier.slow)
+        waits = {
+            level: (0 if tier.slow else min(patience, self._tier_wait)) if has_hits else patience
+            for level, tier in enumerate(self.tiers)
         }
-        deadline = asyncio.get_running_loop().time() + wait
-        for level, (tier, task) in enumerate(zip(self.tiers, lookups, strict=True)):
-            if len(levels) == len(keys):
-                break
-            if task in pending:
-                await asyncio.wait([task], timeout=max(deadline - asyncio.get_running_loop().time(), 0))
-            if task.done():
-                levels = {key: level for key, hit in zip(keys, task.result(), strict=False) if hit} | levels
-            else:
-                tier.slow = True
-                tier.counts["late"] += 1
-        return {key: levels[key] for key in keys if key in levels}
-
-    async def _look_up(self, tier: LowerTier, keys: list[Key]) -> bytes:
-        loop = asyncio.get_running_loop()
-        started = loop.time()
-        found = await tier.query(lambda store: store.exists(keys))
-        tier.slow = found is None or loop.time() - started > self._tier_wait
-        return found or b""
-
-    def promote_ahead(self, levels: dict[Key, int]) -> None:
-        """Starts to promote what `locate` found, ahead of its load, unless too much is under way."""
-        if levels and self._promotions_ahead < _MAX_PROMOTIONS_AHEAD:
-            self._promotions_ahead += 1
-            self._spawn(self._promote_ahead(levels))
-
-    async def _promote_ahead(self, levels: dict[Key, int]) -> None:
-        room = self._capacity // 2
-        try:
-            for batch in self.batches(levels):
-                if (room := room - sum(map(size_of, batch))) < 0:
+        problem, end = None, 0
+        while waits and (start := found.find(0, end)) >= 0:
+            end = start + LOOKUP_KEYS
+            in_slice = split_keys(keys[start * KEY_BYTES : end * KEY_BYTES])
+            absent = {key: at for at, key in enumerate(in_slice, start) if not found[at]}
+            asked = self._not_being_removed(list(absent))
+            lookups = {level: self._spawn(self.tiers[level].exists(asked)) for level in waits}
+            for level, lookup in lookups.items():
+                if found.find(0, start, end) < 0:
                     break
-                await self.promote(batch, levels, needed=False)
-        finally:
-            self._promotions_ahead -= 1
+                answer = await self._await_answer(self.tiers[level], lookup, waits[level])
+                if isinstance(answer, StoreError):
+                    problem = answer
+                    del waits[level]
+                    continue
+                waits[level] = patience
+                for key in compress(asked, answer):
+                    found[absent[key]] = found[absent[key]] or FIRST_TIER + level
+        return problem
 
-    def batches(self, levels: dict[Key, int]) -> list[list[Key]]:
-        return list(self.tiers[max(levels.values())].batches(list(levels))) if levels else []
+    async def _await_answer(
+        self, tier: LowerTier, lookup: "asyncio.Task[bytes | StoreError]", patience: float
+    ) -> bytes | StoreError:
+        if patience:
+            await tier.wait_while_answering(lookup, patience)
+        if lookup.done():
+            return lookup.result()
+        tier.slow = True
+        tier.counts["late"] += 1
+        return StoreError(f"its tier {tier.name} has answered nothing for {patience:g} s")
 
-    async def promote(self, keys: list[Key], levels: dict[Key, int], needed: bool) -> None:
-        """Copies objects into memory, and returns when each is there or has failed. Callers share a fetch.
+    async def fetch(self, keys: list[Key], lease: LeaseObjects, urgency: Urgency, patience: float) -> bool:
+        """Fetches each object from the nearest tier that delivers it, and passes it to `lease`.
 
-        Objects that are `needed` now may evict the head of their own prompt, so a prompt that is larger
-        than memory streams through it.
+        Returns whether all came. Raises `StoreError` if one did not, and may be in a tier all the same.
         """
-        if new := [key for key in self._not_being_removed(keys) if key not in self._fetching]:
-            task = self._spawn(self._fetch(new, min(levels[key] for key in new), needed))
-            self._fetching.update(dict.fromkeys(new, task))
-        if tasks := {self._fetching[key] for key in keys if key in self._fetching}:
-            await asyncio.wait(tasks)
+        missing = dict.fromkeys(keys)
 
-    async def _fetch(self, keys: list[Key], nearest: int, needed: bool) -> None:
-        """Reserves memory, and fills it from the nearest tier that delivers.
+        def lease_and_note(batch: list[Key]) -> list[Key]:
+            rest = lease(batch)
+            for key in set(batch).difference(rest):
+                missing.pop(key, None)
+            return rest
 
-        This task must never be cancelled, because a tier's thread writes into the reservation.
-        """
-        wanted = self._not_being_removed(keys)
-        offsets, ticket = self._index.reserve(b"".join(wanted), needed)
-        self._log_evictions()
-        starts = zip(wanted, np.frombuffer(offsets, np.int64).tolist(), strict=True)
-        missing = {key: offset for key, offset in starts if offset >= 0}
-        sources: dict[Key, int] = {}
+        keys, found = list(missing), bytearray(len(missing))
+        with self._ahead_of_promotions() if urgency is Urgency.AWAITED else nullcontext():
+            problem = await self.locate(b"".join(keys), found, patience)
+            for place, queue in enumerate(self._queues, FIRST_TIER):
+                located = zip(keys, found, strict=True)
+                if wanted := [key for key, nearest in located if 0 < nearest <= place and key in missing]:
+                    try:
+                        await queue.fetch(wanted, lease_and_note, urgency, _HUNG_FACTOR * patience)
+                    except StoreError as error:
+                        problem = error
+        # Another client may have saved them meanwhile.
+        is_complete = not lease(list(missing))
+        if problem and not is_complete:
+            raise problem
+        return is_complete
+
+    @contextmanager
+    def _ahead_of_promotions(self) -> Iterator[None]:
+        self._awaited_fetches += 1
         try:
-            for level, tier in list(enumerate(self.tiers))[nearest:]:
-                if missing:
-                    fetched = await tier.read_into(missing)
-                    sources |= {key: level for key, ok in zip(missing, fetched, strict=True) if ok}
-                    missing = {key: offset for key, offset in missing.items() if key not in sources}
+            yield
         finally:
-            # If a key was removed meanwhile and another client is writing it, that write is lost too.
-            self._index.remove(b"".join(missing))
-            committed = split_keys(self._index.commit(ticket))
-            for key in keys:
-                del self._fetching[key]
-        for level, writeback in enumerate(self.writebacks):
-            writeback.add([key for key in committed if sources[key] > level])
+            self._awaited_fetches -= 1
+            self._awaited_until = time.monotonic() + _GIVE_WAY_SECONDS
+
+    # What the fetch queues call
+
+    def give_way_seconds(self) -> float:
+        return _GIVE_WAY_SECONDS if self._awaited_fetches else self._awaited_until - time.monotonic()
+
+    def reserve(self, keys: list[Key], urgency: Urgency) -> Reservation:
+        keys = self._not_being_removed(keys)
+        starts, ticket = self._reserve(b"".join(keys), urgency)
+        reservation = Reservation({}, ticket, {})
+        reasons = {
+            MISSING: StoreError("its memory has no room for the objects of a tier; raise local.memory"),
+            PRESENT: StoreError("an object that a tier has is still being written to its memory"),
+        }
+        for key, start in zip(keys, np.frombuffer(starts, np.int64).tolist(), strict=True):
+            if start in reasons:
+                reservation.refused[key] = reasons[start]
+            else:
+                reservation.offsets[key] = start
+        return reservation
+
+    def publish(self, reservation: Reservation, arrived: set[Key], source: LowerTier) -> None:
+        """Commits the objects that arrived, and queues them for the tiers that are nearer than their own."""
+        # If a key was removed meanwhile and another client is writing it, that write is lost too.
+        self._index.remove(b"".join(reservation.offsets.keys() - arrived))
+        committed = split_keys(self._index.commit(reservation.ticket))
+        for writeback in self.writebacks[: self.tiers.index(source)]:
+            writeback.add(committed)
+
+    # Removals
 
     def remove(self, names: list[bytes], work: Callable[[Store], Any]) -> "asyncio.Task[list[Any]]":
         """Starts `work` on every tier. Until it is done, these keys or namespaces are not promoted."""

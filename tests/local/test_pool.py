@@ -14,7 +14,8 @@ from kvpool.config import Settings
 from kvpool.keys import CHUNK_KEY, split_keys
 from kvpool.remote import RemoteStore
 from kvpool.server import tier, writeback
-from kvpool.server.cache import LeaseHandle, TieredCache
+from kvpool.server.cache import TieredCache, TierWait
+from kvpool.server.lease import LeaseHandle
 from kvpool.server.protocol import CURSOR
 from kvpool.store import MISSING
 from kvpool.testing import make_keys
@@ -68,7 +69,7 @@ def test_a_tier_is_healthy_again_after_a_late_lookup_without_another(run, backen
         thawed = threading.Event()
         backend.before["exists"] = thawed.wait
         try:
-            await cache.exists(make_keys(1)[0], 0)
+            await cache.exists(make_keys(1)[0], TierWait(0))
             await until(cache, healthy=False, late=1)
         finally:
             thawed.set()
@@ -146,7 +147,8 @@ def test_an_object_that_a_tier_cannot_deliver_is_counted(run, backend, fault, er
             backend.unreadable.add(key)
         else:
             backend.values[key] = backend.values[key][:-8] + b"damaged!"
-        assert np.frombuffer(await cache.acquire(key, LeaseHandle(), 60), np.int64).tolist() == [MISSING]
+        offsets = await cache.acquire(key, LeaseHandle(), TierWait(60))
+        assert np.frombuffer(offsets, np.int64).tolist() == [MISSING]
         for _ in range(2):  # Reading the counts must not reset them.
             status = await cache.status()
             disk = status["tiers"]["disk"]

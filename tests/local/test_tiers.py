@@ -56,13 +56,15 @@ def tiered(cluster, tmp_path_factory):
         yield server
 
 
-def test_a_lookup_that_hits_below_starts_the_fetch(tiered):
+def test_a_hint_starts_the_fetch_of_a_hit_below(tiered):
     store = tiered.open()
     keys = save_through(store, make_keys(8))
     push_out_of_memory(store)
     assert store.tiers == ("memory", "disk", "valkey")
     assert store.exists(keys + make_keys(1)) == DISK * 8 + b"\0"
+    store.promote_ahead("request", keys)
     eventually(lambda: store.status()["objects"] == 8)
+    store.promote_ahead("request", [])
     assert store.exists(keys) == MEMORY * 8 and all(load(store, keys))
     assert store.status()["namespaces"][keys[0][:12].hex()]["hits"] == {"memory": 8, "disk": 8, "valkey": 0}
 
@@ -177,7 +179,9 @@ def test_machines_share_through_mooncake_and_outlive_its_client_and_its_master()
 
             for part in master, node:
                 part.kill()
-            assert all(load(reader, keys)) and load(reader, make_keys(1)) == [False]
+            assert all(load(reader, keys))
+            with pytest.raises(StoreError, match="its tier mooncake"):
+                reader.acquire(make_keys(1))
             for part in master, node:
                 part.start()
             there.kill()
@@ -210,7 +214,9 @@ def test_a_stalled_or_dead_tier_delays_no_memory_hit_and_catches_up():
 
         cluster.kill()
         eventually(lambda: tier(store, "valkey")["dropped"] == 64)
-        assert all(load(store, keys)) and load(store, make_keys(1)) == [False]
+        assert all(load(store, keys))
+        with pytest.raises(StoreError, match="its tier valkey"):
+            store.acquire(make_keys(1))
         with pytest.raises(StoreError, match="its tier valkey failed"):
             store.clear(bytes(12))
 

@@ -4,6 +4,7 @@ One watcher thread connects to a server, starts one if need be, prefaults the ma
 server's end. Callers' threads use the session that it publishes under `_changed`.
 """
 
+import hashlib
 import os
 import secrets
 import threading
@@ -22,7 +23,14 @@ from kvpool.errors import ConfigError, StoreError
 from kvpool.keys import KEY_BYTES, Key, split_keys
 from kvpool.server import endpoint, launch
 from kvpool.server.client_socket import ClientSocket, NoServerError
-from kvpool.server.protocol import CURSOR, MAX_KEYS, HelloMessage, Opcode
+from kvpool.server.protocol import (
+    CURSOR,
+    HEARTBEATS_PER_TIMEOUT,
+    HINT_NAME_BYTES,
+    MAX_KEYS,
+    HelloMessage,
+    Opcode,
+)
 from kvpool.server.settings import LocalSettings
 from kvpool.store import (
     MEMORY_TIER,
@@ -98,6 +106,7 @@ class LocalStore(Store):
             self._context.role.value,
             lookup_wait=min(settings.lookup_timeout, settings.timeout) / 2,
             wait=settings.timeout * 0.8,
+            heartbeat=settings.timeout / HEARTBEATS_PER_TIMEOUT,
         )
         self._changed = threading.Condition()
         self._watcher: threading.Thread | None = None
@@ -147,6 +156,14 @@ class LocalStore(Store):
         session = self._wait_for_session(self._deadline())
         session.call(Opcode.EXISTS, b"", self._deadline())  # A frozen server fails here, and soon.
         return int(CURSOR.unpack(session.call(Opcode.CLEAR, namespace, time.monotonic() + _CLEAR_SECONDS))[0])
+
+    def promote_ahead(self, hit: str, keys: Sequence[Key]) -> None:
+        session = self._session
+        if session and session.welcome.tiers and session.welcome.takes_hints:
+            name = hashlib.blake2b(hit.encode(errors="surrogatepass"), digest_size=HINT_NAME_BYTES).digest()
+            with suppress(StoreError, ValueError):
+                # The name takes the place of one key. The load fetches whatever a message cannot hold.
+                session.call(Opcode.PROMOTE, name + _join(keys[: MAX_KEYS - 1]), self._deadline())
 
     def take_removed(self) -> list[Key]:
         if (session := self._session) is None:
@@ -216,8 +233,8 @@ class LocalStore(Store):
         return time.monotonic() + self._timeout
 
     def _call_in_batches(self, op: Opcode, keys: Sequence[Key]) -> Iterator[bytearray]:
-        deadline = self._deadline()
         for start in range(0, len(keys), MAX_KEYS):
+            deadline = self._deadline()
             batch = keys if len(keys) <= MAX_KEYS else keys[start : start + MAX_KEYS]
             yield self._wait_for_session(deadline).call(op, _join(batch), deadline)
 
