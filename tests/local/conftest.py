@@ -1,6 +1,21 @@
+from contextlib import ExitStack
+
 import pytest
 
+from tests.local.gated_tier import GatedNode
 from tests.support.node_server import node_server, settled
+
+
+@pytest.fixture
+def start_node(runtime_dir):
+    """Starts a `GatedNode`, which ends with the test."""
+    with ExitStack() as nodes:
+        yield lambda **options: nodes.enter_context(GatedNode(runtime_dir, **options))
+
+
+@pytest.fixture
+def node(start_node):
+    return start_node()
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,8 @@ import random
 import resource
 import socket
 import struct
+import subprocess
+import sys
 import threading
 import time
 from contextlib import ExitStack, closing, suppress
@@ -19,7 +21,7 @@ from kvpool.server.protocol import HEADER, MAX_BODY_BYTES, MAX_KEYS, HelloMessag
 from kvpool.store import Role, StoreContext, open_store
 from kvpool.testing import load, make_keys, save
 from kvpool_backends.local import store as client
-from tests.support.node_server import settled
+from tests.support.node_server import KVPOOL, node_server, settled
 
 HELLO = frame(Opcode.HELLO, msgspec.msgpack.encode(HelloMessage("raw")))
 
@@ -78,6 +80,8 @@ def test_the_bytes_of_version_1_are_still_served(server):
         (True, frame(Opcode.RESERVE, bytes(47)), "whole number of keys"),
         (True, frame(Opcode.COMMIT), "not a request"),
         (True, frame(Opcode.CLEAR, b"short"), "not a request"),
+        (True, frame(Opcode.PROMOTE, b"short"), "not a request"),
+        (True, frame(Opcode.PROMOTE, bytes(50)), "whole number of keys"),
         (True, frame(Opcode.STATUS) * 2, "before the last was answered"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -170,6 +174,28 @@ def test_connections_past_the_limit_are_refused(server):
             for _ in range(40):
                 stack.callback(store.release, store.reserve(make_keys(1)))
     settled(store)
+
+
+MANY_LEASES = """
+import sys
+from kvpool.config import load_settings
+from kvpool.store import Role, StoreContext, open_store
+
+store, keys = open_store(StoreContext(load_settings(sys.argv[1]), Role.WORKER)), [bytes.fromhex(sys.argv[2])]
+leases = [store.acquire(keys) for _ in range(3000)]
+print(sum(lease.complete for lease in leases), store.status()["leases"])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(resource.getrlimit(resource.RLIMIT_NOFILE)[1] < 4096, reason="The hard limit is lower.")
+def test_thousands_of_leases_fit_under_the_usual_limits_on_open_files():
+    limited = ["prlimit", "--nofile=1024:4096"]
+    with node_server("256KiB", command=[*limited, *KVPOOL], timeout=30) as server:
+        (key,) = make_keys(1)
+        save(server.open(), [key])
+        command = [*limited, sys.executable, "-c", MANY_LEASES, server.config, key.hex()]
+        assert subprocess.check_output(command, text=True).split() == ["3000", "3000"]
 
 
 @pytest.mark.parametrize(

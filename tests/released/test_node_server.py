@@ -29,6 +29,8 @@ config, action, *names = sys.argv[1:]
 keys = [bytes.fromhex(name) for name in names]
 store = open_store(Client(load_settings(config), Role.WORKER))
 found = list(store.exists(keys))
+if hasattr(store, "promote_ahead"):
+    store.promote_ahead("request", keys)
 lease = store.reserve(keys) if action == "save" else store.acquire(keys)
 right = []
 for index, key in enumerate(keys):
@@ -82,6 +84,7 @@ def test_a_client_saves_loads_inspects_and_stops_the_other_releases_server(tmp_p
         assert server.process.wait(60) == 0
         server.start()
         assert client("load", keys) == ([2] * 4, [True] * 4), "the stop flushed memory to the disk"
+        assert json.loads(command("status", "--json"))["bad_requests"] == 0
 
 
 def test_a_released_engine_that_outlives_an_upgrade_starts_the_new_server(runtime_dir):
