@@ -13,7 +13,7 @@ from kvpool.server.protocol import HelloMessage, Opcode
 from kvpool.server.tier import FETCH_THREADS
 from kvpool.server.tiers import LOOKUP_KEYS
 from kvpool.store import MISSING
-from kvpool.testing import eventually, load, make_keys, save
+from kvpool.testing import eventually, load, make_keys
 from kvpool.utils.pace import SMALLEST_BATCH_BYTES
 from tests.local.gated_tier import BATCH
 
