@@ -17,8 +17,8 @@ from kvpool.errors import StoreError
 from kvpool.keys import KEY_BYTES, NAMESPACE, Key, size_of, split_keys
 from kvpool.server.fetch import Urgency
 from kvpool.server.lease import LeaseHandle
-from kvpool.server.tier import pop_keys
-from kvpool.server.tiers import LOOKUP_KEYS, TierChain
+from kvpool.server.tier import LOOKUP_KEYS, pop_keys
+from kvpool.server.tiers import TierChain
 from kvpool_native._index import Index
 
 EXPIRY_SECONDS = 600.0

@@ -30,6 +30,9 @@ log = RateLimitedLogger(__name__)
 T = TypeVar("T")
 
 MAX_BATCH_OBJECTS = 4096
+LOOKUP_KEYS = 1024
+"""The store is asked for at most so many keys in one call, so that its answers show progress."""
+LOOKUP_THREADS = 4
 FETCH_THREADS = 3
 """A backend usually runs four transfers at once, so this leaves one for writes."""
 _FETCH_SECONDS = 0.1
@@ -52,7 +55,7 @@ class LowerTier:
         self._tier_wait: float = settings.section("local").tier_wait
         self._memory = memory
         self._store: Store | None = None
-        self._lookup_pool = PriorityThreadPool(f"{name}-lookup", 4)
+        self._lookup_pool = PriorityThreadPool(f"{name}-lookup", LOOKUP_THREADS)
         self._fetch_pool = PriorityThreadPool(f"{name}-fetch", FETCH_THREADS)
         self._write_pool = PriorityThreadPool(f"{name}-write", 1)
         self._fetch_pace = LinkPace(_FETCH_SECONDS)
@@ -89,20 +92,23 @@ class LowerTier:
     async def exists(self, keys: list[Key]) -> bytes | StoreError:
         """Returns a byte for each key, or the error, since its caller may have stopped waiting."""
 
-        def look_up(store: Store) -> bytes:
+        def look_up(part: list[Key], store: Store) -> bytes:
             try:
-                found = store.exists(keys)
+                found = store.exists(part)
                 self.slow = self._silent_seconds() > self._tier_wait
                 return found
             finally:
                 self._answered_at = time.monotonic()
 
+        if not keys:
+            return b""
         if self.slow and self._open_queries >= _MAX_OPEN_QUERIES:
             return StoreError(f"its tier {self.name} has too many lookups to answer")
         if self._asked_at <= self._answered_at:
             self._asked_at = time.monotonic()
+        parts = (keys[at : at + LOOKUP_KEYS] for at in range(0, len(keys), LOOKUP_KEYS))
         try:
-            return await self._query(look_up)
+            return b"".join(await asyncio.gather(*(self._query(partial(look_up, part)) for part in parts)))
         except StoreError as error:
             self.slow, self._answered_at = True, time.monotonic()
             return error

@@ -19,7 +19,7 @@ from kvpool.errors import StoreError
 from kvpool.keys import KEY_BYTES, NAMESPACE, Key, split_keys
 from kvpool.server.fetch import FetchQueue, LeaseObjects, Reservation, Urgency
 from kvpool.server.settings import LocalSettings
-from kvpool.server.tier import LowerTier
+from kvpool.server.tier import LOOKUP_KEYS, LOOKUP_THREADS, LowerTier
 from kvpool.server.writeback import WritebackQueue
 from kvpool.store import MISSING, PRESENT, Store
 from kvpool_native._index import Index
@@ -27,8 +27,6 @@ from kvpool_native._index import Index
 T = TypeVar("T")
 
 _OPEN_SECONDS = 20.0
-LOOKUP_KEYS = 1024
-"""A tier is asked for so many keys at a time, so that its answers show progress and the loop stays free."""
 FIRST_TIER = 2
 """In a lookup's answer, 0 is a miss and 1 is memory. The tier at level 0 comes next."""
 _HUNG_FACTOR = 10
@@ -102,7 +100,8 @@ class TierChain:
         }
         problem, end = None, 0
         while waits and (start := found.find(0, end)) >= 0:
-            end = start + LOOKUP_KEYS
+            # The first slice soon shows that a tier is alive. Larger ones then save round trips.
+            end = start + (LOOKUP_KEYS * LOOKUP_THREADS if end else LOOKUP_KEYS)
             in_slice = split_keys(keys[start * KEY_BYTES : end * KEY_BYTES])
             absent = {key: at for at, key in enumerate(in_slice, start) if not found[at]}
             asked = self._not_being_removed(list(absent))

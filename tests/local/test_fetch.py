@@ -10,8 +10,7 @@ import pytest
 from kvpool.errors import StoreError
 from kvpool.server.client_socket import ClientSocket
 from kvpool.server.protocol import HelloMessage, Opcode
-from kvpool.server.tier import FETCH_THREADS
-from kvpool.server.tiers import LOOKUP_KEYS
+from kvpool.server.tier import FETCH_THREADS, LOOKUP_KEYS, LOOKUP_THREADS
 from kvpool.store import MISSING
 from kvpool.testing import eventually, load, make_keys
 from kvpool.utils.pace import SMALLEST_BATCH_BYTES
@@ -193,8 +192,8 @@ def test_a_long_lookup_goes_in_slices_and_waits_while_they_are_answered(start_no
     keys = long_prompt(node, 6)
     node.lookups.shut()
     lookup = node.threads.submit(node.client.exists, keys)
-    for _ in range(6):
-        node.lookups.holds(1)
+    for at_once in 1, *range(LOOKUP_THREADS, 0, -1), 1:
+        node.lookups.holds(at_once)
         node.skip(8)
         node.lookups.let_through()
     assert lookup.result() == MEMORY + TIER * (len(keys) - 1)
@@ -218,14 +217,15 @@ def test_a_lookup_waits_for_a_tier_that_is_busy_with_fetches(start_node):
 
 def test_a_tier_that_freezes_keeps_its_answers_so_far_and_delays_no_later_lookup(start_node):
     node = start_node(local={"tier_wait": 10}, timeout=400)
-    keys = long_prompt(node, 3)
+    keys = long_prompt(node, 8)
     node.lookups.shut()
     lookup = node.threads.submit(node.client.exists, keys)
     node.lookups.holds(1)
-    node.lookups.next_call()
+    node.lookups.let_through()
+    node.lookups.holds(LOOKUP_THREADS)
     node.skip(201)
-    assert lookup.result(60) == MEMORY + TIER * LOOKUP_KEYS + bytes(2 * LOOKUP_KEYS)
-    assert len(node.lookups.calls) == 2
+    assert lookup.result(60) == MEMORY + TIER * LOOKUP_KEYS + bytes(7 * LOOKUP_KEYS)
+    assert len(node.lookups.calls) == 1 + LOOKUP_THREADS
     # The second is a later slice of a prompt whose first slices were in memory.
     for asked, answer in (keys[:2], MEMORY + b"\0"), (keys[1:2], b"\0"):
         assert node.threads.submit(node.client.exists, asked).result(60) == answer
