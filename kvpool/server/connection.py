@@ -204,7 +204,7 @@ class ClientConnection(asyncio.Protocol):
     def _wait(self, seconds: float) -> TierWait:
         if self.hello and self.hello.heartbeat:
             return TierWait(seconds)
-        # A silent tier must leave a moment to take the answer of the next one.
+        # A silent tier must leave a moment to ask the next one.
         return TierWait(0.9 * seconds, total=seconds)
 
     async def _status(self) -> bytes:

@@ -27,6 +27,8 @@ MAX_HINTED_KEYS = 2**21
 
 
 class HintName(NamedTuple):
+    """Identifies a hint. Each client has names of its own for its hits."""
+
     client: str
     hit: bytes
 

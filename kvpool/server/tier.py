@@ -89,35 +89,24 @@ class LowerTier:
             return await self._query(work) if self._open_queries < _MAX_OPEN_QUERIES else None
         return None
 
-    async def exists(self, keys: list[Key]) -> bytes | StoreError:
-        """Returns a byte for each key, or the error, since its caller may have stopped waiting."""
+    async def exists(self, keys: list[Key], patience: float) -> bytes:
+        """Returns a byte for each key. Raises if the store fails, or has answered nobody for `patience`.
 
-        def look_up(part: list[Key], store: Store) -> bytes:
-            try:
-                found = store.exists(part)
-                self.slow = self._silent_seconds() > self._tier_wait
-                return found
-            finally:
-                self._answered_at = time.monotonic()
-
-        if not keys:
-            return b""
-        if self.slow and self._open_queries >= _MAX_OPEN_QUERIES:
-            return StoreError(f"its tier {self.name} has too many lookups to answer")
-        if self._asked_at <= self._answered_at:
-            self._asked_at = time.monotonic()
-        parts = (keys[at : at + LOOKUP_KEYS] for at in range(0, len(keys), LOOKUP_KEYS))
-        try:
-            return b"".join(await asyncio.gather(*(self._query(partial(look_up, part)) for part in parts)))
-        except StoreError as error:
-            self.slow, self._answered_at = True, time.monotonic()
-            return error
-
-    async def wait_while_answering(self, lookup: "asyncio.Task[Any]", patience: float) -> None:
-        """Waits for a task that runs `exists`, until the store has answered nobody for `patience`."""
-        await asyncio.sleep(0)  # The task notes when it asks.
-        while not lookup.done() and (left := patience - self._silent_seconds()) > 0:
-            await asyncio.wait([lookup], timeout=left)
+        A lookup that is given up goes on, since its answer shows whether the tier has recovered.
+        """
+        if self._open_queries < _MAX_OPEN_QUERIES or (patience and self._silent_seconds() < patience):
+            if self._asked_at <= self._answered_at:
+                self._asked_at = time.monotonic()
+            lookup = asyncio.create_task(self._look_up(keys))
+            while patience and not lookup.done() and (left := patience - self._silent_seconds()) > 0:
+                await asyncio.wait([lookup], timeout=left)
+            if lookup.done():
+                if isinstance(answer := lookup.result(), StoreError):
+                    raise answer
+                return answer
+        self.slow = True
+        self.counts["late"] += 1
+        raise StoreError(f"its tier {self.name} has answered nothing for {patience:g} s")
 
     async def run_between_writes(self, work: Callable[[Store], T]) -> T:
         """Runs `work` on the one write thread, so that a removal cannot overtake the write under way."""
@@ -191,6 +180,22 @@ class LowerTier:
         if breaker := recorded.get("gauges", {}).get("breaker_open"):
             self._breaker_open = any(breaker.values())
         return self._fault_counts | {"breaker_open": self._breaker_open or self._store is None}
+
+    async def _look_up(self, keys: list[Key]) -> bytes | StoreError:
+        """Asks in parts, side by side. An error is a result, because nobody may be waiting any more."""
+
+        def ask(part: list[Key], store: Store) -> bytes:
+            found = store.exists(part)
+            self.slow = self._silent_seconds() > self._tier_wait
+            self._answered_at = time.monotonic()
+            return found
+
+        parts = (keys[at : at + LOOKUP_KEYS] for at in range(0, len(keys), LOOKUP_KEYS))
+        try:
+            return b"".join(await asyncio.gather(*(self._query(partial(ask, part)) for part in parts)))
+        except StoreError as error:
+            self.slow, self._answered_at = True, time.monotonic()
+            return error
 
     async def _query(self, work: Callable[[Store], T]) -> T:
         self._open_queries += 1

@@ -1,6 +1,6 @@
 """The tiers below memory, taken together: locating objects, fetching them into memory, and removing them.
 
-Everything here runs on the event loop. A level is an index into the tiers, nearest first.
+Everything here runs on the event loop.
 """
 
 import asyncio
@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 _OPEN_SECONDS = 20.0
 FIRST_TIER = 2
-"""In a lookup's answer, 0 is a miss and 1 is memory. The tier at level 0 comes next."""
+"""In a lookup's answer, 0 is a miss and 1 is memory. The tiers follow, nearest first."""
 _HUNG_FACTOR = 10
 """A store fails a transfer that stalls, and a slow one may outlast any wait. So a fetch ends by the clock
 only after so many times its caller's patience, when the store must have hung."""
@@ -94,41 +94,24 @@ class TierChain:
         returned. A lookup that `has_hits` has something to lose by waiting. Until a tier has answered it, it
         waits only `tier_wait`, and not at all for a slow tier.
         """
-        waits = {
-            level: (0 if tier.slow else min(patience, self._tier_wait)) if has_hits else patience
-            for level, tier in enumerate(self.tiers)
-        }
+        first_wait = min(patience, self._tier_wait)
+        waits = {tier: (0 if tier.slow else first_wait) if has_hits else patience for tier in self.tiers}
         problem, end = None, 0
         while waits and (start := found.find(0, end)) >= 0:
             # The first slice soon shows that a tier is alive. Larger ones then save round trips.
             end = start + (LOOKUP_KEYS * LOOKUP_THREADS if end else LOOKUP_KEYS)
             in_slice = split_keys(keys[start * KEY_BYTES : end * KEY_BYTES])
-            absent = {key: at for at, key in enumerate(in_slice, start) if not found[at]}
-            asked = self._not_being_removed(list(absent))
-            lookups = {level: self._spawn(self.tiers[level].exists(asked)) for level in waits}
-            for level, lookup in lookups.items():
-                if found.find(0, start, end) < 0:
-                    break
-                answer = await self._await_answer(self.tiers[level], lookup, waits[level])
-                if isinstance(answer, StoreError):
-                    problem = answer
-                    del waits[level]
-                    continue
-                waits[level] = patience
-                for key in compress(asked, answer):
-                    found[absent[key]] = found[absent[key]] or FIRST_TIER + level
+            for place, tier in enumerate(self.tiers, FIRST_TIER):
+                absent = {key: at for at, key in enumerate(in_slice, start) if not found[at]}
+                if tier in waits and (asked := self._not_being_removed(list(absent))):
+                    try:
+                        for key in compress(asked, await tier.exists(asked, waits[tier])):
+                            found[absent[key]] = place
+                        waits[tier] = patience
+                    except StoreError as error:
+                        problem = error
+                        del waits[tier]
         return problem
-
-    async def _await_answer(
-        self, tier: LowerTier, lookup: "asyncio.Task[bytes | StoreError]", patience: float
-    ) -> bytes | StoreError:
-        if patience:
-            await tier.wait_while_answering(lookup, patience)
-        if lookup.done():
-            return lookup.result()
-        tier.slow = True
-        tier.counts["late"] += 1
-        return StoreError(f"its tier {tier.name} has answered nothing for {patience:g} s")
 
     async def fetch(self, keys: list[Key], lease: LeaseObjects, urgency: Urgency, patience: float) -> bool:
         """Fetches each object from the nearest tier that delivers it, and passes it to `lease`.

@@ -6,6 +6,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from time import monotonic as real_clock
 from unittest.mock import patch
 
 from kvpool.config import Settings
@@ -102,14 +103,18 @@ class GatedNode(ExitStack):
         self.tier = self.enter_context(closing(GatedTier()))
         self.fetches, self.lookups = self.tier.fetches, self.tier.lookups
 
-        self._skipped, real_time = 0.0, time.monotonic
-        self.enter_context(patch.object(time, "monotonic", lambda: real_time() + self._skipped))
+        self._skipped = 0.0
+        self.enter_context(patch.object(time, "monotonic", self._clock))
         self.enter_context(patch.object(tier, "open_store", lambda *_: self.tier))
         ready = threading.Event()
         self._serving = run_in_thread(lambda: asyncio.run(self._serve(ready)), "test-server")
         eventually(lambda: ready.is_set() or (self._serving.done() and self._serving.result()))
         self.callback(self._stop)
         self.client = self.open()
+
+    def _clock(self):
+        is_server = threading.current_thread().name.startswith(("kvpool-test-server", "kvpool-disk-"))
+        return real_clock() + (self._skipped if is_server else 0)
 
     async def _serve(self, ready):
         self.loop = asyncio.get_running_loop()
@@ -148,7 +153,7 @@ class GatedNode(ExitStack):
         return asyncio.run_coroutine_threadsafe(when_idle(), self.loop).result(120)
 
     def skip(self, seconds):
-        """Moves this process's clock on, and lets the server's timers that are then due run."""
+        """Moves the server's clock on, and lets its timers that are then due run."""
         self.on_loop(lambda _: None)
         self._skipped += seconds
         self.on_loop(lambda _: None)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from kvpool.errors import StoreError
+from kvpool.server import tier
 from kvpool.server.client_socket import ClientSocket
 from kvpool.server.protocol import HelloMessage, Opcode
 from kvpool.server.tier import FETCH_THREADS, LOOKUP_KEYS, LOOKUP_THREADS
@@ -213,6 +214,19 @@ def test_a_lookup_waits_for_a_tier_that_is_busy_with_fetches(start_node):
         node.fetches.next_call()
     node.lookups.open()
     assert lookup.result() == node.client.exists(keys) == MEMORY + TIER * LOOKUP_KEYS
+
+
+def test_lookups_pile_up_for_a_busy_tier_and_not_for_a_frozen_one(start_node, monkeypatch):
+    monkeypatch.setattr(tier, "_MAX_OPEN_QUERIES", 1)
+    node = start_node(timeout=100)
+    node.lookups.shut()
+    loads = [start_load(node, node.stored(1)) for _ in range(3)]
+    node.lookups.holds(3)
+    node.skip(81)
+    assert all(each.exception(60) for each in loads)
+    assert node.client.exists(node.stored(1)) == b"\0"
+    node.lookups.open()
+    assert len(node.lookups.calls) == 3
 
 
 def test_a_tier_that_freezes_keeps_its_answers_so_far_and_delays_no_later_lookup(start_node):
