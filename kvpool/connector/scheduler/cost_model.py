@@ -19,6 +19,8 @@ CERTAIN_SECONDS = 1.0
 ASSUMED_TOKENS_PER_SECOND = 2000
 ASSUMED_LEAST_SECONDS = 5.0
 """Until it has timed a prefill, an engine is taken to be slow: this fast, and no hit quicker than this."""
+TRIAL_TOKENS = 8192
+"""The longest prefill that is needed to judge a hit. One of a quarter of that, or of the hit, will do."""
 PROBE_SECONDS = 5.0
 """While a tier's hits are declined, its speed is measured this often, to notice that it has recovered."""
 
@@ -76,8 +78,8 @@ class LoadCostModel:
     def compute_seconds(self, tokens: int) -> float:
         """Returns how long the engine would take to compute these tokens, with nothing else to do.
 
-        With only shorter prefills to go by, this is too low. But a hit that is declined for that reason is
-        computed, which corrects the estimate, whereas loads teach nothing about computing.
+        With only far shorter prefills to go by, it may be off either way: they attend to less, and their
+        steps' fixed cost falls on fewer tokens. `needs_trial` says when that matters.
         """
         if not (samples := self._prefills.all()):
             return max(tokens / ASSUMED_TOKENS_PER_SECOND, ASSUMED_LEAST_SECONDS)
@@ -86,12 +88,23 @@ class LoadCostModel:
 
     def is_worth_loading(self, tier: str, size: int, tokens: int) -> bool:
         """Returns False if recent fetches from this tier show that computing these tokens is quicker."""
+        return self._load_seconds(tier, size) <= max(self.compute_seconds(tokens), QUICK_SECONDS)
+
+    def needs_trial(self, tier: str, size: int, tokens: int) -> bool:
+        """Returns whether this load is slow, and no prefill has been long enough to compare it with.
+
+        On a warm pool an engine may compute nothing but questions, and loads teach nothing about computing.
+        """
+        longest = max((each.size for each in self._prefills.all()), default=0)
+        return 4 * longest < min(tokens, TRIAL_TOKENS) and self._load_seconds(tier, size) >= STEADY_SECONDS
+
+    def _load_seconds(self, tier: str, size: int) -> float:
+        """Returns how long so many bytes would take from this tier, or 0 if there is too little to go by."""
         history = self._loads[tier]
         if len(evidence := history.latest(size)) < 2:
-            return True
+            return 0.0
         # Any fetch since then that was faster, however small, shows that the link can do better.
-        rate = min(each.rate for each in history.all() if each.sequence >= evidence[0].sequence)
-        return rate * size <= max(self.compute_seconds(tokens), QUICK_SECONDS)
+        return size * min(each.rate for each in history.all() if each.sequence >= evidence[0].sequence)
 
 
 @dataclass

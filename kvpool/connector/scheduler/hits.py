@@ -16,6 +16,7 @@ from kvpool.connector.scheduler.state import HitOffer, Miss
 from kvpool.store import MEMORY_TIER
 from kvpool.transfer import FetchPlan, JobResult, PrefetchJob
 from kvpool.transfer.prefix import ANY_TIER, LookupResult
+from kvpool.utils.rounding import cdiv
 
 PROBE_COMPUTE_SECONDS = 0.5
 """A probe fetches at most as many chunks as the engine computes in this time."""
@@ -31,6 +32,9 @@ class HitChooser:
         self._last_probe: dict[str, float] = {}
         """By tier."""
         self._probes: list[PrefetchJob] = []
+        self._trial: RequestLookup | None = None
+        """That of the request which last computed a part of its hit, so that a prefill could be timed."""
+        self._last_trial = -math.inf
 
     def choose(
         self,
@@ -57,6 +61,9 @@ class HitChooser:
             )
             if end > accepted and not self._accepts(lookup, hit):
                 return replace(chosen, rest=MissReason.DECLINED) if chosen else Miss(MissReason.DECLINED)
+            if end > accepted and self._takes_trial(lookup, hit):
+                end = max(end - cdiv(cost_model.TRIAL_TOKENS, self._chunk_tokens), tier_start)
+                return self.choose(lookup, found, local_tokens, end, MissReason.DECLINED, accepted=end)
             chosen = hit
         return chosen or Miss(rest)
 
@@ -98,6 +105,14 @@ class HitChooser:
             return True  # A direct store can fetch only into blocks, so the load itself is the probe.
         self._probe(lookup, hit)
         return False
+
+    def _takes_trial(self, lookup: RequestLookup, hit: HitOffer) -> bool:
+        """Returns whether to compute this hit's last tokens, to time a prefill. One hit of a burst does."""
+        if not self.cost_model.needs_trial(hit.tier, _tier_bytes(lookup, hit), self._tier_tokens(hit)):
+            return False
+        if (now := time.monotonic()) >= self._last_trial + cost_model.PROBE_SECONDS:
+            self._trial, self._last_trial = lookup, now
+        return lookup is self._trial
 
     def _probe(self, lookup: RequestLookup, hit: HitOffer) -> None:
         """Has the ranks time a fetch of the hit's last chunks. No request waits for it."""

@@ -5,8 +5,9 @@ or a window that slides on.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 from vllm.v1.core.kv_cache_manager import KVCacheManager
@@ -27,19 +28,31 @@ class BlockHolds:
         self.count = 0
 
     def on_shortage(self, give_back: Callable[[int], bool]) -> None:
-        """Has `give_back` called when vLLM finds too few free blocks. If it frees any, vLLM tries again.
+        """Has `give_back` called with the blocks that vLLM lacks. If it frees any, vLLM tries again.
 
-        No hook tells a connector of that moment, so this wraps the cache manager's `allocate_slots`. vLLM
-        does not say how many blocks it lacks, so each call asks for twice as many as the last.
+        No hook tells a connector of that moment, so this wraps the cache manager's `allocate_slots`, and the
+        call by which that counts the blocks it needs. vLLM may want some headroom on top of them, so each
+        further try asks for twice as many as the last.
         """
-        allocate = self._manager.allocate_slots
+        allocate, coordinator = self._manager.allocate_slots, self._manager.coordinator
+        count_blocks, needed = coordinator.get_num_blocks_to_allocate, 0
 
-        def allocate_slots(*args: Any, **kwargs: Any) -> Any:
-            wanted = 1
-            while (blocks := allocate(*args, **kwargs)) is None and self.count and give_back(wanted):
-                wanted *= 2
+        def get_num_blocks_to_allocate(*args: Any, **kwargs: Any) -> int:
+            nonlocal needed
+            blocks: int = count_blocks(*args, **kwargs)
+            needed = max(needed, blocks)
             return blocks
 
+        def allocate_slots(*args: Any, **kwargs: Any) -> Any:
+            nonlocal needed
+            needed, least = 0, 1
+            while (blocks := allocate(*args, **kwargs)) is None and self.count:
+                if not give_back(max(needed - self._block_pool.get_num_free_blocks(), least)):
+                    break
+                needed, least = 0, 2 * least
+            return blocks
+
+        coordinator.get_num_blocks_to_allocate = get_num_blocks_to_allocate
         self._manager.allocate_slots = allocate_slots
 
     def hold(self, chunks: RequestChunks) -> RequestChunks | None:
@@ -66,6 +79,18 @@ class BlockHolds:
     def has_spare(self, chunks: RequestChunks) -> bool:
         """Returns whether releasing these chunks would free any block."""
         return any(self._has_spare(chunks, rows) for rows in chunks.blocks_by_group.values())
+
+    def can_spare(self, held: Iterable[RequestChunks], blocks: int) -> bool:
+        """Returns whether releasing all of these chunks would free so many blocks."""
+        sizes = (
+            len(row)
+            for chunks in held
+            for rows in chunks.blocks_by_group.values()
+            if self._has_spare(chunks, rows)
+            for row in rows.values()
+            if self._is_spare(chunks, row)
+        )
+        return blocks <= self.count and any(total >= blocks for total in accumulate(sizes))
 
     def take_spare(self, chunks: RequestChunks, blocks: int) -> RequestChunks:
         """Removes and returns, last first, about so many blocks of these chunks that only a hold keeps."""

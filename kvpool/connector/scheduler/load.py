@@ -98,6 +98,7 @@ class LoadPlanner:
         self._promotions = Promotions(store, threads)
         self._loads: list[tuple[str, LoadJob]] = []
         self._layerwise_loads: list[LoadJob] = []
+        self._open_loads: dict[int, LoadJob] = {}
 
     def start_lookup(self, state: RequestState, local_tokens: int) -> None:
         self.forget_lookup(state)
@@ -168,6 +169,7 @@ class LoadPlanner:
             return state.move_to(RequestPhase.ADMITTED)
         assert isinstance(answer, HitOffer), "vLLM allocated for a hit that was never offered"
         job = self._build_load_job(state, answer, tables)
+        self._open_loads[job.id] = job
         if answer.layerwise:
             self._layerwise_loads.append(job)
         else:
@@ -182,7 +184,10 @@ class LoadPlanner:
         metadata.layerwise_loads, self._layerwise_loads = self._layerwise_loads, []
         self.prefetches.add_jobs(metadata)
         self.hits.add_jobs(metadata)
-        self.lookups.on_step()
+
+    def blocks_being_loaded(self) -> set[int]:
+        tables = (chunks.blocks for job in self._open_loads.values() for chunks in job.chunks.values())
+        return {block for table in tables for block in table.ravel().tolist()}
 
     # Choosing the hit.
 
@@ -327,6 +332,7 @@ class LoadPlanner:
             self.prefetches.release(state.admission)
 
     def _on_loaded(self, state: RequestState, load: _Load, result: JobResult) -> None:
+        del self._open_loads[result.job]
         admission, hit, rest = load.admission, load.hit, load.hit.rest
         seconds = 0.0 if hit.layerwise else result.seconds
         if load.prefetch:

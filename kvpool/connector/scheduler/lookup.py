@@ -31,6 +31,8 @@ log = RateLimitedLogger(__name__)
 
 WAIT_PER_TIMEOUT = 0.01
 """A step waits for lookups for this share of `lookup_timeout`, which makes 10 ms by default."""
+STALL_SHARE = 0.02
+"""Where that wait holds up running requests, it takes at most this share of the engine's time."""
 
 
 @dataclass(frozen=True)
@@ -127,6 +129,7 @@ class AsyncLookup:
         self._store, self._cache_groups, self._reader = store, cache_groups, reader
         self._threads, self._stats = threads, stats
         self._longest_wait = self._wait_left = WAIT_PER_TIMEOUT * timeout
+        self._last_step = time.monotonic()
         self._recent_seconds: deque[float] = deque([0.0], maxlen=3)
         """How long the last lookups took."""
 
@@ -147,18 +150,17 @@ class AsyncLookup:
 
         A request that is deferred loses a whole step, which is far longer than a near store's answer.
         """
-        if (
-            not future.done()
-            and self._wait_left > 0
-            and min(self._recent_seconds.copy()) < self._longest_wait
-        ):
+        if not future.done() and min(self._recent_seconds.copy()) < self._wait_left:
             started = time.monotonic()
             if not self._threads.wait_for(future, self._wait_left):
                 self._recent_seconds.append(math.inf)
             self._wait_left -= time.monotonic() - started
 
-    def on_step(self) -> None:
-        self._wait_left = self._longest_wait
+    def renew_wait(self, stalls_others: bool) -> None:
+        """Gives the next step its time to wait."""
+        now = time.monotonic()
+        earned = STALL_SHARE * (now - self._last_step) if stalls_others else math.inf
+        self._wait_left, self._last_step = min(self._wait_left + earned, self._longest_wait), now
 
     def _ask_store(
         self, first: int, layout: ChunkLayout, progress: LookupProgress, keys: RequestKeys

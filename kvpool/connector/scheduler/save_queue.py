@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from weakref import WeakKeyDictionary
 
 from vllm import envs
@@ -186,8 +187,15 @@ class SaveQueue:
     # Yielding to the engine.
 
     def _give_back(self, blocks: int) -> bool:
-        """Frees about so many blocks of the backlog, newest first. If it has none, jobs are called back."""
+        """Frees about so many blocks of the backlog, newest first. If it has none, jobs are called back.
+
+        It gives up nothing if all that it has would not do. In a full engine, the first request of the queue
+        lacks blocks in every step.
+        """
         now, before = time.monotonic(), self._holds.count
+        held = chain(self._backlog, *(save.saved for save in self._open.values()))
+        if not self._holds.can_spare((each for each in held if self._may_give_back(each, now)), blocks):
+            return False
         for chunks in reversed(self._backlog):
             if (lacking := blocks - (before - self._holds.count)) <= 0:
                 break

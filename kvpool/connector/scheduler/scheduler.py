@@ -176,6 +176,8 @@ class ConnectorScheduler:
         self._has_deferred_for_doubt = False
         metadata.record = self._publisher.take_for_a_rank()
         self.loads.add_jobs(metadata)
+        # Where steps overlap, the device computes while the scheduler waits.
+        self.loads.lookups.renew_wait(metadata.computes and self._config.max_concurrent_batches == 1)
         self.saves.queue.add_job(metadata, now)
         metadata.cancelled = self.jobs.take_cancelled()
 
@@ -187,7 +189,9 @@ class ConnectorScheduler:
     def update_connector_output(self, output: KVConnectorOutput) -> None:
         """Takes in what the ranks have reported with a step's output."""
         # Another connector's load may have failed, and anything computed from it is then wrong.
-        if output.invalid_block_ids and self._pool_config.wrapped:
+        # Our own loads that end early name blocks too, but no step has read those.
+        invalid = output.invalid_block_ids if self._pool_config.wrapped else None
+        if invalid and not invalid <= self.loads.blocks_being_loaded():
             self._stop_all_saves()
         if isinstance(reported := output.kv_connector_worker_meta, KVPoolWorkerMetadata):
             self.model.on_reports(reported.models)
@@ -204,6 +208,8 @@ class ConnectorScheduler:
         handover = self._save_the_rest(state) if state.phase is RequestPhase.RUNNING else None
         self.saves.stop(state)
         state.move_to(RequestPhase.FINISHED)
+        if not self.requests:
+            self.loads.lookups.renew_wait(stalls_others=False)
         return handover
 
     def has_pending_push_work(self) -> bool:

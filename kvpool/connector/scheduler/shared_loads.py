@@ -6,7 +6,7 @@ The first request loads the prefix, and the others wait. vLLM's own prefix cache
 from vllm.v1.request import RequestStatus
 
 from kvpool.connector.scheduler.lookup import RequestLookup
-from kvpool.connector.scheduler.state import HitOffer, RequestState
+from kvpool.connector.scheduler.state import HitOffer, RequestPhase, RequestState
 from kvpool.utils.rounding import cdiv
 
 LEAST_SHARE = 10
@@ -32,7 +32,7 @@ class SharedLoads:
     def is_waiting(self, state: RequestState) -> bool:
         """Returns whether the load that a request has begun to wait for is still under way."""
         leader = state.admission.leader
-        return leader is not None and leader in self._leaders and _is_fetching(leader)
+        return leader is not None and leader in self._leaders and _is_worth_waiting_for(leader, state)
 
     def follow(self, state: RequestState, lookup: RequestLookup, hit: HitOffer) -> bool:
         """Returns whether another request is fetching enough of this hit that it is better to wait for it."""
@@ -47,14 +47,22 @@ class SharedLoads:
             is_shared = last < min(hit.end, its_hit.end) and lookup.chunk_key(last) == its_lookup.chunk_key(
                 last
             )
-            if is_shared and leader is not state and _is_fetching(leader):
+            if is_shared and leader is not state and _is_worth_waiting_for(leader, state):
                 admission.leader, admission.followed_from, admission.waits_in_vain = leader, hit.start, waits
                 return True
         return False
 
 
-def _is_fetching(state: RequestState) -> bool:
+def _is_worth_waiting_for(leader: RequestState, follower: RequestState) -> bool:
+    """Returns whether the leader's blocks are on their way to vLLM's prefix cache.
+
+    Once its bytes have come, the leader waits only for its turn, which a more urgent request need not.
+    """
+    if prefetch := leader.admission.prefetch:
+        has_come = prefetch.is_ready
     # vLLM puts a load's blocks in its prefix cache just as it takes the request out of this status.
-    return (
-        state.request.status == RequestStatus.WAITING_FOR_REMOTE_KVS or state.admission.prefetch is not None
-    )
+    elif leader.request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
+        has_come = leader.phase is not RequestPhase.LOADING
+    else:
+        return False
+    return not (has_come and follower.request < leader.request)
