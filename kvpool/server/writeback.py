@@ -133,7 +133,8 @@ class WritebackQueue:
 
     def status(self) -> dict[str, int]:
         objects = len(self._backlog) + self._objects_in_flight
-        return {"backlog": self._backlog_bytes, "backlog_objects": objects}
+        refuses = self._health is _TierHealth.FAILING
+        return {"backlog": self._backlog_bytes, "backlog_objects": objects, "refuses_writes": refuses}
 
     async def _work(self) -> None:
         while True:

@@ -31,7 +31,8 @@ def test_a_prefix_comes_back_and_a_failed_load_is_recomputed(release, family, fo
         assert engine.check(HIT).waited
         engine.forget()
         output = generate_with(evict_one_object, engine, PROMPT)
-        engine.check(0, output)
+        # A window model asks again, and loads the shorter hit.
+        engine.check(HIT - BLOCK, output)
         assert (PREFETCHES in engine.log, form in engine.log) == (family == "window", True)
     shows(RELEASES[release], "Ascend", family)
 

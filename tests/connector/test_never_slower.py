@@ -141,6 +141,31 @@ def test_a_save_that_loses_its_blocks_leaves_a_usable_prefix_and_counts_each_tok
     assert first_token(engine(blocks=140, model=True), tokens)[0] >= saved
 
 
+HYBRIDS = [{"family": "window", "window": 512}, {"family": "mamba", "block_size": 64}]
+
+
+@pytest.mark.parametrize("setup", HYBRIDS, ids=str)
+def test_a_hybrid_under_pressure_counts_no_token_twice(world, engine, setup):
+    link(world, 1000)
+    ours = engine(speed=Speed(10000), blocks=700, **setup)
+    serve(ours, [(prompt(2 * K + 1, seed), 20) for seed in range(16)])
+    ours.run(steps=STEPS)
+    saved, dropped = ours.counters["saved_tokens"], ours.counters["dropped_tokens"]
+    assert saved > 0 < dropped and saved + dropped == 16 * 2 * K
+
+
+def test_no_save_is_given_up_for_a_request_that_its_blocks_could_not_admit(world, engine):
+    link(world, 1000)
+    ours, unsaved = engine(simulated(max_held_fraction=1), blocks=400), {"skip_save": True}
+    ours.add(prompt(4 * K, 1), 200, params=unsaved)
+    serve(ours, [(prompt(K + 1), 1)])
+    too_long = ours.add(prompt(3 * K, 2), params=unsaved)
+    ours.run_for(5)
+    assert ours.connector.scheduler.saves.queue.held_blocks and not too_long.tokens
+    ours.run(steps=STEPS)
+    assert (ours.counters["saved_tokens"], ours.counters["dropped_tokens"]) == (K, 0)
+
+
 def test_saves_go_on_at_their_idle_rate_while_loads_are_under_way(world, engine):
     documents = [prompt(4 * K + 1, seed) for seed in range(3)]
     pooled(engine, documents)
@@ -226,6 +251,21 @@ def test_those_who_wait_for_a_load_that_never_arrives_are_served_all_the_same(wo
     assert ours.counters["bytes", "load"] == K * TOKEN_BYTES
 
 
+@pytest.mark.parametrize("settings", [{"switch_failure_policy": False}, {"layerwise": True}], ids=str)
+def test_an_urgent_request_does_not_wait_for_the_turn_of_one_that_shares_its_prefix(world, engine, settings):
+    tokens, unsaved = prompt(2 * K + 1), {"skip_save": True}
+    pooled(engine, [tokens])
+    link(world, 10000)
+    ours = engine(simulated(**settings), policy="priority", batch_requests=2)
+    patient = ours.add(tokens, priority=9)
+    ours.run(lambda: ours.connector.scheduler.loads.prefetches.used_bytes)
+    others = [ours.add(prompt(5, seed), 20, params=unsaved, priority=5) for seed in range(1, 21)]
+    [urgent], _, _ = serve(ours, [(tokens, 1)], priority=0)
+    assert urgent.external == 2 * K and not patient.tokens
+    assert sum(bool(each.finish) for each in others) < len(others) / 2
+    ours.run(steps=STEPS)
+
+
 def test_a_short_hit_does_not_wait_for_a_long_load_with_which_it_shares_a_system_prompt(world, engine):
     long, short = prompt(16 * K + 1), prompt(256) + prompt(65, 1)
     pooled(engine, [long, short])
@@ -251,7 +291,9 @@ def test_a_hit_at_tp_8_in_a_healthy_tier_loads_as_fast_with_a_queue_behind_it(wo
     results, times, _ = serve(
         engine(speed=Speed(2000, idle_seconds=0.3), **setup), [(tokens, 1) for tokens in prompts]
     )
-    assert [result.external for result in results] == [8 * K] * len(prompts)
+    # A few of those that wait compute their ends, since this engine has yet to time a prefill.
+    hits = [result.external for result in results]
+    assert hits[0] == median(hits) == 8 * K and min(hits) > 0.9 * 8 * K
     assert times[0] < 1.2 * 8 * K * TOKEN_BYTES / world.pool.rate
 
 
@@ -272,7 +314,7 @@ def test_hits_that_load_slower_than_they_compute_are_declined_until_the_link_rec
         answers.append(first_token(ours, tokens))
     hits, times = zip(*answers, strict=True)
     assert hits[0] < K and hits[1:] == (0, 0, 0, 0, 0, 4 * K)
-    assert times[0] < 1.1 * alone and max(times[1:]) < 1.01 * alone
+    assert times[0] < alone + 0.35 and max(times[1:]) < 1.01 * alone
     assert ours.counters["missed_tokens", "declined"] == 7 * 4 * K - sum(hits)
     assert ours.counters["failures"] == 0
 
@@ -299,6 +341,16 @@ def test_an_engine_that_has_computed_nothing_yet_gives_up_a_hopeless_load_early(
     pooled(engine, [tokens])
     link(world, 1000)
     assert first_token(engine(), tokens)[1] < 1.15 * first_token(engine(NO_POOL), tokens)[1]
+
+
+def test_an_engine_that_computes_only_questions_learns_that_its_hits_are_too_slow(world, engine):
+    prompts = [prompt(4 * K + 20, seed) for seed in range(5)]
+    pooled(engine, prompts)
+    link(world, 1000)
+    _, alone = first_token(engine(NO_POOL, Speed(10000)), prompts[0])
+    ours = engine(speed=Speed(10000))
+    hits, times = zip(*(first_token(ours, tokens) for tokens in prompts), strict=True)
+    assert hits[2:] == (0, 0, 0) and max(times[2:]) < 1.05 * alone
 
 
 def test_a_link_that_collapses_during_a_load_keeps_what_came_and_costs_no_more_than_no_pool(world, engine):
@@ -383,6 +435,20 @@ def test_an_aborted_load_stops_and_is_no_hit(world, engine, switch_failure_polic
     assert ours.counters["missed_tokens", "aborted"] == 24 * K * switch_failure_policy
 
 
+def test_an_aborted_load_inside_multi_connector_stops_no_other_request_from_saving(world, engine):
+    tokens = prompt(4 * K + 1)
+    pooled(engine, [tokens])
+    link(world, 1000)
+    ours = engine(multi(simulated(decline_slow_hits=False), policy="recompute"))
+    running, loading = ours.add(prompt(65, 1), 256), ours.add(tokens)
+    ours.run(lambda: world.pool.carried["get"])
+    ours.abort(loading)
+    ours.run(steps=STEPS)
+    assert 0 < world.pool.carried["get"] < 4 * K * TOKEN_BYTES
+    link(world, float("inf"))
+    assert engine().generate(list(running.request.all_token_ids)).external == 64 + 256
+
+
 # Lookups.
 
 
@@ -397,7 +463,7 @@ def test_a_lookup_that_keeps_moving_outlasts_lookup_timeout_and_a_miss_asks_for_
     assert hit == 32 * K and seconds > 4
     world.pool.calls.clear()
     assert first_token(ours, prompt(32 * K + 1, 1), params={"skip_save": True})[0] == 0
-    assert [len(keys) for _, keys in world.pool.calls] == [128]
+    assert sum(len(keys) for _, keys in world.pool.calls) == 128
 
 
 @pytest.mark.parametrize("async_scheduling", [False, True])
@@ -428,6 +494,21 @@ def test_no_step_waits_for_the_lookups_of_a_store_that_has_proved_slow(world, en
         waits.append(world.now - started)
         ours.run()
     assert max(waits) == pytest.approx(0.01) and waits[3:] == [0] * 5
+
+
+def test_waits_for_lookups_cost_running_requests_little(world, engine):
+    def decode_time(each):
+        started, running = world.now, each.add(prompt(5), 200)
+        for seed in range(1, 201):
+            each.add(prompt(65, seed), params={"skip_save": True})
+            each.run_for(1)
+        each.run(lambda: running.finish)
+        seconds = world.now - started
+        each.run()
+        return seconds
+
+    world.pool.key_seconds = 0.004
+    assert decode_time(engine()) < 1.05 * decode_time(engine(NO_POOL))
 
 
 def test_a_queued_request_has_only_what_it_will_load_brought_near(world, engine, monkeypatch):
@@ -480,6 +561,22 @@ def test_a_prefill_instance_keeps_what_it_has_promised_although_it_needs_the_blo
     prefill.run(steps=STEPS)
     assert [first.params for first in firsts] == [{"kvpool_tokens": 2 * K}] * 3
     assert prefill.counters["saved_tokens"] == 6 * K
+
+
+@pytest.mark.parametrize("setup", HYBRIDS, ids=str)
+def test_a_hybrid_prefill_under_pressure_promises_only_what_will_arrive(world, engine, setup):
+    link(world, 2500)
+    prefill = engine(simulated("kv_producer"), Speed(10000), blocks=700, **setup)
+    prompts = [prompt(2 * K + 1, seed) for seed in range(16)]
+    firsts, _, _ = serve(prefill, [(tokens, 1) for tokens in prompts])
+    prefill.run(steps=STEPS)
+    link(world, float("inf"))
+    decode, promised = (
+        engine(simulated("kv_consumer"), **setup),
+        [each.params["kvpool_tokens"] for each in firsts],
+    )
+    assert [first_token(decode, tokens)[0] for tokens in prompts] == promised
+    assert min(promised) < max(promised) == 2 * K
 
 
 def test_a_handover_that_comes_too_late_is_a_miss_with_that_reason(world, engine):

@@ -29,7 +29,8 @@ def generate_with(fault, engine, prompt):
     )
     fault(engine)
     (output,) = engine.finish()
-    assert engine.metric("vllm:kvpool_failures", kind="load") == failures + 1
+    # A request whose load has failed may try one shorter hit.
+    assert engine.metric("vllm:kvpool_failures", kind="load") - failures in (1, 2)
     return output
 
 

@@ -1,15 +1,20 @@
 """Producers and consumers, and life inside `MultiConnector`."""
 
+import copy
+import itertools
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
+import valkey
 
 from tests.engine.faults import evict_one_object, generate_with
 from tests.support.harness import Engine, Server, check, connector, prompt, reference, saved, wait_until
+from tests.support.node_server import node_server
 from tests.support.process import ROOT
-from tests.support.servers import Master, StorageNode, private_network
+from tests.support.servers import Master, StorageNode, Valkey, private_network
 
 pytestmark = pytest.mark.engine
 
@@ -139,3 +144,27 @@ def test_under_the_fail_policy_an_eviction_fails_no_request(runtime_dir, family)
         check(engine.generate(saved(engine, tokens)), 192, tokens, family)
         engine.forget()
         check(generate_with(evict_one_object, engine, tokens), 0, tokens, family)
+
+
+def test_a_decode_on_another_node_does_not_wait_for_a_tier_that_refuses_writes():
+    with Valkey() as shared, ExitStack() as stack:
+        below = {"local": {"tiers": ["valkey"]}, "valkey": {"url": shared.url}}
+        here, there = (stack.enter_context(node_server("64MiB", **copy.deepcopy(below))) for _ in range(2))
+        prefill = stack.enter_context(Engine(kv_transfer_config=connector("kv_producer", **here.settings)))
+        patient = connector("kv_consumer", handover_timeout=3000, **there.settings)
+        decode = stack.enter_context(Engine(kv_transfer_config=patient))
+        prompts = (prompt(200, seed) for seed in itertools.count(10))
+
+        def hand_over():
+            tokens = next(prompts)
+            return tokens, prefill.generate(tokens, max_tokens=1).kv_transfer_params
+
+        tokens, params = hand_over()
+        check(decode.generate(tokens, kv_transfer_params=params), 192, tokens)
+
+        with valkey.Valkey.from_url(shared.url) as client:
+            client.config_set("maxmemory-policy", "noeviction", "maxmemory", 1)
+        wait_until(lambda: "kvpool_only_at" in hand_over()[1], "the prefill to learn of the refusal")
+        tokens, params = hand_over()
+        check(decode.generate(tokens, kv_transfer_params=params), 0, tokens)
+        assert decode.metric("vllm:kvpool_missed_tokens", reason="handover") == 192

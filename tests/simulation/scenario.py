@@ -158,6 +158,19 @@ class Scenario:
                 if due and len(pools_in(reader.connector)) == 1:
                     self._burst(reader, tokens, reader.counters - before)
             world.audit.assert_clean(reader)
+        if self._chance(0.3):
+            self._crowd(writer)
+
+    def _crowd(self, engine):
+        """While no save moves, prompts need the blocks of the last. The audit sees any idling."""
+        with self.world.paused("send"):
+            for seed in range(10, 13):
+                result = engine.add(prompt(LONGEST, seed))
+                while not result.finish:
+                    engine.step()
+                    self.world.advance(TICK)
+        engine.run()
+        self.world.audit.assert_clean(engine)
 
     def _burst(self, reader, tokens, alone):
         """Several requests at once for a stored prompt load no more than one did, and save nothing."""

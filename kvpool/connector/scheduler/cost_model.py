@@ -3,6 +3,7 @@
 import itertools
 from collections import defaultdict, deque
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import NamedTuple
 
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -19,8 +20,8 @@ CERTAIN_SECONDS = 1.0
 ASSUMED_TOKENS_PER_SECOND = 2000
 ASSUMED_LEAST_SECONDS = 5.0
 """Until it has timed a prefill, an engine is taken to be slow: this fast, and no hit quicker than this."""
-TRIAL_TOKENS = 8192
-"""The longest prefill that is needed to judge a hit. One of a quarter of that, or of the hit, will do."""
+TRIAL_SHARE = 0.1
+"""To time a prefill, a request may spend this share of its load's time on computing."""
 PROBE_SECONDS = 5.0
 """While a tier's hits are declined, its speed is measured this often, to notice that it has recovered."""
 
@@ -79,7 +80,7 @@ class LoadCostModel:
         """Returns how long the engine would take to compute these tokens, with nothing else to do.
 
         With only far shorter prefills to go by, it may be off either way: they attend to less, and their
-        steps' fixed cost falls on fewer tokens. `needs_trial` says when that matters.
+        steps' fixed cost falls on fewer tokens. `trial_tokens` mends that.
         """
         if not (samples := self._prefills.all()):
             return max(tokens / ASSUMED_TOKENS_PER_SECOND, ASSUMED_LEAST_SECONDS)
@@ -90,13 +91,15 @@ class LoadCostModel:
         """Returns False if recent fetches from this tier show that computing these tokens is quicker."""
         return self._load_seconds(tier, size) <= max(self.compute_seconds(tokens), QUICK_SECONDS)
 
-    def needs_trial(self, tier: str, size: int, tokens: int) -> bool:
-        """Returns whether this load is slow, and no prefill has been long enough to compare it with.
+    def trial_tokens(self, tier: str, size: int, tokens: int) -> int:
+        """Returns how many of a slow hit's tokens to compute, if no prefill has been long enough to judge it.
 
         On a warm pool an engine may compute nothing but questions, and loads teach nothing about computing.
         """
-        longest = max((each.size for each in self._prefills.all()), default=0)
-        return 4 * longest < min(tokens, TRIAL_TOKENS) and self._load_seconds(tier, size) >= STEADY_SECONDS
+        longest = max(self._prefills.all(), key=attrgetter("size"), default=None)
+        rate = longest.rate if longest else 1 / ASSUMED_TOKENS_PER_SECOND
+        trial = min(int(TRIAL_SHARE * self._load_seconds(tier, size) / rate), tokens // 4)
+        return trial if longest is None or trial >= 4 * longest.size else 0
 
     def _load_seconds(self, tier: str, size: int) -> float:
         """Returns how long so many bytes would take from this tier, or 0 if there is too little to go by."""

@@ -1,16 +1,17 @@
 """Tells a decode instance what a prefill instance is saving for it, and so how much to wait for.
 
 A prefill answers before its saves have ended. To promise nothing that cannot come, it tries a small write
-while it computes the prompt. That runs on a lookup thread.
+while it computes the prompt. That runs on a lookup thread, as does asking a node server about its last tier.
 """
 
+import math
 import secrets
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
 from kvpool.connector.scheduler.lookup import AsyncLookup
-from kvpool.connector.scheduler.state import HANDOVER, HANDOVER_REFUSED, RequestState
+from kvpool.connector.scheduler.state import HANDOVER, HANDOVER_PLACE, HANDOVER_REFUSED, RequestState
 from kvpool.errors import StoreError
 from kvpool.keys import CHUNK_BYTES, make_chunk_key, make_shard_suffix
 from kvpool.namespace.registry import RECORD_BYTES, TABLE
@@ -19,6 +20,9 @@ from kvpool.utils.log import RateLimitedLogger
 from kvpool.utils.threads import PriorityThreadPool, result_so_far
 
 log = RateLimitedLogger(__name__)
+
+TIER_CHECK_SECONDS = 1.0
+"""A node server is asked at most this often whether its last tier takes writes."""
 
 
 class HandoverPlanner:
@@ -31,30 +35,58 @@ class HandoverPlanner:
         self._is_producer = is_producer
         self._trial: Future[bool] | None = None
         self._took_last_trial = True
+        self._tier_check: Future[str | None] | None = None
+        self._tier_checked = -math.inf
+        self._only_at: str | None = None
+        """The node server's place, while saves get no further than its memory."""
 
     def hands_over(self, state: RequestState) -> bool:
         params = state.request.kv_transfer_params
         return self._is_producer or bool(isinstance(params, dict) and params.get("do_remote_decode"))
 
     def on_new_request(self, state: RequestState) -> None:
-        if self.hands_over(state) and self._store.moves_objects and not self._is_trying():
+        if not (self.hands_over(state) and self._store.moves_objects):
+            return
+        if not self._is_trying():
             self._trial = self._threads.submit(self._try_a_write)
+        is_due = state.arrived >= self._tier_checked + TIER_CHECK_SECONDS
+        if is_due and len(self._store.tiers) > 1 and not self._is_checking_tier():
+            self._tier_check, self._tier_checked = self._threads.submit(self._check_last_tier), state.arrived
 
     def parameters(self, state: RequestState, tokens: int, last_failed_save: float) -> dict[str, Any]:
         """Returns the `kv_transfer_params` for a request of which `tokens` are stored or on their way."""
         if self._trial:
             self._lookups.wait_briefly(self._trial)
         self._is_trying()
-        if self._took_last_trial and last_failed_save < state.arrived:
-            return {HANDOVER: tokens}
-        log.fault("The store refuses this prefill instance's saves, so decode instances compute the prompts.")
-        return {HANDOVER: 0, HANDOVER_REFUSED: True}
+        self._is_checking_tier()
+        if not self._took_last_trial or last_failed_save >= state.arrived:
+            log.fault(
+                "The store refuses this prefill instance's saves, so decode instances compute the prompts."
+            )
+            return {HANDOVER: 0, HANDOVER_REFUSED: True}
+        if self._only_at:
+            log.fault("The node server's last tier refuses writes, so other nodes compute the prompts again.")
+            return {HANDOVER: tokens, HANDOVER_PLACE: self._only_at}
+        return {HANDOVER: tokens}
 
     def _is_trying(self) -> bool:
         """Returns whether a trial is under way, and takes the outcome of one that has ended."""
         if self._trial and self._trial.done():
             self._took_last_trial, self._trial = bool(result_so_far(self._trial)), None
         return self._trial is not None
+
+    def _is_checking_tier(self) -> bool:
+        if self._tier_check and self._tier_check.done():
+            self._only_at, self._tier_check = result_so_far(self._tier_check), None
+        return self._tier_check is not None
+
+    def _check_last_tier(self) -> str | None:
+        """Returns the node server's place if its last tier is down, or has refused its latest writes."""
+        with suppress(StoreError):
+            *_, last = self._store.status().get("tiers", {None: {}}).values()
+            if last.get("refuses_writes") or not last.get("healthy", True):
+                return self._store.info().place
+        return None
 
     def _try_a_write(self) -> bool:
         key = make_chunk_key(TABLE, secrets.token_bytes(CHUNK_BYTES)) + make_shard_suffix(RECORD_BYTES)

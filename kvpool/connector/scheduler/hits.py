@@ -16,7 +16,6 @@ from kvpool.connector.scheduler.state import HitOffer, Miss
 from kvpool.store import MEMORY_TIER
 from kvpool.transfer import FetchPlan, JobResult, PrefetchJob
 from kvpool.transfer.prefix import ANY_TIER, LookupResult
-from kvpool.utils.rounding import cdiv
 
 PROBE_COMPUTE_SECONDS = 0.5
 """A probe fetches at most as many chunks as the engine computes in this time."""
@@ -61,8 +60,8 @@ class HitChooser:
             )
             if end > accepted and not self._accepts(lookup, hit):
                 return replace(chosen, rest=MissReason.DECLINED) if chosen else Miss(MissReason.DECLINED)
-            if end > accepted and self._takes_trial(lookup, hit):
-                end = max(end - cdiv(cost_model.TRIAL_TOKENS, self._chunk_tokens), tier_start)
+            if end > accepted and (trial := self._trial_chunks(lookup, hit)):
+                end -= trial
                 return self.choose(lookup, found, local_tokens, end, MissReason.DECLINED, accepted=end)
             chosen = hit
         return chosen or Miss(rest)
@@ -106,13 +105,14 @@ class HitChooser:
         self._probe(lookup, hit)
         return False
 
-    def _takes_trial(self, lookup: RequestLookup, hit: HitOffer) -> bool:
-        """Returns whether to compute this hit's last tokens, to time a prefill. One hit of a burst does."""
-        if not self.cost_model.needs_trial(hit.tier, _tier_bytes(lookup, hit), self._tier_tokens(hit)):
-            return False
+    def _trial_chunks(self, lookup: RequestLookup, hit: HitOffer) -> int:
+        """Returns how many of a hit's last chunks to compute, to time a prefill. One hit of a burst does."""
+        tokens = self.cost_model.trial_tokens(hit.tier, _tier_bytes(lookup, hit), self._tier_tokens(hit))
+        if tokens < self._chunk_tokens:
+            return 0
         if (now := time.monotonic()) >= self._last_trial + cost_model.PROBE_SECONDS:
             self._trial, self._last_trial = lookup, now
-        return lookup is self._trial
+        return tokens // self._chunk_tokens if lookup is self._trial else 0
 
     def _probe(self, lookup: RequestLookup, hit: HitOffer) -> None:
         """Has the ranks time a fetch of the hit's last chunks. No request waits for it."""

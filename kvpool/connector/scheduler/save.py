@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import attrgetter
 
+import numpy as np
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 
 from kvpool.connector.config import ConnectorConfig
@@ -13,10 +14,11 @@ from kvpool.connector.metrics import DropReason, MissReason
 from kvpool.connector.model.content import ContentReader
 from kvpool.connector.scheduler.chunk_keys import UNLIMITED, ChunkKeyBuilder
 from kvpool.connector.scheduler.lookup import RequestLookup, StoreAnswer
-from kvpool.connector.scheduler.save_chunks import BlocksByChunk, RequestChunks
+from kvpool.connector.scheduler.save_chunks import BlocksByChunk, RequestChunks, SaveRecord
 from kvpool.connector.scheduler.save_queue import SaveQueue
 from kvpool.connector.scheduler.state import RequestState
 from kvpool.keys import ChunkKey
+from kvpool.transfer.prefix import LookupResult
 from kvpool.utils.rounding import cdiv
 
 _is_null = attrgetter("is_null")
@@ -35,6 +37,7 @@ class _SaveCursor:
     """The two stages of the lookup, once each has been seen to end."""
     first_step: int = 0
     has_local_hit: bool = False
+    record: SaveRecord = field(default_factory=SaveRecord)
 
 
 class SavePlanner:
@@ -126,18 +129,30 @@ class SavePlanner:
             return
         if chunk < self._first_chunk(state) or tokens > self._token_limit(cursor):
             return
-        if not self.queue.has_room:
-            self.queue.count_dropped(1, DropReason.BLOCKS_HELD)
-        elif (builder := cursor.builder) and self._absent(cursor, group, range(chunk, chunk + 1)):
+        # Attention chunks that have been queued are of no use without their state.
+        if chunk >= cursor.next_chunk and not self.queue.has_room:
+            return
+        if (builder := cursor.builder) and self._absent(cursor, group, range(chunk, chunk + 1)):
             chunk_keys = builder.chunk_keys(builder.block_hashes(state.request), range(chunk, chunk + 1))
             self._queue(cursor, {group: {chunk_key: [block] for chunk_key in chunk_keys}}, {}, tokens)
 
     def tokens_saved(self, state: RequestState) -> int:
-        """Returns how much of the prompt is in the store or on its way there."""
-        cursor = self._cursors.get(state.request.request_id)
-        return (
-            cursor.next_chunk * self._groups.chunk_tokens if cursor and self._pool_config.saves_prompts else 0
-        )
+        """Returns how long a hit the prompt will give, from what is in the store or on its way there."""
+        cursor = self._follow_lookup(state)
+        if not (cursor and cursor.builder and self._pool_config.saves_prompts):
+            return 0
+        builder, found = cursor.builder, cursor.answer.found if cursor.answer else None
+        keys = builder.chunk_keys(builder.block_hashes(state.request), range(cursor.next_chunk))
+        requirements, expected = cursor.lookup.layout.requirements, {}
+        for number, group in self._groups.by_id.items():
+            row = expected[number] = np.array([key in cursor.record.kept[number] for key in keys], np.uint8)
+            if found is None or found.head_stored:
+                row[: cursor.lookup.first] |= not group.is_state
+            if found:
+                seen = found.tiers[number][: len(row[found.first :])]
+                row[found.first : found.first + len(seen)] |= seen > 0
+        hit = LookupResult(requirements, 0, expected, head_stored=True, tier_names=()).longest(0, len(keys))
+        return hit * self._groups.chunk_tokens
 
     def _follow_lookup(self, state: RequestState) -> _SaveCursor | None:
         """Returns a request's cursor, with whatever its lookup has found by now. None if it is not saved."""
@@ -214,6 +229,9 @@ class SavePlanner:
                 return self.stop(cursor.state)
             adapter = AdapterUse(request.lora_request.lora_int_id, content.adapter or "", cursor.first_step)
         since_step = 0 if cursor.has_local_hit else cursor.first_step
+        record, preemptions = cursor.record, request.num_preemptions
+        for group, rows in blocks.items():
+            record.kept[group].update(rows)
         self.queue.add(
-            RequestChunks(request, blocks, by_number, tokens, request.num_preemptions, adapter, since_step)
+            RequestChunks(request, record, blocks, by_number, tokens, preemptions, adapter, since_step)
         )

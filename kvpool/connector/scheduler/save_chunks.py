@@ -1,7 +1,8 @@
 """Chunks that wait to be saved, with the blocks in which they lie."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 
 import numpy as np
@@ -17,11 +18,29 @@ BlocksByChunk = dict[ChunkKey, Sequence[KVCacheBlock]]
 """In prompt order."""
 
 
+@dataclass(eq=False, slots=True)
+class SaveRecord:
+    """What has become of the chunks that were picked from one request."""
+
+    kept: dict[int, set[ChunkKey]] = field(default_factory=lambda: defaultdict(set))
+    """By cache group, those that are stored or on their way."""
+    counted: set[ChunkKey] = field(default_factory=set)
+    called_back: set[ChunkKey] = field(default_factory=set)
+    """Those of a cancelled job. Its last write may still arrive, and the next job then finds them stored."""
+
+    def count_once(self, keys: set[ChunkKey]) -> int:
+        """Returns how many of these chunks are new to the counters. A hybrid's groups end one by one."""
+        before = len(self.counted)
+        self.counted |= keys
+        return len(self.counted) - before
+
+
 @dataclass(eq=False)
 class RequestChunks:
     """Chunks that one step has completed of one request."""
 
     request: Request
+    record: SaveRecord
     blocks_by_group: dict[int, BlocksByChunk]
     by_number: Mapping[int, ChunkKey]
     """Those to announce once they are saved."""
@@ -40,6 +59,12 @@ class RequestChunks:
 
     def keys(self) -> set[ChunkKey]:
         return set().union(*self.blocks_by_group.values())
+
+    def give_up(self) -> int:
+        """Records that these chunks will not be saved, and returns how many of them to count."""
+        for group, rows in self.blocks_by_group.items():
+            self.record.kept[group].difference_update(rows)
+        return self.record.count_once(self.keys())
 
     def take(self, keys: Collection[ChunkKey]) -> "RequestChunks":
         """Removes these chunks, and returns them."""

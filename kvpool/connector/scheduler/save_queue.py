@@ -8,7 +8,7 @@ cancelled then, which takes a step.
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -223,7 +223,7 @@ class SaveQueue:
 
     def _drop(self, chunks: RequestChunks, reason: DropReason) -> None:
         self._holds.release(chunks)
-        self.count_dropped(len(chunks.keys()), reason)
+        self.count_dropped(chunks.give_up(), reason)
         self._report_held_blocks()
 
     def _report_held_blocks(self) -> None:
@@ -237,23 +237,25 @@ class SaveQueue:
         if result.link_seconds and (result.ok or save.is_cancelled or result.reason == STALLED):
             self._seconds_per_block.append(result.link_seconds / save.blocks)
         if result.not_finite:
-            self.count_dropped(len(result.not_finite), DropReason.NOT_FINITE)
+            self.count_dropped(_count_once(save.saved, result.not_finite), DropReason.NOT_FINITE)
         unfinished = result.unfinished - result.not_finite
         if not result.ok and save.is_cancelled and not result.reason:
             # The job may have had other requests' chunks too, and the backlog gives back only what it must.
             returned = [each.take(unfinished) for each in save.saved]
+            for each in returned:
+                each.record.called_back |= each.keys()
             self._backlog.extendleft(each for each in reversed(returned) if each.block_count())
         elif not result.ok:
-            self._on_failure(len(unfinished), result.reason)
+            self._on_failure(_count_once(save.saved, unfinished), result.reason)
         for chunks in reversed(save.saved):
             self._holds.release(chunks)
         self._report_held_blocks()
         if result.ok:
             self._stats.observe("save_seconds", result.seconds)
         unsaved = result.unfinished | result.not_finite
-        self._stats.count(
-            "saved_tokens", len(result.written - unsaved) * self._pool_config.cache_groups.chunk_tokens
-        )
+        written = result.written.union(*(each.record.called_back for each in save.saved))
+        saved = _count_once(save.saved, written - unsaved)
+        self._stats.count("saved_tokens", saved * self._pool_config.cache_groups.chunk_tokens)
         if self._on_saved:
             self._announce(self._on_saved, save.saved, keys_of(save.saved) - unsaved)
 
@@ -270,3 +272,7 @@ class SaveQueue:
             # The weights, and so the namespace, may have changed meanwhile.
             if stored and next(iter(stored.values()))[NAMESPACE] == self._model.namespace.id:
                 on_saved(each.request, stored)
+
+
+def _count_once(saved: list[RequestChunks], keys: Set[ChunkKey]) -> int:
+    return sum(each.record.count_once(each.keys() & keys) for each in saved)

@@ -71,6 +71,7 @@ class ConnectorScheduler:
         ranks = config.parallel_config.world_size
         self._namespace_before_handshake = engine_namespace(config, settings, cache_groups)
         self.store = open_store(StoreContext(settings, Role.LOOKUP, stats, ranks=ranks))
+        self._place: str | None = None
         self._threads = PriorityThreadPool("lookup", LOOKUP_THREADS)
         self.jobs = JobTracker(ranks)
         self.model = LoadedModel(config, ranks, self)
@@ -118,6 +119,7 @@ class ConnectorScheduler:
             return self.reset_cache()
         settings, info = self._pool_config.settings, self.store.info()
         check_store_is_shared(settings, info, workers)
+        self._place = info.place
         sections = [section for worker in workers for section in worker.sections]
         namespace = with_other_weights(self._namespace_before_handshake, self._config, settings, workers)
         namespace = with_sections(namespace, sections, self._pool_config.direct)
@@ -128,7 +130,7 @@ class ConnectorScheduler:
 
     def on_new_request(self, request: Request) -> RequestState:
         """Starts a request's lookup, so that it overlaps the request's time in the queue."""
-        state = RequestState(request, time.monotonic(), RequestOptions.of(request))
+        state = RequestState(request, time.monotonic(), RequestOptions.of(request, self._place))
         if state.options.skip_load or not self._pool_config.settings.load:
             state.no_load = MissReason.SKIPPED
         self.requests[request.request_id] = state

@@ -17,6 +17,8 @@ HANDOVER = "kvpool_tokens"
 """In `kv_transfer_params`: the tokens that a prefill instance is saving, for the decode one to wait for."""
 HANDOVER_REFUSED = "kvpool_refused"
 """In `kv_transfer_params`: the store refuses the prefill instance's saves, so nothing is on its way."""
+HANDOVER_PLACE = "kvpool_only_at"
+"""In `kv_transfer_params`: the saves stay in this node server's memory, since its last tier refuses them."""
 
 
 class RequestPhase(Enum):
@@ -171,15 +173,15 @@ class RequestOptions:
     handover_refused: bool
 
     @classmethod
-    def of(cls, request: Request) -> Self:
+    def of(cls, request: Request, place: str | None) -> Self:
+        """Reads them for an engine whose store has this `StoreInfo.place`."""
         params = request.kv_transfer_params if isinstance(request.kv_transfer_params, dict) else {}
         limit = 0 if _read(params, "skip_save", _FLAG) else _read(params, "max_offload_tokens", _LIMIT)
-        return cls(
-            bool(_read(params, "skip_load", _FLAG)),
-            limit,
-            _read(params, HANDOVER, _COUNT) or 0,
-            bool(_read(params, HANDOVER_REFUSED, _FLAG)),
+        is_refused = (
+            bool(_read(params, HANDOVER_REFUSED, _FLAG)) or params.get(HANDOVER_PLACE, place) != place
         )
+        promised = _read(params, HANDOVER, _COUNT) or 0
+        return cls(bool(_read(params, "skip_load", _FLAG)), limit, 0 if is_refused else promised, is_refused)
 
 
 @dataclass(eq=False, slots=True)

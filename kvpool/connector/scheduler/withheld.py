@@ -41,7 +41,7 @@ class WithheldSaves:
             request = chunks.request
             is_accepted = request.num_computed_tokens - request.num_in_flight_tokens >= chunks.tokens
             if request.num_preemptions != chunks.preemptions or (request.is_finished() and not is_accepted):
-                dropped += len(chunks.keys())
+                dropped += chunks.give_up()
             elif is_accepted and not in_doubt:
                 save(chunks)
             else:
