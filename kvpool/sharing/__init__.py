@@ -1,0 +1,1 @@
+"""What lets unlike engines share: chunk ids from tokens, and the translation between stored layouts."""
