@@ -32,8 +32,10 @@ PRESENT = -2
 class Arena:
     """A range of host memory in which a store's leases lie. Objects in it start on 64-byte boundaries."""
 
-    def __init__(self, memory: NDArray[np.uint8]) -> None:
+    def __init__(self, memory: NDArray[np.uint8], is_transient: bool = False) -> None:
         self.memory = memory
+        self.is_transient = is_transient
+        """It serves one lease, and so is not worth pinning."""
         self.address: int = memory.ctypes.data
         self._on_close: list[Callable[[], None]] = []
 

@@ -218,4 +218,5 @@ class AcceleratorDevice(Device):
         # The thread waits before it takes a stream buffer, so that other copies can use those meanwhile.
         self.wait(after)
         if copy.arena.memory.size:
-            self._pipeline.run(copy, self._paths[copy.section], self._access_to(copy.arena), to_device)
+            access = None if copy.arena.is_transient else self._access_to(copy.arena)
+            self._pipeline.run(copy, self._paths[copy.section], access, to_device)

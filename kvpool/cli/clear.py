@@ -10,7 +10,7 @@ from kvpool.cli.options import AsJson, ConfigFile
 from kvpool.cli.output import working
 from kvpool.config import load_settings
 from kvpool.errors import ConfigError, KVPoolError
-from kvpool.tools.namespaces import choose_namespace, clear_namespace, open_pool
+from kvpool.tools.namespaces import choose_namespaces, clear_namespace, open_pool
 
 Name = Annotated[
     str, typer.Argument(help="An id from `kvpool explain`, its first digits, a tag or a model's name.")
@@ -19,21 +19,21 @@ Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
 
 
 def clear(namespace: Name, file: ConfigFile = None, yes: Yes = False, as_json: AsJson = False) -> None:
-    """Drop one namespace, on every tier. It asks first."""
+    """Drop a namespace on every tier, or those of one model that share. It asks first."""
     settings = load_settings(file)
     if not yes and not (sys.stdin and sys.stdin.isatty()):
         raise ConfigError("Nothing was cleared: there is no terminal to ask on. Pass --yes to go ahead.")
     with open_pool(settings) as store:
         with working("Reading the pool's records"):
-            chosen, name = choose_namespace(store, namespace)
+            chosen, name = choose_namespaces(store, namespace)
         if not yes:
             print(f"Drop {name} from {store.info().description}? [y/N] ", end="", file=sys.stderr, flush=True)
             if sys.stdin.readline().strip().lower() not in ("y", "yes"):
                 raise KVPoolError("Nothing was cleared.")
         with working(f"Clearing {name}"):
-            removed = clear_namespace(store, chosen)
+            removed = sum(clear_namespace(store, each) for each in chosen)
         tiers = list(store.tiers)
     if as_json:
-        print(json.dumps({"namespace": chosen, "removed": removed, "tiers": tiers}))
+        print(json.dumps({"namespace": chosen[0], "namespaces": chosen, "removed": removed, "tiers": tiers}))
     else:
         print(f"Removed {removed:,} objects of {name} from {', '.join(tiers)}.")

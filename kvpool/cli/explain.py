@@ -33,10 +33,14 @@ def explain(namespaces: Names = None, file: ConfigFile = None, as_json: AsJson =
         print(f"Warning: {warning}")
     for record in report.records:
         _describe(record)
-    for first, second, causes in report.pairs:
+    for first, second, causes, how in report.pairs:
+        if not causes:
+            print(f"\n{title(first)} and {title(second)} share. {how}")
+            continue
         print(f"\n{title(first)} and {title(second)} cannot share:")
         for cause in causes:
-            print(f"  {cause.fact}: {cause.ours}, against {cause.theirs}\n    {cause.remedy}")
+            against = "" if cause.ours == cause.theirs else f", against {cause.theirs}"
+            print(f"  {cause.fact}: {cause.ours}{against}\n    {cause.remedy}")
     if not report.records:
         print("No engine has recorded a namespace here. Check that the engines use these same settings.")
     elif not report.pairs and not namespaces:

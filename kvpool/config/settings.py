@@ -58,7 +58,10 @@ class Settings(SettingsSection):
     weights_id: str = Field(
         "", description="Names the exact checkpoint, for weights that kvpool cannot read."
     )
-    chunk_tokens: Count = Field(64, description="Tokens per object, rounded up to whole scheduler blocks.")
+    chunk_tokens: Count = Field(
+        64,
+        description="Tokens per object, rounded up to whole blocks. Unset, it grows where heads are small.",
+    )
     layerwise: bool = Field(False, description="Move each layer while the model computes the others.")
     byte_format: Annotated[Literal["auto", "canonical", "opaque"], Name] = Field(
         "auto", description="`auto` is canonical for attention backends whose byte order is known."
@@ -69,6 +72,18 @@ class Settings(SettingsSection):
     )
     trust_media_uuids: bool = Field(
         True, description="Take a client's media `uuid` to stand for its content, on every engine."
+    )
+    audit_fraction: float = Field(
+        0.0,
+        ge=0,
+        le=1,
+        description="Compute this share of the hits anyway, and compare them with the pool's.",
+    )
+    compare_tolerance: float | None = Field(
+        None,
+        gt=0,
+        lt=1,
+        description="How far two engines' KV may differ. Unset: as far as its type's rounding.",
     )
     decline_slow_hits: bool = Field(True, description="Recompute a hit when that is measured to be faster.")
     switch_failure_policy: bool = Field(

@@ -11,6 +11,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from kvpool.connector import compat
 from kvpool.connector.compat import EngineCacheGroup
 from kvpool.errors import UnsupportedError
+from kvpool.sharing.stored_layout import chunk_tokens_for
 from kvpool.utils.rounding import cdiv, round_up
 
 _REFUSED = {
@@ -55,7 +56,7 @@ class CacheGroups:
     by_id: Mapping[int, StoredGroup]
     """The groups that are stored, by vLLM's id."""
     hashes_ahead: int = 0
-    """Where vLLM's hashes cover no such tokens, a chunk is keyed by the hash that comes so many later."""
+    """Where vLLM's hashes cover no such tokens, format 1 keys a chunk by a hash so many later."""
 
     @property
     def has_state(self) -> bool:
@@ -69,6 +70,10 @@ class CacheGroups:
     @property
     def hashes_per_chunk(self) -> int:
         return self.chunk_tokens // self.hash_tokens
+
+    @property
+    def format_1_lookahead(self) -> int:
+        return self.hashes_ahead * self.hash_tokens or self.lookahead_tokens
 
 
 def describe_cache_groups(config: VllmConfig, cache: KVCacheConfig, chunk_tokens: int) -> CacheGroups:
@@ -91,9 +96,17 @@ def describe_cache_groups(config: VllmConfig, cache: KVCacheConfig, chunk_tokens
         )
         for number, group in stored.items()
     }
-    ahead = cdiv(compat.unhashed_lookahead_tokens(config), hash_tokens)
-    lookahead = ahead * hash_tokens or compat.hashed_lookahead_tokens(config)
-    return CacheGroups(chunk_tokens, hash_tokens, lookahead, groups, ahead)
+    unhashed = compat.unhashed_lookahead_tokens(config)
+    lookahead = unhashed or compat.hashed_lookahead_tokens(config)
+    return CacheGroups(chunk_tokens, hash_tokens, lookahead, groups, cdiv(unhashed, hash_tokens))
+
+
+def default_chunk_tokens(config: VllmConfig, cache: KVCacheConfig, least: int) -> int:
+    """Returns the chunk size for a model, from numbers on which the scheduler and all ranks agree."""
+    model = config.model_config
+    layers = model.get_total_num_hidden_layers()
+    token_bytes = model.get_head_size() * (1 if model.use_mla else 2) * model.dtype.itemsize
+    return chunk_tokens_for(layers, token_bytes * layers // len(cache.kv_cache_groups), least)
 
 
 def _chunk_size(tokens: int, block: int, groups: Iterable[EngineCacheGroup]) -> int:

@@ -12,12 +12,16 @@ from __future__ import annotations
 import inspect
 import re
 import sys
+from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from enum import Enum, auto
 from functools import cache, cached_property
 from importlib import import_module, metadata
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from kvpool.errors import UnsupportedError
 from kvpool.store import Medium
@@ -37,6 +41,7 @@ log = RateLimitedLogger(__name__)
 
 OLDEST, NEWEST = (0, 30), (0, 35)
 RANGE = "{}.{} to {}.{}".format(*OLDEST, *NEWEST)
+_ASCEND_LINES = (0, 30), (0, 35)
 
 _BASE = "vllm.distributed.kv_transfer.kv_connector.v1.base"
 _CACHE_UTILS = "vllm.v1.core.kv_cache_utils"
@@ -67,9 +72,17 @@ def vllm_version() -> str:
 
 
 def engine_generation() -> str:
-    """Returns the name within which engines share: a tested release line, or else the exact version."""
+    """Returns what counts as the same vLLM: a tested release line, or else the exact version."""
     version = vllm_version()
     return "{}.{}".format(*_release_of(version)) if support_of(version) is ReleaseSupport.TESTED else version
+
+
+def device_generation(device: str) -> str:
+    """Returns the type of a device, with the release line of the plug-in that runs vLLM on it."""
+    if device != "npu":
+        return device
+    line = _release_of(version := ascend_version())
+    return "npu, vllm-ascend " + ("{}.{}".format(*line) if line in _ASCEND_LINES else version)
 
 
 @cache
@@ -106,14 +119,17 @@ _NEEDED_OF_AN_UNTESTED_RELEASE = {
         "KVCacheManager.allocate_slots",
         "KVCacheManager.prefix_cache_lookup_enabled",
     ),
-    _CACHE_UTILS: ("resolve_kv_cache_block_sizes", "resolve_dcp_kv_block_size"),
+    _CACHE_UTILS: (
+        "generate_block_hash_extra_keys",
+        "resolve_kv_cache_block_sizes",
+        "resolve_dcp_kv_block_size",
+    ),
     "vllm.v1.core.sched.output": ("KVConnectorBlockState.boundary_state_offloads",),
     "vllm.v1.executor.abstract": ("Executor.collective_rpc", "Executor.get_class"),
     _SPECS: ("KVCacheGroup.manager_cls", "KVCacheSpec.dcp_sharded", "AttentionSpec.max_tp_shards"),
     "vllm.v1.request": (
         "Request.get_max_cache_hit_length",
         "Request.skip_reading_external_kv",
-        "Request.update_block_hashes",
     ),
 }
 """By module. A release that lacks one of these has changed, and must not be taken for an old one."""
@@ -141,7 +157,10 @@ def warn_if_untested() -> None:
     """Only the schedulers call this, so that an engine of many processes warns once."""
     if support_of(version := vllm_version()) is ReleaseSupport.UNTESTED:
         log.warning(
-            "kvpool is tested with vLLM %s. This engine shares KV only with others on %s.", RANGE, version
+            "kvpool is tested with vLLM %s. This engine shares KV with others on %s, and with those on "
+            "another release only once their KV has been compared.",
+            RANGE,
+            version,
         )
 
 
@@ -282,7 +301,7 @@ def page_settings(additional_config: object) -> object:
 
     That is known for the tested lines of vllm-ascend. Anywhere else, all of it may.
     """
-    if _release_of(ascend_version()) in ((0, 30), (0, 35)) and isinstance(additional_config, dict):
+    if _release_of(ascend_version()) in _ASCEND_LINES and isinstance(additional_config, dict):
         return {setting: additional_config.get(setting) for setting in _ASCEND_PAGE_SETTINGS}
     return additional_config
 
@@ -372,6 +391,30 @@ def skips_external_kv(request: Request) -> bool:
     if hasattr(request, "skip_reading_external_kv"):
         return bool(request.skip_reading_external_kv)
     return bool(request.skip_reading_prefix_cache)
+
+
+def token_ids(request: Request, start: int, end: int) -> NDArray[np.int32]:
+    """Returns a copy of some of a request's tokens. Newer releases keep them in an array."""
+    tokens = request._all_token_ids
+    if isinstance(tokens, array):
+        return np.frombuffer(array.__getitem__(tokens, slice(start, end)), np.int32)
+    return np.array(tokens[start:end], np.int32)
+
+
+_KNOWN_HASH_INPUTS = {"lora": 3, "mm": 3, "cache_salt": 2, "prompt_embeds": 2}
+"""What vLLM hashes beside the tokens: each tag, and the length of its tuple."""
+
+
+def has_unknown_inputs(request: Request) -> bool:
+    """Returns whether vLLM tells this request's KV apart by something that kvpool's keys do not cover."""
+    utils = import_module(_CACHE_UTILS)
+    inputs = utils.generate_block_hash_extra_keys(request, 0, request.num_prompt_tokens, 0)[0] or ()
+    if _is_before(0, 31):  # Its inputs have no tags yet.
+        known = request.lora_request, request.cache_salt, request.prompt_embeds is not None
+        return len(inputs) > len(request.mm_features) + sum(map(bool, known))
+    return not all(
+        isinstance(each, tuple) and _KNOWN_HASH_INPUTS.get(each[0]) == len(each) for each in inputs
+    )
 
 
 def local_hit_tokens(manager: KVCacheManager, request: Request) -> int:

@@ -2,16 +2,18 @@
 
 from dataclasses import dataclass
 
+import torch
 from vllm.config import KVTransferConfig, VllmConfig
 from vllm.platforms import current_platform
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from kvpool.config import Settings
 from kvpool.connector import compat
-from kvpool.connector.cache_groups import CacheGroups, describe_cache_groups
+from kvpool.connector.cache_groups import CacheGroups, default_chunk_tokens, describe_cache_groups
 from kvpool.connector.startup import settings_of
 from kvpool.errors import ConfigError
 from kvpool.store import capabilities_of
+from kvpool.transfer.distance import TOLERANCES
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,8 @@ class ConnectorConfig:
 
     settings: Settings
     cache_groups: CacheGroups
+    format_1_groups: CacheGroups
+    """The same in the chunks of format 1, whose size did not follow the model."""
     direct: bool
     """The store moves the pages itself."""
     wrapped: bool
@@ -38,6 +42,8 @@ class ConnectorConfig:
     """A hit that is slower than computing it is not loaded."""
     confirms_steps: bool
     """A step can be found to have failed after its forward pass, so a save waits for the step's output."""
+    tolerance: float
+    """The largest distance between two computations of one chunk that rounding explains."""
 
     @property
     def uses_prefetch(self) -> bool:
@@ -53,7 +59,13 @@ def make_connector_config(
     """
     own, parallel = config.kv_transfer_config, config.parallel_config
     settings = settings_of(own.kv_connector_extra_config)
-    groups = describe_cache_groups(config, cache, settings.chunk_tokens)
+    groups = format_1_groups = describe_cache_groups(config, cache, settings.chunk_tokens)
+    direct = capabilities_of(settings).direct
+    # A direct store cannot put objects together, so with longer chunks it could not read format 1.
+    if not (direct or "chunk_tokens" in settings.model_fields_set):
+        groups = describe_cache_groups(
+            config, cache, default_chunk_tokens(config, cache, settings.chunk_tokens)
+        )
     # vllm-ascend does not recover the failed loads of hybrid models.
     can_recompute = current_platform.device_type != "npu" or len(cache.kv_cache_groups) == 1
     recomputes = (outer or own).kv_load_failure_policy == "recompute"
@@ -62,7 +74,8 @@ def make_connector_config(
     decided = ConnectorConfig(
         settings,
         groups,
-        direct=capabilities_of(settings).direct,
+        format_1_groups,
+        direct=direct,
         wrapped=outer is not None,
         switches_policy=switches,
         requires_prefetch=settings.load and not (recomputes or switches),
@@ -78,6 +91,7 @@ def make_connector_config(
         # When an expert-parallel peer dies, the pass completes without its experts, and vLLM raises later.
         confirms_steps=parallel.enable_fault_tolerance
         or (parallel.data_parallel_size > 1 and config.model_config.is_moe),
+        tolerance=settings.compare_tolerance or _default_tolerance(config),
     )
     compat.check_kv_connector(
         config, direct=decided.direct, layerwise=settings.layerwise, has_state=groups.has_state
@@ -86,9 +100,21 @@ def make_connector_config(
         raise ConfigError(
             "layerwise: true needs transfer: staged, because a direct transfer cannot prefetch."
         )
+    if decided.direct and settings.audit_fraction:
+        raise ConfigError("audit_fraction needs transfer: staged, because a direct transfer shows no bytes.")
     if decided.direct and decided.requires_prefetch:
         raise ConfigError(
             "transfer: direct cannot promise that a load succeeds, and this engine would fail the request. "
             'Set "kv_load_failure_policy": "recompute" at the top level, or use transfer: staged.'
         )
     return decided
+
+
+def _default_tolerance(config: VllmConfig) -> float:
+    """Returns the tolerance of the coarsest type that the model computes or caches in."""
+    cache, model = config.cache_config, config.model_config
+    if model.quantization or "8" in str(cache.cache_dtype):
+        return TOLERANCES[torch.float8_e4m3fn]
+    named = (cache.cache_dtype, cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype)
+    dtypes = [model.dtype, *(getattr(torch, name, None) for name in named)]
+    return max(TOLERANCES[dtype] for dtype in dtypes if dtype in TOLERANCES)

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from operator import itemgetter
 
 from kvpool.transfer import JobResult
 
@@ -62,5 +63,8 @@ class JobTracker:
                 lost=frozenset().union(*(each.lost for each in results)),
                 written=frozenset().union(*(each.written for each in results)),
                 link_seconds=max(each.link_seconds for each in results),
+                distances=dict(
+                    sorted((pair for each in results for pair in each.distances.items()), key=itemgetter(1))
+                ),
             )
             job.on_end(merged)

@@ -1,6 +1,7 @@
 """What the scheduler's side and the workers' side of the connector tell each other."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorHandshakeMetadata,
@@ -8,9 +9,10 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
-from kvpool.keys import ShardSuffix
 from kvpool.namespace import Namespace
-from kvpool.transfer import JobResult, LoadJob, PrefetchJob, SaveJob
+from kvpool.namespace.peers import PoolView
+from kvpool.namespace.verdicts import ComparedPair, Verdict
+from kvpool.transfer import CompareJob, JobResult, LoadJob, PrefetchJob, SaveJob
 
 
 @dataclass(frozen=True)
@@ -25,17 +27,33 @@ class WeightSource:
     """The files to read there. Empty for the usual ones."""
 
 
+class ByteFormat(NamedTuple):
+    """What the bytes of a layer's cache mean, in texts that are equal between engines where that is."""
+
+    pages: str
+    """What must be equal for any sharing."""
+    kernels: str
+    """What may change the bytes of opaque pages, as a comparison then shows. Empty for canonical ones."""
+    in_format_1: str
+
+
 @dataclass(frozen=True)
 class SectionFacts:
     """What the scheduler must know of one section of a rank's cache."""
 
     group: int
-    form: str
+    stage: int
+    number: int
+    byte_format: ByteFormat
     layers: tuple[str, ...]
-    suffixes: tuple[ShardSuffix, ...]
-    """The key endings of one chunk's objects, over all ranks of the stage."""
-    rank_bytes: int
-    """What one rank loads of one chunk."""
+    scales: tuple[tuple[object, ...], ...]
+    """By layer, those of a quantised cache."""
+    shards: int
+    """Over all ranks of the stage."""
+    own_shards: int
+    block_bytes: int
+    """What one block of one layer takes in an object."""
+    is_comparable: bool
 
 
 @dataclass
@@ -48,6 +66,9 @@ class KVPoolHandshakeMetadata(KVConnectorHandshakeMetadata):
     """See `StoreInfo.place`."""
     weight_sources: list[WeightSource] | None
     """None if the rank has not found its model."""
+    device: str = ""
+    model_code: frozenset[str] = frozenset()
+    """See `attention_code`."""
 
 
 @dataclass(frozen=True)
@@ -98,12 +119,14 @@ class KVPoolConnectorMetadata(KVConnectorMetadata):
     cancelled: list[int] = field(default_factory=list)
     """The loads and saves to stop."""
     save: SaveJob | None = None
+    comparisons: list[CompareJob] = field(default_factory=list)
     save_since_step: int = 0
-    """The first step that may have computed any of the KV to save."""
+    """The first step that may have computed any of the KV to save or to compare."""
     save_adapters: set[AdapterUse] = field(default_factory=set)
     model_check: ModelCheck | None = None
     record: Namespace | None = None
-    """For the first rank to record in the pool, where the scheduler's client cannot."""
+    verdicts: list[tuple[ComparedPair, Verdict]] = field(default_factory=list)
+    """Both are for the first rank to record in the pool, where the scheduler's client cannot."""
 
 
 @dataclass
@@ -112,6 +135,10 @@ class KVPoolWorkerMetadata(KVConnectorWorkerMetadata):
 
     results: list[tuple[int, JobResult]]
     models: list[ModelReport]
+    pool_view: PoolView | None = None
+    """What the first rank has read of the pool's records, for a scheduler that cannot."""
 
     def aggregate(self, other: "KVPoolWorkerMetadata") -> "KVPoolWorkerMetadata":
-        return KVPoolWorkerMetadata(self.results + other.results, self.models + other.models)
+        return KVPoolWorkerMetadata(
+            self.results + other.results, self.models + other.models, self.pool_view or other.pool_view
+        )

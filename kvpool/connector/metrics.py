@@ -17,6 +17,7 @@ class MissReason(Enum):
     ABORTED = "aborted"
     ABSENT = "absent"
     ADAPTER = "adapter"
+    AUDITED = "audited"
     DECLINED = "declined"
     HANDOVER = "handover"
     """A prefill instance could not save them, or not in time."""
@@ -28,6 +29,8 @@ class MissReason(Enum):
     STORE_ERROR = "store_error"
     TIMEOUT = "timeout"
     UNUSED = "unused"
+    UNVERIFIED = "unverified"
+    """Other code has stored them, whose KV has yet to be compared with this engine's."""
 
 
 class DropReason(Enum):
@@ -64,6 +67,11 @@ METRICS = {
     "missed_tokens": MetricSpec("counters", "Tokens looked up and not loaded.", "reason", MISS_REASONS),
     "saved_tokens": MetricSpec("counters", "Tokens that the store lacked, and every rank has committed."),
     "dropped_tokens": MetricSpec("counters", "Tokens whose save was dropped.", "reason", DROP_REASONS),
+    "audited_tokens": MetricSpec("counters", "Tokens of hits that were computed anyway, and compared."),
+    "audit_mismatches": MetricSpec("counters", "Chunks that an audit has found wrong, and removed."),
+    "comparisons": MetricSpec(
+        "counters", "Comparisons with the KV of other code.", "verdict", ("match", "mismatch")
+    ),
     "bytes": MetricSpec("counters", "Bytes of KV moved, over all ranks.", "direction", ("load", "save")),
     "failures": MetricSpec(
         "counters", "Lookups, loads and saves that failed.", "kind", ("lookup", "load", "save")

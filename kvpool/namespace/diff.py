@@ -30,8 +30,12 @@ REMEDIES = {
     "drafter": "Pass the same --speculative-config.",
     "drafter_weights": "Load the same draft checkpoint.",
     "drafter_class": "Pass the same --model-impl, and install the same model plug-ins.",
-    "byte_format": "Opaque pages are shared only on the same device type, attention backend, cache layout, "
-    "parallel sizes and vLLM version. Match those, and byte_format and mooncake.transfer.",
+    "byte_format": "Opaque pages are shared only on the same device type, with the same block size, parallel "
+    "sizes and shape of a page. Match those, and byte_format and mooncake.transfer.",
+    "layers": "Use the same KV scales and, where pages are opaque, the same parallel sizes.",
+    "device": "Run on the same type of device.",
+    "model_code": "Run the same code for the model's attention, with the same patches.",
+    "kernels": "Use the same attention backend, cache layout and generation of device.",
     "pipeline_stages": "Pass the same --pipeline-parallel-size.",
     "sections": "Use the same split of layers over pipeline stages, and the same KV scales.",
 }
@@ -40,6 +44,8 @@ _SHAPE = ("model_config", "dtype", "kv_cache_dtype", "block_size", "windows", "d
 _FOLLOWS = {
     "drafter_weights": ("drafter",),
     "windows": ("model_config", "drafter"),
+    "layers": (*_SHAPE, "byte_format"),
+    "model_code": ("vllm", "device", "model_class", "drafter_class"),
     "sections": (*_SHAPE, "chunk_tokens", "byte_format", "pipeline_stages"),
 }
 """Facts that change with others, and are worth naming only when those are equal."""
@@ -80,8 +86,8 @@ def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[Fact
 def _byte_format_family(facts: Mapping[str, str]) -> list[str]:
     """Returns the words of the `byte_format` fact that do not follow from the shape of a page.
 
-    They are `canonical ATTENTION` or `opaque DEVICE BACKEND`. They are read from the text, because a record
-    of format 1 holds nothing else about another engine.
+    They are `canonical ATTENTION`, or `opaque DEVICE` with the block size or in format 1 the backend. They
+    are read from the text, because a record holds nothing else about another engine's pages.
     """
     words = facts.get("byte_format", "").split()
-    return words[: 2 if words[:1] == ["canonical"] else 3]
+    return words[: 2 if words[:1] == ["canonical"] else 6 if "blocks" in words else 3]

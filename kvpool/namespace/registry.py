@@ -1,7 +1,7 @@
-"""Records each engine's namespace in the pool, so that `kvpool explain` can say why two do not share.
+"""Records each engine's namespace in the pool, for its peers to find and for `kvpool explain` to compare.
 
 No store lists its keys, so the records lie in a table of well-known keys, all of one size. A namespace takes
-the first free one of a few slots that its facts choose, or else the one that was written longest ago. Nothing
+the first free one of a few slots that its family chooses, or else the one written longest ago. Nothing
 is locked: an engine that loses a race for a slot finds that out when it reads back, and takes another.
 
 One thread calls `NamespacePublisher.refresh`, and one task at a time does the rest on another. Where the
@@ -13,15 +13,16 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
+from itertools import product
 from typing import Annotated
 
 import msgspec
 
 from kvpool.backend import hide_secrets
 from kvpool.errors import StoreError
-from kvpool.keys import Key, make_chunk_key, make_shard_suffix
+from kvpool.keys import KEY_FORMAT, Key, make_chunk_key, make_shard_suffix
 from kvpool.namespace.diff import differences
-from kvpool.namespace.namespace import Namespace, digest
+from kvpool.namespace.namespace import Namespace, SharingTerms, digest, family_facts
 from kvpool.store import Store, get_bytes, writing
 from kvpool.utils.log import RateLimitedLogger
 from kvpool.utils.threads import Task, completed, run_in_thread
@@ -32,6 +33,8 @@ TABLE = b"kvpool-table"
 """The namespace of the table itself."""
 SLOTS = 128
 CHOICES = 8
+FAMILY_CHOICES = 16
+"""All namespaces of a family lie in the same slots, so that each finds the others with few keys."""
 RECORD_BYTES = 4096
 KEYS = [make_chunk_key(TABLE, bytes([1, slot])) + make_shard_suffix(RECORD_BYTES) for slot in range(SLOTS)]
 
@@ -40,17 +43,22 @@ CHECK_SECONDS = 10.0
 REWRITE_SECONDS = 600.0
 
 _Text = Annotated[str, msgspec.Meta(max_length=200)]
+_Id = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{24}\Z")]
 
 
-class NamespaceRecord(msgspec.Struct, frozen=True):
+class NamespaceRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     """A namespace as the table stores it, with its texts shortened to fit one slot."""
 
-    id: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{24}\Z")]
+    id: _Id
     """The namespace's id. Private namespaces can share a record, which then has its last writer's id."""
     model: _Text
     facts: dict[_Text, _Text]
     written: Annotated[int, msgspec.Meta(ge=0, lt=2**34)]
     """Seconds since the epoch."""
+    sharing: SharingTerms | None = None
+    """None in format 1, for a private namespace, and where the layout is too long for a slot."""
+    previous: _Id | None = None
+    """The id of its last writer's namespace in format 1."""
 
     @classmethod
     def of(cls, namespace: Namespace) -> "NamespaceRecord":
@@ -62,9 +70,13 @@ class NamespaceRecord(msgspec.Struct, frozen=True):
         model = namespace.model
         if "://" in model:
             model = hide_secrets(model.partition("?")[0])
-        for limit in (200, 64, 16):
+        terms = None if "private" in facts else namespace.sharing
+        previous = namespace.previous.namespace.id.hex() if namespace.previous else None
+        for sharing, limit in product((terms, None), (200, 64, 16)):
             shown = {name: _shorten(value, limit) for name, value in facts.items()}
-            record = cls(namespace.id.hex(), _shorten(model, limit), shown, int(time.time()))
+            record = cls(
+                namespace.id.hex(), _shorten(model, limit), shown, int(time.time()), sharing, previous
+            )
             if len(msgspec.json.encode(record)) <= RECORD_BYTES:
                 break
         return record
@@ -85,19 +97,25 @@ class NamespaceRecord(msgspec.Struct, frozen=True):
     @property
     def keys(self) -> list[Key]:
         """The keys of the slots that this record may take."""
-        first = int(digest(self.facts), 16)
-        return [KEYS[(first + step) % SLOTS] for step in range(CHOICES)]
+        name, choices = (
+            (self.sharing.family, FAMILY_CHOICES) if self.sharing else (digest(self.facts), CHOICES)
+        )
+        return [KEYS[(int(name, 16) + step) % SLOTS] for step in range(choices)]
+
+    @property
+    def key_format(self) -> int:
+        return KEY_FORMAT if "layers" in self.facts else 1
 
     @property
     def kind(self) -> str:
         """What the namespace stores. Namespaces of two kinds never share, whatever their settings."""
-        # Only an engine's KV cache has a hash algorithm.
-        return "KV" if "hash_algorithm" in self.facts else self.facts.get("content", "Python API")
+        is_kv = self.key_format == KEY_FORMAT or "hash_algorithm" in self.facts
+        return "KV" if is_kv else self.facts.get("content", "Python API")
 
     def is_near_match(self, other: "NamespaceRecord") -> bool:
-        """Returns whether the two have the same model and tag, yet differ in other facts."""
-        ours, theirs = self.facts, other.facts
-        if ours == theirs or any("private" in each.facts or each.kind != "KV" for each in (self, other)):
+        """Returns whether the two have the same model and tag, yet are of different families."""
+        ours, theirs = family_facts(self.facts), family_facts(other.facts)
+        if ours == theirs or not (self.sharing and other.sharing):
             return False
         same_model = self.model == other.model or ours.get("weights") == theirs.get("weights")
         return same_model and ours.get("tag") == theirs.get("tag")
@@ -127,7 +145,7 @@ def read_records(store: Store) -> list[NamespaceRecord]:
 def write_record(store: Store, record: NamespaceRecord) -> bool:
     """Makes sure that the table has a recent record of these facts. Returns False if it took none."""
     keys = record.keys
-    for _ in range(CHOICES):
+    for _ in keys:
         slots = read_slots(store, keys)
         own = [key for key, found in slots.items() if found and found.facts == record.facts]
         written = {key: found.written if found else 0 for key, found in slots.items()}
@@ -154,8 +172,17 @@ def remove_record(store: Store, namespace: str) -> None:
 class NamespacePublisher:
     """Keeps one engine's record in the table, through evictions and restarts of the store."""
 
-    def __init__(self, store: Store, submit: Callable[[Task], Future[object]] | None = None) -> None:
-        """`submit` runs the calls to the store, by default each on a thread of its own."""
+    def __init__(
+        self,
+        store: Store,
+        submit: Callable[[Task], Future[object]] | None = None,
+        on_renewed: Callable[[Namespace], None] | None = None,
+    ) -> None:
+        """`submit` runs the calls to the store, by default each on a thread of its own.
+
+        `on_renewed` runs there too, after each renewal.
+        """
+        self._on_renewed = on_renewed
         self._store, self._submit = store, submit or partial(run_in_thread, name="record")
         self._namespace: Namespace | None = None
         self._for_a_rank: Namespace | None = None
@@ -186,6 +213,8 @@ class NamespacePublisher:
             record = NamespaceRecord.of(namespace)
             # It writes first, so that of two engines that start together at least one sees the other.
             write_record(self._store, record)
+            if self._on_renewed:
+                self._on_renewed(namespace)
             if not self._compared:
                 _log_near_match(record, read_records(self._store))
                 self._compared = True
@@ -193,7 +222,9 @@ class NamespacePublisher:
 
 def _log_near_match(own: NamespaceRecord, records: Sequence[NamespaceRecord]) -> None:
     near_matches = {
-        other.id: differences(own.facts, other.facts) for other in records if own.is_near_match(other)
+        other.id: differences(family_facts(own.facts), family_facts(other.facts))
+        for other in records
+        if own.is_near_match(other)
     }
     if near_matches:
         nearest = min(near_matches, key=lambda other: len(near_matches[other]))

@@ -10,7 +10,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -28,6 +28,8 @@ FLAT_EXPERTS = 256
 """Fused experts that are stored as one matrix are sampled as if there were this many."""
 MAX_HEADER_BYTES = 2**27
 INDEX = "*.safetensors.index.json"
+_OTHER_WEIGHTS = ("*.bin", "*.pt", "*.pth", "*.gguf")
+_BESIDE_WEIGHTS = ("*processor_config.json", "*quant*config.json", "*.py")
 
 _EMBEDDING = re.compile(
     r"embed_tokens|tok_embeddings|word_embeddings|embed_in\b|\bwte\b|\bembed(dings?)?\.weight"
@@ -35,6 +37,22 @@ _EMBEDDING = re.compile(
 _FUSED_EXPERTS = re.compile(
     r"(?<!shared_)\bexperts\.(?!\d)|\b(block_sparse_)?moe\.(?!gate\.|router|shar|experts)"
 )
+
+
+def checkpoint_files(path: Path, safetensors: bool = True) -> list[Path]:
+    """Returns the files of the weights at `path`, and those that say how to read them."""
+    if path.is_file():
+        return [path]
+    indexes = set(path.glob(INDEX))
+    indexed = {file for index in indexes for file in indexed_files(index) if file.exists()}
+    weights = set(path.glob("*.safetensors")) | indexed if safetensors else set()
+    if not (weights := weights or files_matching(path, _OTHER_WEIGHTS)):
+        raise FileNotFoundError(f"{path} holds no weights")
+    return sorted(weights | indexes | indexed | files_matching(path, _BESIDE_WEIGHTS))
+
+
+def files_matching(folder: Path, patterns: Iterable[str]) -> set[Path]:
+    return {file for pattern in patterns for file in folder.glob(pattern)}
 
 
 def content_digest(files: Sequence[Path]) -> str:

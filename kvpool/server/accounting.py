@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from kvpool.keys import KEY_BYTES, NAMESPACE
+from kvpool.namespace.registry import TABLE
 from kvpool.server.protocol import CURSOR
 
 MAX_REMOVED_KEYS = 2**16
@@ -38,9 +39,12 @@ class HitCounts:
 
     def add(self, keys: bytes, found: bytes) -> None:
         """Counts a lookup under the namespace of its first key, since all its keys are of one prompt."""
-        if not found:
+        records = 0
+        while keys.startswith(TABLE, records * KEY_BYTES):  # A lookup may first ask for the pool's records.
+            records += 1
+        if not (found := found[records:]):
             return
-        namespace = keys[NAMESPACE]
+        namespace = keys[records * KEY_BYTES :][NAMESPACE]
         # Reinserting keeps the dict in LRU order, so the namespace looked up longest ago is dropped.
         counts = self.by_namespace[namespace] = self.by_namespace.pop(namespace, Counter())
         if len(self.by_namespace) > MAX_NAMESPACES:

@@ -16,8 +16,8 @@ from enum import IntEnum
 from typing import Protocol, TypeAlias
 
 from kvpool.errors import StoreError
-from kvpool.keys import Key, size_of
-from kvpool.server.tier import FETCH_THREADS, MAX_BATCH_OBJECTS, LowerTier, pop_keys
+from kvpool.keys import MAX_BATCH_OBJECTS, Key, pop_keys, size_of
+from kvpool.server.tier import FETCH_THREADS, LowerTier
 
 LeaseObjects: TypeAlias = Callable[[list[Key]], list[Key]]
 """Leases for a caller those of these objects that memory has, and returns those that it still wants."""

@@ -14,10 +14,10 @@ from functools import partial
 from typing import NamedTuple
 
 from kvpool.errors import StoreError
-from kvpool.keys import KEY_BYTES, NAMESPACE, Key, size_of, split_keys
+from kvpool.keys import KEY_BYTES, NAMESPACE, Key, pop_keys, size_of, split_keys
 from kvpool.server.fetch import Urgency
 from kvpool.server.lease import LeaseHandle
-from kvpool.server.tier import LOOKUP_KEYS, pop_keys
+from kvpool.server.tier import LOOKUP_KEYS
 from kvpool.server.tiers import TierChain
 from kvpool_native._index import Index
 

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from kvpool.config import Settings
 from kvpool.errors import ConfigError, StoreError
-from kvpool.keys import NAMESPACE_BYTES, Key, make_chunk_key, make_shard_suffix, size_of
+from kvpool.keys import NAMESPACE_BYTES, Key, make_chunk_key, make_shard_suffix, pop_keys, size_of
 from kvpool.store import MISSING, Role, Store, StoreContext, open_store, reading, writing
 from kvpool.utils.log import RateLimitedLogger
 from kvpool.utils.pace import LinkPace
@@ -29,7 +29,6 @@ log = RateLimitedLogger(__name__)
 
 T = TypeVar("T")
 
-MAX_BATCH_OBJECTS = 4096
 LOOKUP_KEYS = 1024
 """The store is asked for at most so many keys in one call, so that its answers show progress."""
 LOOKUP_THREADS = 4
@@ -225,15 +224,6 @@ class LowerTier:
             self.counts["errors"] += 1
             log.fault("The tier %s failed: %s", self.name, error)
             raise StoreError(f"its tier {self.name} failed: {error}") from None
-
-
-def pop_keys(keys: deque[Key], room: int, most: int = MAX_BATCH_OBJECTS) -> list[Key]:
-    """Pops the first key, and as many more as fit with it in `room` bytes."""
-    batch = [keys.popleft()]
-    room -= size_of(batch[0])
-    while keys and len(batch) < most and (room := room - size_of(keys[0])) >= 0:
-        batch.append(keys.popleft())
-    return batch
 
 
 async def _run_on(pool: PriorityThreadPool, task: Callable[[], T]) -> T:

@@ -22,8 +22,8 @@ from typing import NamedTuple
 import numpy as np
 
 from kvpool.errors import StoreError
-from kvpool.keys import Key, size_of, split_keys
-from kvpool.server.tier import MAX_BATCH_OBJECTS, LowerTier
+from kvpool.keys import MAX_BATCH_OBJECTS, Key, size_of, split_keys
+from kvpool.server.tier import LowerTier
 from kvpool.store import MISSING, Store
 from kvpool.utils.log import RateLimitedLogger
 from kvpool_native._index import Index

@@ -10,25 +10,17 @@ from typing import Any, NamedTuple
 from kvpool.config import Settings
 from kvpool.errors import ConfigError
 from kvpool.keys import NAMESPACE_BYTES
-from kvpool.namespace.diff import FactDifference, differences
 from kvpool.namespace.registry import NamespaceRecord, read_records, remove_record
+from kvpool.namespace.relations import NamespacePair, compared_pair, is_predecessor, relate
 from kvpool.store import Store, StoreContext, StoreInfo, open_store
 
 EVERY_PAIR_UP_TO = 4
 
 
-class NamespacePair(NamedTuple):
-    """Two namespaces, and the facts that keep them from sharing."""
+class ChosenNamespaces(NamedTuple):
+    """The namespaces that a user has named, and what to call them in a message."""
 
-    first: NamespaceRecord
-    second: NamespaceRecord
-    causes: list[FactDifference]
-
-
-class ChosenNamespace(NamedTuple):
-    """The one namespace that a user named, and what to call it in a message."""
-
-    id: str
+    ids: list[str]
     title: str
 
 
@@ -47,7 +39,13 @@ class NamespaceReport:
             ],
             "pairs": [
                 {"ours": first.id, "theirs": second.id, "differences": [asdict(cause) for cause in causes]}
-                for first, second, causes in self.pairs
+                for first, second, causes, _ in self.pairs
+                if causes
+            ],
+            "shared": [
+                {"ours": first.id, "theirs": second.id, "how": how}
+                for first, second, causes, how in self.pairs
+                if not causes
             ],
             "warnings": self.store.warnings,
         }
@@ -62,45 +60,54 @@ def explain_namespaces(settings: Settings, names: Sequence[str]) -> NamespaceRep
     """Returns a report on the named namespaces, or on all if none is named."""
     with open_pool(settings) as store:
         records = read_records(store)
-        info = store.info()
-    for name in names:
-        if not matching(records, name):
-            raise ConfigError(f"No namespace on record matches {name!r}. `kvpool explain` lists them.")
-    if names:
-        records = list({r.id: r for name in names for r in matching(records, name)}.values())
-    return NamespaceReport(info, records, _pairs(records))
+        for name in names:
+            if not matching(records, name):
+                raise ConfigError(f"No namespace on record matches {name!r}. `kvpool explain` lists them.")
+        if names:
+            records = list({r.id: r for name in names for r in matching(records, name)}.values())
+        return NamespaceReport(store.info(), records, _pairs(store, records))
 
 
-def choose_namespace(store: Store, name: str) -> ChosenNamespace:
-    """Returns the one namespace that `name` means. A whole id needs no record, which may be evicted."""
+def choose_namespaces(store: Store, name: str) -> ChosenNamespaces:
+    """Returns the namespaces of the one model that `name` means, with their predecessors in format 1.
+
+    Engines would otherwise go on hitting on those. A whole id needs no record, which may be evicted.
+    """
     records = read_records(store)
     found, whole = matching(records, name), name.strip().lower()
     if re.fullmatch(f"[0-9a-f]{{{2 * NAMESPACE_BYTES}}}", whole) and not found:
-        return ChosenNamespace(whole, whole)
-    if len(found) == 1:
-        return ChosenNamespace(found[0].id, title(found[0]))
+        return ChosenNamespaces([whole], whole)
+    older = [old for old in records if any(is_predecessor(old, each) for each in found)]
+    newer = [each for each in found if each not in older]
+    if len({each.sharing.family if each.sharing else each.id for each in newer}) == 1:
+        return ChosenNamespaces([each.id for each in newer + older], " and ".join(map(title, newer + older)))
     problem = f"{len(found)} namespaces match" if found else "No namespace matches"
     listed = "".join(f"\n  {title(record)}" for record in found or records) or " none"
     raise ConfigError(f"{problem} {name!r}, so nothing was cleared. On record:{listed}")
 
 
 def clear_namespace(store: Store, namespace_id: str) -> int:
-    """Removes a namespace and its record from every tier, and returns how many objects it had."""
-    removed = store.clear(bytes.fromhex(namespace_id))
+    """Removes a namespace, its record and its verdicts from every tier. Returns how many objects it had."""
+    removed, records = store.clear(bytes.fromhex(namespace_id)), read_records(store)
+    pairs = {compared_pair(own, other) for own in records if own.id == namespace_id for other in records}
+    for pair in filter(None, pairs):
+        store.remove(pair.keys())
     remove_record(store, namespace_id)
     return removed
 
 
-def _pairs(records: list[NamespaceRecord]) -> list[NamespacePair]:
+def _pairs(store: Store, records: list[NamespaceRecord]) -> list[NamespacePair]:
     """Returns every pair of one kind among a few namespaces. Of many, it pairs each with its nearest."""
     alike = ((a, b) for a, b in combinations(records, 2) if a.kind == b.kind)
-    pairs = [NamespacePair(a, b, differences(a.facts, b.facts)) for a, b in alike if a.facts != b.facts]
-    pairs.sort(key=lambda pair: len(pair.causes))
+    pairs = sorted((relate(store, a, b) for a, b in alike if a.facts != b.facts), key=lambda p: len(p.causes))
     if len(records) <= EVERY_PAIR_UP_TO:
         return pairs
     nearest, seen = [], set[str]()
     for pair in pairs:
-        if not seen.issuperset(ids := {pair.first.id, pair.second.id}):
+        # Two that share do not explain what keeps either from a third.
+        if compared_pair(pair.first, pair.second) or not pair.causes:
+            nearest.append(pair)
+        elif not seen.issuperset(ids := {pair.first.id, pair.second.id}):
             seen |= ids
             nearest.append(pair)
     return nearest

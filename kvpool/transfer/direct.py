@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvpool.device import Copy, Device
+from kvpool.keys import Key
 from kvpool.layout import SKIP, Section, allocations
 from kvpool.store import Arena, DirectStore
 from kvpool.transfer.finite import FiniteCheck
@@ -47,8 +48,8 @@ class DirectPath:
         """Stores the batch's objects that the store lacks, and returns how many those were."""
         return self._store.put_pages(batch.keys(), *batch.share.section.pieces(blocks))
 
-    def get(self, batch: KeyBatch, blocks: NDArray[np.int64]) -> None:
-        self._store.get_pages(batch.keys(), *batch.share.section.pieces(blocks))
+    def get(self, keys: Sequence[Key], section: Section, blocks: NDArray[np.int64]) -> None:
+        self._store.get_pages(keys, *section.pieces(blocks))
 
     def bad_chunks(self, check: FiniteCheck | None, blocks: NDArray[np.int64]) -> list[int]:
         """Returns the rows of `blocks` whose pages hold a NaN or an infinity."""

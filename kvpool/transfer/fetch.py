@@ -1,9 +1,11 @@
 """Follows a load or a prefetch on one rank, and stops it when computing the rest would be quicker."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from kvpool.keys import ChunkKey
+from kvpool.sharing.translation import ChunkOrigin
 from kvpool.transfer.batches import BatchedJob
 from kvpool.transfer.jobs import TOO_SLOW, FetchPlan
 from kvpool.transfer.split import KeyBatch
@@ -47,6 +49,9 @@ class FetchJob(BatchedJob):
 
     def pace_of(self, batch: KeyBatch) -> LinkPace:
         return self._nearest_pace if self._nearer_chunks(batch) else self._pace
+
+    def origins_of(self, batch: KeyBatch) -> Mapping[ChunkKey, ChunkOrigin]:
+        return self.plan.origins.get(batch.share.group, {})
 
     def note_lost(self, batch: KeyBatch, chunk: int) -> None:
         """Ends the job before this chunk of the batch, which the store lacks."""

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvpool.keys import ChunkKey
+from kvpool.sharing.translation import ChunkOrigins
 from kvpool.utils.released_paths import keep_released_names
 
 STALLED = "stalled"
@@ -37,6 +38,17 @@ class SaveJob:
 
 
 @dataclass(frozen=True, slots=True)
+class CompareJob:
+    """Asks a rank how far the KV in these blocks is from what the store has for their chunks."""
+
+    id: int
+    chunks: Mapping[int, ChunkBlocks]
+    origins: ChunkOrigins
+    removes_beyond: float = math.inf
+    """A stored chunk that is farther away than this is removed."""
+
+
+@dataclass(frozen=True, slots=True)
 class FetchPlan:
     """Where the chunks of a load or a prefetch lie, and when to stop fetching them."""
 
@@ -48,6 +60,7 @@ class FetchPlan:
     """How long the engine would take to compute the chunks after those."""
     keeps_part: bool = False
     """The engine can use the first chunks even if the rest never come."""
+    origins: ChunkOrigins = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +104,8 @@ class JobResult:
     """The chunks of which a save has stored something that the store lacked."""
     link_seconds: float = 0.0
     """How long the whole job would take alone, at the speed that its link had meanwhile. 0 if unknown."""
+    distances: Mapping[ChunkKey, float] = field(default_factory=dict)
+    """For each chunk of which a comparison has seen any object, the largest distance."""
 
 
 def chunks_before(excluded: frozenset[ChunkKey], chunk_keys: Sequence[ChunkKey]) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,6 +41,8 @@ class LookupResult:
     """Whether the chunks before `first` appear to be in the store too."""
     tier_names: Sequence[str]
     """As they were at the lookup: a node server can come back with other tiers."""
+    also_present: Sequence[Key] = ()
+    """Those that the store has of the further keys which the lookup was asked to take along."""
 
     def longest(self, start: int, limit: int, tiers: int = ANY_TIER) -> int:
         """Returns the last boundary in `start..limit` that the nearest `tiers` tiers reach from `start`."""
@@ -74,30 +77,34 @@ def look_up(
     chunk_keys: Sequence[ChunkKey],
     head: Sequence[ChunkKey],
     goes_on: Callable[[], bool] = lambda: True,
+    also: Sequence[Key] = (),
 ) -> LookupResult:
     """Asks the store for the chunks from `first` on, and for `head`, a sample of those before.
 
     It asks in slices, and calls `goes_on` between them. It stops after a slice that ends the hit, and the
-    later chunks then count as absent.
+    later chunks then count as absent. The keys in `also` travel with the first slice, which saves a call.
     """
     suffixes = [suffix for required in requirements.values() for suffix in required.suffixes]
     is_whole = [required.window is None for required in requirements.values() for _ in required.suffixes]
     probes = _keys(head, [suffix for suffix, whole in zip(suffixes, is_whole, strict=True) if whole])
     table, step = np.zeros((len(chunk_keys), len(suffixes)), np.uint8), max(SLICE_KEYS // len(suffixes), 1)
-    head_stored = True
+    head_stored, also_present = True, []
     for start in range(0, max(len(chunk_keys), 1), step):
-        keys = probes + _keys(chunk_keys[start : start + step], suffixes)
+        own = _keys(chunk_keys[start : start + step], suffixes)
+        keys = own if start else [*also, *probes, *own]
         answer = np.frombuffer(store.exists(keys) if keys else b"", np.uint8)
-        table[start : start + step] = rows = answer[len(probes) :].reshape(-1, len(suffixes))
-        head_stored, probes = head_stored and bool(answer[: len(probes)].all()), []
+        table[start : start + step] = rows = answer[len(keys) - len(own) :].reshape(-1, len(suffixes))
+        if not start:
+            also_present = list(compress(also, answer))
+            head_stored = bool(answer[len(also) : len(also) + len(probes)].all())
         if start + step >= len(chunk_keys) or not (rows[:, is_whole].all() and goes_on()):
             break
     tiers, column = {}, 0
     for group, required in requirements.items():
-        own = table[:, column : column + len(required.suffixes)]
-        tiers[group] = np.where(own.all(axis=1), own.max(axis=1), 0).astype(np.uint8)
+        seen = table[:, column : column + len(required.suffixes)]
+        tiers[group] = np.where(seen.all(axis=1), seen.max(axis=1), 0).astype(np.uint8)
         column += len(required.suffixes)
-    return LookupResult(requirements, first, tiers, head_stored, store.tiers)
+    return LookupResult(requirements, first, tiers, head_stored, store.tiers, also_present)
 
 
 def _keys(chunk_keys: Sequence[ChunkKey], suffixes: Sequence[ShardSuffix]) -> list[Key]:

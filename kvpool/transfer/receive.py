@@ -16,6 +16,7 @@ import numpy as np
 from kvpool.config import Settings
 from kvpool.device import Copy, Device
 from kvpool.errors import KVPoolError, StoreError
+from kvpool.sharing.translation import stored_keys
 from kvpool.store import MEMORY_TIER, MISSING, Lease, Store
 from kvpool.transfer.batches import BATCH_SECONDS
 from kvpool.transfer.direct import DirectPath
@@ -23,6 +24,7 @@ from kvpool.transfer.fetch import FetchJob, FetchLimits
 from kvpool.transfer.jobs import FetchPlan, LoadJob, PrefetchJob, chunk_keys_of
 from kvpool.transfer.layerwise import LayerwiseLoad
 from kvpool.transfer.progress import JobProgress
+from kvpool.transfer.reader import ObjectReader
 from kvpool.transfer.split import KeyBatch, KeysByGroup, SectionShare, split_for_load
 from kvpool.utils.log import RateLimitedLogger
 from kvpool.utils.pace import LinkPace
@@ -43,8 +45,8 @@ class PrefetchedData:
     Receiving threads add leases, and any thread may release. The lock guards the leases and the flag.
     """
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, reader: ObjectReader) -> None:
+        self._reader = reader
         self._leases: dict[KeyBatch, Lease] = {}
         self._is_released = False
         self._lock = threading.Lock()
@@ -54,7 +56,7 @@ class PrefetchedData:
             if not self._is_released:
                 self._leases[batch] = lease
                 return
-        self._store.release(lease)
+        self._reader.release(lease)
 
     def copies_for(self, job: LoadJob) -> list[Copy]:
         """Returns the copies that fill the job's blocks. It may have fewer chunks than were prefetched."""
@@ -68,7 +70,7 @@ class PrefetchedData:
             self._is_released = True
             leases, self._leases = self._leases, {}
         for lease in leases.values():
-            self._store.release(lease)
+            self._reader.release(lease)
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,7 @@ class ReceivingThreads:
         """By the id of the prefetch job."""
         self._store, self._device, self._direct = store, device, direct
         self._shares, self._stats, self._settings = shares, stats, settings
+        self._reader = ObjectReader(store)
         self._links: dict[str, _TierLink] = {}
         self._bytes_received = 0
         self._count_lock = threading.Lock()
@@ -114,7 +117,7 @@ class ReceivingThreads:
     def prefetch(self, job: PrefetchJob) -> None:
         timeout, leases = self._settings.hold_timeout, math.inf if job.is_probe else PREFETCH_LEASES
         fetch = self._new_fetch(job.id, job.chunk_keys, job.plan, timeout, leases)
-        data = None if job.is_probe else PrefetchedData(self._store)
+        data = None if job.is_probe else PrefetchedData(self._reader)
         if data:
             self.prefetched[job.id] = data
         self._submit(fetch, partial(self._prefetch_batch, fetch, data))
@@ -203,7 +206,7 @@ class ReceivingThreads:
         if data:
             data.keep(batch, lease)
         else:
-            self._store.release(lease)
+            self._reader.release(lease)
         fetch.note_finished(batch)
 
     def _load_batch(self, fetch: FetchJob, job: LoadJob, fence: object, batch: KeyBatch) -> None:
@@ -215,7 +218,7 @@ class ReceivingThreads:
                 if batch.rows:
                     self._scatter(fetch, batch.copy(job.chunks, lease), fence)
             finally:
-                self._store.release(lease)
+                self._reader.release(lease)
         self._stats.count("bytes", batch.size, "load")
         fetch.note_finished(batch)
 
@@ -226,14 +229,14 @@ class ReceivingThreads:
     def _acquire(self, fetch: FetchJob, batch: KeyBatch) -> tuple[KeyBatch, Lease]:
         """Leases a batch's objects. Returns the batch as far as its chunks are there and finite."""
         with fetch.pace_of(batch).moving(batch.size):
-            lease = self._store.acquire(batch.keys())
+            lease = self._reader.acquire(batch, fetch.origins_of(batch))
         try:
             missing = np.flatnonzero(lease.offsets == MISSING) // len(batch.share.suffixes)
             check = batch.share.check
             not_finite = check.bad_chunks(lease.arena, lease.offsets) if check else []
             return self._usable_part(fetch, batch, missing[:1].tolist(), not_finite), lease
         except BaseException:
-            self._store.release(lease)
+            self._reader.release(lease)
             raise
 
     def _get_direct(
@@ -241,14 +244,15 @@ class ReceivingThreads:
     ) -> KeyBatch:
         """Has the store fill a batch's blocks. Returns the batch as far as that has succeeded."""
         self._device.wait(fence)
+        keys = stored_keys(batch.own_chunk_keys(), batch.share.suffixes, fetch.origins_of(batch))
         try:
             with fetch.using_blocks():
                 with fetch.pace_of(batch).moving(batch.size):
-                    direct.get(batch, blocks := batch.blocks(job.chunks))
+                    direct.get(keys, batch.share.section, blocks := batch.blocks(job.chunks))
                 not_finite = direct.bad_chunks(batch.share.check, blocks)
         except StoreError:
             # A direct store does not say which object it lacks.
-            if (absent := self._store.exists(batch.keys()).find(0)) < 0:
+            if (absent := self._store.exists(keys).find(0)) < 0:
                 raise
             batch = self._usable_part(fetch, batch, [absent // len(batch.share.suffixes)], [])
             return self._get_direct(direct, fetch, job, fence, batch) if batch.rows else batch
@@ -259,7 +263,7 @@ class ReceivingThreads:
     ) -> KeyBatch:
         """Returns the batch up to its first bad chunk. Those that are not finite leave the store."""
         if not_finite:
-            keys = batch.share.keys(batch.chunk_keys_at(not_finite))
+            keys = stored_keys(batch.chunk_keys_at(not_finite), batch.share.suffixes, fetch.origins_of(batch))
             self._stats.count("checksum_rejections", len(keys))
             log.fault("The pool had KV with NaN or infinity, which is now removed.")
             self._store.remove(keys)

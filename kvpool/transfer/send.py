@@ -6,6 +6,7 @@ that one thread at a time advances it. No sending thread ever waits for the mode
 """
 
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -46,11 +47,12 @@ class SendingThreads:
         """One thread that only waits for the device. A save's clock starts when that wait ends, so it runs
         for a save that queues behind a stalled store, and not for one that waits for a slow forward pass."""
         self.pace = LinkPace(BATCH_SECONDS)
-        self._timeout = settings.job_timeout
+        self.comparison_pace = LinkPace(BATCH_SECONDS)
+        self.timeout = settings.job_timeout
 
     def save(self, job: SaveJob) -> "SaveOperation":
         parts = split_for_save(self.shares, chunk_keys_of(job.chunks), job.id)
-        progress = BatchedJob(job.id, self._timeout, parts, self.pace, self.store.batch_bytes)
+        progress = BatchedJob(job.id, self.timeout, parts, self.pace, self.store.batch_bytes)
         return SaveOperation(self, job, progress)
 
 
@@ -66,11 +68,48 @@ class _BatchWrite:
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
-class SaveOperation:
+class StepOperation(ABC):
+    """A job on one rank that reads KV once a step has computed it."""
+
+    def __init__(self, sender: SendingThreads, progress: BatchedJob) -> None:
+        self._sender, self.progress = sender, progress
+
+    def step_computed(self) -> None:
+        """Starts whatever is left of the job. It is called once, after the model and any drafter."""
+        fence = None
+        with self.progress.failing_on_error():
+            fence = self._sender.device.fence()
+        if fence is None:
+            self._start_after(None)
+        else:
+            self._sender.fence_pool.submit(partial(self._start_after, fence))
+
+    def abandon(self, reason: str) -> None:
+        """Ends the job with nothing done. It is called in place of `step_computed`."""
+        self.progress.cancel(reason)
+        self._start_after(None)
+
+    def _start_after(self, fence: object) -> None:
+        progress = self.progress
+        if fence is not None:
+            progress.run_if_active(partial(self._sender.device.wait, fence))
+        progress.start_clock()
+        self._submit(fence)
+        progress.end_task()
+
+    def _submit(self, fence: object) -> None:
+        self.progress.submit_batches(self._sender.pool, partial(self._move_batch, fence), self.progress.job)
+
+    @abstractmethod
+    def _move_batch(self, fence: object, batch: KeyBatch) -> None: ...
+
+
+class SaveOperation(StepOperation):
     """One save job on one rank. The model's thread calls its public methods."""
 
     def __init__(self, sender: SendingThreads, job: SaveJob, progress: BatchedJob) -> None:
-        self._sender, self._job, self.progress = sender, job, progress
+        super().__init__(sender, progress)
+        self._job = job
         self._early_writes: dict[SectionShare, _BatchWrite] = {}
         self._layers_computed: dict[SectionShare, int] = {}
 
@@ -89,31 +128,11 @@ class SaveOperation:
                 task = partial(self._copy_early, write, layer + 1, sender.device.fence())
                 sender.pool.submit(task, self._job.id)
 
-    def step_computed(self) -> None:
-        """Copies whatever is left, and commits. It is called once, after the model and any drafter."""
-        fence = None
-        with self.progress.failing_on_error():
-            fence = self._sender.device.fence()
-        if fence is None:
-            self._start_after(None)
-        else:
-            self._sender.fence_pool.submit(partial(self._start_after, fence))
-
-    def abandon(self, reason: str) -> None:
-        """Ends the save with nothing stored. It is called in place of `step_computed`."""
-        self.progress.cancel(reason)
-        self._start_after(None)
-
-    def _start_after(self, fence: object) -> None:
-        progress, pool = self.progress, self._sender.pool
-        if fence is not None:
-            progress.run_if_active(partial(self._sender.device.wait, fence))
-        progress.start_clock()
-        progress.open_tasks(len(self._early_writes))
+    def _submit(self, fence: object) -> None:
+        self.progress.open_tasks(len(self._early_writes))
         for write in self._early_writes.values():
-            pool.submit(partial(self._finish_early_write, write, fence), self._job.id)
-        progress.submit_batches(pool, partial(self._write_batch, fence), self._job.id)
-        progress.end_task()
+            self._sender.pool.submit(partial(self._finish_early_write, write, fence), self._job.id)
+        super()._submit(fence)
 
     def _copy_early(self, write: _BatchWrite, layers: int, fence: object) -> None:
         with write.lock:
@@ -129,7 +148,7 @@ class SaveOperation:
             self._release(write)
         self.progress.end_task()
 
-    def _write_batch(self, fence: object, batch: KeyBatch) -> None:
+    def _move_batch(self, fence: object, batch: KeyBatch) -> None:
         self._write(_BatchWrite(batch), fence)
 
     def _write(self, write: _BatchWrite, fence: object) -> None:
@@ -143,7 +162,7 @@ class SaveOperation:
         if bad:
             self.progress.note_not_finite(batch.chunk_keys_at(bad))
             for rest in batch.without(bad):
-                self._write_batch(fence, rest)
+                self._move_batch(fence, rest)
 
     def _release(self, write: _BatchWrite) -> None:
         if lease := write.lease:

@@ -17,6 +17,7 @@ from kvpool.device import Copy
 from kvpool.keys import ChunkKey, Key, ShardSuffix
 from kvpool.layout import Section
 from kvpool.store import Lease
+from kvpool.transfer.distance import ValueRange
 from kvpool.transfer.finite import FiniteCheck
 from kvpool.transfer.jobs import ChunkBlocks
 
@@ -36,6 +37,8 @@ class SectionShare:
     """How many ranks have these same bytes. This rank is number `replica` among them."""
     check: FiniteCheck | None = None
     """None if its values are not scanned for NaN and infinity."""
+    values: Sequence[ValueRange] = ()
+    """What a comparison measures. Empty if its pages are packed in a way that hides their values."""
 
     @property
     def chunk_bytes(self) -> int:

@@ -12,8 +12,9 @@ from kvpool.config import Settings
 from kvpool.device import Device, open_device
 from kvpool.store import DirectStore, Store
 from kvpool.transfer.batches import BatchedJob
+from kvpool.transfer.compare import CompareOperation
 from kvpool.transfer.direct import DirectPath, scanned_sections
-from kvpool.transfer.jobs import JobResult, LoadJob, PrefetchJob, SaveJob
+from kvpool.transfer.jobs import CompareJob, JobResult, LoadJob, PrefetchJob, SaveJob
 from kvpool.transfer.layerwise import LayerwiseLoad
 from kvpool.transfer.progress import JobProgress
 from kvpool.transfer.receive import ReceivingThreads
@@ -66,7 +67,7 @@ class TransferWorker:
 
         `direct` is what the store's capabilities declare. The sections must then be opaque.
         """
-        sections = [share.section for share in shares]
+        sections = list(dict.fromkeys(share.section for share in shares))
         if not (direct and isinstance(store, DirectStore)):
             return cls(store, open_device(sections, settings.device, store), shares, settings, stats)
         device = open_device(sections + scanned_sections(shares), settings.device, store)
@@ -86,6 +87,12 @@ class TransferWorker:
     def save(self, job: SaveJob) -> SaveOperation:
         """Registers a save. Copying starts when the caller tells the operation what has been computed."""
         operation = self._sending.save(job)
+        self._follow(operation.progress)
+        return operation
+
+    def compare(self, job: CompareJob) -> CompareOperation:
+        """Registers a comparison, which starts when the caller tells it that its step has ended."""
+        operation = CompareOperation(self._sending, job)
         self._follow(operation.progress)
         return operation
 

@@ -1,7 +1,7 @@
-"""The facts of an engine that decide its KV bytes. vLLM's block hashes cover the request's own.
+"""The facts of an engine that decide its KV bytes, as format 1 has them. Format 2's are derived from these.
 
 A fact that was added after format 1 was released is left out while it has its usual value. So the objects of
-an ordinary engine keep their keys, and only those of engines that could have been confused get new ones.
+an ordinary engine can still be found, and those of engines that could have been confused cannot.
 """
 
 import os
@@ -13,6 +13,7 @@ from vllm.config import LoadConfig, ModelConfig, VllmConfig
 from kvpool.config import Settings
 from kvpool.connector import compat
 from kvpool.connector.cache_groups import CacheGroups
+from kvpool.connector.identity.media import MEDIA_SETTINGS
 from kvpool.connector.identity.vllm_settings import sort_settings
 from kvpool.connector.identity.weight_files import (
     FILE_LOADERS,
@@ -23,9 +24,9 @@ from kvpool.connector.identity.weight_files import (
     weight_files,
 )
 from kvpool.connector.metadata import KVPoolHandshakeMetadata, SectionFacts
-from kvpool.keys import stage_of
 from kvpool.namespace import Namespace, digest
 from kvpool.namespace.weights import content_digest
+from kvpool.sharing.stored_layout import StoredLayout
 from kvpool.utils.log import RateLimitedLogger
 
 log = RateLimitedLogger(__name__)
@@ -39,14 +40,6 @@ _NOT_THE_MODEL = {
     "dtype",
     "torch_dtype",
 }
-_MEDIA_SETTINGS = (
-    "mm_processor_kwargs",
-    "media_io_kwargs",
-    "mm_encoder_attn_dtype",
-    "mm_hasher_algorithm",
-    "video_pruning_rate",
-    "video_pruning_method",
-)
 _ROPE_ORDER_DIFFERS = {
     *("axk1", "axk2", "bailing_hybrid", "deepseek_v3", "deepseek_v32", "dots3_note", "glm4_moe_lite"),
     *("glm_moe_dsa", "hy_v4", "hy_v4_vl", "kimi_k2", "llama4_text", "longcat_flash", "mistral4"),
@@ -68,7 +61,7 @@ def model_namespace(config: VllmConfig, settings: Settings) -> Namespace:
         else "none",
     }
     if media := model.multimodal_config:
-        facts["media_processing"] = digest([getattr(media, name) for name in _MEDIA_SETTINGS])
+        facts["media_processing"] = digest([getattr(media, name) for name in MEDIA_SETTINGS])
     if model_class := _model_class(model):
         facts["model_class"] = model_class
     base = _with_settings(Namespace(facts, str(model.served_model_name)), config)
@@ -79,10 +72,6 @@ def engine_namespace(config: VllmConfig, settings: Settings, cache_groups: Cache
     """Returns the model's namespace, with what the scheduler knows of the cache."""
     cache, base = config.cache_config, model_namespace(config, settings)
     seed = os.environ.get("PYTHONHASHSEED")
-    if seed is None and cache.prefix_caching_hash_algo.startswith("xxhash"):
-        log.warning(
-            "Without PYTHONHASHSEED, xxhash block hashes differ in every process: no other engine will hit."
-        )
     facts = {
         **base.facts,
         "kv_cache_dtype": _cache_dtype(config),
@@ -101,24 +90,37 @@ def engine_namespace(config: VllmConfig, settings: Settings, cache_groups: Cache
     draft = speculation and speculation.draft_model_config
     if not draft or (draft is config.model_config and not cache_groups.lookahead_tokens):
         return Namespace(facts, base.model)
-    drafter = digest([_architecture(draft), draft.quantization, compat.speculator_options(config)])
-    facts["drafter"] = f"{speculation.method} {cache_groups.lookahead_tokens} {drafter}"
+    facts["drafter"] = drafter_fact(config, cache_groups.format_1_lookahead)
     if draft is not config.model_config and (model_class := _model_class(draft)):
         facts["drafter_class"] = model_class
     load = speculation.draft_load_config or config.load_config
     return _with_weights(Namespace(facts, base.model), "drafter_weights", config, draft, load, settings)
 
 
-def with_sections(namespace: Namespace, sections: Sequence[SectionFacts], direct: bool) -> Namespace:
+def drafter_fact(config: VllmConfig, lookahead: int) -> str:
+    speculation, draft = config.speculative_config, config.speculative_config.draft_model_config
+    drafter = digest([_architecture(draft), draft.quantization, compat.speculator_options(config)])
+    return f"{speculation.method} {lookahead} {drafter}"
+
+
+def with_sections(
+    namespace: Namespace, sections: Sequence[SectionFacts], layout: StoredLayout, direct: bool
+) -> Namespace:
     """Adds what only the workers know. Canonical sections read the same at any TP size and in any layout."""
-    layout = sorted({(s.suffixes, s.group, s.layers, s.form) for s in sections})
-    forms = "; ".join(sorted({section.form for section in sections})[:8])
+    suffixes = {(each.stage, each.number): tuple(layout.suffixes(each)) for each in layout.sections}
+    described = {(suffixes[s.stage, s.number], s.group, s.layers, _form(s)) for s in sections}
+    forms = "; ".join(sorted(set(map(_form, sections)))[:8])
     facts = {
         "byte_format": f"direct; {forms}" if direct else forms,
-        "pipeline_stages": str(len({stage_of(section.suffixes[0]) for section in sections})),
-        "sections": digest(layout),
+        "pipeline_stages": str(len({section.stage for section in sections})),
+        "sections": digest(sorted(described)),
     }
     return namespace.with_facts(**facts)
+
+
+def _form(section: SectionFacts) -> str:
+    scales = [scale for layer in section.scales for scale in layer]
+    return section.byte_format.in_format_1 + (f" scales {digest(scales)[:16]}" if scales else "")
 
 
 def with_other_weights(
@@ -149,7 +151,7 @@ def with_loaded_weights(namespace: Namespace, fingerprint: str) -> Namespace:
     """
     outdated = ("drafter_weights", "other_weights", *([] if "simulated" in namespace.facts else ["private"]))
     facts = {name: value for name, value in namespace.facts.items() if name not in outdated}
-    return Namespace({**facts, "weights": f"updated {fingerprint}"}, namespace.model)
+    return namespace.with_only({**facts, "weights": f"updated {fingerprint}"})
 
 
 def _with_weights(
@@ -192,9 +194,8 @@ def _with_unreadable(base: Namespace, fact: str, error: Exception, settings: Set
 def _with_settings(base: Namespace, config: VllmConfig) -> Namespace:
     """Adds the settings that change KV and have no fact of their own, and those that kvpool does not know."""
     found = sort_settings(config)
-    by_fact = {"settings": found.changes_kv, "unknown_settings": found.unknown, "simulated": found.simulates}
-    # Only the names are shown, because a value may be a secret.
-    facts = {fact: f"{' '.join(sorted(each))} {digest(each)[:16]}" for fact, each in by_fact.items() if each}
+    changes_kv = found.changes_kv | found.changes_media
+    facts = settings_facts(settings=changes_kv, unknown_settings=found.unknown, simulated=found.simulates)
     if found.unknown:
         log.warning(
             "kvpool does not know these settings of vLLM, so only engines on which they are equal share: %s.",
@@ -206,10 +207,15 @@ def _with_settings(base: Namespace, config: VllmConfig) -> Namespace:
     return base.with_facts(**facts).private("simulated routing")
 
 
+def settings_facts(**by_fact: Mapping[str, object]) -> dict[str, str]:
+    """Returns a fact for each group of settings that has any. It hides values, which may be secret."""
+    return {fact: f"{' '.join(sorted(each))} {digest(each)[:16]}" for fact, each in by_fact.items() if each}
+
+
 def _model_class(model: ModelConfig) -> str | None:
     """Returns the class that runs the model, unless it is the one that every engine of this model runs."""
-    resolved = _registered_class(model, model.architecture)
-    usual = next(filter(None, (_registered_class(model, name) for name in model.architectures)), resolved)
+    resolved = registered_class(model, model.architecture)
+    usual = next(filter(None, (registered_class(model, name) for name in model.architectures)), resolved)
     built_in = resolved.startswith(("vllm.", "vllm_ascend.")) or not resolved or model.model_class_overrides
     if resolved == usual and built_in and model.hf_text_config.model_type not in _ROPE_ORDER_DIFFERS:
         return None
@@ -218,7 +224,7 @@ def _model_class(model: ModelConfig) -> str | None:
     return f"{resolved} with remote code" if model.trust_remote_code else resolved
 
 
-def _registered_class(model: ModelConfig, architecture: str) -> str:
+def registered_class(model: ModelConfig, architecture: str) -> str:
     entry = model.registry.models.get(architecture)
     if loaded := getattr(entry, "model_cls", None):
         return f"{loaded.__module__}.{loaded.__name__}"

@@ -25,7 +25,7 @@ class SettingClass:
 
     effect: str
     default: object = None
-    """For the effects `changes_kv` and `simulates`: the value at which it has none."""
+    """For the effects `changes_kv`, `changes_media` and `simulates`: the value at which it has none."""
 
 
 @dataclass
@@ -33,6 +33,7 @@ class SortedSettings:
     """The values of those of an engine's settings that matter and have no fact of their own, by name."""
 
     changes_kv: dict[str, object] = field(default_factory=dict)
+    changes_media: dict[str, object] = field(default_factory=dict)
     simulates: dict[str, object] = field(default_factory=dict)
     adapter: dict[str, object] = field(default_factory=dict)
     unknown: dict[str, object] = field(default_factory=dict)
@@ -60,7 +61,9 @@ def sort_settings(config: VllmConfig) -> SortedSettings:
             found.unknown[name] = read()
         elif kind.effect == "adapter":
             found.adapter[name] = read()
-        elif kind.effect in ("changes_kv", "simulates") and (value := read()) != kind.default:
+        elif (
+            kind.effect in ("changes_kv", "changes_media", "simulates") and (value := read()) != kind.default
+        ):
             getattr(found, kind.effect)[name] = value
     return found
 

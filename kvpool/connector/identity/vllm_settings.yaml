@@ -3,6 +3,7 @@
 #
 #   covered     It can change KV, and a named fact of the namespace, a key or a refusal already follows it.
 #   changes_kv  It changes KV. It joins the namespace unless it has the value given here, vLLM's default.
+#   changes_media  The same for the KV of media alone, whose keys it joins.
 #   simulates   It makes KV meaningless. Unless it has the value given here, the engine shares with no other.
 #   adapter     It changes the KV of requests with a LoRA adapter, and joins their keys.
 #   nested      It holds more settings, which have a section of their own.
@@ -170,7 +171,7 @@ MultiModalConfig:
   covered: >-
     media_io_kwargs mm_encoder_attn_dtype mm_hasher_algorithm mm_processor_cache_gb mm_processor_cache_type
     mm_processor_kwargs video_pruning_method video_pruning_rate
-  changes_kv:
+  changes_media:
     mm_encoder_fp8_scale_path: null
   harmless: >-
     allow_missing_mm_embeddings enable_mm_embeds interleave_mm_strings language_model_only limit_per_prompt
@@ -345,6 +346,7 @@ environment:
     VLLM_ROCM_USE_AITER_MOE_A4W4_DSV4: null
     VLLM_ROCM_USE_AITER_MOE_SITUV2_A8W4: false
     VLLM_USE_DEEP_GEMM_E8M0: true
+  changes_media:
     VLLM_VIDEO_LOADER_BACKEND: "opencv"
   simulates:
     VLLM_MOE_ROUTING_SIMULATION_STRATEGY: ""

@@ -12,7 +12,7 @@ from vllm.config import LoadConfig, ModelConfig, VllmConfig
 
 from kvpool.connector import compat
 from kvpool.connector.metadata import WeightSource
-from kvpool.namespace.weights import INDEX, indexed_files
+from kvpool.namespace.weights import checkpoint_files, files_matching
 from kvpool.utils.log import RateLimitedLogger
 
 log = RateLimitedLogger(__name__)
@@ -30,9 +30,6 @@ FILE_LOADERS = {
 """The load formats that read a checkpoint's files as they are."""
 
 _NOTE = "_kvpool_weights"
-_SAFETENSORS = ("*.safetensors",)
-_OTHER_WEIGHTS = ("*.bin", "*.pt", "*.pth", "*.gguf")
-_BESIDE_WEIGHTS = ("*processor_config.json", "*quant*config.json", "*.py")
 _TRAINER_STATE = {"training_args.bin", "optimizer.bin", "optimizer.pt", "scheduler.pt", "scaler.pt"}
 _IN_A_SNAPSHOT = ("model.safetensors", "model.safetensors.index.json", "adapter_config.json", "config.json")
 
@@ -61,15 +58,7 @@ def checkpoint_of(model: ModelConfig) -> tuple[str, str | None]:
 
 def weight_files(name: str, revision: str | None, load: LoadConfig) -> list[Path]:
     """Returns the files of a model's or an adapter's weights, and those that say how to read them."""
-    path = _locate(name, revision, load)
-    if path.is_file():
-        return [path]
-    indexes = set(path.glob(INDEX))
-    indexed = {file for index in indexes for file in indexed_files(index) if file.exists()}
-    weights = set() if load.load_format == "pt" else _matching(path, _SAFETENSORS) | indexed
-    if not (weights := weights or _matching(path, _OTHER_WEIGHTS)):
-        raise FileNotFoundError(f"{path} holds no weights")
-    return sorted(weights | indexes | indexed | _matching(path, _BESIDE_WEIGHTS))
+    return checkpoint_files(_locate(name, revision, load), safetensors=load.load_format != "pt")
 
 
 def source_files(source: WeightSource, model: ModelConfig, load: LoadConfig) -> list[Path]:
@@ -79,7 +68,7 @@ def source_files(source: WeightSource, model: ModelConfig, load: LoadConfig) -> 
     folder = _locate(name, revision, load) / (source.subfolder or "")
     if not source.patterns:
         return weight_files(str(folder), None, load)
-    if not (files := _matching(folder, source.patterns)):
+    if not (files := files_matching(folder, source.patterns)):
         raise FileNotFoundError(f"{folder} holds no {' or '.join(source.patterns)}")
     return sorted(files)
 
@@ -138,10 +127,6 @@ def _locate(name: str, revision: str | None, load: LoadConfig) -> Path:
         if isinstance(found, str):
             return Path(found).parent
     raise FileNotFoundError(f"{name} is neither a directory nor in the hub's cache")
-
-
-def _matching(folder: Path, patterns: Iterable[str]) -> set[Path]:
-    return {file for pattern in patterns for file in folder.glob(pattern)}
 
 
 def _stamps(name: str, load: LoadConfig) -> list[tuple[str, int, int]]:

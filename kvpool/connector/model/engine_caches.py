@@ -79,10 +79,8 @@ class EngineCaches:
                 self._prefixes.record(name, identity)
         for index in range(len(request.mm_features)) if items is None else items:
             feature = request.mm_features[index]
-            item = self._reader.media.trusted(feature)
-            if item is None:
-                item = content.media[index] if content and index < len(content.media) else None
-                self._prefixes.record(("media", feature.identifier), item)
+            item = self._reader.name_in_keys(request, index, content)
+            self._prefixes.record(("media", feature.identifier), item)
             # The identifier has a prefix only where the adapter takes part in the encoding.
             tower = "" if feature.identifier == (feature.mm_hash or feature.identifier) else identity
             self._encodings.record(

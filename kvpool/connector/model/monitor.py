@@ -15,6 +15,7 @@ from vllm.lora.request import LoRARequest
 from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 
 from kvpool.connector.identity.lora import LoRAIdentities
+from kvpool.connector.identity.model_code import attention_code
 from kvpool.connector.identity.weight_files import weight_sources
 from kvpool.connector.metadata import AdapterUse, ModelCheck, ModelReport, WeightSource
 from kvpool.connector.model.fingerprint import fingerprint
@@ -53,6 +54,10 @@ class ModelMonitor:
         if self._runner is None:
             return None
         return [source for model in self._models() for source in weight_sources(model)]
+
+    @property
+    def attention_code(self) -> frozenset[str]:
+        return frozenset(part for model in self._models() for part in attention_code(model))
 
     def begin_step(self, step: int, check: ModelCheck | None) -> None:
         """Runs the check that came with a step. vLLM has loaded the step's adapters by now."""

@@ -1,21 +1,18 @@
-"""Makes a request's chunk keys from vLLM's block hashes.
-
-vLLM hashes an adapter by its name and path, and may hash a media item by a name that is not its content. For
-such a request, vLLM's own hasher runs again over a copy that has names from `RequestContent` in their place.
-Whatever else vLLM puts in a hash thus stays in it, and the text before the first such item keeps its usual
-keys.
-"""
+"""Makes a request's chunk keys: from its tokens and content, or for format 1 from vLLM's block hashes."""
 
 import copy
-import hashlib
 from collections.abc import Sequence
-from dataclasses import replace
+from functools import partial
 
+import torch
+from blake3 import blake3
 from vllm.v1.request import Request
 
+from kvpool.connector import compat
 from kvpool.connector.cache_groups import CacheGroups
 from kvpool.connector.model.content import RequestContent
-from kvpool.keys import NO_PARENT, ChunkKey, make_chunk_keys
+from kvpool.keys import ChunkKey, make_chunk_keys
+from kvpool.sharing.chunk_ids import ChunkChain, PromptContext, PromptItem
 
 UNLIMITED = 2**62
 
@@ -29,51 +26,60 @@ def snapshot(request: Request) -> Request:
 
 
 class ChunkKeyBuilder:
-    """Makes the chunk keys of one request's chunks. One thread at a time uses it."""
+    """Makes the keys of one request's chunks in one namespace. One thread at a time uses it."""
 
-    def __init__(self, namespace: bytes, cache_groups: CacheGroups) -> None:
-        self._namespace, self._cache_groups = namespace, cache_groups
-        self._salt = b""
-        self._renamed: Request | None = None
-        self.token_limit = UNLIMITED
-        """No chunk that ends past this has a key."""
-
-    def rename(self, request: Request, content: RequestContent) -> None:
-        """Keys the request by this content. `request` is a `snapshot`, and the builder keeps it."""
+    def __init__(
+        self, namespace: bytes, chunk_tokens: int, lookahead: int, request: Request, content: RequestContent
+    ) -> None:
         assert content.adapter is not None
-        self._salt = content.adapter.encode()
-        features = []
-        for feature, name in zip(request.mm_features, content.media, strict=True):
+        media = []
+        for feature, name in zip(request.mm_features, content.portable_media, strict=False):
             if name is None:
-                self.token_limit = feature.mm_position.offset - self._cache_groups.lookahead_tokens
                 break
-            features.append(replace(feature, identifier=name, data=None))
-        if request.resumable:  # A streaming session takes tokens back and gains items, which the copy misses.
-            self.token_limit = min(
-                self.token_limit, request.num_prompt_tokens - self._cache_groups.lookahead_tokens
+            media.append(
+                PromptItem(name, feature.modality, feature.mm_position.offset, feature.mm_position.length)
             )
-        request.lora_request, request.mm_features, request.block_hashes = None, features, []
-        request.update_block_hashes()
-        self._renamed = request
+        embeddings = None
+        if request.prompt_embeds is not None:
+            embeddings = partial(_digest_embeddings, request.prompt_embeds, request.prompt_is_token_ids)
+        context = PromptContext(request.cache_salt or "", content.adapter, media, embeddings, lookahead)
+        self._chain, self._named_items = ChunkChain(namespace, chunk_tokens, context), len(media)
+        self._least_tokens = chunk_tokens + lookahead
 
-    def block_hashes(self, request: Request) -> Sequence[bytes]:
-        """Returns the hashes to make chunk keys from, for all the tokens that the request has by now."""
-        ahead = self._cache_groups.hashes_ahead
-        if (renamed := self._renamed) is None:
-            return request.block_hashes[ahead:] if ahead else request.block_hashes  # type: ignore[no-any-return]
-        if request.num_tokens > renamed.num_tokens:
-            renamed._all_token_ids.extend(request._all_token_ids[renamed.num_tokens :])
-            renamed.update_block_hashes()
-        count = max(self.token_limit, 0) // self._cache_groups.hash_tokens
-        return renamed.block_hashes[ahead : ahead + count]  # type: ignore[no-any-return]
+    def chunk_keys(self, request: Request) -> Sequence[ChunkKey]:
+        """Returns the keys from the prompt's head on, as far as the request's tokens reach by now."""
+        # A streaming session takes its last generated token back.
+        end = request.num_prompt_tokens if request.resumable else request.num_tokens
+        if len(request.mm_features) > self._named_items:
+            end = min(end, request.mm_features[self._named_items].mm_position.offset)
+        if end - (start := self._chain.next_token) < self._least_tokens:
+            return self._chain.keys
+        return self._chain.extend(compat.token_ids(request, start, end))
 
-    def chunk_keys(self, hashes: Sequence[bytes], chunks: range) -> list[ChunkKey]:
-        """Returns the chunk keys of these chunks, as far as the hashes reach."""
-        # vLLM chains its hashes, so the last one in a chunk stands for the whole prefix.
-        per = self._cache_groups.hashes_per_chunk
-        ids = hashes[max(chunks.start, 1) * per - 1 : chunks.stop * per : per]
-        if self._salt:
-            ids = [hashlib.sha256(self._salt + each).digest() for each in ids]
-        if chunks.start == 0:
-            return make_chunk_keys(self._namespace, ids, NO_PARENT)
-        return make_chunk_keys(self._namespace, ids[1:], ids[0]) if ids else []
+
+def format_1_keys(
+    namespace: bytes, groups: CacheGroups, request: Request, content: RequestContent
+) -> list[ChunkKey]:
+    """Returns a request's keys in format 1, as far as those can be trusted.
+
+    They cannot with an adapter, nor from the first media item on that vLLM names by anything but its content.
+    """
+    named = zip(request.mm_features, content.media, strict=False)
+    doubtful = (feature.mm_position.offset for feature, name in named if name != feature.identifier)
+    end = 0 if content.adapter else next(doubtful, UNLIMITED) - groups.format_1_lookahead
+    # vLLM chains its hashes, so the last one in a chunk stands for the whole prefix.
+    hashes = request.block_hashes[
+        groups.hashes_ahead + groups.hashes_per_chunk - 1 :: groups.hashes_per_chunk
+    ]
+    return make_chunk_keys(namespace, hashes[: max(end, 0) // groups.chunk_tokens])
+
+
+def _digest_embeddings(
+    embeddings: torch.Tensor, is_token: Sequence[bool] | None, start: int, end: int
+) -> str:
+    rows, mask = embeddings[start:end], list(is_token[start:end]) if is_token else None
+    if not len(rows) or (mask and all(mask)):
+        return ""
+    state = blake3(f"{rows.dtype} {list(rows.shape)} {mask};".encode())
+    state.update(rows.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return state.hexdigest()

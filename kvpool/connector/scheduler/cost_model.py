@@ -13,6 +13,8 @@ from kvpool.transfer.jobs import TOO_SLOW, JobResult
 
 QUICK_SECONDS = 0.05
 """A load that takes less than this is never declined. Its timing is mostly noise."""
+DETOUR_SECONDS = 0.02
+"""What a load costs its request beside the transfer: a further step, and the pauses around that."""
 STEADY_SECONDS = 0.2
 """A load that takes this long shows its link's speed, whatever its size."""
 CERTAIN_SECONDS = 1.0
@@ -22,6 +24,8 @@ ASSUMED_LEAST_SECONDS = 5.0
 """Until it has timed a prefill, an engine is taken to be slow: this fast, and no hit quicker than this."""
 TRIAL_SHARE = 0.1
 """To time a prefill, a request may spend this share of its load's time on computing."""
+SAVE_MARGIN = 4
+"""Until a tier has been read, it is taken to deliver at most so many times faster than it takes saves."""
 PROBE_SECONDS = 5.0
 """While a tier's hits are declined, its speed is measured this often, to notice that it has recovered."""
 
@@ -62,6 +66,10 @@ class LoadCostModel:
     def __init__(self) -> None:
         self._prefills = _History(5)
         self._loads: dict[str, _History] = defaultdict(lambda: _History(2))
+        self._save_seconds_per_block = 0.0
+
+    def on_save_timed(self, seconds_per_block: float) -> None:
+        self._save_seconds_per_block = seconds_per_block
 
     def on_prefill_ended(self, tokens: int, seconds_per_token: float) -> None:
         if seconds_per_token > 0:
@@ -89,7 +97,14 @@ class LoadCostModel:
 
     def is_worth_loading(self, tier: str, size: int, tokens: int) -> bool:
         """Returns False if recent fetches from this tier show that computing these tokens is quicker."""
-        return self._load_seconds(tier, size) <= max(self.compute_seconds(tokens), QUICK_SECONDS)
+        return self._load_seconds(tier, size) <= self._longest_load(tokens)
+
+    def may_be_worth_loading(self, tier: str, size: int, blocks: int, tokens: int) -> bool:
+        """Returns the same as `is_worth_loading`, but judges a tier that has never been read by its saves."""
+        if self._loads[tier].all():
+            return self.is_worth_loading(tier, size, tokens)
+        seconds = blocks * self._save_seconds_per_block / SAVE_MARGIN
+        return seconds <= self._longest_load(tokens)
 
     def trial_tokens(self, tier: str, size: int, tokens: int) -> int:
         """Returns how many of a slow hit's tokens to compute, if no prefill has been long enough to judge it.
@@ -100,6 +115,9 @@ class LoadCostModel:
         rate = longest.rate if longest else 1 / ASSUMED_TOKENS_PER_SECOND
         trial = min(int(TRIAL_SHARE * self._load_seconds(tier, size) / rate), tokens // 4)
         return trial if longest is None or trial >= 4 * longest.size else 0
+
+    def _longest_load(self, tokens: int) -> float:
+        return max(self.compute_seconds(tokens) - DETOUR_SECONDS, QUICK_SECONDS)
 
     def _load_seconds(self, tier: str, size: int) -> float:
         """Returns how long so many bytes would take from this tier, or 0 if there is too little to go by."""

@@ -66,6 +66,22 @@ class HitChooser:
             chosen = hit
         return chosen or Miss(rest)
 
+    def is_worth_awaiting(self, lookup: RequestLookup, tier: str, start: int, end: int) -> bool:
+        """Returns False if even a hit on all these chunks in the nearest `tier` would be declined."""
+        if not self._pool_config.may_decline or self._pool_config.direct or tier == MEMORY_TIER:
+            return True
+        groups, required = self._pool_config.cache_groups.by_id, lookup.layout.requirements
+        blocks = sum(
+            len(required[n].chunks(start, end)) * each.blocks_per_object for n, each in groups.items()
+        )
+        size, tokens = lookup.layout.load_bytes(start, end), (end - start) * self._chunk_tokens
+        return self.cost_model.may_be_worth_loading(tier, size, blocks, tokens)
+
+    def on_not_awaited(self, lookup: RequestLookup, tier: str, start: int, end: int) -> None:
+        """Hears of a hit that was found after its request went ahead, and probes it if that is due."""
+        if self._is_probe_due(tier):
+            self._probe(lookup, HitOffer(0, start, end, tier, start, 0, MissReason.DECLINED))
+
     def plan(self, lookup: RequestLookup, hit: HitOffer, keeps_part: bool) -> FetchPlan:
         """Returns how the ranks fetch a hit."""
         nearer = {
@@ -75,7 +91,7 @@ class HitChooser:
         seconds = (
             self.cost_model.compute_seconds(self._tier_tokens(hit)) if self._is_judged(hit) else math.inf
         )
-        return FetchPlan(hit.tier, nearer, seconds, keeps_part)
+        return FetchPlan(hit.tier, nearer, seconds, keeps_part, lookup.origins(hit.start, hit.end))
 
     def on_fetch_ended(self, lookup: RequestLookup, hit: HitOffer, result: JobResult) -> None:
         if self._is_judged(hit):
@@ -97,13 +113,21 @@ class HitChooser:
         size, tokens = _tier_bytes(lookup, hit), self._tier_tokens(hit)
         if not self._is_judged(hit) or self.cost_model.is_worth_loading(hit.tier, size, tokens):
             return True
-        if (now := time.monotonic()) < self._last_probe.get(hit.tier, -math.inf) + cost_model.PROBE_SECONDS:
+        if not self._is_probe_due(hit.tier):
             return False
-        self._last_probe[hit.tier] = now
         if self._pool_config.direct:
             return True  # A direct store can fetch only into blocks, so the load itself is the probe.
         self._probe(lookup, hit)
         return False
+
+    def _is_probe_due(self, tier: str) -> bool:
+        """Returns whether to probe a tier, and if so takes that as done."""
+        if (
+            is_due := (now := time.monotonic())
+            >= self._last_probe.get(tier, -math.inf) + cost_model.PROBE_SECONDS
+        ):
+            self._last_probe[tier] = now
+        return is_due
 
     def _trial_chunks(self, lookup: RequestLookup, hit: HitOffer) -> int:
         """Returns how many of a hit's last chunks to compute, to time a prefill. One hit of a burst does."""

@@ -59,7 +59,7 @@ class BlockHolds:
         """Holds those of these chunks that are not held yet, and returns them."""
         new = {}
         for group, rows in chunks.blocks_by_group.items():
-            known = self._keys[group]
+            known = set() if chunks.comparison else self._keys[group]
             new[group] = (
                 rows if known.isdisjoint(rows) else {k: row for k, row in rows.items() if k not in known}
             )
@@ -70,7 +70,7 @@ class BlockHolds:
         return chunks if blocks else None
 
     def release(self, chunks: RequestChunks) -> None:
-        for group, rows in chunks.blocks_by_group.items():
+        for group, rows in () if chunks.comparison else chunks.blocks_by_group.items():
             self._keys[group].difference_update(rows)
         # Tails go first, as vLLM frees them, so that its own cache keeps the heads longest.
         self._block_pool.free_blocks(reversed(blocks := chunks.blocks()))
@@ -111,6 +111,6 @@ class BlockHolds:
         if row[0].ref_cnt == 1 or row[-1].ref_cnt == 1:
             return True
         request = chunks.request
-        return self._shares_blocks and (
+        return (self._shares_blocks or chunks.is_shared) and (
             request.is_finished() or request.num_preemptions != chunks.preemptions
         )

@@ -1,10 +1,13 @@
 """Plans loads: turns a lookup into an answer for vLLM, and the allocation that follows into a load job."""
 
 import math
+import random
 import time
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,9 +21,8 @@ from kvpool.connector.job_tracker import JobTracker
 from kvpool.connector.metadata import KVPoolConnectorMetadata
 from kvpool.connector.metrics import MissReason
 from kvpool.connector.model.content import ContentReader
-from kvpool.connector.model.loaded_model import LoadedModel
 from kvpool.connector.scheduler.hits import HitChooser
-from kvpool.connector.scheduler.lookup import AsyncLookup, RequestLookup
+from kvpool.connector.scheduler.lookup import AsyncLookup, RequestLookup, StoreAnswer
 from kvpool.connector.scheduler.prefetch import PrefetchManager, PrefetchStatus
 from kvpool.connector.scheduler.promotions import Promotions
 from kvpool.connector.scheduler.shared_loads import SharedLoads
@@ -38,10 +40,10 @@ from kvpool.connector.scheduler.state import (
 )
 from kvpool.errors import KVPoolError
 from kvpool.layout import SKIP
+from kvpool.namespace.peers import PeerDirectory
 from kvpool.store import Store
 from kvpool.transfer import ChunkBlocks, JobResult, LoadJob
 from kvpool.transfer.jobs import STALLED, TOO_SLOW, chunks_before
-from kvpool.transfer.prefix import LookupResult
 from kvpool.utils.log import RateLimitedLogger
 from kvpool.utils.rounding import cdiv
 from kvpool.utils.stats import StatsRecorder
@@ -72,6 +74,14 @@ class _Load:
     wanted_tokens: int
 
 
+class _EarlyMiss(NamedTuple):
+    """A request that went ahead of its lookup, with the chunks and the tokens that it could have loaded."""
+
+    lookup: RequestLookup
+    chunks: range
+    wanted_tokens: int
+
+
 class LoadPlanner:
     """Decides what each waiting request loads, and builds the jobs that load it."""
 
@@ -80,18 +90,17 @@ class LoadPlanner:
         pool_config: ConnectorConfig,
         store: Store,
         threads: PriorityThreadPool,
-        model: LoadedModel,
         reader: ContentReader,
         jobs: JobTracker,
         stats: StatsRecorder,
     ) -> None:
         self._pool_config, self._chunk_tokens = pool_config, pool_config.cache_groups.chunk_tokens
-        self._model, self._reader, self._jobs, self._stats = model, reader, jobs, stats
+        self._store, self._reader, self._jobs, self._stats = store, reader, jobs, stats
         self.layout: ChunkLayout | None = None
         """None until the workers' handshake. Nothing is looked up before that."""
-        self.lookups = AsyncLookup(
-            store, pool_config.cache_groups, reader, threads, stats, pool_config.settings.lookup_timeout
-        )
+        self.directory: PeerDirectory
+        """That of the model's present namespace. It is set with the layout."""
+        self.lookups = AsyncLookup(store, pool_config, reader, threads, stats)
         self.hits = HitChooser(pool_config, jobs)
         self.prefetches = PrefetchManager(pool_config, store, jobs)
         self._shared = SharedLoads(pool_config.has_prefix_cache)
@@ -99,12 +108,13 @@ class LoadPlanner:
         self._loads: list[tuple[str, LoadJob]] = []
         self._layerwise_loads: list[LoadJob] = []
         self._open_loads: dict[int, LoadJob] = {}
+        self.not_awaited: deque[_EarlyMiss] = deque()
 
     def start_lookup(self, state: RequestState, local_tokens: int) -> None:
         self.forget_lookup(state)
         if self.layout:
-            first, namespace = local_tokens // self._chunk_tokens, self._model.namespace.id
-            state.admission.lookup = self.lookups.start(state.request, first, namespace, self.layout)
+            first = local_tokens // self._chunk_tokens
+            state.admission.lookup = self.lookups.start(state.request, first, self.directory, self.layout)
             self._promotions.watch(state, state.admission.lookup)
 
     def forget_lookup(self, state: RequestState) -> None:
@@ -134,25 +144,30 @@ class LoadPlanner:
         admission.local_tokens, is_first_time = local_tokens, admission.first_asked is None
         if admission.first_asked is None:
             admission.first_asked = now
-        if reason := self._reason_not_to_load(state, start):
-            return Miss(reason)
-        if (lookup := admission.lookup) is None or self._last_boundary(state) <= start:
-            return Miss(MissReason.NOT_READY)
+        if (lookup := admission.lookup) is None:
+            return Miss(self._reason_not_to_load(state, start) or MissReason.NOT_READY)
+        early = self._miss_without_answer(state, lookup, start)
+        # Even so the request's content must be known, to tell whether vLLM's own caches are sound for it.
+        awaited = lookup.keys_future if early else lookup.answer_future
         if is_first_time:
-            self.lookups.wait_briefly(lookup.answer_future)
-        if (answer := lookup.answer) is None:
+            self.lookups.wait_briefly(awaited)
+        if not awaited.done():
             since = max(admission.first_asked, lookup.progress.last_answer)
             is_late = now >= since + self._pool_config.settings.lookup_timeout
-            return Miss(MissReason.TIMEOUT) if is_late else Deferral.LOOKUP
+            return early or Miss(MissReason.TIMEOUT) if is_late else Deferral.LOOKUP
+        if early or (answer := lookup.answer) is None:
+            return early or Miss(MissReason.NOT_READY)
         if not (lookup.content and self._reader.adapter_is_as_read(state.request, lookup.content)):
             return Miss(MissReason.ADAPTER)
         if answer.found is None:
-            return Miss(MissReason.STORE_ERROR)
-        if self._awaits_handover(state, answer.found, now):
+            return Miss(MissReason.STORE_ERROR if lookup.keys and lookup.keys.builder else MissReason.SKIPPED)
+        if self._awaits_handover(state, answer, now):
             if now - answer.ended > HANDOVER_POLL_SECONDS:
                 self.start_lookup(state, local_tokens)
             return Deferral.HANDOVER
-        hit = self._best_hit(state, lookup, answer.found, local_tokens)
+        hit = self._best_hit(state, lookup, answer, local_tokens)
+        if isinstance(hit, HitOffer) and self._is_audited(state, lookup):
+            return Miss(MissReason.AUDITED, audited=range(hit.start, hit.end))
         return self._secure(state, lookup, hit, now) if isinstance(hit, HitOffer) else hit
 
     def admit(self, state: RequestState, tables: BlockTables, tokens: int) -> None:
@@ -161,9 +176,12 @@ class LoadPlanner:
         admission.loaded_tokens = tokens
         if not tokens:
             reason = MissReason.UNUSED if isinstance(answer, HitOffer) else MissReason.NOT_READY
-            self._count_lookup(
-                self._wanted_tokens(state), answer.reason if isinstance(answer, Miss) else reason
-            )
+            wanted = self._wanted_tokens(state)
+            if isinstance(answer, Miss) and answer.is_early and admission.lookup:
+                chunks = range(admission.local_tokens // self._chunk_tokens, self._last_boundary(state))
+                self.not_awaited.append(_EarlyMiss(admission.lookup, chunks, wanted))
+            else:
+                self._count_lookup(wanted, answer.reason if isinstance(answer, Miss) else reason)
             self.prefetches.release(admission)
             self.end_fetch(state)
             return state.move_to(RequestPhase.ADMITTED)
@@ -180,6 +198,8 @@ class LoadPlanner:
         """Hands the new load, prefetch and probe jobs to a step."""
         for state in self._promotions.take_answered():
             self._promote_ahead(state)
+        while self.not_awaited and self.not_awaited[0].lookup.answer:
+            self._on_late_answer(self.not_awaited.popleft())
         metadata.loads, self._loads = self._loads, []
         metadata.layerwise_loads, self._layerwise_loads = self._layerwise_loads, []
         self.prefetches.add_jobs(metadata)
@@ -196,11 +216,29 @@ class LoadPlanner:
             return MissReason.SKIPPED
         return state.no_load or (state.limit.reason if state.limit and state.limit.end <= start else None)
 
+    def _miss_without_answer(self, state: RequestState, lookup: RequestLookup, start: int) -> Miss | None:
+        """Returns the miss of a request that would load nothing, whatever the store were to answer."""
+        if reason := self._reason_not_to_load(state, start):
+            return Miss(reason)
+        if (end := self._last_boundary(state)) <= start:
+            return Miss(MissReason.NOT_READY)
+        if lookup.answer or self.hits.is_worth_awaiting(lookup, self._store.tiers[0], start, end):
+            return None
+        return Miss(MissReason.DECLINED, is_early=True)
+
     def _needs_new_lookup(self, admission: AdmissionState, start: int, now: float) -> bool:
         if (lookup := admission.lookup) is None or lookup.first > start:
             return True
-        answer = lookup.answer if admission.first_asked is None else None
-        return answer is not None and now - answer.ended > STALE_SECONDS
+        if (answer := lookup.answer) is None:
+            return False
+        if (hit := answer.unverified) and lookup.directory.is_trusted(hit.peer, hit.kind) is not None:
+            return True
+        return admission.first_asked is None and now - answer.ended > STALE_SECONDS
+
+    def _is_audited(self, state: RequestState, lookup: RequestLookup) -> bool:
+        """Draws a request's lot, which comes out the same each time that vLLM asks."""
+        fraction = self._pool_config.settings.audit_fraction if lookup.layout.is_comparable else 0
+        return bool(fraction) and random.Random(state.request.request_id).random() < fraction
 
     def _last_boundary(self, state: RequestState) -> int:
         """Returns the last chunk boundary that leaves the engine something to compute."""
@@ -211,9 +249,12 @@ class LoadPlanner:
         """Returns the boundary up to which a prefill instance has promised this request's prompt."""
         return min(state.options.handover_tokens // self._chunk_tokens, self._last_boundary(state))
 
-    def _awaits_handover(self, state: RequestState, found: LookupResult, now: float) -> bool:
+    def _awaits_handover(self, state: RequestState, answer: StoreAnswer, now: float) -> bool:
         start, promised = state.admission.local_tokens // self._chunk_tokens, self._handed_over(state)
-        if promised <= start or state.limit or found.longest(start, self._last_boundary(state)) >= promised:
+        if promised <= start or state.limit or answer.found is None:
+            return False
+        unverified = answer.unverified.end if answer.unverified else 0
+        if max(answer.found.longest(start, self._last_boundary(state)), unverified) >= promised:
             return False
         if now < state.arrived + self._pool_config.settings.handover_timeout:
             return True
@@ -223,17 +264,22 @@ class LoadPlanner:
         return False
 
     def _best_hit(
-        self, state: RequestState, lookup: RequestLookup, found: LookupResult, local_tokens: int
+        self, state: RequestState, lookup: RequestLookup, answer: StoreAnswer, local_tokens: int
     ) -> HitOffer | Miss:
         """Returns the longest hit that the request may load, that can be promised, and that saves time."""
         start, limit = local_tokens // self._chunk_tokens, self._last_boundary(state)
+        assert answer.prefix is not None
+        found = answer.prefix.found
         end, rest = found.longest(start, limit), MissReason.ABSENT
-        if state.options.handover_refused or end < self._handed_over(state):
+        if answer.unverified:
+            rest = MissReason.UNVERIFIED
+        elif state.options.handover_refused or end < self._handed_over(state):
             rest = MissReason.HANDOVER
         if state.limit and state.limit.end <= end:
             end, rest = state.limit.end, state.limit.reason
         if self._pool_config.requires_prefetch and end > start:
-            fits = self.prefetches.longest_hit(lookup.layout, start, end, found.longest(start, end, 1))
+            nearest_end = None if answer.prefix.needs_copies else found.longest(start, end, 1)
+            fits = self.prefetches.longest_hit(lookup.layout, start, end, nearest_end)
             if fits < end:
                 end, rest = fits, MissReason.NOT_PREFETCHED
         prefetch = state.admission.prefetch
@@ -266,7 +312,7 @@ class LoadPlanner:
         if state.phase not in WAITING or lookup is None or self._reason_not_to_load(state, lookup.first):
             return
         if lookup.answer and (found := lookup.answer.found):
-            hit = self._best_hit(state, lookup, found, lookup.first * self._chunk_tokens)
+            hit = self._best_hit(state, lookup, lookup.answer, lookup.first * self._chunk_tokens)
             if isinstance(hit, HitOffer) and hit.tier != found.tier_names[0]:
                 self._promotions.start(state, lookup, hit)
 
@@ -382,6 +428,17 @@ class LoadPlanner:
             end = hit.tier_start if hit.tier_start > hit.start else 0
         state.limit = HitLimit(end, reason, failures)
         return reason
+
+    def _on_late_answer(self, miss: _EarlyMiss) -> None:
+        """Counts a request that did not wait for its lookup, now that it is known what the store had."""
+        lookup, start = miss.lookup, miss.chunks.start
+        if (found := lookup.answer.found if lookup.answer else None) is None:
+            return self._count_lookup(miss.wanted_tokens, MissReason.STORE_ERROR)
+        if (end := found.longest(start, miss.chunks.stop)) > start:
+            self.hits.on_not_awaited(lookup, found.tier_names[0], start, end)
+        absent = min((miss.chunks.stop - end) * self._chunk_tokens, miss.wanted_tokens)
+        self._count_lookup(absent, MissReason.ABSENT)
+        self._count_lookup(miss.wanted_tokens - absent, MissReason.DECLINED)
 
     def _wanted_tokens(self, state: RequestState) -> int:
         return max(self._last_boundary(state) * self._chunk_tokens - state.admission.local_tokens, 0)

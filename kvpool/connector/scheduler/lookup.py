@@ -7,22 +7,27 @@ futures, and change nothing afterwards. Meanwhile they only note when the store 
 import math
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from vllm.v1.request import Request
 
-from kvpool.connector.cache_groups import CacheGroups
+from kvpool.connector import compat
 from kvpool.connector.chunk_layout import ChunkLayout
+from kvpool.connector.config import ConnectorConfig
 from kvpool.connector.model.content import ContentReader, RequestContent
 from kvpool.connector.scheduler.chunk_keys import ChunkKeyBuilder, snapshot
+from kvpool.connector.scheduler.pool_search import PoolSearch, UnverifiedHit
 from kvpool.errors import StoreError
 from kvpool.keys import ChunkKey
+from kvpool.namespace.peers import PeerDirectory
+from kvpool.sharing.translation import ChunkOrigins
 from kvpool.store import Store
-from kvpool.transfer.prefix import LookupResult, look_up
+from kvpool.transfer.peer_prefix import PooledPrefix
+from kvpool.transfer.prefix import LookupResult
 from kvpool.utils.log import RateLimitedLogger
 from kvpool.utils.stats import StatsRecorder
 from kvpool.utils.threads import PriorityThreadPool, completed, result_so_far
@@ -41,9 +46,9 @@ class RequestKeys:
 
     content: RequestContent
     builder: ChunkKeyBuilder | None
-    """None if its adapter cannot be identified."""
-    hashes: Sequence[bytes] = ()
-    """Those of the tokens that it had when the lookup began."""
+    """None if its adapter cannot be identified, or it has an input that kvpool does not know."""
+    chunk_keys: Sequence[ChunkKey] = ()
+    """Those that it had when the lookup began."""
 
 
 @dataclass(frozen=True)
@@ -51,10 +56,17 @@ class StoreAnswer:
     """What the store said of a request's chunks, and when."""
 
     ended: float
-    found: LookupResult | None = None
+    prefix: PooledPrefix | None = None
     """None if the store failed, or the request has no keys."""
-    chunk_keys: Sequence[ChunkKey] = ()
-    """Those of the chunks from `RequestLookup.first` on."""
+    unverified: UnverifiedHit | None = None
+
+    @property
+    def found(self) -> LookupResult | None:
+        return self.prefix.found if self.prefix else None
+
+    @cached_property
+    def in_format_2(self) -> LookupResult | None:
+        return self.prefix.in_format_2() if self.prefix else None
 
 
 @dataclass(eq=False)
@@ -77,6 +89,7 @@ class RequestLookup:
     first: int
     """The first chunk that vLLM's own cache lacked."""
     layout: ChunkLayout
+    directory: PeerDirectory
     keys_future: Future[RequestKeys]
     answer_future: Future[StoreAnswer]
     progress: LookupProgress
@@ -100,11 +113,21 @@ class RequestLookup:
         self.progress.is_wanted = False
         self.answer_future.cancel()
 
+    @property
+    def all_chunk_keys(self) -> Sequence[ChunkKey]:
+        return self.keys_future.result().chunk_keys
+
     def chunk_key(self, chunk: int) -> ChunkKey:
-        return self.answer_future.result().chunk_keys[chunk - self.first]
+        return self.all_chunk_keys[chunk]
 
     def chunk_keys(self, start: int, end: int) -> Sequence[ChunkKey]:
-        return self.answer_future.result().chunk_keys[start - self.first : end - self.first]
+        return self.all_chunk_keys[start:end]
+
+    def origins(self, start: int, end: int) -> ChunkOrigins:
+        """Returns where those chunks of a hit lie that are in the namespace of a peer."""
+        prefix = self.answer_future.result().prefix
+        chunks = {group: each.chunks(start, end) for group, each in self.layout.requirements.items()}
+        return prefix.origins(self.all_chunk_keys, chunks) if prefix else {}
 
     def chunk_keys_to_load(self, start: int, end: int) -> Mapping[int, Sequence[ChunkKey]]:
         """Returns, by cache group, the chunk keys that a hit from chunk `start` to `end` loads."""
@@ -120,30 +143,31 @@ class AsyncLookup:
     def __init__(
         self,
         store: Store,
-        cache_groups: CacheGroups,
+        pool_config: ConnectorConfig,
         reader: ContentReader,
         threads: PriorityThreadPool,
         stats: StatsRecorder,
-        timeout: float,
     ) -> None:
-        self._store, self._cache_groups, self._reader = store, cache_groups, reader
+        self._store, self._pool_config, self._reader = store, pool_config, reader
         self._threads, self._stats = threads, stats
-        self._longest_wait = self._wait_left = WAIT_PER_TIMEOUT * timeout
+        self._longest_wait = self._wait_left = WAIT_PER_TIMEOUT * pool_config.settings.lookup_timeout
         self._last_step = time.monotonic()
         self._recent_seconds: deque[float] = deque([0.0], maxlen=3)
         """How long the last lookups took."""
 
-    def start(self, request: Request, first: int, namespace: bytes, layout: ChunkLayout) -> RequestLookup:
-        """Looks a request up from chunk `first` on. Its adapter and media are read first, if need be."""
-        builder = ChunkKeyBuilder(namespace, self._cache_groups)
-        if content := self._reader.known(request):
-            keys = completed(RequestKeys(content, builder, list(builder.block_hashes(request))))
+    def start(
+        self, request: Request, first: int, directory: PeerDirectory, layout: ChunkLayout
+    ) -> RequestLookup:
+        """Looks a request up from chunk `first` on. Any adapter, media or embeddings are read first."""
+        request, progress = snapshot(request), LookupProgress()
+        make_keys = partial(self._make_keys, directory.namespace.id, request)
+        if request.prompt_embeds is None and (content := self._reader.known(request)):
+            keys = completed(make_keys(content))
         else:
-            key_by_content = partial(_key_by_content, builder, snapshot(request))
-            keys = self._threads.submit_after(self._reader.read(request), key_by_content)
-        progress = LookupProgress()
-        answer = self._threads.submit_after(keys, partial(self._ask_store, first, layout, progress))
-        return RequestLookup(first, layout, keys, answer, progress)
+            keys = self._reader.threads.submit_after(self._reader.read(request), make_keys)
+        search = partial(PoolSearch, self._store, self._pool_config, layout, directory, request)
+        answer = self._threads.submit_after(keys, partial(self._ask_store, search, first, progress))
+        return RequestLookup(first, layout, directory, keys, answer, progress)
 
     def wait_briefly(self, future: Future[Any]) -> None:
         """Waits for a task of the lookup threads, if the store has been quick and this step has time left.
@@ -162,32 +186,32 @@ class AsyncLookup:
         earned = STALL_SHARE * (now - self._last_step) if stalls_others else math.inf
         self._wait_left, self._last_step = min(self._wait_left + earned, self._longest_wait), now
 
+    def _make_keys(self, namespace: bytes, request: Request, content: RequestContent) -> RequestKeys:
+        if content.adapter is None:
+            return RequestKeys(content, None)
+        if compat.has_unknown_inputs(request):
+            log.fault("A request bypasses kvpool: vLLM hashes an input of it that kvpool does not know.")
+            return RequestKeys(content, None)
+        groups = self._pool_config.cache_groups
+        builder = ChunkKeyBuilder(namespace, groups.chunk_tokens, groups.lookahead_tokens, request, content)
+        return RequestKeys(content, builder, list(builder.chunk_keys(request)))
+
     def _ask_store(
-        self, first: int, layout: ChunkLayout, progress: LookupProgress, keys: RequestKeys
+        self,
+        search: Callable[[RequestContent], PoolSearch],
+        first: int,
+        progress: LookupProgress,
+        keys: RequestKeys,
     ) -> StoreAnswer:
-        started, builder, hashes = time.monotonic(), keys.builder, keys.hashes
-        if builder is None:
+        started = time.monotonic()
+        if keys.builder is None:
             return StoreAnswer(started)
-        chunk_keys = builder.chunk_keys(
-            hashes, range(first, len(hashes) // self._cache_groups.hashes_per_chunk)
-        )
-        # Check that the store still has the prefix that vLLM has cached. Probing its first and last chunk is
-        # enough: kvpool evicts a prefix from the end, and Mooncake from the start.
-        ends = sorted({0, first - 1}) if first else []
-        head = [chunk_key for end in ends for chunk_key in builder.chunk_keys(hashes, range(end, end + 1))]
         try:
-            found = look_up(self._store, layout.requirements, first, chunk_keys, head, progress.goes_on)
+            prefix, unverified = search(keys.content).run(first, keys.chunk_keys, progress.goes_on)
         except StoreError as error:
             self._stats.count("failures", label="lookup")
             log.fault("A kvpool lookup failed, and counts as a miss: %s", error)
             return StoreAnswer(time.monotonic())
         self._recent_seconds.append(seconds := time.monotonic() - started)
         self._stats.observe("lookup_seconds", seconds)
-        return StoreAnswer(time.monotonic(), found, chunk_keys)
-
-
-def _key_by_content(builder: ChunkKeyBuilder, request: Request, content: RequestContent) -> RequestKeys:
-    if content.adapter is None:
-        return RequestKeys(content, None)
-    builder.rename(request, content)
-    return RequestKeys(content, builder, list(builder.block_hashes(request)))
+        return StoreAnswer(time.monotonic(), prefix, unverified)

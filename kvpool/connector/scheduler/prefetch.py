@@ -42,16 +42,18 @@ class PrefetchManager:
     def has_releases(self) -> bool:
         return bool(self._to_release)
 
-    def longest_hit(self, layout: ChunkLayout, start: int, end: int, nearest_end: int) -> int:
+    def longest_hit(self, layout: ChunkLayout, start: int, end: int, nearest_end: int | None) -> int:
         """Returns the last boundary up to `end` whose hit can be prefetched.
 
-        The nearest tier has the chunks before `nearest_end`.
+        The nearest tier has the chunks before `nearest_end`. That is None if the hit cannot be used where it
+        lies, because its objects have to be put together.
         """
         cost = partial(layout.load_bytes, start)
         if cost(end) <= self._settings.hold_memory:
             return end
-        fits = start + bisect_right(range(start + 1, end + 1), self._budget(layout), key=cost)
-        return max(fits, nearest_end) if self._leases_in_place else fits
+        budget = self._settings.hold_memory if nearest_end is None else self._budget(layout)
+        fits = start + bisect_right(range(start + 1, end + 1), budget, key=cost)
+        return max(fits, nearest_end or 0) if self._leases_in_place else fits
 
     def status(self, admission: AdmissionState, offer: HitOffer) -> PrefetchStatus | None:
         """Returns how the prefetch for a hit stands, or None if it has none. One for another hit is released.

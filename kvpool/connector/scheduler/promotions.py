@@ -10,6 +10,7 @@ from functools import partial
 
 from kvpool.connector.scheduler.lookup import RequestLookup
 from kvpool.connector.scheduler.state import HitOffer, RequestState
+from kvpool.sharing.translation import stored_keys
 from kvpool.store import Store
 from kvpool.utils.threads import PriorityThreadPool, completed
 
@@ -44,12 +45,15 @@ class Promotions:
         self._last_call = self._threads.submit_after(self._last_call, lambda _: call())
 
     def _hint(self, name: str, lookup: RequestLookup, hit: HitOffer) -> None:
-        groups = [(each, each.chunks(hit.start, hit.end)) for each in lookup.layout.requirements.values()]
-        keys = [
-            lookup.chunk_key(chunk) + suffix
-            for chunk in range(hit.start, hit.end)
-            for required, chunks in groups
-            if chunk in chunks
-            for suffix in required.suffixes
+        origins = lookup.origins(hit.start, hit.end)
+        groups = [
+            (n, each, each.chunks(hit.start, hit.end)) for n, each in lookup.layout.requirements.items()
         ]
-        self._store.promote_ahead(name, keys)
+        keys = (
+            key
+            for chunk in range(hit.start, hit.end)
+            for group, required, chunks in groups
+            if chunk in chunks
+            for key in stored_keys([lookup.chunk_key(chunk)], required.suffixes, origins.get(group, {}))
+        )
+        self._store.promote_ahead(name, list(dict.fromkeys(keys)))

@@ -3,25 +3,20 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from operator import attrgetter
 
 import numpy as np
-from vllm.v1.core.kv_cache_manager import KVCacheManager
 
 from kvpool.connector.config import ConnectorConfig
-from kvpool.connector.metadata import AdapterUse
 from kvpool.connector.metrics import DropReason, MissReason
-from kvpool.connector.model.content import ContentReader
 from kvpool.connector.scheduler.chunk_keys import UNLIMITED, ChunkKeyBuilder
+from kvpool.connector.scheduler.computed import ComputedBlocks
 from kvpool.connector.scheduler.lookup import RequestLookup, StoreAnswer
-from kvpool.connector.scheduler.save_chunks import BlocksByChunk, RequestChunks, SaveRecord
+from kvpool.connector.scheduler.save_chunks import BlocksByChunk, SaveRecord
 from kvpool.connector.scheduler.save_queue import SaveQueue
 from kvpool.connector.scheduler.state import RequestState
 from kvpool.keys import ChunkKey
 from kvpool.transfer.prefix import LookupResult
 from kvpool.utils.rounding import cdiv
-
-_is_null = attrgetter("is_null")
 
 
 @dataclass(eq=False, slots=True)
@@ -35,19 +30,15 @@ class _SaveCursor:
     builder: ChunkKeyBuilder | None = None
     answer: StoreAnswer | None = None
     """The two stages of the lookup, once each has been seen to end."""
-    first_step: int = 0
-    has_local_hit: bool = False
     record: SaveRecord = field(default_factory=SaveRecord)
 
 
 class SavePlanner:
     """Picks the chunks to save in each step, and passes them to the `SaveQueue`."""
 
-    def __init__(
-        self, pool_config: ConnectorConfig, manager: KVCacheManager, reader: ContentReader, queue: SaveQueue
-    ) -> None:
+    def __init__(self, pool_config: ConnectorConfig, computed: ComputedBlocks, queue: SaveQueue) -> None:
         self._pool_config, self._groups = pool_config, pool_config.cache_groups
-        self._manager, self._reader, self.queue = manager, reader, queue
+        self._computed, self.queue = computed, queue
         self._cursors: dict[str, _SaveCursor] = {}
         """By request that is being saved."""
         self._due: dict[str, int] = {}
@@ -78,9 +69,16 @@ class SavePlanner:
     def is_saving(self, state: RequestState) -> bool:
         return state.request.request_id in self._cursors
 
-    def on_first_step(self, state: RequestState, step: int, has_local_hit: bool) -> None:
-        if cursor := self._cursors.get(state.request.request_id):
-            cursor.first_step, cursor.has_local_hit = step, has_local_hit
+    def on_first_step(self, state: RequestState) -> None:
+        """Saves a recurrent state that was loaded from format 1. vLLM offers only those that it computes."""
+        admission = state.admission
+        tokens = admission.expected_computed_tokens
+        if admission.loaded_tokens and tokens == state.request.num_computed_tokens:
+            for number, group in self._groups.by_id.items():
+                if group.is_state:
+                    self.add_state(
+                        state, number, self._computed.state_block(state.request, number, tokens), tokens
+                    )
 
     def on_step(self, scheduled: Mapping[str, int]) -> None:
         """Advances those of a step's requests that have something new. `scheduled` has their tokens."""
@@ -106,12 +104,12 @@ class SavePlanner:
         if (cursor := self._follow_lookup(state)) is None:
             return
         request, size = state.request, self._groups.chunk_tokens
-        # A token is hashed once it is verified, so the hashes keep out drafts and placeholders.
-        limit, hashes = self._token_limit(cursor), len(request.block_hashes) - self._groups.hashes_ahead
-        end = min(min(computed, limit) // size, hashes // self._groups.hashes_per_chunk)
+        limit, keys = self._token_limit(cursor), cursor.builder.chunk_keys(request) if cursor.builder else ()
+        # A token has a key once it is verified, which keeps out drafts and placeholders.
+        end = min(min(computed, limit) // size, len(keys) if cursor.builder else UNLIMITED)
         if end > cursor.next_chunk:
             if self.queue.has_room and cursor.builder:
-                self._add_attention_chunks(cursor, cursor.builder, range(cursor.next_chunk, end))
+                self._add_attention_chunks(cursor, keys, range(cursor.next_chunk, end))
                 cursor.next_chunk = end
             elif last_chance:
                 self.queue.count_dropped(end - cursor.next_chunk, DropReason.BLOCKS_HELD)
@@ -123,18 +121,18 @@ class SavePlanner:
 
     def add_state(self, state: RequestState, group: int, block_id: int, tokens: int) -> None:
         """Queues a block that, as vLLM vouches, holds the recurrent state after exactly `tokens` tokens."""
-        chunk, rest = divmod(tokens - self._groups.chunk_tokens, self._groups.chunk_tokens)
-        block, cursor = self._manager.block_pool.blocks[block_id], self._follow_lookup(state)
-        if rest or block.is_null or cursor is None or group not in self._groups.by_id:
+        cursor, found = self._follow_lookup(state), self._computed.state(group, block_id, tokens)
+        if not (cursor and cursor.builder and found):
             return
+        chunk, blocks = found
         if chunk < self._first_chunk(state) or tokens > self._token_limit(cursor):
             return
         # Attention chunks that have been queued are of no use without their state.
         if chunk >= cursor.next_chunk and not self.queue.has_room:
             return
-        if (builder := cursor.builder) and self._absent(cursor, group, range(chunk, chunk + 1)):
-            chunk_keys = builder.chunk_keys(builder.block_hashes(state.request), range(chunk, chunk + 1))
-            self._queue(cursor, {group: {chunk_key: [block] for chunk_key in chunk_keys}}, {}, tokens)
+        keys = cursor.builder.chunk_keys(state.request)
+        if chunk < len(keys) and self._absent(cursor, group, range(chunk, chunk + 1)):
+            self._queue(cursor, {group: {keys[chunk]: blocks}}, {}, tokens)
 
     def tokens_saved(self, state: RequestState) -> int:
         """Returns how long a hit the prompt will give, from what is in the store or on its way there."""
@@ -142,7 +140,7 @@ class SavePlanner:
         if not (cursor and cursor.builder and self._pool_config.saves_prompts):
             return 0
         builder, found = cursor.builder, cursor.answer.found if cursor.answer else None
-        keys = builder.chunk_keys(builder.block_hashes(state.request), range(cursor.next_chunk))
+        keys = builder.chunk_keys(state.request)[: cursor.next_chunk]
         requirements, expected = cursor.lookup.layout.requirements, {}
         for number, group in self._groups.by_id.items():
             row = expected[number] = np.array([key in cursor.record.kept[number] for key in keys], np.uint8)
@@ -166,7 +164,6 @@ class SavePlanner:
         if cursor.builder is None:
             self.stop(state)
             return None
-        cursor.token_limit = min(cursor.token_limit, max(cursor.builder.token_limit, 0))
         if not (cursor.answer.found and cursor.answer.found.head_stored):
             cursor.next_chunk = self._first_chunk(state)
         return cursor
@@ -185,36 +182,30 @@ class SavePlanner:
     def _absent(self, cursor: _SaveCursor, group: int, chunks: range) -> Sequence[int]:
         """Returns those of these chunks that the store may lack, as it may any that a load failed on.
 
-        A chunk that was computed in place of a load from a far tier is saved too, to bring it near.
+        A chunk that was computed in place of a load from a far tier is saved too, to bring it near. So is
+        one that the store has only in format 1.
         """
-        state, found = cursor.state, cursor.answer.found if cursor.answer else None
+        state, found = cursor.state, cursor.answer.in_format_2 if cursor.answer else None
         if found is None:
             return chunks
         trusted = chunks
         if state.limit and state.limit.reason is MissReason.LOAD_FAILED:
             trusted = chunks[: max(state.limit.end - chunks.start, 0)]
         computed_from = cdiv(state.admission.expected_computed_tokens, self._groups.chunk_tokens)
+        if state.admission.is_audited:  # A new copy in memory would hide the one that is to be compared.
+            computed_from = UNLIMITED
         return [*found.absent(group, trusted, computed_from), *chunks[len(trusted) :]]
 
-    def _add_attention_chunks(self, cursor: _SaveCursor, builder: ChunkKeyBuilder, chunks: range) -> None:
-        request = cursor.state.request
-        tables = self._manager.coordinator.get_blocks(request.request_id)
-        chunk_keys: list[ChunkKey] | None = None
+    def _add_attention_chunks(self, cursor: _SaveCursor, keys: Sequence[ChunkKey], chunks: range) -> None:
         by_number: dict[int, ChunkKey] = {}
-        blocks_by_group: dict[int, BlocksByChunk] = defaultdict(dict)
-        for number, group in self._groups.by_id.items():
-            table, step, size = tables[number], group.blocks_per_chunk, group.blocks_per_object
-            for chunk in () if group.is_state else self._absent(cursor, number, chunks):
-                blocks = table[(chunk + 1) * step - size : (chunk + 1) * step]
-                if len(blocks) < size or True in map(_is_null, blocks):
-                    continue  # A window has slid past it.
-                if chunk_keys is None:
-                    chunk_keys = builder.chunk_keys(builder.block_hashes(request), chunks)
-                if chunk - chunks.start < len(chunk_keys):
-                    by_number[chunk] = chunk_key = chunk_keys[chunk - chunks.start]
-                    blocks_by_group[number][chunk_key] = blocks
+        blocks: dict[int, BlocksByChunk] = defaultdict(dict)
+        for group in self._groups.by_id:
+            for chunk, row in self._computed.attention(
+                cursor.state.request, group, self._absent(cursor, group, chunks)
+            ):
+                by_number[chunk], blocks[group][keys[chunk]] = keys[chunk], row
         if by_number:
-            self._queue(cursor, blocks_by_group, by_number, chunks.stop * self._groups.chunk_tokens)
+            self._queue(cursor, blocks, by_number, chunks.stop * self._groups.chunk_tokens)
 
     def _queue(
         self,
@@ -223,15 +214,8 @@ class SavePlanner:
         by_number: dict[int, ChunkKey],
         tokens: int,
     ) -> None:
-        request, adapter = cursor.state.request, None
-        if request.lora_request and (content := cursor.lookup.content):
-            if not self._reader.adapter_is_as_read(request, content):
-                return self.stop(cursor.state)
-            adapter = AdapterUse(request.lora_request.lora_int_id, content.adapter or "", cursor.first_step)
-        since_step = 0 if cursor.has_local_hit else cursor.first_step
-        record, preemptions = cursor.record, request.num_preemptions
+        if (chunks := self._computed.chunks(cursor.state, cursor.record, blocks, by_number, tokens)) is None:
+            return self.stop(cursor.state)
         for group, rows in blocks.items():
-            record.kept[group].update(rows)
-        self.queue.add(
-            RequestChunks(request, record, blocks, by_number, tokens, preemptions, adapter, since_step)
-        )
+            cursor.record.kept[group].update(rows)
+        self.queue.add(chunks)

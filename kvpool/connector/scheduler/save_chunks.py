@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
+from typing import Protocol
 
 import numpy as np
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
@@ -11,7 +12,7 @@ from vllm.v1.request import Request
 
 from kvpool.connector.metadata import AdapterUse
 from kvpool.keys import ChunkKey
-from kvpool.transfer import ChunkBlocks
+from kvpool.transfer import ChunkBlocks, CompareJob, JobResult
 from kvpool.utils.rounding import cdiv
 
 BlocksByChunk = dict[ChunkKey, Sequence[KVCacheBlock]]
@@ -35,6 +36,13 @@ class SaveRecord:
         return len(self.counted) - before
 
 
+class ChunkComparer(Protocol):
+    """Takes chunks that are held in order to be compared, and not to be saved."""
+
+    def job(self, job: int, chunks: "RequestChunks") -> CompareJob: ...
+    def on_job_ended(self, chunks: "RequestChunks", result: JobResult) -> None: ...
+
+
 @dataclass(eq=False)
 class RequestChunks:
     """Chunks that one step has completed of one request."""
@@ -43,13 +51,16 @@ class RequestChunks:
     record: SaveRecord
     blocks_by_group: dict[int, BlocksByChunk]
     by_number: Mapping[int, ChunkKey]
-    """Those to announce once they are saved."""
+    """Those to announce once they are saved, or to compare."""
     tokens: int
     """How far the request must have been computed."""
     preemptions: int
     adapter: AdapterUse | None
     since_step: int
     """The first step that may have computed any of their KV."""
+    is_shared: bool
+    """A save and a comparison may both hold their blocks."""
+    comparison: ChunkComparer | None = None
 
     def blocks(self) -> list[KVCacheBlock]:
         return list(chain.from_iterable(chain.from_iterable(map(dict.values, self.blocks_by_group.values()))))
@@ -62,6 +73,8 @@ class RequestChunks:
 
     def give_up(self) -> int:
         """Records that these chunks will not be saved, and returns how many of them to count."""
+        if self.comparison:
+            return 0
         for group, rows in self.blocks_by_group.items():
             self.record.kept[group].difference_update(rows)
         return self.record.count_once(self.keys())

@@ -2,7 +2,7 @@
 
 A save usually travels with the step that computes its KV. What a slow store cannot take yet waits here, in
 the backlog, which gives its blocks back the moment that vLLM wants them. A job that the ranks have already is
-cancelled then, which takes a step.
+cancelled then, which takes a step. Chunks that are to be compared take the same way.
 """
 
 import math
@@ -51,7 +51,7 @@ _DROP_MESSAGES = {
 
 @dataclass(eq=False)
 class _OpenSave:
-    """A save job that the ranks have."""
+    """A save or a comparison that the ranks have."""
 
     saved: list[RequestChunks]
     blocks: int
@@ -72,7 +72,10 @@ class SaveQueue:
         jobs: JobTracker,
         stats: StatsRecorder,
         on_saved: SavedCallback | None,
+        on_timed: Callable[[float], None],
     ) -> None:
+        """`on_timed` hears how many seconds the store takes for each block, as each job shows."""
+        self._on_timed = on_timed
         self._pool_config, self._settings, self._model = pool_config, pool_config.settings, model
         self._jobs, self._stats, self._on_saved = jobs, stats, on_saved
         self._most_blocks = manager.block_pool.num_gpu_blocks * self._settings.max_held_fraction
@@ -107,6 +110,10 @@ class SaveQueue:
         """Whether blocks that vLLM has wanted are about to come back, so that it need preempt nothing."""
         return any(each.wanted_since is not None for each in self._open.values())
 
+    @property
+    def is_comparing(self) -> bool:
+        return any(save.saved[0].comparison for save in self._open.values())
+
     def add(self, chunks: RequestChunks) -> None:
         if self._pool_config.confirms_steps or self._model.in_doubt:
             self._withheld.add(chunks)
@@ -135,11 +142,12 @@ class SaveQueue:
         if self._backlog and self._model.weights_in_doubt:
             self.drop_backlog(DropReason.BLOCKS_NEEDED)  # The engine may have slept, which empties its cache.
         if self._backlog and (saved := self._take_from_backlog()):
-            save = _OpenSave(saved, sum(each.block_count() for each in saved))
-            save.job = self._jobs.open(partial(self._on_job_ended, save))
-            self._open[save.job] = save
-            self._blocks_in_jobs += save.blocks
-            metadata.save = SaveJob(save.job, block_ids(saved))
+            if to_save := [each for each in saved if not each.comparison]:
+                metadata.save = SaveJob(self._open_job(to_save, self._on_job_ended), block_ids(to_save))
+            for each in saved:
+                if each.comparison:
+                    job = self._open_job([each], self._on_comparison_ended)
+                    metadata.comparisons.append(each.comparison.job(job, each))
             metadata.save_adapters = {each.adapter for each in saved if each.adapter}
             metadata.save_since_step = min(each.since_step for each in saved)
             self._report_held_blocks()
@@ -151,6 +159,13 @@ class SaveQueue:
         )
         if chunks and (message := _DROP_MESSAGES.get(reason)):
             log.fault(message)
+
+    def _open_job(self, saved: list[RequestChunks], on_end: Callable[[_OpenSave, JobResult], None]) -> int:
+        save = _OpenSave(saved, sum(each.block_count() for each in saved))
+        save.job = self._jobs.open(partial(on_end, save))
+        self._open[save.job] = save
+        self._blocks_in_jobs += save.blocks
+        return save.job
 
     def _settle_withheld(self) -> None:
         if self._model.in_doubt and not self._model.is_being_checked:
@@ -231,11 +246,23 @@ class SaveQueue:
 
     # A job's end.
 
-    def _on_job_ended(self, save: _OpenSave, result: JobResult) -> None:
+    def _close_job(self, save: _OpenSave) -> None:
         del self._open[save.job]
         self._blocks_in_jobs -= save.blocks
+
+    def _on_comparison_ended(self, save: _OpenSave, result: JobResult) -> None:
+        self._close_job(save)
+        [chunks] = save.saved
+        self._holds.release(chunks)
+        self._report_held_blocks()
+        if chunks.comparison:
+            chunks.comparison.on_job_ended(chunks, result)
+
+    def _on_job_ended(self, save: _OpenSave, result: JobResult) -> None:
+        self._close_job(save)
         if result.link_seconds and (result.ok or save.is_cancelled or result.reason == STALLED):
             self._seconds_per_block.append(result.link_seconds / save.blocks)
+            self._on_timed(self._drain_seconds(1))
         if result.not_finite:
             self.count_dropped(_count_once(save.saved, result.not_finite), DropReason.NOT_FINITE)
         unfinished = result.unfinished - result.not_finite

@@ -20,7 +20,8 @@ from kvpool.connector.base import LOOKUP_THREADS, waiting_for_encodings
 from kvpool.connector.chunk_layout import ChunkLayout
 from kvpool.connector.config import ConnectorConfig
 from kvpool.connector.handshake import check_store_is_shared, log_pool
-from kvpool.connector.identity.namespace import engine_namespace, with_other_weights, with_sections
+from kvpool.connector.identity.namespace import engine_namespace, with_other_weights
+from kvpool.connector.identity.sharing import shared_namespace
 from kvpool.connector.job_tracker import JobTracker
 from kvpool.connector.metadata import KVPoolConnectorMetadata, KVPoolHandshakeMetadata, KVPoolWorkerMetadata
 from kvpool.connector.metrics import DropReason, MissReason
@@ -28,6 +29,8 @@ from kvpool.connector.model.content import ContentReader
 from kvpool.connector.model.engine_caches import EngineCaches
 from kvpool.connector.model.loaded_model import LoadedModel
 from kvpool.connector.model.worker_calls import CallEffect
+from kvpool.connector.scheduler.comparisons import ComparisonPlanner
+from kvpool.connector.scheduler.computed import ComputedBlocks
 from kvpool.connector.scheduler.cost_model import PrefillTimer
 from kvpool.connector.scheduler.events import KVEventQueue
 from kvpool.connector.scheduler.handover import HandoverPlanner
@@ -40,11 +43,13 @@ from kvpool.connector.scheduler.state import (
     Deferral,
     HitOffer,
     MatchResult,
+    Miss,
     RequestOptions,
     RequestPhase,
     RequestState,
 )
 from kvpool.namespace import Namespace
+from kvpool.namespace.peers import PeerDirectory
 from kvpool.namespace.registry import NamespacePublisher
 from kvpool.store import Medium, Role, StoreContext, medium_of, open_store
 from kvpool.utils.log import RateLimitedLogger
@@ -53,6 +58,7 @@ from kvpool.utils.threads import PriorityThreadPool
 
 log = RateLimitedLogger(__name__)
 
+CONTENT_THREADS = 2
 MAX_IDLE_REFUSALS = 50
 """A hit is withdrawn once vLLM has found no room for it in so many steps in a row that did nothing else."""
 PAUSE_SECONDS = 0.001
@@ -63,24 +69,27 @@ class ConnectorScheduler:
     """Moves each request through its phases, and has the load and save planners fill each step's jobs."""
 
     saves: SavePlanner
-    """Set once vLLM has bound its cache manager."""
+    comparisons: ComparisonPlanner
+    """Both are set once vLLM has bound its cache manager."""
 
     def __init__(self, config: VllmConfig, pool_config: ConnectorConfig, stats: StatsRecorder) -> None:
         self._config, self._pool_config, self._stats = config, pool_config, stats
         settings, cache_groups = pool_config.settings, pool_config.cache_groups
         ranks = config.parallel_config.world_size
-        self._namespace_before_handshake = engine_namespace(config, settings, cache_groups)
+        self._namespace_before_handshake = engine_namespace(config, settings, pool_config.format_1_groups)
         self.store = open_store(StoreContext(settings, Role.LOOKUP, stats, ranks=ranks))
         self._place: str | None = None
         self._threads = PriorityThreadPool("lookup", LOOKUP_THREADS)
         self.jobs = JobTracker(ranks)
         self.model = LoadedModel(config, ranks, self)
-        self._reader = ContentReader(config, settings, self.model, self._threads, adapters_matter=True)
-        self._engine_caches = EngineCaches(self.model, self._reader)
-        self._publisher = NamespacePublisher(self.store, self._threads.submit)
-        self.loads = LoadPlanner(
-            pool_config, self.store, self._threads, self.model, self._reader, self.jobs, stats
+        # Content is read on threads of its own, which a stuck store cannot hold up.
+        readers = PriorityThreadPool("content", CONTENT_THREADS)
+        self._reader = ContentReader(
+            config, settings, self.model, readers, adapters_matter=True, portable=True
         )
+        self._engine_caches = EngineCaches(self.model, self._reader)
+        self._publisher = NamespacePublisher(self.store, self._threads.submit, self._read_pool)
+        self.loads = LoadPlanner(pool_config, self.store, self._threads, self._reader, self.jobs, stats)
         self._prefills = PrefillTimer(self.loads.hits.cost_model)
         self._handovers = None
         if not pool_config.wrapped:
@@ -110,8 +119,20 @@ class ConnectorScheduler:
     def bind_kv_cache_manager(self, manager: KVCacheManager) -> None:
         self._manager, self._release_reservation = manager, compat.reservation_release()
         on_saved = self.events.on_stored if self.events else None
-        queue = SaveQueue(self._pool_config, manager, self.model, self.jobs, self._stats, on_saved)
-        self.saves = SavePlanner(self._pool_config, manager, self._reader, queue)
+        queue = SaveQueue(
+            self._pool_config,
+            manager,
+            self.model,
+            self.jobs,
+            self._stats,
+            on_saved,
+            self.loads.hits.cost_model.on_save_timed,
+        )
+        computed = ComputedBlocks(self._pool_config.cache_groups, manager, self._reader)
+        self.saves = SavePlanner(self._pool_config, computed, queue)
+        self.comparisons = ComparisonPlanner(
+            self._pool_config, computed, queue, self.store, self._threads, self._stats
+        )
 
     def set_xfer_handshake_metadata(self, workers: Sequence[KVPoolHandshakeMetadata]) -> None:
         """Learns what the workers' caches are made of. vLLM repeats this when the engine wakes."""
@@ -120,12 +141,10 @@ class ConnectorScheduler:
         settings, info = self._pool_config.settings, self.store.info()
         check_store_is_shared(settings, info, workers)
         self._place = info.place
-        sections = [section for worker in workers for section in worker.sections]
-        namespace = with_other_weights(self._namespace_before_handshake, self._config, settings, workers)
-        namespace = with_sections(namespace, sections, self._pool_config.direct)
-        self.model.start(namespace)
+        base = with_other_weights(self._namespace_before_handshake, self._config, settings, workers)
+        self.model.start(namespace := shared_namespace(base, self._config, self._pool_config, workers))
         layout = self.loads.layout = ChunkLayout.of(self._pool_config.cache_groups, workers)
-        self._publisher.refresh(namespace, time.monotonic())
+        self._enter_namespace()
         log_pool(self._pool_config, namespace, layout, info, self._manager.block_pool.num_gpu_blocks)
 
     def on_new_request(self, request: Request) -> RequestState:
@@ -157,6 +176,7 @@ class ConnectorScheduler:
         state = self.requests.get(request.request_id)
         if state and state.phase in WAITING:
             self.loads.admit(state, blocks.blocks, tokens)
+            self.comparisons.begin(state)
             self.saves.begin(state)
             self._record_in_engine_caches(state)
 
@@ -181,6 +201,7 @@ class ConnectorScheduler:
         # Where steps overlap, the device computes while the scheduler waits.
         self.loads.lookups.renew_wait(metadata.computes and self._config.max_concurrent_batches == 1)
         self.saves.queue.add_job(metadata, now)
+        self.comparisons.add_jobs(metadata)
         metadata.cancelled = self.jobs.take_cancelled()
 
         self._was_idle = not (metadata.computes or len(self.jobs))
@@ -198,6 +219,8 @@ class ConnectorScheduler:
         if isinstance(reported := output.kv_connector_worker_meta, KVPoolWorkerMetadata):
             self.model.on_reports(reported.models)
             self.jobs.record_all(reported.results)
+            if reported.pool_view:
+                self.loads.directory.adopt(reported.pool_view)
 
     def request_finished(self, request: Request) -> dict[str, Any] | None:
         """Saves what is left of a request. Returns what a decode instance must know, where one takes over."""
@@ -208,7 +231,7 @@ class ConnectorScheduler:
             self.loads.forget_lookup(state)
         self.loads.end_fetch(state)
         handover = self._save_the_rest(state) if state.phase is RequestPhase.RUNNING else None
-        self.saves.stop(state)
+        self._stop_saving(state)
         state.move_to(RequestPhase.FINISHED)
         if not self.requests:
             self.loads.lookups.renew_wait(stalls_others=False)
@@ -217,7 +240,8 @@ class ConnectorScheduler:
     def has_pending_push_work(self) -> bool:
         """Returns whether the engine must keep stepping, since jobs and results travel only with steps."""
         has_jobs = len(self.jobs) or self.saves.queue.held_blocks or self.loads.prefetches.has_releases
-        return bool(has_jobs or self.model.is_being_checked)
+        has_news = self.loads.not_awaited or self.comparisons.has_verdicts_to_send
+        return bool(has_jobs or has_news or self.model.is_being_checked)
 
     def reset_cache(self) -> None:
         """Has the weights checked before the pool is used again, since they may have changed."""
@@ -228,6 +252,7 @@ class ConnectorScheduler:
 
     def shutdown(self) -> None:
         self._threads.close()
+        self._reader.threads.close()
         self.store.close()
 
     # What `LoadedModel` reports.
@@ -243,7 +268,7 @@ class ConnectorScheduler:
             self._record_all_with_blocks()
             if self.events:
                 self.events.withdraw_all()
-            self._publisher.refresh(self.namespace, time.monotonic())
+            self._enter_namespace()
         self._engine_caches.on_weights_checked(have_changed)
 
     def on_adapter_loaded(self, adapter_id: int, identity: str | None) -> None:
@@ -253,7 +278,7 @@ class ConnectorScheduler:
             adapter, lookup = state.request.lora_request, state.admission.lookup
             content = lookup.content if lookup else None
             if adapter and adapter.lora_int_id == adapter_id and content and content.adapter != identity:
-                self.saves.stop(state)
+                self._stop_saving(state)
 
     def on_step_failed(self) -> None:
         if not self._pool_config.confirms_steps:  # Where it does, vLLM itself drops what the step wrote.
@@ -267,6 +292,17 @@ class ConnectorScheduler:
             self._record_all_with_blocks()
         elif cache_manager is self._manager:
             self._engine_caches.forget_prefixes()
+
+    # The namespace and its peers.
+
+    def _enter_namespace(self) -> None:
+        self.loads.directory = PeerDirectory(self.store, self.model.namespace)
+        self._publisher.refresh(self.model.namespace, time.monotonic())
+
+    def _read_pool(self, namespace: Namespace) -> None:
+        """Reads the records of the namespace's peers anew. It runs on a lookup thread."""
+        directory = self.loads.directory
+        directory.adopt(directory.read())
 
     # Answering vLLM.
 
@@ -282,7 +318,20 @@ class ConnectorScheduler:
         if self._blocks_loaded_requests(state):
             return Deferral.YIELDING
         self._withdraw_hit_without_room(state)
-        return self.loads.match(state, local_tokens)
+        answer = self.loads.match(state, local_tokens)
+        return Deferral.COMPARISON if self._awaits_verdict(state, answer) else answer
+
+    def _awaits_verdict(self, state: RequestState, answer: MatchResult) -> bool:
+        """Returns whether a comparison that the ranks are making may turn this miss into a hit."""
+        if not (
+            isinstance(answer, Miss)
+            and answer.reason is MissReason.UNVERIFIED
+            and self.saves.queue.is_comparing
+        ):
+            return False
+        return (
+            time.monotonic() < (state.admission.first_asked or 0) + self._pool_config.settings.lookup_timeout
+        )
 
     def _wait_again(self, state: RequestState) -> RequestPhase:
         """Starts a new wait for a request that vLLM asks about again, and returns how it lost its blocks.
@@ -299,7 +348,7 @@ class ConnectorScheduler:
                 state.no_load = state.no_load or MissReason.LOAD_FAILED
         state.admission = AdmissionState()
         state.move_to(RequestPhase.LOOKING_UP)
-        self.saves.stop(state)
+        self._stop_saving(state)
         self._prefills.forget(state.request)
         return cause
 
@@ -334,17 +383,21 @@ class ConnectorScheduler:
         request, admission, caches = state.request, state.admission, self._engine_caches
         state.move_to(RequestPhase.RUNNING)
         self.loads.end_fetch(state)
-        has_local_hit = bool(admission.local_tokens) or request.num_computed_tokens > admission.loaded_tokens
-        self.saves.on_first_step(state, self._step, has_local_hit)
+        admission.first_step = self._step
+        admission.has_local_hit = (
+            bool(admission.local_tokens) or request.num_computed_tokens > admission.loaded_tokens
+        )
         is_sound = all(caches.encoding_is_sound(feature.identifier) for feature in request.mm_features)
-        if self.saves.is_saving(state) and not (
-            is_sound and (not has_local_hit or caches.prefix_is_sound(request))
+        if (self.saves.is_saving(state) or admission.is_compared) and not (
+            is_sound and (not admission.has_local_hit or caches.prefix_is_sound(request))
         ):
-            self.saves.stop(state)
+            self._stop_saving(state)
             log.fault(
                 "vLLM's own caches may hold entries from other weights, adapters or media, so kvpool does "
                 "not save the requests that use them. Reset the prefix and encoder caches after an update."
             )
+        self.comparisons.on_first_step(state)
+        self.saves.on_first_step(state)
         tokens = request.num_tokens - request.num_computed_tokens
         if self._pool_config.may_decline and tokens >= self._pool_config.cache_groups.chunk_tokens:
             self._prefills.note_started(request, tokens, now)
@@ -356,10 +409,12 @@ class ConnectorScheduler:
         if self._steps_without_saves:
             self._steps_without_saves -= 1
             return
+        self.comparisons.on_step(output.num_scheduled_tokens)
         self.saves.on_step(output.num_scheduled_tokens)
         for request_id, boundaries in output.kv_connector_block_state.boundary_state_offloads.items():
             if state := self.requests.get(request_id):
                 for group, block_id, tokens in boundaries:
+                    self.comparisons.add_state(state, group, block_id, tokens)
                     self.saves.add_state(state, group, block_id, tokens)
 
     def _another_connector_loads(self, output: SchedulerOutput) -> bool:
@@ -383,9 +438,14 @@ class ConnectorScheduler:
         queue.promise(request)
         return self._handovers.parameters(state, self.saves.tokens_saved(state), queue.last_failure)
 
+    def _stop_saving(self, state: RequestState) -> None:
+        """Neither saves nor compares any more of a request's KV."""
+        self.saves.stop(state)
+        self.comparisons.stop(state)
+
     def _stop_all_saves(self) -> None:
         for state in self.requests.values():
-            self.saves.stop(state)
+            self._stop_saving(state)
 
     def _record_all_with_blocks(self) -> None:
         for state in self.requests.values():

@@ -90,12 +90,17 @@ class Miss:
     """The answer that the pool loads nothing."""
 
     reason: MissReason
+    audited: range = range(0)
+    """The chunks that it has, and that are computed anyway to be compared."""
+    is_early: bool = False
+    """The store has not answered, and is too slow for its answer to matter."""
 
 
 class Deferral(Enum):
     """The answer that vLLM must ask again in a later step, and why. Other requests run meanwhile."""
 
     LOOKUP = "its lookup has not ended"
+    COMPARISON = "its hit comes from other code, whose KV is just being compared"
     HANDOVER = "a prefill instance is still saving its prompt"
     SHARED_LOAD = "another request is loading the same prefix"
     PREFETCH = "its hit is being prefetched"
@@ -151,10 +156,18 @@ class AdmissionState:
     """The request ended while it waited for its load."""
     loaded_tokens: int = 0
     """How much of the hit vLLM took, less what a load that ended early has left out."""
+    first_step: int = 0
+    has_local_hit: bool = False
+    """Its first step built on KV that neither it nor our load has made."""
+    is_compared: bool = False
 
     @property
     def offer(self) -> HitOffer | None:
         return self.answer if isinstance(self.answer, HitOffer) else None
+
+    @property
+    def is_audited(self) -> bool:
+        return isinstance(self.answer, Miss) and bool(self.answer.audited)
 
     @property
     def expected_computed_tokens(self) -> int:

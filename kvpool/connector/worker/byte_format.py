@@ -9,9 +9,10 @@ from typing import Any
 import torch
 import vllm
 from vllm.config import VllmConfig
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheSpec, MLAAttentionSpec
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheSpec, MambaSpec, MLAAttentionSpec
 
 from kvpool.connector import compat
+from kvpool.connector.metadata import ByteFormat
 from kvpool.errors import UnsupportedError
 from kvpool.layout import Layer, canonical_layer, opaque_layer
 from kvpool.namespace import digest
@@ -62,18 +63,17 @@ class ByteFormats:
 
     def translate(
         self, name: str, spec: KVCacheSpec, tensors: Sequence[torch.Tensor], whole_tokens: bool
-    ) -> tuple[Layer, str]:
-        """Returns the layer as regions, and a text that is equal exactly where objects can be exchanged."""
+    ) -> tuple[Layer, ByteFormat]:
+        """Returns the layer as regions, and its byte format."""
         views = self._canonical_views(name, spec, tensors) if whole_tokens else None
-        device = tensors[0].device.type
         if views is None:
-            detail = digest(self._opaque_facts(name, spec, tensors))[:16]
-            form = f"opaque {device} {self._backend(name).rpartition('.')[2]} {self._layout} {detail}"
-            return opaque_layer(name, tensors, self._cache.num_blocks), form
+            return opaque_layer(name, tensors, self._cache.num_blocks), self._opaque_format(
+                name, spec, tensors
+            )
         # Ascend's MLA has CUDA's shape and another meaning, so a latent never crosses device types.
-        kind = f"mla-{device}" if isinstance(spec, MLAAttentionSpec) else "gqa"
-        form = f"canonical {kind} {spec.dtype} {spec.head_size}+{spec.head_size_v}".replace("torch.", "")
-        return canonical_layer(name, views, self._cache.num_blocks), form
+        kind = f"mla-{tensors[0].device.type}" if isinstance(spec, MLAAttentionSpec) else "gqa"
+        pages = f"canonical {kind} {spec.dtype} {spec.head_size}+{spec.head_size_v}".replace("torch.", "")
+        return canonical_layer(name, views, self._cache.num_blocks), ByteFormat(pages, "", pages)
 
     def check_causal(self, specs: Mapping[str, KVCacheSpec]) -> None:
         """Raises if one of these layers attends both ways, which may show only in the layer's backend."""
@@ -128,24 +128,41 @@ class ByteFormats:
             return bool(keys.shape[1] == spec.num_kv_heads)
         return self._layout in ("HND", "LBHNC", "BLHNC")
 
-    def _opaque_facts(self, name: str, spec: KVCacheSpec, tensors: Sequence[torch.Tensor]) -> list[Any]:
-        parallel = self._config.parallel_config
-        return [
-            self._backend(name),
-            type(spec).__name__,
-            dataclasses.asdict(spec),
-            [
-                (t.shape[0] // self._cache.num_blocks, t.shape[1:], t.dtype, _memory_order(t))
-                for t in tensors
-                if t.numel()
-            ],
-            (parallel.tensor_parallel_size, parallel.prefill_context_parallel_size),
-            (parallel.decode_context_parallel_size, parallel.cp_kv_cache_interleave_size),
-            (compat.vllm_version(), compat.ascend_version()),
-            _hardware(tensors[0].device),
-            compat.page_settings(self._config.additional_config),
-            [os.environ.get(variable) for variable in _LAYOUT_VARIABLES],
+    def _opaque_format(self, name: str, spec: KVCacheSpec, tensors: Sequence[torch.Tensor]) -> ByteFormat:
+        parallel, device, backend = self._config.parallel_config, tensors[0].device, self._backend(name)
+        tp, pcp = parallel.tensor_parallel_size, parallel.prefill_context_parallel_size
+        dcp = parallel.decode_context_parallel_size, parallel.cp_kv_cache_interleave_size
+        described = backend, type(spec).__name__, dataclasses.asdict(spec)
+        shapes = [
+            (t.shape[0] // self._cache.num_blocks, t.shape[1:], t.dtype, _memory_order(t))
+            for t in tensors
+            if t.numel()
         ]
+        settings = compat.page_settings(self._config.additional_config)
+        variables = [os.environ.get(variable) for variable in _LAYOUT_VARIABLES]
+        versions = compat.vllm_version(), compat.ascend_version()
+        # A page's shape and the number of shards say all that the TP size does, unless ranks split tokens.
+        pages = [spec.block_size, shapes, _contents(spec), (tp, pcp, dcp) if pcp * dcp[0] > 1 else None]
+        kernels = [
+            *described,
+            _instruction_set(device),
+            settings if device.type == "npu" else None,
+            variables,
+        ]
+        format_1 = [*described, shapes, (tp, pcp), dcp, versions, _hardware(device), settings, variables]
+        shown = f"{backend.rpartition('.')[2]} {self._layout}"
+        return ByteFormat(
+            f"opaque {device.type} in blocks of {spec.block_size} {digest(pages)[:16]}",
+            f"{shown} {digest(kernels)[:16]}",
+            f"opaque {device.type} {shown} {digest(format_1)[:16]}",
+        )
+
+
+def _contents(spec: KVCacheSpec) -> list[Any]:
+    """Returns what a page holds, as far as its tensors' shapes and types do not show that."""
+    if isinstance(spec, MambaSpec):
+        return [spec.shapes, spec.dtypes]
+    return [spec.dtype, spec.kv_quant_mode.name] if isinstance(spec, AttentionSpec) else [type(spec).__name__]
 
 
 def _is_plain(spec: AttentionSpec) -> bool:
@@ -162,8 +179,12 @@ def _memory_order(tensor: torch.Tensor) -> list[int]:
     return sorted((dim for dim in range(tensor.dim()) if tensor.shape[dim] > 1), key=tensor.stride)
 
 
+def _instruction_set(device: torch.device) -> str:
+    """Returns what pages may be packed for. GPUs of one architecture run the same kernels."""
+    return str(torch.cuda.get_device_capability(device)) if device.type == "cuda" else _hardware(device)
+
+
 def _hardware(device: torch.device) -> str:
-    """Returns the instruction set or the chip, for which pages may be packed."""
     if device.type == "cpu":
         vectors, tiles = torch.backends.cpu.get_cpu_capability(), torch.cpu._is_amx_tile_supported()
         return f"{platform.machine()} {vectors} {tiles}"

@@ -1,6 +1,5 @@
 """Translates what an engine registers into sections. Nothing below this knows vLLM's tensors."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
@@ -10,14 +9,14 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from kvpool.connector import compat
 from kvpool.connector.cache_groups import CacheGroups
-from kvpool.connector.metadata import SectionFacts
+from kvpool.connector.chunk_layout import model_order
+from kvpool.connector.metadata import ByteFormat, SectionFacts
 from kvpool.connector.worker.byte_format import ByteFormats
-from kvpool.connector.worker.float_ranges import finite_check
+from kvpool.connector.worker.float_ranges import finite_check, value_ranges
 from kvpool.connector.worker.sharding import LayerSlice, RankSharding
 from kvpool.errors import UnsupportedError
-from kvpool.keys import make_shard_suffix
+from kvpool.keys import KEY_FORMAT, make_shard_suffix
 from kvpool.layout import Layer, Section
-from kvpool.namespace import digest
 from kvpool.transfer import SectionShare
 
 Caches: TypeAlias = Mapping[str, torch.Tensor | Sequence[torch.Tensor | None]]
@@ -33,39 +32,50 @@ def describe_caches(
     for number, group in cache_groups.by_id.items():
         specs = compat.cache_group(config, cache, number).specs
         formats.check_causal(specs)
-        alike: dict[tuple[str, LayerSlice, int], list[Layer]] = {}
+        alike: dict[tuple[ByteFormat, LayerSlice, int], list[Layer]] = {}
         for name, tensors in _distinct(specs, caches).items():
             layer, form = formats.translate(
                 name, specs[name], tensors, not sharding.splits_tokens(specs[name])
             )
             alike.setdefault((form, sharding.slice_of(specs[name]), layer.shards), []).append(layer)
         for (form, own, shards), layers in alike.items():
-            section = Section(tuple(layers), group.blocks_per_object)
+            section, place = Section(tuple(layers), group.blocks_per_object), len(shares)
             suffixes = [
                 make_shard_suffix(
-                    section.object_bytes, stage=sharding.stage, section=len(shares), shard=shard
+                    section.object_bytes,
+                    stage=sharding.stage,
+                    section=place,
+                    shard=shard,
+                    key_format=KEY_FORMAT,
                 )
-                for shard in range(own.count * shards)
+                for shard in range(own.index * shards, (own.index + 1) * shards)
             ]
-            if scales := [
-                scale for layer in layers for scale in formats.scales(layer.name, specs[layer.name])
-            ]:
-                form += f" scales {digest(scales)[:16]}"
-            own_suffixes, check = (
-                suffixes[own.index * shards :][:shards],
+            check, values = (
                 finite_check(config, section, specs),
+                value_ranges(config, section, specs[layers[0].name]),
             )
-            share = SectionShare(section, number, own_suffixes, own.replica, own.replicas, check)
-            shares.append(share)
-            names = tuple(layer.name for layer in layers)
-            facts.append(SectionFacts(number, form, names, tuple(suffixes), share.chunk_bytes))
+            shares.append(SectionShare(section, number, suffixes, own.replica, own.replicas, check, values))
+            facts.append(
+                SectionFacts(
+                    group=number,
+                    stage=sharding.stage,
+                    number=place,
+                    byte_format=form,
+                    layers=tuple(layer.name for layer in layers),
+                    scales=tuple(tuple(formats.scales(layer.name, specs[layer.name])) for layer in layers),
+                    shards=own.count * shards,
+                    own_shards=shards,
+                    block_bytes=layers[0].block_bytes,
+                    is_comparable=bool(values),
+                )
+            )
     return shares, facts
 
 
 def _distinct(specs: Mapping[str, object], caches: Caches) -> dict[str, list[torch.Tensor]]:
     """Returns a group's layers in the model's order, less those that alias an earlier one's cache."""
     layers, seen = {}, set()
-    for name in sorted(specs, key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(9), name)):
+    for name in sorted(specs, key=model_order):
         given = caches.get(name)
         tensors = [each for each in (given if isinstance(given, Sequence) else [given]) if each is not None]
         if not tensors or not all(isinstance(tensor, torch.Tensor) for tensor in tensors):

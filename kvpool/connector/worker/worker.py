@@ -5,6 +5,8 @@ only a layer-wise load, a check of the weights or the last moments of a quick lo
 """
 
 import time
+from collections import deque
+from functools import partial
 
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
@@ -18,14 +20,18 @@ from kvpool.connector.model.monitor import ModelMonitor
 from kvpool.connector.worker.register import Caches, describe_caches
 from kvpool.connector.worker.sharding import RankSharding
 from kvpool.errors import KVPoolError, UnsupportedError
+from kvpool.namespace import Namespace
+from kvpool.namespace.peers import PeerDirectory, PoolView
 from kvpool.namespace.registry import NamespacePublisher
+from kvpool.namespace.verdicts import write_verdict
 from kvpool.store import MEMORY_TIER, Role, StoreContext, open_store
 from kvpool.transfer import JobResult, LoadJob, TransferWorker
 from kvpool.transfer.jobs import chunks_before
 from kvpool.transfer.layerwise import LayerwiseLoad
-from kvpool.transfer.send import SaveOperation
+from kvpool.transfer.send import SaveOperation, StepOperation
 from kvpool.utils.log import RateLimitedLogger
 from kvpool.utils.stats import StatsRecorder
+from kvpool.utils.threads import run_in_thread
 
 log = RateLimitedLogger(__name__)
 
@@ -71,12 +77,18 @@ class ConnectorWorker:
             replicas=max(share.replicas for share in self.shares),
         )
         self.store = open_store(context)
-        self._publisher = NamespacePublisher(self.store)
+        self._publisher = NamespacePublisher(self.store, on_renewed=self._read_pool)
+        self._pool_views: deque[PoolView] = deque(maxlen=1)
         self.transfers = TransferWorker.open(
             self.store, self.shares, settings, stats, direct=pool_config.direct
         )
         self.handshake = KVPoolHandshakeMetadata(
-            self.rank, sections, self.store.info().place, monitor.weight_sources
+            self.rank,
+            sections,
+            self.store.info().place,
+            monitor.weight_sources,
+            self.shares[0].section.device.type,
+            monitor.attention_code,
         )
 
         self._loads: dict[int, tuple[str, LoadJob]] = {}
@@ -88,6 +100,8 @@ class ConnectorWorker:
         self._open_step: compat.StepWatch | None = None
         self._last_failed_step = -1
         self._save: SaveOperation | None = None
+        self._step_operations: list[StepOperation] = []
+        """The save and the comparisons that wait for this step to end."""
         self._layerwise_loads: list[LayerwiseLoad] = []
         self._follows_layers = False
         """The model's forward pass is under way, and each layer's hooks fire once in it."""
@@ -107,6 +121,8 @@ class ConnectorWorker:
         self._monitor.begin_step(step.step, step.model_check)
         if step.record and self.rank == 0:
             self._publisher.refresh(step.record, time.monotonic())
+        for pair, verdict in step.verdicts if self.rank == 0 else ():
+            run_in_thread(partial(write_verdict, self.store, pair, verdict), "verdict")
         for prefetch in step.prefetches:
             self.transfers.prefetch(prefetch)
         for released in step.releases:
@@ -121,6 +137,8 @@ class ConnectorWorker:
             self._quick_loads = [load.id for _, load in step.loads if _is_in_memory(load)]
         if step.save:
             self._save = self.transfers.save(step.save)
+            self._step_operations.append(self._save)
+        self._step_operations += map(self.transfers.compare, step.comparisons)
         # With micro-batches a layer runs more than once in a step, and a full graph replays without hooks.
         self._follows_layers = self._settings.layerwise and not (
             self._config.parallel_config.use_ubatching
@@ -156,12 +174,9 @@ class ConnectorWorker:
             self._abandon_step(self._step.step)
         elif self._follows_layers or self._layerwise_loads:
             self.finish_forward()
-        if self._step and self._save:
-            if reason := self._reason_to_drop(self._step):
-                self._save.abandon(reason.value)
-            else:
-                self._save.step_computed()
-        self._save = self._open_step = None
+        if self._step and self._step_operations:
+            self._start_step_operations(self._reason_to_drop(self._step))
+        self._open_step = None
 
     def get_transfer_results(self) -> KVConnectorTransferResults:
         """Returns the requests whose loads have ended, and keeps all results for the scheduler."""
@@ -189,11 +204,24 @@ class ConnectorWorker:
     def build_connector_worker_meta(self) -> KVPoolWorkerMetadata | None:
         results, self._results = [(self.rank, result) for result in self._results], []
         models = self._monitor.take_reports()
-        return KVPoolWorkerMetadata(results, models) if results or models else None
+        view = self._pool_views.pop() if self._pool_views else None
+        return KVPoolWorkerMetadata(results, models, view) if results or models or view else None
 
     def shutdown(self) -> None:
         self.transfers.close()
         self.store.close()
+
+    def _read_pool(self, namespace: Namespace) -> None:
+        """Reads the pool's records for a scheduler that cannot. It runs on the publisher's thread."""
+        self._pool_views.append(PeerDirectory(self.store, namespace).read())
+
+    def _start_step_operations(self, reason_to_drop: DropReason | None) -> None:
+        operations, self._step_operations, self._save = self._step_operations, [], None
+        for operation in operations:
+            if reason_to_drop:
+                operation.abandon(reason_to_drop.value)
+            else:
+                operation.step_computed()
 
     def _wait_for_quick_loads(self) -> None:
         deadline = time.monotonic() + QUICK_LOAD_SECONDS
@@ -223,9 +251,8 @@ class ConnectorWorker:
         """Drops the save of a step that raised before its end, whose blocks hold only part of its KV."""
         self._last_failed_step = step
         self._monitor.report_failed_step()
-        if self._save:
-            self._save.abandon(DropReason.STEP_FAILED.value)
-        self._save, self._layerwise_loads, self._hooked_layers = None, [], {}
+        self._start_step_operations(DropReason.STEP_FAILED)
+        self._layerwise_loads, self._hooked_layers = [], {}
 
 
 def _is_in_memory(load: LoadJob) -> bool:

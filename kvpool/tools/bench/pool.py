@@ -16,6 +16,8 @@ from kvpool.accelerator import AcceleratorDevice
 from kvpool.config import Settings, format_size
 from kvpool.errors import ConfigError, KVPoolError, StoreError
 from kvpool.layout import SKIP
+from kvpool.sharing.stored_layout import chunk_tokens_for
+from kvpool.store import capabilities_of
 from kvpool.tools.bench.stores import BenchTarget
 from kvpool.tools.cache_shapes import CacheShape
 from kvpool.tools.round_trip import RoundTrip
@@ -42,7 +44,12 @@ class BenchCase:
 
     def chunk(self, settings: Settings) -> tuple[int, int]:
         """Returns the blocks in a chunk of one cache group, and the bytes in a chunk of all groups."""
-        blocks = cdiv(settings.chunk_tokens, self.block_tokens)
+        shape, tokens = self.shape, settings.chunk_tokens
+        if "chunk_tokens" not in settings.model_fields_set and not capabilities_of(settings).direct:
+            tokens = chunk_tokens_for(
+                shape.groups * shape.layers, shape.block_bytes(1) // shape.heads, tokens
+            )
+        blocks = cdiv(tokens, self.block_tokens)
         return blocks, self.shape.groups * blocks * self.shape.block_bytes(self.block_tokens)
 
     def check(self, settings: Settings) -> None:

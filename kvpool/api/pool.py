@@ -1,9 +1,8 @@
-"""The pool, for code outside vLLM: paged tensors in, token ids as keys.
+"""`Pool`, which saves and loads the KV in a caller's tensors.
 
 Any thread may call a `Pool`. Calls take turns under one lock, and each returns once its copies have ended.
 """
 
-import hashlib
 import itertools
 import operator
 import threading
@@ -11,29 +10,36 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from kvpool.api.cache import RegisteredCache
+from kvpool.api.engine_cache import EngineCache, record_by_checkpoint, record_by_id
+from kvpool.api.named_cache import NamedCache
 from kvpool.config import Settings, load_settings
 from kvpool.errors import ConfigError, KVPoolError, StoreError
-from kvpool.keys import ChunkKey, make_chunk_keys, make_shard_suffix
-from kvpool.layout import Section, canonical_layer, opaque_layer
-from kvpool.namespace import Namespace, digest
+from kvpool.keys import ChunkKey
+from kvpool.namespace import Namespace
 from kvpool.namespace.registry import NamespacePublisher
 from kvpool.store import Role, StoreContext, capabilities_of, open_store
-from kvpool.transfer import ChunkBlocks, LoadJob, SaveJob, SectionShare, TransferWorker
-from kvpool.transfer.prefix import GroupRequirement, look_up
+from kvpool.transfer import ChunkBlocks, FetchPlan, LoadJob, SaveJob, TransferWorker
+from kvpool.transfer.peer_prefix import PooledPrefix
 from kvpool.utils.log import RateLimitedLogger
-from kvpool.utils.rounding import cdiv
 from kvpool.utils.threads import completed
 
 log = RateLimitedLogger(__name__)
 
 Pages = torch.Tensor | Sequence[torch.Tensor]
 """One layer's cache, indexed `[block, head, token, content]`: packed K and V, or a pair of K and V."""
+
+
+class _Prompt(NamedTuple):
+    tokens: NDArray[np.int64]
+    salt: str
+    keys: list[ChunkKey]
 
 
 class Pool:
@@ -66,12 +72,26 @@ class Pool:
         self._lock = threading.RLock()
         self._closed = False
 
-    def register(self, layers: Sequence[Pages], *, model: str) -> None:
-        """Names the cache, once. `model` must change with anything that changes the KV of the same tokens."""
+    def register(
+        self,
+        layers: Sequence[Pages],
+        *,
+        model: str | None = None,
+        checkpoint: str | Path | None = None,
+        namespace: str | None = None,
+    ) -> None:
+        """Names the cache, once, in one of three ways.
+
+        `model` is a name of the caller's, which must change with anything that changes the KV of the same
+        tokens. To share with engines, give their `checkpoint` directory, or a `namespace` id of theirs.
+        """
         caches = [[layer] if isinstance(layer, torch.Tensor) else list(layer) for layer in layers]
         tensors = [tensor for layer in caches for tensor in layer]
-        if not model or not caches or not all(caches):
-            raise ConfigError("register needs a model's name and at least one tensor in each layer.")
+        if sum(map(bool, (model, checkpoint, namespace))) != 1 or not caches or not all(caches):
+            raise ConfigError(
+                "register needs a model's name and at least one tensor in each layer. "
+                "A checkpoint or a namespace can stand in for the name."
+            )
         if any(t.dim() != 4 or not t.numel() or t.shape[:3] != tensors[0].shape[:3] for t in tensors):
             raise ConfigError(
                 "Each tensor must be indexed [block, head, token, content], with the same first three sizes."
@@ -81,50 +101,64 @@ class Pool:
         with self._lock:
             if self._transfers or self._closed:
                 raise KVPoolError("This pool is closed, or has its tensors already. Open another.")
-            self._register(caches, model)
+            if model:
+                return self._register(NamedCache(self.settings, caches, model))
+            if capabilities_of(self.settings).direct:
+                raise ConfigError("To share with engines, the pool needs transfer: staged.")
+            if checkpoint:
+                record = record_by_checkpoint(self.store, checkpoint, self.settings.namespace, caches)
+            else:
+                record = record_by_id(self.store, str(namespace), caches)
+            self._register(EngineCache(self.store, caches, record))
 
-    def lookup(self, tokens: Sequence[int]) -> int:
+    def lookup(self, tokens: Sequence[int], *, salt: str | None = None) -> int:
         """Returns how many leading tokens the pool has, in whole chunks. A later load may find fewer."""
         with self._lock:
-            return self._stored(self._chunk_keys(tokens)) * self.chunk_tokens
+            return self._stored(self._prompt(tokens, salt))[1] * self.chunk_tokens
 
-    def save(self, tokens: Sequence[int], blocks: Sequence[int]) -> int:
+    def save(self, tokens: Sequence[int], blocks: Sequence[int], *, salt: str | None = None) -> int:
         """Stores the whole chunks of `tokens`, whose KV lies in `blocks`. Returns how many tokens, or 0."""
         with self._lock:
-            chunk_keys = self._chunk_keys(tokens)
-            table = self._table(blocks, len(chunk_keys))
-            if not chunk_keys:
+            prompt = self._prompt(tokens, salt)
+            table = self._table(blocks, count := len(prompt.keys))
+            if not count:
                 return 0
-            job = SaveJob(next(self._jobs), {0: ChunkBlocks(chunk_keys, table)})
+            chunks = dict.fromkeys(self._cache.requirements(prompt.salt), range(count))
+            job = SaveJob(next(self._jobs), self._chunk_blocks(prompt, table, chunks))
             self._ready().save(job).step_computed()
             if not self._ready().finish(job.id):
                 return 0
             self._publisher.refresh(None if self._guest else self.namespace, time.monotonic())
-            return len(chunk_keys) * self.chunk_tokens
+            return count * self.chunk_tokens
 
-    def load(self, tokens: Sequence[int], blocks: Sequence[int]) -> int:
+    def load(self, tokens: Sequence[int], blocks: Sequence[int], *, salt: str | None = None) -> int:
         """Fills `blocks` for the longest stored prefix of `tokens`, and returns its length.
 
-        A load that fails returns 0, and may have written some of the blocks.
+        A layer with a sliding window gets only the window. A load that fails returns 0, and may have written
+        some of the blocks.
         """
         with self._lock:
-            chunk_keys = self._chunk_keys(tokens)
-            table = self._table(blocks, len(chunk_keys))
-            if not (count := self._stored(chunk_keys)):
+            prompt = self._prompt(tokens, salt)
+            table = self._table(blocks, len(prompt.keys))
+            prefix, count = self._stored(prompt)
+            if not (prefix and count):
                 return 0
-            job = LoadJob(next(self._jobs), {0: ChunkBlocks(chunk_keys[:count], table[:count])})
+            chunks = {group: each.chunks(0, count) for group, each in prefix.found.requirements.items()}
+            plan = FetchPlan(origins=prefix.origins(prompt.keys, chunks))
+            job = LoadJob(next(self._jobs), self._chunk_blocks(prompt, table, chunks), plan=plan)
             self._ready().load(job)
             return count * self.chunk_tokens if self._ready().finish(job.id) else 0
 
-    def remove(self, tokens: Sequence[int]) -> None:
+    def remove(self, tokens: Sequence[int], *, salt: str | None = None) -> None:
         """Drops every chunk of `tokens`. Only this call raises `StoreError` if the store fails."""
         with self._lock:
-            self.store.remove(self._share.keys(self._chunk_keys(tokens)))
+            prompt = self._prompt(tokens, salt)
+            self.store.remove(self._cache.copies_of(prompt.tokens, prompt.salt))
 
     def close(self) -> None:
         with self._lock:
             self._transfers, self._closed = None, True
-            vars(self).pop("_share", None)  # Its section holds the tensors.
+            vars(self).pop("_cache", None)  # Its sections hold the tensors.
             self._cleanup.close()
 
     def __enter__(self) -> Self:
@@ -133,33 +167,10 @@ class Pool:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _register(self, caches: list[list[torch.Tensor]], model: str) -> None:
-        blocks, _, block_tokens, _ = caches[0][0].shape
-        per_chunk = cdiv(self.settings.chunk_tokens, block_tokens)
-        self.chunk_tokens = per_chunk * block_tokens
-        direct = capabilities_of(self.settings).direct
-        translate = opaque_layer if direct else canonical_layer
-        section = Section(tuple(translate(str(n), c, blocks) for n, c in enumerate(caches)), per_chunk)
-        suffixes = [make_shard_suffix(section.object_bytes, shard=shard) for shard in range(section.shards)]
-        self._share = SectionShare(section, 0, suffixes)
-        dtypes = sorted({str(t.dtype).removeprefix("torch.") for layer in caches for t in layer})
-        # Packed and split K and V make the same objects, and so do blocks of any size.
-        shapes: list[Any] = [
-            [(t.dtype, t.shape[1]) for t in layer for _ in range(t.shape[3])] for layer in caches
-        ]
-        if direct:
-            shapes = [[(t.dtype, t.shape[1:], t.stride()[1:]) for t in layer] for layer in caches]
-        facts = {
-            "tag": self.settings.namespace,
-            "weights": f"named {model}",
-            "dtype": " ".join(dtypes),
-            "chunk_tokens": str(self.chunk_tokens),
-            "byte_format": f"Python API, {'direct' if direct else 'canonical'}",
-            "sections": digest(shapes),
-        }
-        self.namespace = Namespace(facts, model)
+    def _register(self, cache: RegisteredCache) -> None:
+        self._cache, self.namespace, self.chunk_tokens = cache, cache.namespace, cache.chunk_tokens
         self._transfers = TransferWorker.open(
-            self.store, [self._share], self.settings, self._stats, direct=direct
+            self.store, cache.shares, self.settings, self._stats, direct=capabilities_of(self.settings).direct
         )
         self._cleanup.callback(self._transfers.close)
         self._publisher = NamespacePublisher(self.store, lambda task: completed(task()))
@@ -169,31 +180,40 @@ class Pool:
             raise KVPoolError("This pool is closed." if self._closed else "Call register first.")
         return self._transfers
 
-    def _chunk_keys(self, tokens: Sequence[int]) -> list[ChunkKey]:
+    def _prompt(self, tokens: Sequence[int], salt: str | None) -> _Prompt:
         self._ready()
-        assert self.namespace is not None
-        ids, size, chunks = _integers(tokens, "Token ids"), self.chunk_tokens, [b""]
-        for end in range(size, len(ids) + 1, size):
-            chunks.append(hashlib.sha256(chunks[-1] + ids[end - size : end].astype("<i8").tobytes()).digest())
-        return make_chunk_keys(self.namespace.id, chunks[1:])
+        if not isinstance(salt, str | None):
+            raise ConfigError("A salt must be text, as vLLM's cache_salt is.")
+        ids = _integers(tokens, "Token ids")
+        return _Prompt(ids, salt or "", self._cache.chunk_keys(ids, salt or ""))
 
     def _table(self, blocks: Sequence[int], chunks: int) -> NDArray[np.int64]:
-        section = self._share.section
-        needed = chunks * section.blocks_per_object
+        section, per_chunk = self._cache.shares[0].section, self.chunk_tokens // self._cache.block_tokens
+        needed = chunks * per_chunk
         ids = _integers(blocks, "Block ids")[:needed]
         if len(ids) < needed:
             raise ConfigError(f"These tokens fill {needed} blocks, and only {len(ids)} are given.")
         if len(np.unique(ids)) < needed or not ((ids >= 0) & (ids < section.num_blocks)).all():
             raise ConfigError(f"Block ids must be distinct, and from 0 to {section.num_blocks - 1}.")
-        return ids.reshape(chunks, section.blocks_per_object)
+        return ids.reshape(chunks, per_chunk)
 
-    def _stored(self, chunk_keys: Sequence[ChunkKey]) -> int:
+    def _chunk_blocks(
+        self, prompt: _Prompt, table: NDArray[np.int64], chunks: Mapping[int, range]
+    ) -> dict[int, ChunkBlocks]:
+        by_group = {}
+        for group, span in chunks.items():
+            rows, size = slice(span.start, span.stop), self._cache.shares[group].section.blocks_per_object
+            by_group[group] = ChunkBlocks(prompt.keys[rows], table[rows, -size:])
+        return by_group
+
+    def _stored(self, prompt: _Prompt) -> tuple[PooledPrefix | None, int]:
+        """Returns what the store has of a prompt, and how many of its chunks that makes up."""
         try:
-            found = look_up(self.store, {0: GroupRequirement(self._share.suffixes)}, 0, chunk_keys, ())
-            return found.longest(0, len(chunk_keys))
+            prefix = self._cache.find(self.store, *prompt)
         except StoreError as error:
             log.fault("A kvpool lookup failed, and counts as a miss: %s", error)
-            return 0
+            return None, 0
+        return prefix, prefix.found.longest(0, len(prompt.keys))
 
 
 def _integers(values: Any, what: str) -> NDArray[np.int64]:
