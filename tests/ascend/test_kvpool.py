@@ -7,7 +7,7 @@ import pytest
 from tests.ascend.engines import BLOCK, HIT, NEW_TOKENS, PROMPT, RELEASES, AscendEngine
 from tests.compat.releases import on
 from tests.engine.faults import evict_one_object, generate_with
-from tests.support.harness import Engine, check, connector, reference, saved
+from tests.support.harness import Engine, check, connector, prompt, reference, saved
 
 pytestmark = [
     pytest.mark.engine,
@@ -44,17 +44,30 @@ def test_a_prefix_comes_back_layer_by_layer(release, family):
         assert not engine.check(HIT).waited
 
 
-def test_two_ranks_share_with_one_rank_in_another_layout_and_with_another_device(release, shows):
+def test_two_ranks_share_with_one_rank_in_another_layout(release, shows):
     with AscendEngine(release, kv_transfer_config=pool(), tensor_parallel_size=2) as engine:
         saved(engine, PROMPT)
         engine.check(HIT)
         assert engine.call("collective_rpc", lambda worker: str(worker.device)) == ["npu:0", "npu:1"]
     with AscendEngine(release, kv_transfer_config=pool(), env={"VLLM_KV_CACHE_LAYOUT": "HND"}) as engine:
         engine.check(HIT)
-    on_the_cpu = {"kv_transfer_config": pool(byte_format="canonical"), "block_size": BLOCK}
-    with Engine(**on_the_cpu, **on(RELEASES[release])) as engine:
-        check(engine.generate(PROMPT, max_tokens=NEW_TOKENS), HIT, PROMPT, max_tokens=NEW_TOKENS)
     shows(RELEASES[release], "Ascend", "tp2")
+
+
+def test_blocks_of_64_in_cudas_layout_share_with_ascend_and_back_once_their_kv_is_compared(release):
+    first, second = prompt(300, seed=1), prompt(300, seed=2)
+    as_on_cuda = {"kv_transfer_config": pool(byte_format="canonical"), "block_size": 64}
+    with (
+        Engine(**as_on_cuda, **on(RELEASES[release])) as cuda,
+        AscendEngine(release, kv_transfer_config=pool()) as ascend,
+    ):
+        saved(cuda, PROMPT)
+        saved(cuda, first)
+        saved(ascend, first)
+        assert ascend.metric("vllm:kvpool_comparisons", verdict="match") == 1
+        ascend.check(HIT)
+        check(cuda.generate(saved(ascend, second)), HIT, second)
+        assert cuda.metric("vllm:kvpool_comparisons") == 0
 
 
 def fingerprints_around_a_change(worker):

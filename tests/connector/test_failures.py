@@ -30,7 +30,7 @@ def loading(result):
 
 def one_key(world, result, chunk):
     """An object of this chunk, of the last rank and cache group."""
-    return max(key for key in world.pool.keys if key[CHUNK] == result.request.block_hashes[chunk][:20])
+    return max(key for key in world.pool.keys if key[CHUNK] == result.chunk_ids[chunk])
 
 
 def preempt_all(engine):
@@ -111,7 +111,7 @@ def test_a_failed_load_that_needs_more_blocks_to_recompute_lets_the_one_behind_i
 ):
     engine = world.engine(Setup("window", blocks=32), simulated(max_held_fraction=1))
     prompts = [prompt(200), prompt(130, seed=1)]
-    lost = [engine.warm(tokens).request.block_hashes[7][:20] for tokens in prompts][: 1 + second_fails]
+    lost = [engine.warm(tokens).chunk_ids[1] for tokens in prompts][: 1 + second_fails]
     with world.paused("receive"):
         results = [engine.add(tokens) for tokens in prompts]
         engine.run(lambda: all(map(loading, results)))

@@ -8,6 +8,7 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.sampling_params import SamplingParams
 from vllm.v1.request import Request
 
+from kvpool.connector.model.content import RequestContent
 from kvpool.connector.scheduler.chunk_keys import ChunkKeyBuilder
 from kvpool.keys import CHUNK
 from tests.rig import Setup, prompt
@@ -30,15 +31,12 @@ def test_only_the_same_salt_hits_and_no_key_shows_it(world, salt):
     assert not any(salt[:8].encode() in key + value for key, value in world.pool.objects.items())
 
 
-def test_images_whose_ids_end_alike_share_only_the_chunks_before_them(world):
-    engine = world.engine(Setup(), BY_BLOCK)
-    hasher = engine._hasher
-
+def test_images_whose_ids_end_alike_share_only_the_chunks_before_them():
     def chunk_keys(image):
-        feature = MultiModalFeatureSpec(None, "image", image, PlaceholderRange(offset=40, length=20))
-        request = Request("r", TOKENS, SamplingParams(), None, mm_features=[feature], block_hasher=hasher)
-        return ChunkKeyBuilder(bytes(12), engine.connector.pool_config.cache_groups).chunk_keys(
-            request.block_hashes, range(6)
+        feature = MultiModalFeatureSpec(None, "image", "id", PlaceholderRange(offset=40, length=20))
+        request = Request("r", TOKENS, SamplingParams(), None, mm_features=[feature])
+        return ChunkKeyBuilder(bytes(12), 16, 0, request, RequestContent("", ["id"], [image])).chunk_keys(
+            request
         )
 
     first, second = chunk_keys("1111beef"), chunk_keys("2222beef")
@@ -128,7 +126,7 @@ def test_a_load_leaves_alone_the_part_of_its_first_chunk_that_the_engine_has(wor
 
 def test_a_prefix_whose_head_was_evicted_is_mended_by_writing_only_the_head(world):
     engine, tokens = world.engine(Setup(heads=1), BY_BLOCK), prompt(129)
-    head = [digest[:20] for digest in engine.warm(tokens).request.block_hashes[:2]]
+    head = engine.warm(tokens).chunk_ids[:2]
     world.pool.evict([key for key in world.pool.keys if key[CHUNK] in head])
     world.pool.calls.clear()
     assert engine.warm(tokens).external == 0

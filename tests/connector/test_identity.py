@@ -1,4 +1,4 @@
-"""What goes into a namespace, on vLLM's real configuration objects."""
+"""The facts of format 1, from which format 2's are derived, on vLLM's real configuration objects."""
 
 import json
 import os

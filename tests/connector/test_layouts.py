@@ -116,7 +116,7 @@ def test_layouts_combine(world, setup):
 
 def test_a_hit_ends_where_one_rank_of_one_stage_lacks_a_chunk(world):
     engine = world.engine(Setup(tp=2, pp=2), simulated(chunk_tokens=16))
-    third = engine.warm(TOKENS).request.block_hashes[2][:20]
+    third = engine.warm(TOKENS).chunk_ids[2]
     [part] = engine.ranks[3].connector.worker.shares[0].suffixes
     [key] = [key for key in world.pool.keys if key[CHUNK] == third and key.endswith(part)]
     world.pool.evict([key])

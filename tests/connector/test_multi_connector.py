@@ -40,7 +40,7 @@ def test_under_the_fail_policy_an_eviction_after_the_lookup_fails_no_request(wor
     engine.warm(TOKENS)
     result = engine.add(TOKENS)
     world.advance()
-    world.pool.evict([key for key in world.pool.keys if key[CHUNK] == result.request.block_hashes[1][:20]])
+    world.pool.evict([key for key in world.pool.keys if key[CHUNK] == result.chunk_ids[1]])
     engine.run()
     assert (result.finish, result.external) == ("length", 16)
 

@@ -370,9 +370,7 @@ def test_a_link_that_collapses_during_a_load_keeps_what_came_and_costs_no_more_t
 @pytest.mark.parametrize("family", ["dense", "window"])
 def test_the_part_of_a_hit_that_is_in_memory_is_loaded_and_its_slow_tail_is_computed(world, engine, family):
     world.pool.near, prompts = set(), [prompt(4 * K + 1, seed) for seed in range(2)]
-    heads = {
-        h[:20] for each in pooled(engine, prompts, family=family) for h in each.request.block_hashes[:128]
-    }
+    heads = {chunk for each in pooled(engine, prompts, family=family) for chunk in each.chunk_ids[:32]}
     world.pool.near.intersection_update([key for key in world.pool.keys if key[CHUNK] in heads])
     ours = engine(family=family)
     first_token(ours, prompt(2 * K, 5), params={"skip_save": True})
@@ -402,7 +400,7 @@ def test_the_loss_of_the_last_of_512_chunks_costs_that_chunk(world, engine, conn
     ours = engine(connector, **setup)
     result = ours.add(tokens)
     world.advance()
-    last = stored.request.block_hashes[-1][:20]
+    last = stored.chunk_ids[-1]
     world.pool.evict([max(key for key in world.pool.keys if key[CHUNK] == last)])
     ours.run()
     assert ours.tokens_computed == 65
@@ -509,6 +507,23 @@ def test_waits_for_lookups_cost_running_requests_little(world, engine):
 
     world.pool.key_seconds = 0.004
     assert decode_time(engine()) < 1.05 * decode_time(engine(NO_POOL))
+
+
+def test_no_request_waits_for_a_lookup_whose_hit_would_be_declined_and_a_probe_ends_that(world, engine):
+    tokens = prompt(4 * K + 1)
+    pooled(engine, [tokens])
+    link(world, 100)
+    ours, world.pool.key_seconds = engine(), 0.002
+    _, alone = first_token(engine(NO_POOL), tokens)
+    first_token(ours, prompt(4 * K + 1, 1))  # Its saves show how slow the link is.
+    hit, seconds = first_token(ours, tokens, params={"skip_save": True})
+    assert hit == 0 and seconds < 1.01 * alone
+    assert (ours.counters["missed_tokens", "declined"], ours.counters["missed_tokens", "absent"]) == (
+        4 * K,
+    ) * 2
+    link(world, 100000)
+    world.advance(6)
+    assert [first_token(ours, tokens)[0] for _ in range(2)] == [0, 4 * K]
 
 
 def test_a_queued_request_has_only_what_it_will_load_brought_near(world, engine, monkeypatch):

@@ -11,7 +11,7 @@ from kvpool.connector.identity.namespace import with_loaded_weights
 from kvpool.connector.identity.vllm_settings import ENVIRONMENT, sort_settings, table
 from tests.connector.configs import config_of, differences, loaded
 
-EFFECTS = {"covered", "changes_kv", "simulates", "adapter", "nested", "harmless"}
+EFFECTS = {"covered", "changes_kv", "changes_media", "simulates", "adapter", "nested", "harmless"}
 
 
 def config_classes(annotation, found):
@@ -54,7 +54,7 @@ def test_the_table_has_only_known_effects():
 
 def test_a_default_engine_has_no_setting_to_add(model):
     found = sort_settings(config_of(model))
-    assert found.changes_kv == found.simulates == found.unknown == {}
+    assert found.changes_kv == found.changes_media == found.simulates == found.unknown == {}
 
 
 def with_new_field(model, value):

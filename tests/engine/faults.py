@@ -40,7 +40,7 @@ def evict_one_object(engine):
     def evict(scheduler):
         pool = _pool(scheduler)
         *_, need = pool.loads.layout.requirements.values()
-        key = _lookup(scheduler).answer.chunk_keys[-1] + need.suffixes[-1]
+        key = _lookup(scheduler).all_chunk_keys[-1] + need.suffixes[-1]
         assert any(pool.store.exists([key]))
         pool.store.remove([key])
 

@@ -77,10 +77,6 @@ def assert_apart(first, second):
     return answers
 
 
-def test_vllms_own_model_and_the_transformers_one_stay_apart(runtime_dir):
-    assert_apart(("deepseek_v3", {}), ("deepseek_v3", {"model_impl": "transformers"}))
-
-
 def test_naming_the_implementation_that_is_the_default_keeps_sharing(neighbour):
     with Engine(kv_transfer_config=connector(), model_impl="transformers") as engine:
         check(engine.generate(TOKENS), 192, TOKENS)

@@ -15,11 +15,7 @@ TWIN = "kvpool cannot share KV with namespace"
 CAUSES = {
     "weights": ({"seed": 1}, "Load the same checkpoint"),
     "dtype": ({"dtype": "bfloat16"}, "--dtype"),
-    "block_size": ({"block_size": 32}, "--block-size"),
-    "chunk_tokens": ({"settings": {"chunk_tokens": 128}}, "chunk_tokens"),
-    "hash_algorithm": ({"prefix_caching_hash_algo": "sha256_cbor"}, "--prefix-caching-hash-algo"),
-    "PYTHONHASHSEED": ({"env": {"PYTHONHASHSEED": "7"}}, "Export the same PYTHONHASHSEED"),
-    "byte_format": ({"settings": {"byte_format": "canonical"}}, "attention backend"),
+    "byte_format": ({"settings": {"byte_format": "canonical"}}, "Opaque pages"),
 }
 
 
@@ -68,6 +64,16 @@ def test_the_one_cause_is_named_with_its_remedy(node, first, fact):
     assert (pair["ours"], pair["theirs"], cause["fact"]) == (first, second, fact)
     assert cause["ours"] != cause["theirs"] and remedy in cause["remedy"]
     assert f"  {fact}: " in kvpool("explain", "-c", node.config).out
+
+
+def test_engines_that_only_cut_their_objects_differently_share_and_nobody_is_warned(node, first):
+    with start(node, settings={"chunk_tokens": 128}) as engine:
+        check(engine.generate(TOKENS), 128, TOKENS)
+        second = recorded(node, engine)
+    report = kvpool("explain", first, second, "-c", node.config, "--json").json
+    assert (report["pairs"], [each["theirs"] for each in report["shared"]]) == ([], [second])
+    assert f"{TWIN} {first}" not in engine.log
+    assert "share. They only cut" in kvpool("explain", "-c", node.config).out
 
 
 def test_a_tag_is_meant_and_clearing_it_leaves_the_other_namespace(node, first):

@@ -1,6 +1,7 @@
 """The namespace ids and keys of format 1, against literals. A pool that people have goes cold if one drifts.
 
-They are read from the outside: from the file names of a disk store, and from `kvpool explain`.
+They are read from the outside: from the file names of a disk store, and from `kvpool explain`. An engine now
+writes format 2, so for its KV they are the keys that it would read.
 `python -m tests.released.test_golden_keys` prints `golden_keys.yaml` as the release gives it.
 """
 
@@ -40,6 +41,7 @@ KV_CASES = {
     "window": ("window", CANONICAL, {}),
     "mamba": ("mamba", CANONICAL, {}),
 }
+GOLDEN_2 = None
 CASES = [*KV_CASES, "encoder", "python api"]
 
 
@@ -123,15 +125,52 @@ def read_pool():
     return {"id": namespace["id"], "facts": namespace["facts"], "keys": keys}
 
 
+def keys_to_read(scheduler):
+    from kvpool.connector.scheduler.chunk_keys import format_1_keys
+
+    pool = scheduler.connector.scheduler
+    (state,), (old, layout) = pool.requests.values(), pool.namespace.previous
+    groups = scheduler.connector.pool_config.format_1_groups
+    chunks = format_1_keys(old.id, groups, state.request, state.admission.lookup.content)
+    keys = [
+        (key + suffix).hex() for key in chunks for each in layout.sections for suffix in layout.suffixes(each)
+    ]
+    return {"id": old.id.hex(), "facts": dict(old.facts), "keys": keys}
+
+
+def start_engine(case):
+    model, settings, request = KV_CASES[case]
+    write_model(model, Path("model"))
+    engine = FixedEngine(
+        "./model", dtype="float32", block_size=16, kv_transfer_config=connector(**DISK, **settings)
+    )
+    engine.enqueue([{"prompt_token_ids": TOKENS, **request}], max_tokens=1)
+    return engine
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_ids_and_keys_are_those_of_the_release(case, tmp_path, monkeypatch):
     golden = yaml.safe_load(GOLDEN.read_text())[case]
     monkeypatch.chdir(tmp_path)
-    write_pool(case, FixedEngine, Process)
-    found = read_pool()
+    if case in KV_CASES:
+        with start_engine(case) as engine:
+            found = engine.in_scheduler(keys_to_read)
+            engine.finish()
+        assert set(golden["keys"]) <= set(found["keys"])  # Mamba keeps a state for only some chunks.
+    else:
+        write_pool(case, FixedEngine, Process)
+        assert (found := read_pool())["keys"] == golden["keys"]
     assert {name: found["facts"].get(name) for name in golden["facts"]} == golden["facts"]
     assert found["id"] == golden["id"]
-    assert found["keys"] == golden["keys"]
+
+
+def test_the_family_and_the_keys_of_format_2_stay_as_they_are(tmp_path, monkeypatch):
+    """The namespace's id also follows the code of vLLM, and a peer is found whatever that is."""
+    monkeypatch.chdir(tmp_path)
+    with start_engine("dense, tagged and salted") as engine:
+        engine.finish()
+        family = engine.in_scheduler(lambda scheduler: scheduler.connector.scheduler.namespace.sharing.family)
+    assert (family, [key[24:] for key in read_pool()["keys"]]) == GOLDEN_2
 
 
 def main():

@@ -11,7 +11,10 @@ from PIL import Image
 from tests.conftest import servers_in
 from tests.encoder.instances import Instance, ec_connector
 from tests.encoder.models import about, image, model
-from tests.support.harness import Engine, connector, prompt
+from tests.engine.test_stores import disk as on_disk
+from tests.engine.test_stores import local, mooncake, valkey
+from tests.ops.commands import config_file, kvpool
+from tests.support.harness import Engine, check, connector, prompt, saved
 from tests.support.process import Process
 from tests.support.released_kvpool import ReleasedEngine, ReleasedProcess, released_kvpool, released_python
 
@@ -31,7 +34,7 @@ def disk(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["llama", "mla", "window", "mamba", "llava"])
-def test_an_engine_hits_on_what_a_released_engine_stored(disk, family):
+def test_an_engine_hits_on_what_a_released_engine_stored(disk, family, tmp_path):
     question, pooled = (ABOUT_AN_IMAGE, 128) if family == "llava" else (prompt(200), 192)
     pool = connector(byte_format="canonical", **disk)  # As on a GPU. Mamba's state stays opaque.
     with ReleasedEngine(family, kv_transfer_config=pool) as writer:
@@ -39,7 +42,52 @@ def test_an_engine_hits_on_what_a_released_engine_stored(disk, family):
     with Engine(family, kv_transfer_config=pool) as reader:
         reader.spoil_pages()
         loaded = reader.generate(question)
+        reader.drain()
+        previous = reader.in_scheduler(lambda s: s.connector.scheduler.namespace.previous.namespace.id.hex())
     assert (computed.pooled, loaded.pooled, loaded.tokens) == (0, pooled, computed.tokens)
+
+    # What was used has moved to format 2.
+    config = config_file(tmp_path, **disk)
+    assert kvpool("clear", previous, "--yes", "--json", "-c", config).json["namespaces"] == [previous]
+    with Engine(family, kv_transfer_config=pool) as reader:
+        reader.spoil_pages()
+        moved = reader.generate(question)
+    assert (moved.pooled, moved.tokens) == (pooled, computed.tokens)
+
+
+@pytest.mark.parametrize("kind", [local, on_disk, valkey, mooncake])
+def test_a_released_engine_and_a_new_one_run_side_by_side_on_each_store(kind, runtime_dir):
+    with kind(runtime_dir) as (settings, _):
+        pool = connector(**settings, staging_memory="16MiB")
+        with ReleasedEngine(kv_transfer_config=pool) as old, Engine(kv_transfer_config=pool) as new:
+            tokens, longer = saved(old, prompt(200)), prompt(330)
+            check(new.generate(longer), 192, longer)
+            new.forget()
+            check(new.generate(longer), 320, longer)
+            check(old.generate(tokens), 192, tokens)
+
+
+def test_format_1_is_read_into_longer_chunks_and_clearing_the_model_clears_both_formats(disk, tmp_path):
+    pool = connector(**disk)
+    with ReleasedEngine("deep", kv_transfer_config=pool, served_model_name="ours") as old:
+        saved(old, tokens := prompt(600))
+    with Engine("deep", kv_transfer_config=pool, served_model_name="ours") as new:
+        assert "chunks of 512 tokens" in new.log
+        check(new.generate(tokens), 512, tokens, "deep")
+        new.forget()
+        config = config_file(tmp_path, **disk)
+        assert len(kvpool("explain", "--json", "-c", config).json["shared"]) == 1
+        assert len(kvpool("clear", "ours", "--yes", "--json", "-c", config).json["namespaces"]) == 2
+        check(new.generate(tokens), 0, tokens, "deep")
+
+
+def test_mooncakes_direct_transfer_reads_format_1(runtime_dir):
+    with mooncake(runtime_dir) as (settings, _):
+        settings["mooncake"]["transfer"] = "direct"
+        with ReleasedEngine(kv_transfer_config=connector(**settings)) as old:
+            tokens = saved(old, prompt(200))
+        with Engine(kv_transfer_config=connector(**settings)) as new:
+            check(new.generate(tokens), 192, tokens)
 
 
 def test_an_engine_takes_the_encoding_that_a_released_engine_stored(disk):

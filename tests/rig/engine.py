@@ -9,6 +9,7 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
+import numpy as np
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.sampling_params import SamplingParams
@@ -21,6 +22,8 @@ from vllm.v1.outputs import DraftTokenIds
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
+from kvpool.keys import CHUNK, NAMESPACE_BYTES
+from kvpool.sharing.chunk_ids import ChunkChain, PromptContext
 from tests.rig.model import Sampler, Text
 from tests.rig.rank import Rank, Stream
 from tests.rig.setups import VOCABULARY, altered, plan
@@ -45,6 +48,8 @@ def prompt(length, seed=0):
 class Result:
     request: Request
     text: Text
+    cache_groups: object
+    """Those of the engine's kvpool connector, if it has one."""
     tokens: list[int] = field(default_factory=list)
     finish: str | None = None
     """`length`, `abort` or `error`; None while it runs."""
@@ -55,6 +60,13 @@ class Result:
     """The `kv_transfer_params` of the response."""
     first_token_at: float | None = None
     """On the simulation's clock."""
+
+    @property
+    def chunk_ids(self):
+        """What the request's keys have at `CHUNK`, by chunk. It must have no adapter and no media."""
+        context = PromptContext(self.request.cache_salt or "", lookahead=self.cache_groups.lookahead_tokens)
+        chain = ChunkChain(bytes(NAMESPACE_BYTES), self.cache_groups.chunk_tokens, context)
+        return [key[CHUNK] for key in chain.extend(np.array(list(self.request.all_token_ids)))]
 
 
 class Engine:
@@ -76,6 +88,10 @@ class Engine:
             collect_stats=True,
         )
         self.connector = self.scheduler.connector
+        children = getattr(self.connector, "_connectors", [self.connector])
+        self._cache_groups = next(
+            (c.pool_config.cache_groups for c in children if hasattr(c, "pool_config")), None
+        )
         self.blocks = self.scheduler.kv_cache_manager.block_pool
         if self.connector:
             self._aggregator = KVOutputAggregator.from_connector(self.connector, setup.ranks)
@@ -125,7 +141,7 @@ class Engine:
         )
         # A salt does not change real KV, but here it does, so that a hit across salts shows as wrong bytes.
         text = self._sampler.texts[request.request_id] = Text(tokens, flavour + (request.cache_salt or ""))
-        result = self.results[request.request_id] = Result(request, text)
+        result = self.results[request.request_id] = Result(request, text, self._cache_groups)
         self.scheduler.add_request(request)
         return result
 

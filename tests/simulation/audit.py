@@ -12,8 +12,9 @@ from vllm.v1.request import RequestStatus
 from kvpool.connector.scheduler.load import MAX_FAILED_FETCHES
 from kvpool.connector.scheduler.save_queue import GRACE_SECONDS
 from kvpool.connector.scheduler.state import Deferral, Miss
-from kvpool.keys import CHUNK, CHUNK_BYTES, NAMESPACE
+from kvpool.keys import CHUNK, NAMESPACE
 from kvpool.layout import SKIP
+from kvpool.namespace.registry import TABLE
 
 TICK = 0.002
 """The least time between two steps, in seconds."""
@@ -68,6 +69,7 @@ class Audit:
         engine = self._engine_of[stream]
         # vLLM hashes the blocks of a synchronous load as it allocates them.
         parked = not any(each.pool_config.loads_layerwise for each in pools_in(engine.connector))
+        self.seen["objects put together"] += writes and copy.arena.is_transient
         self.seen["layer-wise loads" if writes else "layer-wise saves"] += len(copy.layers) < len(
             copy.section.layers
         )
@@ -159,7 +161,7 @@ class Audit:
 
     def _check_object(self, engine, rank, connector, key, payload):
         """An object has the words of its key's tokens. Their order shows when a load is attended to."""
-        if not rank.pages:
+        if not rank.pages or key.startswith(TABLE):
             return
         geometry = connector.pool_config.cache_groups
         prefix = self._prefix(engine, key[CHUNK])
@@ -191,7 +193,6 @@ class Audit:
     def _prefix(self, engine, chunk):
         if (engine, chunk) not in self._prefixes:
             for result in engine.results.values():
-                for count, digest in enumerate(result.request.block_hashes, 1):
-                    tokens = count * engine.scheduler.hash_block_size
-                    self._prefixes[engine, digest[:CHUNK_BYTES]] = result.text, tokens
+                for count, chunk_id in enumerate(result.chunk_ids, 1):
+                    self._prefixes[engine, chunk_id] = result.text, count * result.cache_groups.chunk_tokens
         return self._prefixes.get((engine, chunk))

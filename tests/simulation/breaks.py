@@ -18,6 +18,7 @@ from kvpool.connector.worker import worker as worker_module
 from kvpool.connector.worker.sharding import LayerSlice, RankSharding
 from kvpool.connector.worker.worker import ConnectorWorker
 from kvpool.remote import store
+from kvpool.sharing.translation import LayoutTranslation
 from kvpool.transfer.progress import JobProgress
 from kvpool.transfer.receive import ReceivingThreads
 from kvpool.transfer.send import SaveOperation
@@ -151,3 +152,9 @@ def a_load_that_ends_early_keeps_a_chunk_too_many(original, excluded, chunk_keys
 @breaks(HitChooser, "_probe")
 def a_declined_tier_is_never_probed(original, *_):
     pass
+
+
+@breaks(LayoutTranslation, "pieces")
+def a_peers_object_is_put_together_with_a_piece_missing(original, *arguments):
+    pieces = original(*arguments)
+    return pieces[:-1] or pieces

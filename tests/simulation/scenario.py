@@ -81,9 +81,13 @@ class Scenario:
         model = self._model()
         shared = {"chunk_tokens": pick([16, 32, 64]), "byte_format": pick(["canonical"] * 3 + ["opaque"])}
         for _ in range(pick([1, 1, 2])):
+            if world.engines and self._chance(0.4):  # It cuts its objects differently.
+                model = replace(model, pp=pick([1, 2]))
+                shared = shared | {"chunk_tokens": pick([16, 32, 48, 64])}
             setup, connector = self._setup(model), self._connector(shared)
             self._note(f"engine {len(world.engines)}: {setup} {connector}")
-            world.engine(setup, connector, speed=pick([None, Speed(5000, TICK), Speed(500, TICK)]))
+            speed, code = pick([None, Speed(5000, TICK), Speed(500, TICK)]), pick(["", "", "", "other"])
+            world.engine(setup, connector, speed=speed, code=code)
         self._prompts = []
 
     def storm(self):
@@ -145,6 +149,7 @@ class Scenario:
             if (
                 ours.scheduler.namespace == theirs.scheduler.namespace
                 and ours.pool_config.saves_prompts
+                and not any(each.pool_config.settings.audit_fraction for each in pools_in(reader.connector))
                 and ours.pool_config.settings.max_held_fraction == 1
                 and (
                     theirs.pool_config.settings.hold_memory > 2**20
@@ -200,6 +205,11 @@ class Scenario:
             counts["failed loads"] += engine.counters["failures", "load"]
             counts["tokens declined"] += engine.counters["missed_tokens", "declined"]
             counts["tokens given back"] += engine.counters["dropped_tokens", "blocks_needed"]
+            counts["tokens audited"] += engine.counters["audited_tokens"]
+            counts["verdicts"] += engine.counters["comparisons"]
+            assert not (engine.counters["audit_mismatches"] or engine.counters["comparisons", "mismatch"]), (
+                "Equal KV was taken to differ."
+            )
             counts["failed saves"] += engine.counters["failures", "save"]
         return counts
 
@@ -255,6 +265,7 @@ class Scenario:
             "hold_timeout": pick([0.05, 1]),
             "job_timeout": pick([0.1, 30]),
             "handover_timeout": 0.2,
+            "audit_fraction": pick([0, 0, 0, 0.5]),
             "save_decode": pick([None, None, True, False]),
         }
         if self._chance(0.15):

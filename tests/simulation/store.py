@@ -129,8 +129,8 @@ class SimulatedBackend(Backend):
         self._pool.evict(keys)
 
     def _note(self, name, keys):
-        if not keys[0].startswith(TABLE):
-            self._pool.calls.append((name, list(keys)))
+        if of_kv := [key for key in keys if not key.startswith(TABLE)]:
+            self._pool.calls.append((name, of_kv))
 
 
 class SimulatedSupervisor:

@@ -19,6 +19,7 @@ def test_the_quick_seeds_violate_nothing_and_reach_every_kind_of_event():
         *(f"aborts while {state}" for state in ("WAITING", "WAITING_FOR_REMOTE_KVS", "RUNNING", "PREEMPTED")),
         *("preemptions", "failed loads", "failed saves", "layer-wise loads", "layer-wise saves"),
         *("tokens declined", "tokens given back", "loads cancelled"),
+        *("tokens audited", "verdicts", "objects put together"),
         *("waits for a shared load", "bursts that loaded once"),
         *("objects checked", "hits that were due", "hits on another's work", "weight updates and wakes"),
     ]

@@ -21,6 +21,7 @@ import greenlet
 
 import kvpool.connector.connector  # Each module that reads the clock must be loaded before it can be patched.
 import kvpool.remote
+from kvpool.connector.model.monitor import ModelMonitor
 from kvpool.connector.scheduler.state import UNEXPECTED_MOVE
 from kvpool.utils import plugins
 from kvpool.utils.log import RateLimitedLogger
@@ -92,9 +93,13 @@ class World(ExitStack):
         self.enter_context(mock.patch.dict(plugins.installed("stores"), simulated=entry))
         return self
 
-    def engine(self, setup, connector=None, **options):
-        """Returns a new engine, on the world's store by default. With `NO_POOL` it has no connector."""
-        engine = SimulatedEngine(self, setup, simulated() if connector is None else connector, **options)
+    def engine(self, setup, connector=None, code="", **options):
+        """Returns a new engine, on the world's store by default. With `NO_POOL` it has no connector.
+
+        `code` stands for the source of its model's attention.
+        """
+        with mock.patch.object(ModelMonitor, "attention_code", frozenset({code})):
+            engine = SimulatedEngine(self, setup, simulated() if connector is None else connector, **options)
         self.engines.append(engine)
         return self.enter_context(engine)
 
@@ -219,7 +224,7 @@ class SimulatedThreadPool(PriorityThreadPool):
 
     def __init__(self, world, name, threads):
         self._world, self.name, self.threads = world, name, threads
-        self._stream = None if name == "lookup" else world.acting
+        self._stream = None if name in ("lookup", "content") else world.acting
         self.rank = self._stream and self._stream.rank
 
     def _enqueue(self, task, order):

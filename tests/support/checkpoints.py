@@ -35,6 +35,7 @@ BASE = {
 FAMILIES = {
     "llama": {"model_type": "llama"},
     "granite": {"model_type": "granite"},
+    "deep": {"model_type": "llama", "num_hidden_layers": 8},  # Enough layers for its chunks to grow.
     "mla": {
         "model_type": "deepseek_v2",
         "num_hidden_layers": 2,

@@ -19,6 +19,7 @@ def _declare_operators():
         library.define(f"{name}(Tensor(a!) out, Tensor x) -> ()")  # Layers look these up and never call them.
     return library
 
+
 # On a CPU with these instructions vLLM would call compiled kernels, which the wheel lacks.
 torch.cpu._is_amx_tile_supported = torch.cpu._is_avx512_bf16_supported = lambda: False
 
