@@ -37,10 +37,19 @@ BENCHMARKS = (
     "layerwise",
     "index",
     "estimate",
+    "object_sizes",
+    "tolerance",
 )
 ORDERLY_END = "import signal; signal.signal(signal.SIGTERM, signal.default_int_handler)"
 """So that a benchmark that is told to end stops its servers."""
-NEED_MODEL = {"engine", "conversations"}
+MODEL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "model.safetensors",
+    "tokenizer.json",
+    "tokenizer_config.json",
+)
+NEED_MODEL = {"engine", "conversations", "tolerance"}
 
 
 def machine() -> str:
@@ -97,9 +106,10 @@ def main(arguments: list[str]) -> int:
         parser.error(f"there is no benchmark {unknown[0]!r}; choose from {', '.join(BENCHMARKS)}")
     names, failed = options.names or BENCHMARKS, []
     if NEED_MODEL & set(names):
-        from huggingface_hub import snapshot_download
+        from huggingface_hub import hf_hub_download
 
-        snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+        for file in MODEL_FILES:
+            hf_hub_download(MODEL, file)
     for name in names:
         print(f"\n{name}", flush=True)
         if (result := run(name)) is None:
