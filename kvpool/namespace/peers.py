@@ -21,7 +21,7 @@ from kvpool.sharing.translation import LayoutTranslation
 from kvpool.store import Store, get_bytes
 
 POLL_SECONDS = 0.25
-"""In a store with tiers, lookups ask for news at most this often, since a hit in memory then waits for those."""
+"""With tiers, lookups ask for news at most this often, since a hit in memory then waits for the tiers."""
 
 
 class PeerNamespace(NamedTuple):

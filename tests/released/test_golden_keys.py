@@ -41,7 +41,15 @@ KV_CASES = {
     "window": ("window", CANONICAL, {}),
     "mamba": ("mamba", CANONICAL, {}),
 }
-GOLDEN_2 = None
+GOLDEN_2 = (
+    "bd3cdbb3f12b7ff62189434b70bebd9c",
+    [
+        "784ef1875c201a25c3a40c02b70f23f9b5e7a4508f111f72ca549bce0080000000008000",
+        "784ef1875c201a25c3a40c02b70f23f9b5e7a4508f111f72ca549bce0080000100008000",
+        "8f111f72ca549bce5d0c1407496b23f9b5e7a45000000000000000000080000000008000",
+        "8f111f72ca549bce5d0c1407496b23f9b5e7a45000000000000000000080000100008000",
+    ],
+)
 CASES = [*KV_CASES, "encoder", "python api"]
 
 
