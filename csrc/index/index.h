@@ -47,7 +47,7 @@ class Index {
   // For objects in an arena.
   Index(uint8_t* memory, uint64_t size);
 
-  // Set rules before the first write. A quota or an expiry of 0 is none.
+  // A rule governs the chunks first written after it. A quota or an expiry of 0 is none.
   void set_rule(std::string_view space, uint64_t quota, double expiry, bool pinned);
   void set_expiry(double seconds) { rules_[0].expiry = seconds; }
 

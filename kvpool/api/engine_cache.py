@@ -19,6 +19,7 @@ from kvpool.namespace import Namespace
 from kvpool.namespace.namespace import layout_facts
 from kvpool.namespace.peers import PeerDirectory
 from kvpool.namespace.registry import NamespaceRecord, read_records
+from kvpool.namespace.relations import relate
 from kvpool.namespace.verdicts import PromptKind
 from kvpool.namespace.weights import checkpoint_files, content_digest
 from kvpool.sharing.stored_layout import StoredLayout
@@ -97,7 +98,7 @@ def record_by_id(store: Store, namespace: str, caches: Caches) -> NamespaceRecor
     """Returns the record of the namespace that has this id, or one that starts so."""
     start = namespace.strip().lower()
     found = [record for record in read_records(store) if len(start) >= 4 and record.id.startswith(start)]
-    return _choose(found, caches, f"namespace {namespace!r}")
+    return _choose(store, found, caches, f"namespace {namespace!r}")
 
 
 def record_by_checkpoint(store: Store, checkpoint: str | Path, tag: str, caches: Caches) -> NamespaceRecord:
@@ -113,10 +114,10 @@ def record_by_checkpoint(store: Store, checkpoint: str | Path, tag: str, caches:
         and record.facts.get("weights", "").startswith(weights)
         and record.facts.get("tag") == tag
     ]
-    return _choose(found, caches, f"the checkpoint {checkpoint}")
+    return _choose(store, found, caches, f"the checkpoint {checkpoint}")
 
 
-def _choose(records: Sequence[NamespaceRecord], caches: Caches, name: str) -> NamespaceRecord:
+def _choose(store: Store, records: Sequence[NamespaceRecord], caches: Caches, name: str) -> NamespaceRecord:
     if not records:
         raise ConfigError(
             f"No engine has recorded {name} in this pool. Start one first. `kvpool explain` lists them."
@@ -125,7 +126,7 @@ def _choose(records: Sequence[NamespaceRecord], caches: Caches, name: str) -> Na
     if not (usable := [record for record in records if not obstacles[record.id]]):
         reasons = " ".join(f"Namespace {each} {reason}." for each, reason in obstacles.items())
         raise ConfigError(f"These tensors cannot share with {name}. {reasons}")
-    if len({(each.sharing.family, each.sharing.code) for each in usable if each.sharing}) > 1:
+    if not all(each is usable[0] or not relate(store, usable[0], each).causes for each in usable):
         listed = ", ".join(record.id for record in usable)
         raise ConfigError(
             f"Engines that differ have recorded {name}. Pass one of these as namespace: {listed}."

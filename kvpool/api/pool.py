@@ -123,7 +123,9 @@ class Pool:
             table = self._table(blocks, count := len(prompt.keys))
             if not count:
                 return 0
-            chunks = dict.fromkeys(self._cache.requirements(prompt.salt), range(count))
+            # A load has filled only the window, so the blocks before that may hold anything.
+            groups = self._cache.requirements(prompt.salt)
+            chunks = {group: each.chunks(0, count) for group, each in groups.items()}
             job = SaveJob(next(self._jobs), self._chunk_blocks(prompt, table, chunks))
             self._ready().save(job).step_computed()
             if not self._ready().finish(job.id):

@@ -10,7 +10,7 @@ from kvpool.cli.options import AsJson, ConfigFile
 from kvpool.cli.output import working
 from kvpool.config import load_settings
 from kvpool.errors import ConfigError, KVPoolError
-from kvpool.tools.namespaces import choose_namespaces, clear_namespace, open_pool
+from kvpool.tools.namespaces import choose_namespaces, clear_namespace, open_pool, peers_left, title
 
 Name = Annotated[
     str, typer.Argument(help="An id from `kvpool explain`, its first digits, a tag or a model's name.")
@@ -31,9 +31,22 @@ def clear(namespace: Name, file: ConfigFile = None, yes: Yes = False, as_json: A
             if sys.stdin.readline().strip().lower() not in ("y", "yes"):
                 raise KVPoolError("Nothing was cleared.")
         with working(f"Clearing {name}"):
+            peers = peers_left(store, chosen)
             removed = sum(clear_namespace(store, each) for each in chosen)
         tiers = list(store.tiers)
     if as_json:
-        print(json.dumps({"namespace": chosen[0], "namespaces": chosen, "removed": removed, "tiers": tiers}))
+        print(
+            json.dumps(
+                {
+                    "namespace": chosen[0],
+                    "namespaces": chosen,
+                    "removed": removed,
+                    "tiers": tiers,
+                    "peers": [each.id for each in peers],
+                }
+            )
+        )
     else:
         print(f"Removed {removed:,} objects of {name} from {', '.join(tiers)}.")
+        for peer in peers:
+            print(f"Its engines still hit on {title(peer)}. Give the model's name to clear all that share.")

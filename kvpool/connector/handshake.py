@@ -59,17 +59,6 @@ def log_pool(
     )
     if settings.audit_fraction and not layout.is_comparable:
         log.warning("This cache's pages are packed, so kvpool cannot compare them and audits no hit.")
-    rules = getattr(settings.section(settings.backend), "namespaces", {})
-    if (
-        (previous := namespace.previous)
-        and previous.namespace.id.hex() in rules
-        and namespace.id.hex() not in rules
-    ):
-        log.warning(
-            "The settings have a rule for namespace %s, where this engine stored format 1. Give %s the same.",
-            previous.namespace.id.hex(),
-            namespace.id.hex(),
-        )
     if pool_tokens is not None and pool_tokens < device_tokens:
         log.warning(
             "The pool is smaller than the device's cache, so it helps only across restarts and between "

@@ -6,15 +6,15 @@ thread may call a `PeerDirectory`, which only ever replaces its view as a whole.
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from kvpool.errors import StoreError
 from kvpool.keys import Key
 from kvpool.namespace.namespace import Namespace
-from kvpool.namespace.registry import NamespaceRecord, read_slots
+from kvpool.namespace.registry import NamespaceRecord, next_arrival, read_slots
 from kvpool.namespace.verdicts import ComparedPair, PromptKind
 from kvpool.sharing.stored_layout import StoredLayout
 from kvpool.sharing.translation import LayoutTranslation
@@ -37,8 +37,10 @@ class PeerNamespace(NamedTuple):
 class PoolView:
     """What the pool has on record, as far as it concerns one namespace."""
 
-    slots: Mapping[Key, NamespaceRecord | None] = field(default_factory=dict)
+    records: Sequence[NamespaceRecord] = ()
     verdicts: frozenset[Key] = frozenset()
+    news: Sequence[Key] | None = None
+    """The keys that would appear with a new peer. None until the pool has been read."""
 
 
 class PeerDirectory:
@@ -47,12 +49,6 @@ class PeerDirectory:
     def __init__(self, store: Store, namespace: Namespace) -> None:
         assert namespace.sharing is not None
         self.namespace, self._store, self._sharing = namespace, store, namespace.sharing
-        own = [namespace, namespace.previous.namespace] if namespace.previous else [namespace]
-        self._choices = (
-            [] if "private" in namespace.facts else [NamespaceRecord.of(each).keys for each in own]
-        )
-        """The slots that the family may take, and those of the predecessor, each in the order of choice."""
-        self._slot_keys = list(dict.fromkeys(key for keys in self._choices for key in keys))
         self._own_verdicts: frozenset[Key] = frozenset()
         self._translations: dict[StoredLayout, LayoutTranslation | None] = {}
         self._polled = -math.inf
@@ -64,30 +60,37 @@ class PeerDirectory:
 
     def read(self) -> PoolView:
         """Returns what the pool has on record now. Reading it also keeps it from eviction."""
-        view = PoolView(read_slots(self._store, self._slot_keys))
-        keys = _verdict_keys(self._peers_in(view))
-        return PoolView(view.slots, frozenset(get_bytes(self._store, keys) if keys else ()))
+        if "private" in self.namespace.facts:
+            return PoolView(news=())
+        # The mark is read first, so that none which follows it can be missed.
+        news, slots = [next_arrival(self._store, self._sharing.family)], read_slots(self._store)
+        if previous := self.namespace.previous:  # A released engine leaves no mark.
+            news.append(
+                next((key for key in NamespaceRecord.of(previous.namespace).keys if key not in slots), None)
+            )
+        records = list(filter(None, slots.values()))
+        keys = _verdict_keys(self._peers_in(PoolView(records)))
+        return PoolView(
+            records, frozenset(get_bytes(self._store, keys) if keys else ()), list(filter(None, news))
+        )
 
     def keys_to_poll(self) -> list[Key]:
         """Returns the keys whose presence would be news, if a lookup is due to ask for them too."""
         view, now = self._view, time.monotonic()
-        # Until the pool has been read, every lookup asks, so that none overlooks a peer.
-        if view.slots and len(self._store.tiers) > 1 and now < self._polled + POLL_SECONDS:
+        if len(self._store.tiers) > 1 and now < self._polled + POLL_SECONDS:
             return []
         self._polled = now
-        # A new record takes the first of its slots that is free.
-        free = [next((key for key in keys if key not in view.slots), None) for keys in self._choices]
-        slots = list(dict.fromkeys(filter(None, free))) if view.slots else self._slot_keys
         verdicts = [key for key in self._verdict_keys if key not in view.verdicts]
-        return slots + verdicts if self._store.moves_objects else verdicts
+        return [*(view.news or ()), *verdicts] if self._store.moves_objects else verdicts
 
     def on_polled(self, present: Sequence[Key]) -> None:
-        """Takes in those of the polled keys that the store has."""
-        if any(key in self._slot_keys for key in present):
+        """Takes in those of the polled keys that the store has, and reads the pool if it has to."""
+        view = self._view
+        if self._store.moves_objects and (view.news is None or any(key in view.news for key in present)):
             with suppress(StoreError):
                 self.adopt(self.read())
         elif present:
-            self.adopt(PoolView(self._view.slots, self._view.verdicts.union(present)))
+            self.adopt(replace(view, verdicts=view.verdicts.union(present)))
 
     def is_trusted(self, peer: PeerNamespace, kind: PromptKind) -> bool | None:
         """Returns whether a peer's KV of such prompts means what ours does. None until they are compared."""
@@ -100,7 +103,7 @@ class PeerDirectory:
     def _peers_in(self, view: PoolView) -> list[PeerNamespace]:
         """Returns the peers, those first that cost least to read."""
         own, previous = self._sharing, self.namespace.previous
-        records = {record.id: record for record in view.slots.values() if record}
+        records = {record.id: record for record in view.records}
         found: list[tuple[bytes, StoredLayout, ComparedPair | None]] = []
         for _, record in sorted(records.items()):
             if (other := record.sharing) and other.family == own.family and other != own:

@@ -1,8 +1,11 @@
 """Records each engine's namespace in the pool, for its peers to find and for `kvpool explain` to compare.
 
 No store lists its keys, so the records lie in a table of well-known keys, all of one size. A namespace takes
-the first free one of a few slots that its family chooses, or else the one written longest ago. Nothing
+the first free one of a few slots that its facts choose, or else the one written longest ago. Nothing
 is locked: an engine that loses a race for a slot finds that out when it reads back, and takes another.
+
+A new record of format 2 also leaves a mark under the first free one of its family's arrival keys. So an
+engine learns of a new peer by asking for one key, and need not read the table with each request.
 
 One thread calls `NamespacePublisher.refresh`, and one task at a time does the rest on another. Where the
 scheduler's client cannot move objects, the namespace goes with a step to a rank, which publishes it.
@@ -23,7 +26,7 @@ from kvpool.errors import StoreError
 from kvpool.keys import KEY_FORMAT, Key, make_chunk_key, make_shard_suffix
 from kvpool.namespace.diff import differences
 from kvpool.namespace.namespace import Namespace, SharingTerms, digest, family_facts
-from kvpool.store import Store, get_bytes, writing
+from kvpool.store import Store, get_bytes, put_bytes, writing
 from kvpool.utils.log import RateLimitedLogger
 from kvpool.utils.threads import Task, completed, run_in_thread
 
@@ -33,10 +36,11 @@ TABLE = b"kvpool-table"
 """The namespace of the table itself."""
 SLOTS = 128
 CHOICES = 8
-FAMILY_CHOICES = 16
-"""All namespaces of a family lie in the same slots, so that each finds the others with few keys."""
 RECORD_BYTES = 4096
 KEYS = [make_chunk_key(TABLE, bytes([1, slot])) + make_shard_suffix(RECORD_BYTES) for slot in range(SLOTS)]
+
+ARRIVALS = 32
+"""Once a family has had so many, a new peer is found only by the next `CHECK_SECONDS`."""
 
 CHECK_SECONDS = 10.0
 """How often a busy engine reads its record, which also keeps it from eviction."""
@@ -97,10 +101,8 @@ class NamespaceRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def keys(self) -> list[Key]:
         """The keys of the slots that this record may take."""
-        name, choices = (
-            (self.sharing.family, FAMILY_CHOICES) if self.sharing else (digest(self.facts), CHOICES)
-        )
-        return [KEYS[(int(name, 16) + step) % SLOTS] for step in range(choices)]
+        first = int(digest(self.facts), 16)
+        return [KEYS[(first + step) % SLOTS] for step in range(CHOICES)]
 
     @property
     def key_format(self) -> int:
@@ -142,15 +144,31 @@ def read_records(store: Store) -> list[NamespaceRecord]:
     return list({record.id: record for record in found}.values())[::-1]
 
 
+def arrival_keys(family: str) -> list[Key]:
+    name = bytes.fromhex(family)
+    return [
+        make_chunk_key(TABLE, bytes([2, number]) + name) + make_shard_suffix(1) for number in range(ARRIVALS)
+    ]
+
+
+def next_arrival(store: Store, family: str) -> Key | None:
+    """Returns the key under which the family's next new namespace will leave its mark."""
+    keys = arrival_keys(family)
+    return keys[free] if (free := store.exists(keys).find(0)) >= 0 else None
+
+
 def write_record(store: Store, record: NamespaceRecord) -> bool:
     """Makes sure that the table has a recent record of these facts. Returns False if it took none."""
-    keys = record.keys
+    keys, is_new = record.keys, False
     for _ in keys:
         slots = read_slots(store, keys)
         own = [key for key, found in slots.items() if found and found.facts == record.facts]
         written = {key: found.written if found else 0 for key, found in slots.items()}
         if any(written[key] > record.written - REWRITE_SECONDS for key in own):
+            if is_new and record.sharing and (arrival := next_arrival(store, record.sharing.family)):
+                put_bytes(store, arrival, b"!")
             return True
+        is_new = not own
         key = own[0] if own else min(keys, key=lambda key: written.get(key, -1))
         if key in slots:
             store.remove([key])

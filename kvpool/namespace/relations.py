@@ -12,7 +12,7 @@ from kvpool.store import Store
 _KEPT_FROM_FORMAT_1 = ("tag", "vllm", "weights", "model_config", "dtype", "quantization", "kv_cache_dtype")
 _NOT_COMPARED = (
     "Their code differs, and their KV has not been compared yet. That happens when one first meets a prefix "
-    "that the other has stored, unless their pages are packed or their transfer is direct."
+    "that the other has stored, unless their pages are packed."
 )
 _FORMAT_REMEDY = "An engine reads format 1 only as it would have stored that itself. Upgrade kvpool on both."
 
@@ -41,6 +41,8 @@ def relate(store: Store, first: NamespaceRecord, second: NamespaceRecord) -> Nam
         return NamespacePair(
             first, second, differences(family_facts(first.facts), family_facts(second.facts))
         )
+    if first.facts.get("byte_format", "").startswith("direct"):  # It neither compares nor translates.
+        return NamespacePair(first, second, differences(first.facts, second.facts))
     if (pair := compared_pair(first, second)) is None:
         return NamespacePair(first, second, [], "They only cut their objects differently.")
     verdicts = read_verdicts(store, pair)

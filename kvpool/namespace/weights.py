@@ -74,6 +74,19 @@ def content_digest(files: Sequence[Path]) -> str:
     return hashlib.sha256("\n".join(sorted(lines)).encode()).hexdigest()[:32]
 
 
+def may_have_embeddings(files: Sequence[Path]) -> bool:
+    """Returns False only if the files' tensors can be listed, and none is of an embedding or the output."""
+    for path in files:
+        if any(map(path.match, _OTHER_WEIGHTS)):
+            return True
+        if path.suffix == ".safetensors":
+            with path.open("rb") as file:
+                tensors = _tensors(path, file.fileno(), path.stat().st_size)
+                if any(re.search("embed|wte|lm_head|output", label) for label, *_ in tensors):
+                    return True
+    return False
+
+
 def indexed_files(index: Path) -> set[Path]:
     """Returns the files that a safetensors index names."""
     return {index.parent / name for name in set(json.loads(index.read_bytes())["weight_map"].values())}

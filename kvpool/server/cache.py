@@ -24,6 +24,7 @@ from kvpool.server.fetch import Urgency
 from kvpool.server.lease import LeaseHandle
 from kvpool.server.promotion import HintName, Promoter
 from kvpool.server.protocol import CURSOR
+from kvpool.server.rules import NamespaceRules
 from kvpool.server.settings import LocalSettings
 from kvpool.server.tiers import TierChain
 from kvpool.server.writeback import MAX_BACKLOG_OBJECTS
@@ -51,11 +52,7 @@ class TieredCache:
     def __init__(self, settings: Settings, memory: NDArray[np.uint8]) -> None:
         self._local: LocalSettings = settings.section("local")
         self.index = Index.over(memory)
-        self.index.set_expiry(self._local.expiry)
-        for name, rule in self._local.namespaces.items():
-            default = 0 if rule.pinned else self._local.expiry
-            expiry = default if rule.expiry is None else rule.expiry
-            self.index.set_rule(bytes.fromhex(name), rule.quota or 0, expiry, rule.pinned)
+        self._rules = NamespaceRules(self._local, self.index, memory)
         self.capacity = self.index.usage()["capacity"]
         self.removed = RemovalLog()
         self._chain = TierChain(settings, self.index, memory, self._reserve_for_fetch)
@@ -92,6 +89,7 @@ class TieredCache:
         return found
 
     def reserve(self, keys: bytes, lease: LeaseHandle) -> bytes:
+        self._rules.before_write(keys[NAMESPACE])
         backed_by_tier = any(writeback.keeps_up for writeback in self._writebacks)
         offsets, lease.ticket = self._reserve_ahead_of_hints(keys, backed_by_tier)
         return offsets
@@ -191,6 +189,7 @@ class TieredCache:
 
     def _reserve_for_fetch(self, keys: bytes, urgency: Urgency) -> tuple[bytes, bytes]:
         """A load may evict the head of its own prompt, so one that is larger than memory streams through."""
+        self._rules.before_write(keys[NAMESPACE])
         if urgency is Urgency.AWAITED:
             return self._reserve_ahead_of_hints(keys, has_copies=True)
         reserved = self.index.reserve(keys, False)

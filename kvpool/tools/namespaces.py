@@ -96,6 +96,13 @@ def clear_namespace(store: Store, namespace_id: str) -> int:
     return removed
 
 
+def peers_left(store: Store, chosen: Sequence[str]) -> list[NamespaceRecord]:
+    """Returns the other namespaces that the engines of the chosen ones read."""
+    records = read_records(store)
+    own, others = ([each for each in records if (each.id in chosen) == is_own] for is_own in (True, False))
+    return [other for other in others if any(a.sharing and not relate(store, a, other).causes for a in own)]
+
+
 def _pairs(store: Store, records: list[NamespaceRecord]) -> list[NamespacePair]:
     """Returns every pair of one kind among a few namespaces. Of many, it pairs each with its nearest."""
     alike = ((a, b) for a, b in combinations(records, 2) if a.kind == b.kind)

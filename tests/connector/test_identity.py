@@ -6,8 +6,10 @@ import pickle
 import shutil
 import time
 
+import numpy as np
 import pytest
 from huggingface_hub import ResolvedRevision
+from safetensors.numpy import save_file
 from vllm.config import KVTransferConfig, MultiModalConfig
 from vllm.lora.request import LoRARequest
 
@@ -244,7 +246,7 @@ def test_an_adapters_files_are_read_again_once_they_change(model, adapter):
 @pytest.mark.parametrize(
     ("setting", "changes"),
     [
-        ({"enable_lora_embedding_modules": True}, True),
+        ({"enable_lora_embedding_modules": True}, False),
         ({"enable_moe_shared_loras": True}, True),
         ({"enable_mixed_moe_lora_format": True}, True),
         ({"lora_target_modules": ["qkv_proj"]}, True),
@@ -257,6 +259,14 @@ def test_the_settings_that_change_how_an_adapter_is_applied_are_part_of_it(model
     usual, other = (config_of(model, enable_lora=True, **each) for each in ({}, setting))
     assert (identity(usual, adapter) != identity(other, adapter)) == changes
     assert not differences(loaded(usual), loaded(other))
+
+
+def test_whether_embeddings_are_adapted_counts_for_an_adapter_that_has_any(model, adapter):
+    save_file({"model.embed_tokens.lora_embedding_A": np.ones(4)}, adapter / "adapter_model.safetensors")
+    configs = [
+        config_of(model, enable_lora=True, enable_lora_embedding_modules=each) for each in (False, True)
+    ]
+    assert len({identity(config, adapter) for config in configs} - {None}) == 2
 
 
 @pytest.mark.parametrize("suffix", ["", "_dp1"], ids=["one engine", "data parallel under Ray"])

@@ -167,6 +167,13 @@ def test_other_code_is_trusted_once_one_engine_of_the_fleet_has_compared_its_kv(
     assert (verdicts(first), verdicts(second)) == ((1, 0), (0, 0))
 
 
+def test_mamba_state_is_compared_where_the_stored_prompt_ended_although_the_new_one_goes_on(world):
+    old, new = (world.engine(replace(DEEP, family="mamba"), code=code) for code in ("old", "new"))
+    for tokens in TOKENS, OTHER:
+        old.warm(tokens[:200])
+    assert [new.warm(tokens).external for tokens in (TOKENS, OTHER)] == [0, 192]
+
+
 def computing_otherwise(world, setup=DEEP, connector=None, code=""):
     """An engine whose KV differs, although nothing in its namespace says so."""
     engine = world.engine(setup, connector, code=code)

@@ -9,6 +9,7 @@ from kvpool import Pool
 from kvpool.errors import ConfigError
 from kvpool.remote.header import HEADER_BYTES, seal
 from tests.compat.releases import on
+from tests.engine.test_adapters import LORA, adapter
 from tests.engine.test_media import about
 from tests.ops.commands import config_file, kvpool
 from tests.support.harness import Engine, check, checkpoint, connector, prompt, reference, saved
@@ -95,6 +96,22 @@ def test_an_upgrade_of_vllm_hits_after_one_comparison_that_the_fleet_shares(star
         check(old.generate(THIRD), 192, THIRD, family)
         assert verdicts(old) == [0, 0]
     assert "share. Their KV has been compared." in explain().out
+
+
+def test_adapters_and_images_each_need_a_comparison_of_their_own_after_an_upgrade(start):
+    lora, questions = adapter(checkpoint("lora")), [about("red"), about("blue")]
+    for model, arguments, prompts, options in [
+        ("llama", LORA, [TOKENS, OTHER], {"lora": lora}),
+        ("llava", {}, questions, {}),
+    ]:
+        with start(model, **arguments, **on("0.34.0")) as old:
+            old.generate(THIRD)
+            expected = [old.generate(each, **options).tokens for each in prompts]
+        with start(model, **arguments) as new:
+            saved(new, THIRD)
+            saved(new, prompts[0], **options)
+            hit = new.generate(prompts[1], **options)
+            assert hit.pooled >= 128 and (hit.tokens, verdicts(new)) == (expected[1], [2, 0])
 
 
 def assert_apart(start, explain, first, second, cause):
@@ -197,6 +214,16 @@ def test_the_python_api_reads_what_an_engine_stored_and_the_engine_what_it_store
 
         pool.remove(TOKENS, salt="acme")
         assert engine.generate({"prompt_token_ids": TOKENS, "cache_salt": "acme"}).pooled == 0
+
+
+def test_the_python_api_saves_no_window_that_its_load_has_left_unfilled(start, disk):
+    tokens = prompt(520)
+    with start("window") as engine, Pool(disk | {"timeout": 30}) as pool:
+        saved(engine, tokens)
+        pool.register([torch.ones(4, 2, 128, 64) for _ in range(4)], checkpoint=checkpoint("window"))
+        assert pool.load(tokens, range(4)) == pool.save(tokens, range(4)) == 512
+    with start("window", block_size=128) as engine:
+        check(engine.generate(tokens[:300]), 256, tokens[:300], "window")
 
 
 def test_the_python_api_takes_a_namespace_and_says_why_tensors_do_not_fit_one(start, disk, explain):

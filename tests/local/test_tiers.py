@@ -2,6 +2,7 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import psutil
@@ -10,6 +11,10 @@ import valkey
 
 from kvpool.config import load_settings
 from kvpool.errors import StoreError
+from kvpool.namespace.namespace import Namespace, SharingTerms, layout_facts
+from kvpool.namespace.peers import PeerDirectory
+from kvpool.namespace.registry import NamespaceRecord, write_record
+from kvpool.sharing.stored_layout import StoredLayout, StoredSection
 from kvpool.store import Role
 from kvpool.testing import eventually, load, make_keys, save
 from tests.support.node_server import node_server, settled
@@ -230,3 +235,27 @@ def test_a_stalled_or_dead_tier_delays_no_memory_hit_and_catches_up():
 def test_the_tiered_config_loads():
     settings = load_settings(Path(__file__).parents[2] / "configs/tiered.yaml")
     assert settings.section("local").tiers == ("disk", "mooncake")
+
+
+def test_peers_that_record_themselves_at_once_on_two_nodes_find_each_other():
+    def namespace(chunk_tokens):
+        layout = StoredLayout(
+            2, chunk_tokens, (StoredSection(0, 0, (0,), 1, chunk_tokens, chunk_tokens, None),)
+        )
+        facts = {"layers": "1"} | layout_facts(layout)
+        return Namespace(facts, "model", SharingTerms.of(facts, layout))
+
+    with Valkey() as shared, ExitStack() as stack:
+        below = {"valkey": {"url": shared.url}, **PATIENT}
+        nodes = [
+            stack.enter_context(node_server("4MiB", local={"tiers": ["valkey"]}, **below)) for _ in range(2)
+        ]
+        stores, namespaces = [node.open() for node in nodes], [namespace(64), namespace(128)]
+        with ThreadPoolExecutor() as threads:
+            assert all(threads.map(write_record, stores, map(NamespaceRecord.of, namespaces)))
+        for store in stores:
+            flushed(store)
+        for store, own, other in zip(stores, namespaces, namespaces[::-1], strict=True):
+            directory = PeerDirectory(store, own)
+            directory.adopt(directory.read())
+            assert [peer.id for peer in directory.peers] == [other.id]

@@ -74,6 +74,7 @@ def test_engines_that_only_cut_their_objects_differently_share_and_nobody_is_war
     assert (report["pairs"], [each["theirs"] for each in report["shared"]]) == ([], [second])
     assert f"{TWIN} {first}" not in engine.log
     assert "share. They only cut" in kvpool("explain", "-c", node.config).out
+    assert f"still hit on {first}" in kvpool("clear", second, "-c", node.config, "--yes").out
 
 
 def test_a_tag_is_meant_and_clearing_it_leaves_the_other_namespace(node, first):

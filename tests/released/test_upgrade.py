@@ -14,7 +14,8 @@ from tests.encoder.models import about, image, model
 from tests.engine.test_stores import disk as on_disk
 from tests.engine.test_stores import local, mooncake, valkey
 from tests.ops.commands import config_file, kvpool
-from tests.support.harness import Engine, check, connector, prompt, saved
+from tests.support.harness import Engine, check, connector, prompt, saved, wait_until
+from tests.support.node_server import node_server
 from tests.support.process import Process
 from tests.support.released_kvpool import ReleasedEngine, ReleasedProcess, released_kvpool, released_python
 
@@ -79,6 +80,17 @@ def test_format_1_is_read_into_longer_chunks_and_clearing_the_model_clears_both_
         assert len(kvpool("explain", "--json", "-c", config).json["shared"]) == 1
         assert len(kvpool("clear", "ours", "--yes", "--json", "-c", config).json["namespaces"]) == 2
         check(new.generate(tokens), 0, tokens, "deep")
+
+
+def test_a_released_decode_instance_does_not_wait_for_a_new_prefill_instance_and_a_new_one_does(disk):
+    patient = connector("kv_consumer", **disk, handover_timeout=3000)
+    with ReleasedEngine(kv_transfer_config=patient) as old, Engine(kv_transfer_config=patient) as new:
+        old.generate(prompt(200, 1))
+        with Engine(kv_transfer_config=connector("kv_producer", **disk)) as prefill:
+            params = prefill.generate(tokens := prompt(200), max_tokens=1).kv_transfer_params
+            assert params == {"kvpool_tokens": 0, "kvpool_format_2_tokens": 192}
+            check(new.generate(tokens, kv_transfer_params=params), 192, tokens)
+            check(old.generate(tokens, kv_transfer_params=params), 0, tokens)
 
 
 def test_mooncakes_direct_transfer_reads_format_1(runtime_dir):
@@ -149,3 +161,16 @@ def test_a_client_works_with_the_other_versions_node_server(runtime_dir, release
     assert guest_command("clear", "my-model", "--yes")["removed"] == 12
     assert guest_command("stop")["pid"] == server
     assert not servers_in(runtime_dir)
+
+
+def test_a_quota_for_the_released_namespace_holds_after_the_upgrade(disk, tmp_path):
+    with ReleasedEngine(kv_transfer_config=connector(**disk)) as old:
+        saved(old, prompt(200))
+    (released,) = kvpool("explain", "--json", "-c", config_file(tmp_path, **disk)).json["namespaces"]
+    two_chunks = {"namespaces": {released["id"]: {"quota": "256KiB"}}}
+    with (
+        node_server("64MiB", local=two_chunks) as node,
+        Engine(kv_transfer_config=connector(**node.settings)) as new,
+    ):
+        wait_until(lambda: kvpool("explain", "--json", "-c", node.config).json["namespaces"], "the record")
+        check(new.generate(saved(new, prompt(300))), 128, prompt(300))

@@ -15,7 +15,7 @@ from vllm.lora.request import LoRARequest
 from kvpool.connector.identity.vllm_settings import sort_settings
 from kvpool.connector.identity.weight_files import weight_files
 from kvpool.namespace import digest
-from kvpool.namespace.weights import content_digest
+from kvpool.namespace.weights import content_digest, may_have_embeddings
 from kvpool.utils.log import RateLimitedLogger
 from kvpool.utils.threads import run_in_thread
 
@@ -34,6 +34,7 @@ class _Reading:
     digest: str | None
     watched: list[Path]
     stamps: _Stamps
+    may_have_embeddings: bool = True
 
     @property
     def is_current(self) -> bool:
@@ -44,7 +45,10 @@ class LoRAIdentities:
     """The digests of adapters' files, each read again once the files change. One thread calls it."""
 
     def __init__(self, config: VllmConfig) -> None:
-        self._settings = sort_settings(config).adapter if config.lora_config else {}
+        settings = sort_settings(config).adapter if config.lora_config else {}
+        # Until 0.35 vLLM always applies them. A setting that is off counts as one that a release lacks.
+        self._applies_embeddings = bool(settings.pop("enable_embedding_modules", True))
+        self._settings = {name: value for name, value in settings.items() if value}
         self._readings: dict[str, Future[_Reading]] = {}
 
     def identify(self, request: LoRARequest) -> Future[str | None]:
@@ -71,7 +75,8 @@ class LoRAIdentities:
         return self._identity(request, reading.result())
 
     def _identity(self, request: LoRARequest, reading: _Reading) -> str | None:
-        return reading.digest and digest([reading.digest, request.is_3d_lora_weight, self._settings])
+        embeds = self._applies_embeddings and reading.may_have_embeddings
+        return reading.digest and digest([reading.digest, request.is_3d_lora_weight, embeds, self._settings])
 
 
 def _read(path: str) -> _Reading:
@@ -84,7 +89,7 @@ def _read(path: str) -> _Reading:
         # The path itself is watched too, for a link that is pointed elsewhere and for files that are added.
         watched = [*files, local] if (local := Path(path).expanduser()).exists() else files
         stamps = _stamps(watched)
-        if (found := _Reading(content_digest(files), watched, stamps)).is_current:
+        if (found := _Reading(content_digest(files), watched, stamps, may_have_embeddings(files))).is_current:
             return found
     except Exception as error:  # A request names the path, so it may hold anything.
         log.debug("kvpool cannot read an adapter's files: %s", error)

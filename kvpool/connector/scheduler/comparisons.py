@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
+import msgspec
 import numpy as np
 
 from kvpool.connector.config import ConnectorConfig
@@ -20,7 +21,7 @@ from kvpool.connector.scheduler.pool_search import UnverifiedHit
 from kvpool.connector.scheduler.save_chunks import BlocksByChunk, RequestChunks, SaveRecord, block_ids
 from kvpool.connector.scheduler.save_queue import SaveQueue
 from kvpool.connector.scheduler.state import Miss, RequestState
-from kvpool.namespace.verdicts import ComparedPair, Verdict, write_verdict
+from kvpool.namespace.verdicts import ComparedPair, PromptKind, Verdict, write_verdict
 from kvpool.store import Store
 from kvpool.transfer import CompareJob, JobResult
 from kvpool.transfer.peer_prefix import PooledPrefix
@@ -93,19 +94,16 @@ class ComparisonPlanner:
     def has_verdicts_to_send(self) -> bool:
         return bool(self._for_a_rank)
 
+    def on_answer(self, state: RequestState) -> None:
+        """Has vLLM keep the recurrent state where a hit to compare ends, as at a shared prefix's end."""
+        if self._groups.has_state and (comparison := self._plan(state)):
+            state.request.shared_prefix_boundary = comparison.chunks.stop * self._groups.chunk_tokens
+
     def begin(self, state: RequestState) -> None:
-        """Plans the comparison of a request that has just been admitted, if it has one."""
+        """Starts the comparison of a request that has just been admitted, if it has one."""
         self.stop(state)
-        admission, lookup = state.admission, state.admission.lookup
-        if lookup is None or (answer := lookup.answer) is None or answer.prefix is None or state.no_load:
-            return
-        if isinstance(admission.answer, Miss) and admission.answer.audited:
-            comparison = _Comparison(self, state, lookup, answer.prefix, admission.answer.audited, None)
-        elif hit := answer.unverified:
-            comparison = _Comparison(self, state, lookup, hit.prefix, range(lookup.first, hit.end), hit)
-        else:
-            return
-        self._under_way[state.request.request_id], admission.is_compared = comparison, True
+        if comparison := self._plan(state):
+            self._under_way[state.request.request_id], state.admission.is_compared = comparison, True
 
     def stop(self, state: RequestState) -> None:
         self._under_way.pop(state.request.request_id, None)
@@ -160,6 +158,16 @@ class ComparisonPlanner:
             comparison.has_verdict = True
             self._record_verdict(comparison, comparison.unverified)
 
+    def _plan(self, state: RequestState) -> _Comparison | None:
+        given, lookup = state.admission.answer, state.admission.lookup
+        if lookup is None or (answer := lookup.answer) is None or answer.prefix is None or state.no_load:
+            return None
+        if isinstance(given, Miss) and given.audited:
+            return _Comparison(self, state, lookup, answer.prefix, given.audited, None)
+        if hit := answer.unverified:
+            return _Comparison(self, state, lookup, hit.prefix, range(lookup.first, hit.end), hit)
+        return None
+
     def _add_attention_chunks(self, comparison: _Comparison, end: int) -> None:
         chunks = [comparison.due.popleft() for _ in range(sum(chunk < end for chunk in comparison.due))]
         blocks: dict[int, BlocksByChunk] = defaultdict(dict)
@@ -194,7 +202,15 @@ class ComparisonPlanner:
         assert hit.peer.pair is not None
         tokens = len(comparison.record.counted) * self._groups.chunk_tokens
         verdict = Verdict(hit.kind, comparison.distance, self.tolerance, tokens)
-        comparison.lookup.directory.note_verdict(hit.peer.pair, hit.kind, verdict.is_match)
+        starts = (
+            each.mm_position.offset // self._groups.chunk_tokens
+            for each in comparison.state.request.mm_features
+        )
+        if verdict.is_match and not any(chunk in comparison.chunks for chunk in starts):
+            verdict = msgspec.structs.replace(
+                verdict, kind=hit.kind & ~PromptKind.MEDIA
+            )  # Only text was compared.
+        comparison.lookup.directory.note_verdict(hit.peer.pair, verdict.kind, verdict.is_match)
         if self._store.moves_objects:
             self._threads.submit(partial(write_verdict, self._store, hit.peer.pair, verdict))
         else:

@@ -11,7 +11,13 @@ from contextlib import suppress
 from typing import Any
 
 from kvpool.connector.scheduler.lookup import AsyncLookup
-from kvpool.connector.scheduler.state import HANDOVER, HANDOVER_PLACE, HANDOVER_REFUSED, RequestState
+from kvpool.connector.scheduler.state import (
+    HANDOVER,
+    HANDOVER_FORMAT_2,
+    HANDOVER_PLACE,
+    HANDOVER_REFUSED,
+    RequestState,
+)
 from kvpool.errors import StoreError
 from kvpool.keys import CHUNK_BYTES, make_chunk_key, make_shard_suffix
 from kvpool.namespace.registry import RECORD_BYTES, TABLE
@@ -64,10 +70,13 @@ class HandoverPlanner:
                 "The store refuses this prefill instance's saves, so decode instances compute the prompts."
             )
             return {HANDOVER: 0, HANDOVER_REFUSED: True}
+        peers = state.admission.lookup.directory.peers if state.admission.lookup else ()
+        has_format_1 = any(peer.translation.theirs.key_format == 1 for peer in peers)
+        promise = {HANDOVER: 0, HANDOVER_FORMAT_2: tokens} if has_format_1 else {HANDOVER: tokens}
         if self._only_at:
             log.fault("The node server's last tier refuses writes, so other nodes compute the prompts again.")
-            return {HANDOVER: tokens, HANDOVER_PLACE: self._only_at}
-        return {HANDOVER: tokens}
+            return {**promise, HANDOVER_PLACE: self._only_at}
+        return promise
 
     def _is_trying(self) -> bool:
         """Returns whether a trial is under way, and takes the outcome of one that has ended."""

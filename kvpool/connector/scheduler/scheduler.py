@@ -164,6 +164,7 @@ class ConnectorScheduler:
         state = self.requests.get(request.request_id) or self.on_new_request(request)
         answer = self._answer(state, local_tokens)
         state.answer_with(answer)
+        self.comparisons.on_answer(state)
         if isinstance(answer, HitOffer):
             return (
                 answer.end * self._pool_config.cache_groups.chunk_tokens - local_tokens,

@@ -15,6 +15,8 @@ log = RateLimitedLogger(__name__)
 
 HANDOVER = "kvpool_tokens"
 """In `kv_transfer_params`: the tokens that a prefill instance is saving, for the decode one to wait for."""
+HANDOVER_FORMAT_2 = "kvpool_format_2_tokens"
+"""The same, in a pool that released engines use too. They would wait for those tokens in vain."""
 HANDOVER_REFUSED = "kvpool_refused"
 """In `kv_transfer_params`: the store refuses the prefill instance's saves, so nothing is on its way."""
 HANDOVER_PLACE = "kvpool_only_at"
@@ -193,7 +195,7 @@ class RequestOptions:
         is_refused = (
             bool(_read(params, HANDOVER_REFUSED, _FLAG)) or params.get(HANDOVER_PLACE, place) != place
         )
-        promised = _read(params, HANDOVER, _COUNT) or 0
+        promised = _read(params, HANDOVER, _COUNT) or _read(params, HANDOVER_FORMAT_2, _COUNT) or 0
         return cls(bool(_read(params, "skip_load", _FLAG)), limit, 0 if is_refused else promised, is_refused)
 
 
