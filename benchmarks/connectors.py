@@ -38,7 +38,7 @@ def compare(ours: str, model: Model, block_tokens: int, tokens: int, rounds: int
 def main(small: bool = False) -> None:
     if small:
         for ours in PEERS:
-            compare(ours, WINDOW, 16, K // 4, rounds=1)
+            compare(ours, WINDOW, 16, K // 2, rounds=1)
         return
     models = (*SHAPES, LLAMA.in_whole_blocks(), LLAMA_TP8.in_whole_blocks())
     for model, block_tokens, ours in itertools.product(models, (16, 64), PEERS):

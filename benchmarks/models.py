@@ -32,7 +32,7 @@ def _gqa(name: str, layers: int, heads: int, width: int, **more: Any) -> Model:
 LLAMA = _gqa("Llama TP 1", 32, 8, 128)
 LLAMA_TP8 = _gqa("Llama TP 8", 32, 1, 128)
 THIN = _gqa("thin", 32, 8, 2)
-"""As many layers, blocks and keys as Llama-3.1-8B, with a 64th of the bytes."""
+"""As many layers, blocks and keys as Llama-3.1-8B, with a 64th of the bytes. It needs `chunk_tokens: 64`."""
 SHALLOW = _gqa("shallow", 2, 8, 16)
 """As many blocks and keys. With 32 layers, the peer's load of 128 K in 16-token blocks overflows Mooncake."""
 WINDOW = _gqa(

@@ -48,7 +48,7 @@ def steps(requests: int, rounds: int) -> None:
 
     seconds = defaultdict(list)
     with Stage(THIN, DEFAULT_BLOCK_TOKENS, K + requests * 6 * DECODE_STEPS) as stage:
-        engines = {name: stage.start(name) for name in (RELEASED, LOCAL)}
+        engines = {name: stage.start(name, chunk_tokens=64) for name in (RELEASED, LOCAL)}
         for counts, seed, name in in_turns(list(engines), rounds):
             step = engines[name].call(decode, seed)
             seconds[name] += [step] * counts
@@ -63,7 +63,7 @@ def steps(requests: int, rounds: int) -> None:
 
 def main(small: bool = False) -> None:
     if small:
-        transfers(WINDOW, K // 4, rounds=1)
+        transfers(WINDOW, K // 2, rounds=1)
         return steps(4, rounds=1)
     for model, tokens in ((LLAMA, 4 * K), (LLAMA_TP8, 32 * K), (DEEPSEEK, 8 * K), (WINDOW, 8 * K)):
         transfers(model, tokens, rounds=41)

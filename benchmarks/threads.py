@@ -65,7 +65,7 @@ def decode_step(requests: int, context: int, rounds: int, saving: bool) -> None:
     seconds = defaultdict(list)
     with Stage(THIN, 16, context + requests * 6 * DECODE_STEPS) as stage:
         engines = {
-            MOONCAKE: stage.start(MOONCAKE, save_decode=saving),
+            MOONCAKE: stage.start(MOONCAKE, save_decode=saving, chunk_tokens=64),
             PEER: stage.start(PEER, save_decode_cache=saving),
         }
         turns = [(MOONCAKE, K // 4), (PEER, K // 4)] + [(MOONCAKE, context)] * saving

@@ -24,14 +24,14 @@ def measured(*load_seconds, size=SIZE):
     return model
 
 
-@pytest.mark.parametrize("loads", [(0.11, 0.11), (3,)], ids=["twice a little", "once by far"])
+@pytest.mark.parametrize("loads", [(0.09, 0.09), (3,)], ids=["twice a little", "once by far"])
 def test_a_tier_that_is_slower_than_computing_is_declined_and_no_other(loads):
     model = measured(*loads)
     assert not model.is_worth_loading("disk", SIZE, TOKENS)
     assert model.is_worth_loading("valkey", SIZE, TOKENS)
 
 
-@pytest.mark.parametrize("loads", [(), (0.3,), (0.02, 0.3), (0.09, 0.09)], ids=str)
+@pytest.mark.parametrize("loads", [(), (0.3,), (0.02, 0.3), (0.07, 0.07)], ids=str)
 def test_nothing_is_declined_without_clear_evidence(loads):
     assert measured(*loads).is_worth_loading("disk", SIZE, TOKENS)
 

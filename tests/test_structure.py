@@ -24,5 +24,5 @@ def test_no_class_name_occurs_twice():
 
 
 def test_only_public_modules_lie_at_the_top():
-    public = {"__init__", "api", "backend", "device", "errors", "keys", "layout", "store"}
+    public = {"__init__", "backend", "device", "errors", "keys", "layout", "store"}
     assert {path.stem for path in ROOT.glob("kvpool/*.py")} == public

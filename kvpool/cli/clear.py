@@ -35,17 +35,9 @@ def clear(namespace: Name, file: ConfigFile = None, yes: Yes = False, as_json: A
             removed = sum(clear_namespace(store, each) for each in chosen)
         tiers = list(store.tiers)
     if as_json:
-        print(
-            json.dumps(
-                {
-                    "namespace": chosen[0],
-                    "namespaces": chosen,
-                    "removed": removed,
-                    "tiers": tiers,
-                    "peers": [each.id for each in peers],
-                }
-            )
-        )
+        more = {"namespaces": chosen if len(chosen) > 1 else [], "peers": [each.id for each in peers]}
+        report = {"namespace": chosen[0], "removed": removed, "tiers": tiers}
+        print(json.dumps(report | {name: ids for name, ids in more.items() if ids}))
     else:
         print(f"Removed {removed:,} objects of {name} from {', '.join(tiers)}.")
         for peer in peers:

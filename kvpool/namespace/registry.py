@@ -117,7 +117,9 @@ class NamespaceRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     def is_near_match(self, other: "NamespaceRecord") -> bool:
         """Returns whether the two have the same model and tag, yet are of different families."""
         ours, theirs = family_facts(self.facts), family_facts(other.facts)
-        if ours == theirs or not (self.sharing and other.sharing):
+        if ours == theirs or self.key_format != other.key_format:
+            return False
+        if any("private" in each.facts or each.kind != "KV" for each in (self, other)):
             return False
         same_model = self.model == other.model or ours.get("weights") == theirs.get("weights")
         return same_model and ours.get("tag") == theirs.get("tag")

@@ -6,6 +6,7 @@ One thread, the model's, makes every call here and owns the table of open jobs.
 import time
 from collections import deque
 from collections.abc import Sequence
+from functools import partial
 from typing import Self
 
 from kvpool.config import Settings
@@ -44,12 +45,14 @@ class TransferWorker:
     ) -> None:
         self.device, self.direct = device, direct
         stats = stats or StatsRecorder()
-        self._receiving = ReceivingThreads(store, device, direct, shares, stats, settings, self._follow)
-        self._sending = SendingThreads(store, device, direct, shares, stats, settings)
         self._next_watch = 0.0
         self._open_jobs: dict[int, JobProgress] = {}
         self._results: deque[JobResult] = deque()
         """Any thread adds to it."""
+        # This is no method, so that no cycle of references keeps the cache alive once the worker has gone.
+        self._follow = partial(_follow, self._open_jobs, self._results)
+        self._receiving = ReceivingThreads(store, device, direct, shares, stats, settings, self._follow)
+        self._sending = SendingThreads(store, device, direct, shares, stats, settings)
         if arena := store.arena():
             device.attach(arena)
 
@@ -163,9 +166,10 @@ class TransferWorker:
     def _pools(self) -> list[PriorityThreadPool]:
         return [*self._receiving.pools, self._sending.fence_pool, self._sending.pool]
 
-    def _follow(self, progress: JobProgress) -> None:
-        self._open_jobs[progress.job] = progress
-        progress.before_result(self._results.append)
-        # Only a job that needs the store may be refused. Prefetched bytes have been promised.
-        if isinstance(progress, BatchedJob) and len(self._open_jobs) > MAX_JOBS:
-            progress.cancel()
+
+def _follow(open_jobs: dict[int, JobProgress], results: deque[JobResult], progress: JobProgress) -> None:
+    open_jobs[progress.job] = progress
+    progress.before_result(results.append)
+    # Only a job that needs the store may be refused. Prefetched bytes have been promised.
+    if isinstance(progress, BatchedJob) and len(open_jobs) > MAX_JOBS:
+        progress.cancel()

@@ -15,7 +15,7 @@ pytestmark = [
     pytest.mark.parametrize("release", RELEASES),
 ]
 
-PREFETCHES = "kvpool promises only hits that it has prefetched"
+RECOMPUTES = "kvpool has set kv_load_failure_policy to recompute"
 
 
 def pool(**settings):
@@ -31,9 +31,8 @@ def test_a_prefix_comes_back_and_a_failed_load_is_recomputed(release, family, fo
         assert engine.check(HIT).waited
         engine.forget()
         output = generate_with(evict_one_object, engine, PROMPT)
-        # A window model asks again, and loads the shorter hit.
         engine.check(HIT - BLOCK, output)
-        assert (PREFETCHES in engine.log, form in engine.log) == (family == "window", True)
+        assert (RECOMPUTES in engine.log, form in engine.log) == (family != "window", True)
     shows(RELEASES[release], "Ascend", family)
 
 

@@ -10,6 +10,7 @@ from vllm.v1.core import kv_cache_utils
 
 from kvpool.keys import CHUNK, NAMESPACE, size_of, tenant_id, tenant_of
 from kvpool.namespace.registry import TABLE
+from kvpool.namespace.verdicts import VERDICT_BYTES
 from kvpool.remote.header import HEADER_BYTES, seal
 from tests.rig import Setup, prompt
 from tests.simulation.scenario import multi
@@ -213,7 +214,9 @@ def test_what_another_connector_has_loaded_proves_nothing_about_this_engines_cod
     records = {key for key in world.pool.objects if key.startswith(TABLE)}
     assert new.warm(TOKENS).external == 384
     assert not [
-        key for key in world.pool.objects.keys() - records if key.startswith(TABLE) and size_of(key) < 4096
+        key
+        for key in world.pool.objects.keys() - records
+        if key.startswith(TABLE) and size_of(key) == VERDICT_BYTES
     ]
 
 

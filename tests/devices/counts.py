@@ -11,6 +11,7 @@ import secrets
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from kvpool.tools.bench.pool import BenchCase
 from kvpool.tools.bench.shapes import ASCEND_SHAPES, SHAPES, AscendShape
 from kvpool.tools.bench.stores import private_pool
 from kvpool.transfer import ChunkBlocks, LoadJob, TransferWorker
+from kvpool.utils.pace import LinkPace
 from tests.devices import cuda_platform
 from tests.devices.simulated_npu import open_npu
 
@@ -79,6 +81,8 @@ def count_loads(shape, block_tokens, place, open_counted, target):
     target.clear()
     counts = []
     with (
+        # Batches have their full size, as they do once the first few have proved quick.
+        mock.patch.object(LinkPace, "batch_bytes", lambda pace, largest: largest),
         open_counted([share.section for share in shares], store) as (device, queued),
         closing(TransferWorker(store, device, shares, settings)) as transfers,
     ):

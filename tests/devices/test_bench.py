@@ -118,7 +118,7 @@ def test_a_configured_backend_without_clear_is_measured_and_left_empty(tmp_path,
 def test_a_direct_store_is_measured_on_its_own_path_with_several_heads(tmp_path):
     def run(file):
         get, loaded = DirectPath.get, []
-        DirectPath.get = lambda *call: loaded.extend(call[1].keys()) or get(*call)
+        DirectPath.get = lambda *call: loaded.extend(call[1]) or get(*call)
         bench(file, shape="llama-8b", size="16MiB", rounds=1, configured=True)
         with configured_store(load_settings(file)) as target:
             return len(loaded), any(target.store.exists(loaded))

@@ -49,7 +49,7 @@ def test_an_engine_hits_on_what_a_released_engine_stored(disk, family, tmp_path)
 
     # What was used has moved to format 2.
     config = config_file(tmp_path, **disk)
-    assert kvpool("clear", previous, "--yes", "--json", "-c", config).json["namespaces"] == [previous]
+    assert kvpool("clear", previous, "--yes", "--json", "-c", config).json["namespace"] == previous
     with Engine(family, kv_transfer_config=pool) as reader:
         reader.spoil_pages()
         moved = reader.generate(question)

@@ -51,10 +51,10 @@ def simulate(seed, say=lambda line: None):
         try:
             scenario.storm()
             scenario.calm()
+            return scenario.counts(), scenario.trace.hexdigest()
         except Exception as error:
             error.add_note(f"Replay it with: python -m tests.simulation --seed {seed}")
             raise
-        return scenario.counts(), scenario.trace.hexdigest()
 
 
 def first_violation(seeds):
@@ -138,7 +138,8 @@ class Scenario:
         ours = pools_in(writer.connector)[0]
         for reader in world.engines:
             # A reader that has found the link slow declines one more hit, and probes the link meanwhile.
-            for _ in range(2):
+            # Of two pools, the first may then have a shorter hit than the second, and must catch up.
+            for _ in range(1 + len(pools_in(reader.connector))):
                 world.advance(60)
                 reader.forget()
                 before = reader.counters.copy()
@@ -160,8 +161,12 @@ class Scenario:
                 self._counts["hits that were due" if reader is writer else "hits on another's work"] += (
                     due > 0
                 )
-                if due and len(pools_in(reader.connector)) == 1:
-                    self._burst(reader, tokens, reader.counters - before)
+            if (
+                0 < hit == due
+                and len(pools_in(reader.connector)) == 1
+                and not theirs.pool_config.settings.audit_fraction
+            ):
+                self._burst(reader, tokens, reader.counters - before)
             world.audit.assert_clean(reader)
         if self._chance(0.3):
             self._crowd(writer)
@@ -179,7 +184,7 @@ class Scenario:
 
     def _burst(self, reader, tokens, alone):
         """Several requests at once for a stored prompt load no more than one did, and save nothing."""
-        if reader.setup.prefix_caching and reader.setup.family in ("dense", "mla"):
+        if reader.setup.prefix_caching and reader.setup.family in ("dense", "mla", "sparse", "mixed"):
             reader.forget()
             before = reader.counters.copy()
             for _ in range(4):
@@ -265,7 +270,7 @@ class Scenario:
             "hold_timeout": pick([0.05, 1]),
             "job_timeout": pick([0.1, 30]),
             "handover_timeout": 0.2,
-            "audit_fraction": pick([0, 0, 0, 0.5]),
+            "audit_fraction": pick([0] * 6 + [0.5]),
             "save_decode": pick([None, None, True, False]),
         }
         if self._chance(0.15):

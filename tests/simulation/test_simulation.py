@@ -42,7 +42,7 @@ def test_a_module_that_the_world_has_not_patched_is_noticed(monkeypatch):
     others = [module for module in world._our_modules() if module.__name__ != "kvpool.transfer.progress"]
     monkeypatch.setattr(world, "_our_modules", lambda: others)
     with pytest.raises(AssertionError, match=r"kvpool\.transfer\.progress has read the real clock"):
-        simulate(0)
+        list(map(simulate, range(5)))
 
 
 @pytest.mark.parametrize("name", BREAKS)

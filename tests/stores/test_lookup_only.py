@@ -52,9 +52,9 @@ def test_a_rank_records_the_kv_namespace_and_warns_of_a_near_match(master, tmp_p
         check(engine.generate(tokens), 192, tokens)
         wait_for_record(engine, master, tmp_path)
         assert engine.metric("vllm:kvpool_store_errors") == 0
-    with Engine(kv_transfer_config=config, prepare=over_tcp, block_size=32) as other:
-        check(other.generate(tokens), 0, tokens)
-        wait_until(lambda: "block_size is 32 here and 16 there" in other.log, "the warning")
+    with Engine(kv_transfer_config=config, prepare=over_tcp, dtype="bfloat16") as other:
+        assert other.generate(tokens).pooled == 0
+        wait_until(lambda: "dtype is bfloat16 here and float32 there" in other.log, "the warning")
 
 
 def test_a_rank_records_the_encoders_namespace_and_reads_its_manifests(master, tmp_path):

@@ -1,15 +1,17 @@
 """Real servers behind a throttled link, on which one lease takes longer than `timeout`."""
 
-import os
 import shutil
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 
+from kvpool.config import Settings
 from kvpool.errors import StoreError
+from kvpool.store import StoreContext, open_store
 from kvpool.testing import eventually, load, make_keys, save
 from tests.stores.conftest import counted
 from tests.stores.test_direct import Pages
+from tests.support.process import Process
 from tests.support.servers import Master, StorageNode, Valkey, private_network, throttle
 
 pytestmark = pytest.mark.slow
@@ -20,9 +22,8 @@ OBJECTS, OBJECT_BYTES = 24, 2**17
 
 
 @pytest.fixture
-def connect(opened, monkeypatch):
+def connect(opened):
     """Starts the backend's servers in a private network, and returns a client of them."""
-    monkeypatch.setattr("os.environ", dict(os.environ))  # Keeps a direct client's tuning from others.
     with ExitStack() as stack:
         if not (shutil.which("tc") and stack.enter_context(private_network())):
             pytest.skip("Throttling needs tc and a network namespace.")
@@ -72,11 +73,30 @@ def test_a_link_that_turns_slow_costs_no_load_and_one_save(connect, backend):
     assert not store.trips and not store._bad_keys
 
 
-def test_direct_pages_pass(connect):
-    store, pages = connect("mooncake", transfer="direct"), Pages(OBJECTS, 2, OBJECT_BYTES // 2)
-    store.register([pages.span])
-    throttle(MEGABITS)
-    assert pages.come_back(store) and not store.trips
+def test_direct_pages_pass():
+    def run(section):
+        store = open_store(
+            StoreContext(Settings.of({"backend": "mooncake", "timeout": 1, "mooncake": section}))
+        )
+        with closing(store):
+            eventually(lambda: store.supervisor.up)
+            trips, pages = [], Pages(OBJECTS, 2, OBJECT_BYTES // 2)
+            store.supervisor._breaker.trip = trips.append
+            store.register([pages.span])
+            return pages.come_back(store), trips
+
+    # Mooncake's threads stay in the network namespace of their first client, so this takes its own process.
+    with (
+        private_network() as is_private,
+        Master() as master,
+        StorageNode(master, "64MB"),
+        Process() as process,
+    ):
+        if not (shutil.which("tc") and is_private):
+            pytest.skip("Throttling needs tc and a network namespace.")
+        throttle(MEGABITS)
+        section = master.section | {"transfer": "direct"}
+        assert process.execute(lambda child: run(section)) == (True, [])
 
 
 def test_a_lookup_of_very_many_keys_passes(connect):

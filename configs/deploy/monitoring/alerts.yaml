@@ -28,6 +28,12 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} loses {{ $value | humanizePercentage }} of its lookups to faults."
           description: The store is slow, down, or evicts hits before they load. The engine's log has the cause.
+      - alert: KVPoolWrongKV
+        expr: rate(vllm:kvpool_audit_mismatches_total[15m]) > 0 and rate(vllm:kvpool_audited_tokens_total[15m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "An audit on {{ $labels.instance }} has found KV in the pool that differs from its own."
+          description: Those chunks are removed. If no other engine reports this, suspect this one.
       - alert: KVPoolDroppedSaves
         expr: >-
           sum by (instance, model_name) (rate(vllm:kvpool_dropped_tokens_total[5m]))

@@ -47,7 +47,7 @@ class LoRAIdentities:
     def __init__(self, config: VllmConfig) -> None:
         settings = sort_settings(config).adapter if config.lora_config else {}
         # Until 0.35 vLLM always applies them. A setting that is off counts as one that a release lacks.
-        self._applies_embeddings = bool(settings.pop("enable_embedding_modules", True))
+        self._applies_embeddings = bool(settings.pop("lora_config.enable_embedding_modules", True))
         self._settings = {name: value for name, value in settings.items() if value}
         self._readings: dict[str, Future[_Reading]] = {}
 

@@ -49,6 +49,8 @@ class BenchCase:
             tokens = chunk_tokens_for(
                 shape.groups * shape.layers, shape.block_bytes(1) // shape.heads, tokens
             )
+        while tokens > settings.chunk_tokens and shape.groups * shape.block_bytes(tokens) > self.size:
+            tokens //= 2  # A small `size` is measured all the same.
         blocks = cdiv(tokens, self.block_tokens)
         return blocks, self.shape.groups * blocks * self.shape.block_bytes(self.block_tokens)
 
