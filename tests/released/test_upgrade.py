@@ -8,6 +8,7 @@ import psutil
 import pytest
 from PIL import Image
 
+from kvpool.namespace.registry import TABLE
 from tests.conftest import servers_in
 from tests.encoder.instances import Instance, ec_connector
 from tests.encoder.models import about, image, model
@@ -173,4 +174,6 @@ def test_a_quota_for_the_released_namespace_holds_after_the_upgrade(disk, tmp_pa
         Engine(kv_transfer_config=connector(**node.settings)) as new,
     ):
         wait_until(lambda: kvpool("explain", "--json", "-c", node.config).json["namespaces"], "the record")
-        check(new.generate(saved(new, prompt(300))), 128, prompt(300))
+        saved(new, prompt(300))
+        used = [each["used"] for name, each in node.status()["namespaces"].items() if name != TABLE.hex()]
+    assert used == [2**18]

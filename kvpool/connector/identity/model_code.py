@@ -25,9 +25,12 @@ def attention_code(model: torch.nn.Module) -> set[str]:
 
     They are the same at any parallel size and on any path. Media encoders are left out, as text needs none.
     """
-    names = getattr(model, "_language_model_names", ())
-    parts = [model.get_submodule(name) for name in names] or [model]
-    modules = [each for part in parts for each in part.modules() if _MAKES_KV.search(type(each).__name__)]
+    parts = tuple(f"{name}." for name in getattr(model, "_language_model_names", ())) or ""
+    modules = [
+        module
+        for name, module in model.named_modules()
+        if name.startswith(parts) and _MAKES_KV.search(type(module).__name__)
+    ]
     owners = [*{kind for each in modules for kind in type(each).__mro__}, *modules]
     functions = {function for owner in owners for function in _functions_among(vars(owner).values())}
     for function in list(functions):
