@@ -154,7 +154,7 @@ class LoadPlanner:
         if not awaited.done():
             since = max(admission.first_asked, lookup.progress.last_answer)
             is_late = now >= since + self._pool_config.settings.lookup_timeout
-            return early or Miss(MissReason.TIMEOUT) if is_late else Deferral.LOOKUP
+            return (early or Miss(MissReason.TIMEOUT)) if is_late else Deferral.LOOKUP
         if early or (answer := lookup.answer) is None:
             return early or Miss(MissReason.NOT_READY)
         if not (lookup.content and self._reader.adapter_is_as_read(state.request, lookup.content)):
