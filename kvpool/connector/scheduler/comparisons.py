@@ -207,9 +207,8 @@ class ComparisonPlanner:
             for each in comparison.state.request.mm_features
         )
         if verdict.is_match and not any(chunk in comparison.chunks for chunk in starts):
-            verdict = msgspec.structs.replace(
-                verdict, kind=hit.kind & ~PromptKind.MEDIA
-            )  # Only text was compared.
+            # The match holds for text alone, since no media began in the compared chunks.
+            verdict = msgspec.structs.replace(verdict, kind=hit.kind & ~PromptKind.MEDIA)
         comparison.lookup.directory.note_verdict(hit.peer.pair, verdict.kind, verdict.is_match)
         if self._store.moves_objects:
             self._threads.submit(partial(write_verdict, self._store, hit.peer.pair, verdict))
