@@ -27,9 +27,9 @@ class GetResult(Enum):
     FILLED = "filled"
     ABSENT = "absent"
     WRONG_LENGTH = "wrong length"
-    """The value is not as long as its buffer. It will be removed."""
+    """The value is not as long as its buffer, or is otherwise proven damaged. It will be removed."""
     FAILED = "failed"
-    """The store has the value and could not deliver it. It will be tried once more, then removed."""
+    """The store has the value and could not deliver it. It is tried once more, and never removed."""
 
 
 class Backend(ABC):
@@ -94,6 +94,14 @@ class Backend(ABC):
     def clear(self, namespace: bytes) -> int:
         """Removes the keys that start with `namespace`, and returns how many there were."""
         raise UnsupportedError(f"The {self.name} store cannot remove a whole namespace.")
+
+    def clear_tenant(self, tenant: bytes) -> int:
+        """Removes the keys whose `keys.tenant_of` is `tenant`, and returns how many there were."""
+        raise UnsupportedError(f"The {self.name} store cannot remove a tenant.")
+
+    def why_refused(self) -> str:
+        """Returns a sentence on why the latest `put` refused objects. It must not wait for the store."""
+        return "It may be full."
 
     def register(self, memory: memoryview, descriptor: int) -> None:  # noqa: B027
         """Receives the staging memory, in which every buffer lies, before the first `connect`.

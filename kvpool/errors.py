@@ -17,6 +17,13 @@ class StoreError(KVPoolError):
     """A store call failed or ran out of time. The caller treats it as a miss or a dropped save."""
 
 
+class StoreBusyError(StoreError):
+    """Raised by a backend's call that failed on a sound connection, as when the store throttles it.
+
+    The call has ended and touches no buffer any more. kvpool fails that call alone, and keeps the client.
+    """
+
+
 class BuffersInUseError(StoreError):
     """Raised by `Backend.disconnect` while a failed transfer may still touch its buffers.
 

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 from kvpool import config
 from kvpool.config import Settings, SettingsSection
+from kvpool.errors import UnsupportedError
 from kvpool.keys import Key, size_of
 from kvpool.utils import plugins
 from kvpool.utils.stats import StatsRecorder
@@ -90,6 +91,15 @@ class Role(Enum):
 
 
 @dataclass(frozen=True)
+class NodeMemory:
+    """A node server's arena, which its tiers may read into and write from."""
+
+    memory: NDArray[np.uint8]
+    """The mapping of the whole file."""
+    descriptor: int
+
+
+@dataclass(frozen=True)
 class StoreContext:
     """The settings and the caller's details that `Store.open` receives: role, device, ranks and metrics."""
 
@@ -106,6 +116,8 @@ class StoreContext:
     """How many of those workers load the same objects as this one."""
     start_server: bool = True
     """False for a command that only looks, and so must not start a node server."""
+    node_memory: NodeMemory | None = None
+    """Set where the caller is a node server, whose one client of a tier serves every rank of the node."""
 
 
 @dataclass(frozen=True)
@@ -223,6 +235,10 @@ class Store(ABC):
     def moves_objects(self) -> bool:
         """False for a client that can only look keys up, as a scheduler's on an Ascend link."""
         return True
+
+    def clear_tenant(self, tenant: bytes) -> int:
+        """Removes every object whose `keys.tenant_of` is `tenant`, and returns how many went."""
+        raise UnsupportedError("This store cannot remove a tenant.")
 
     def status(self) -> dict[str, Any]:
         """Returns the store's use, hits and clients as JSON data, as far as it can tell."""

@@ -5,10 +5,10 @@ transfers of other threads. One lock guards the leases and the bad keys.
 """
 
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, compress
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,6 +16,7 @@ import numpy as np
 from kvpool.backend import Backend, GetResult
 from kvpool.errors import StoreError
 from kvpool.keys import Key, size_of
+from kvpool.remote.bad_objects import BadObjects, ReadFault
 from kvpool.remote.batches import BatchedWork, BatchSizer
 from kvpool.remote.header import HEADER_BYTES, is_intact, seal
 from kvpool.remote.staging import StagingAllocator, StagingBuffer
@@ -28,7 +29,6 @@ from kvpool.utils.released_paths import keep_released_names
 T = TypeVar("T")
 
 LOOKUP_STAGING_BYTES = 8 * 2**20
-MAX_BAD_KEYS = 2**16
 CLEAR_SECONDS = 3600.0
 BYTES_PER_KEY = 256
 """What a key counts as in a call that moves no objects. The first such call then has 1,024 keys."""
@@ -64,19 +64,19 @@ class RemoteStore(Store):
         }
         self._lock = threading.Lock()
         self._leases: dict[Lease, StagingBuffer] = {}
-        self._bad_keys: dict[Key, None] = {}
-        """Objects that could not be read, oldest first. The next save replaces them even if they exist."""
+        self._bad_objects = BadObjects()
         if context.role is Role.WORKER:
             self.staging.prefault()
         backend.register(self.staging.memory, self.staging.descriptor)
         self.supervisor = BackendSupervisor(backend)
 
     def exists(self, keys: Sequence[Key]) -> bytes:
-        return bytes(self._ask("exists", keys, lambda batch: bytes(map(bool, self.backend.exists(batch)))))
+        found = bytes(self._ask("exists", keys, lambda batch: bytes(map(bool, self.backend.exists(batch)))))
+        return self._bad_objects.hide_unreadable(keys, found)
 
     def reserve(self, keys: Sequence[Key]) -> Lease:
         found = self.exists(keys)
-        lacking = [index for index, key in enumerate(keys) if not found[index] or key in self._bad_keys]
+        lacking = [index for index, key in enumerate(keys) if not found[index] or key in self._bad_objects]
         lease = Lease(keys, self.staging.arena, np.full(len(keys), PRESENT, np.int64))
         lease.offsets[lacking] = MISSING
         if lacking and (staged := self._allocate([keys[index] for index in lacking], for_writing=True)):
@@ -94,20 +94,20 @@ class RemoteStore(Store):
         buffers = self._views(keys, (loan.offsets[loan.offsets >= 0] - HEADER_BYTES).tolist())
         for key, buffer in zip(keys, buffers, strict=True):
             seal(key, buffer)
-        bad_keys = {key for key in keys if key in self._bad_keys}
 
         def put(batch: slice) -> list[bool]:
-            if bad_keys and (replaced := [key for key in keys[batch] if key in bad_keys]):
-                self.backend.remove(replaced)
+            if damaged := self._bad_objects.damaged(keys[batch]):
+                self.backend.remove(damaged)
             return list(self.backend.put(keys[batch], buffers[batch]))
 
         stored = self._transfer("put", BatchedWork(self._sizers["put"], keys, _ends(keys), put, bool), staged)
         self.staging.release(staged)
-        self._clear_bad_keys(bad_keys)
+        self._bad_objects.discard(compress(keys, stored))
         if refused := sum(not done for done in stored):
             self._stats.count("store_errors", label="put")
             raise StoreError(
-                f"The {self.backend.name} store refused {refused} of {len(keys)} objects. It may be full."
+                f"The {self.backend.name} store refused {refused} of {len(keys)} objects. "
+                + self.backend.why_refused()
             )
 
     def acquire(self, keys: Sequence[Key]) -> Lease:
@@ -125,15 +125,14 @@ class RemoteStore(Store):
                 good.append(index)
             elif outcome is GetResult.FAILED:
                 self._stats.count("store_errors", label="get")
-                bad.append(keys[index])
+                self._bad_objects.add([keys[index]], ReadFault.UNREADABLE)
             elif outcome is not GetResult.ABSENT:
                 self._stats.count("checksum_rejections")
                 bad.append(keys[index])
         lease.offsets[good] = np.add(staged.starts, HEADER_BYTES)[good]
         with self._lock:
             self._leases[lease] = staged
-        if self._bad_keys:
-            self._clear_bad_keys([keys[index] for index in good])
+        self._bad_objects.discard(keys[index] for index in good)
         if bad:
             self._remove_bad_objects(bad)
         return lease
@@ -153,6 +152,9 @@ class RemoteStore(Store):
 
     def clear(self, namespace: bytes) -> int:
         return self.supervisor.call("clear", lambda: self.backend.clear(namespace), timeout=CLEAR_SECONDS)
+
+    def clear_tenant(self, tenant: bytes) -> int:
+        return self.supervisor.call("clear", lambda: self.backend.clear_tenant(tenant), timeout=CLEAR_SECONDS)
 
     def info(self) -> StoreInfo:
         info = self.backend.info()
@@ -222,7 +224,7 @@ class RemoteStore(Store):
         try:
             return self._transfer("get", work, staged)
         except BackendCallError:
-            self._add_bad_keys(work.batch_keys)  # One of these objects may be the cause.
+            self._bad_objects.add(work.batch_keys, ReadFault.SUSPECT)
             raise
 
     def _get(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[GetResult]:
@@ -237,23 +239,10 @@ class RemoteStore(Store):
     def _remove_bad_objects(self, keys: Sequence[Key]) -> None:
         """Removes bad objects at once, so that no process's lookup promises them again."""
         name = self.backend.name
-        log.fault(
-            "Removing %d damaged or unreadable objects from the %s store.", len(keys), name, subject=name
-        )
-        self._add_bad_keys(keys)
+        log.fault("Removing %d damaged objects from the %s store.", len(keys), name, subject=name)
+        self._bad_objects.add(keys, ReadFault.DAMAGED)
         with suppress(StoreError):  # The supervisor has counted the error, and the next save removes them.
             self.remove(keys)
-
-    def _add_bad_keys(self, keys: Sequence[Key]) -> None:
-        with self._lock:
-            self._bad_keys.update(dict.fromkeys(keys))
-            if len(self._bad_keys) > MAX_BAD_KEYS:
-                self._bad_keys = dict.fromkeys(list(self._bad_keys)[-MAX_BAD_KEYS // 2 :])
-
-    def _clear_bad_keys(self, keys: Iterable[Key]) -> None:
-        with self._lock:
-            for key in keys:
-                self._bad_keys.pop(key, None)
 
 
 def _ends(keys: Sequence[Key]) -> list[int]:

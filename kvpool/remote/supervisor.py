@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from kvpool.backend import Backend
-from kvpool.errors import BuffersInUseError, KVPoolError, StoreError, UnsupportedError
+from kvpool.errors import BuffersInUseError, KVPoolError, StoreBusyError, StoreError, UnsupportedError
 from kvpool.keys import Key
 from kvpool.remote.breaker import BreakerState, CircuitBreaker
 from kvpool.remote.call_threads import CallThreads
@@ -112,6 +112,10 @@ class BackendSupervisor:
             if isinstance(error, UnsupportedError):
                 on_failure()
                 raise error
+            if isinstance(error, StoreBusyError):
+                self._stats.count("store_errors", label=name)
+                on_failure()
+                raise StoreBusyError(f"The {self._backend.name} store failed in {name}: {error}") from error
             if was_connected or not may_repeat or not self._wait_to_repeat(call):
                 break
             if has_succeeded(call.result):  # It ended while the connection was being shut.
@@ -218,7 +222,7 @@ class BackendSupervisor:
         """Tells the breaker how a call ended. Returns whether its connection was sound until then."""
         with self._changed:
             was_connected = self.up and call.disconnected is self._disconnected
-            if error is None or isinstance(error, UnsupportedError):
+            if error is None or isinstance(error, UnsupportedError | StoreBusyError):
                 self._renew_from(call)
                 self._breaker.call_succeeded(call.kind)
             elif was_connected:

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvpool.errors import BuffersInUseError, StoreError
-from kvpool.remote import RemoteStore, breaker, supervisor
+from kvpool.errors import BuffersInUseError, StoreBusyError, StoreError
+from kvpool.remote import RemoteStore, bad_objects, breaker, supervisor
 from kvpool.remote.staging import StagingAllocator
 from kvpool.testing import eventually, load, make_keys, payload_of, save
 from kvpool.utils.log import RateLimitedLogger
@@ -50,15 +50,43 @@ def test_a_bad_object_is_a_miss_and_is_counted_and_replaced(adapted, damage):
     assert all(load(store, keys))
 
 
-def test_an_object_that_never_reads_is_tried_twice_and_then_replaced(adapted):
+def test_an_object_that_does_not_read_is_tried_twice_passed_over_for_a_while_and_kept(adapted, monkeypatch):
     store, keys = adapted(backend := Memory()), make_keys(2)
     save(store, keys)
     backend.unreadable.add(keys[0])
     assert load(store, keys) == [False, True]
     assert backend.calls.count("get") == 2
     assert store.exists(keys) == b"\0\1"
+    monkeypatch.setattr(bad_objects, "UNREADABLE_SECONDS", 0)
+    assert store.exists(keys) == b"\1\1"
     assert save(store, keys) == 1
+    assert "remove" not in backend.calls
+    backend.unreadable.clear()
     assert all(load(store, keys))
+
+
+def test_an_object_in_a_call_that_raised_is_written_again_and_not_removed(adapted):
+    store, keys = adapted(backend := Memory()), make_keys(2)
+    save(store, keys)
+    backend.before["get"] = refuse
+    with pytest.raises(StoreError):
+        load(store, keys)
+    assert eventually(lambda: save(store, keys)) == 2
+    assert save(store, keys) == 0 and "remove" not in backend.calls
+
+
+def test_a_busy_store_fails_the_call_and_keeps_its_connection(adapted):
+    def throttle():
+        raise StoreBusyError("it asks for fewer requests")
+
+    store, keys = adapted(backend := Memory()), make_keys(2)
+    backend.before["put"] = throttle
+    for _ in range(2 * breaker.ERRORS_TO_OPEN):
+        with pytest.raises(StoreError, match="failed in put: it asks for fewer requests"):
+            save(store, keys)
+    assert "disconnect" not in backend.calls and store.staging.free_bytes == store.staging.size
+    backend.before.clear()
+    assert save(store, keys) == 2
 
 
 def test_a_bad_object_that_could_not_be_removed_is_replaced_by_the_next_save(adapted):

@@ -70,7 +70,7 @@ def test_a_link_that_turns_slow_costs_no_load_and_one_save(connect, backend):
         save(store, lost)
     eventually(lambda: store.supervisor.up)
     assert save(store, lost) and all(store.exists(keys + lost)) and all(load(store, lost[-2:]))
-    assert not store.trips and not store._bad_keys
+    assert not store.trips and not store._bad_objects
 
 
 def test_direct_pages_pass():
