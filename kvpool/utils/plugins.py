@@ -1,10 +1,10 @@
-"""Finds stores, devices and commands by entry point, ours as well as anyone's."""
+"""Finds stores, devices, clusters and commands by entry point, ours as well as anyone's."""
 
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any, Literal
 
-Kind = Literal["stores", "devices", "commands"]
+Kind = Literal["stores", "devices", "clusters", "commands"]
 
 
 @cache
