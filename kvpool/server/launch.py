@@ -14,7 +14,7 @@ from contextlib import suppress
 
 from kvpool.config import Settings, format_size
 from kvpool.errors import ConfigError, KVPoolError, StoreError
-from kvpool.server import arena, endpoint, host_memory
+from kvpool.server import arena, endpoint, host_memory, membership
 from kvpool.server.settings import LocalSettings, default_socket
 from kvpool.store import check_store
 from kvpool.utils.log import RateLimitedLogger
@@ -34,7 +34,7 @@ def stop_command(local: LocalSettings) -> str:
 def check(settings: Settings) -> None:
     """Raises what `start` would for settings that cannot work. They do not matter if a server is running."""
     local: LocalSettings = settings.section("local")
-    if not local.autostart or endpoint.is_listening(local.socket):
+    if not local.autostart or membership.read(local.socket) or endpoint.is_listening(local.socket):
         return
     endpoint.prepare(local)
     arena.check(local, host_memory.huge_pages_free())
@@ -45,6 +45,11 @@ def check(settings: Settings) -> None:
 def start(settings: Settings) -> bool:
     """Starts a server, and returns True once it listens. Returns False at once if another has the lock."""
     local: LocalSettings = settings.section("local")
+    if joined := membership.read(local.socket):
+        raise StoreError(
+            f"This node has joined a cluster, and its server at {local.socket} is not running. Start it with "
+            f"`{joined.command}`, or run `{stop_command(local)} --leave` to let engines start their own."
+        )
     lock = endpoint.take_lock(local)
     if lock is None:
         return False

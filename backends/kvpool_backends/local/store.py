@@ -21,7 +21,7 @@ from kvpool import config
 from kvpool.config import format_size
 from kvpool.errors import ConfigError, StoreError
 from kvpool.keys import KEY_BYTES, Key, split_keys
-from kvpool.server import endpoint, launch
+from kvpool.server import endpoint, launch, membership
 from kvpool.server.client_socket import ClientSocket, NoServerError
 from kvpool.server.protocol import (
     CURSOR,
@@ -220,10 +220,13 @@ class LocalStore(Store):
 
     def _setting_differences(self, running: dict[str, Any]) -> Iterator[str]:
         """Yields a warning for each setting given here that differs on the server. Defaults are ignored."""
+        joined = membership.read(self._local.socket)
         for name in ("local", *self._local.tiers):
             section = self._context.settings.section(name)
             for key, ours in section.model_dump(mode="json", exclude=_CLIENT_KEYS).items():
                 theirs = running.get(name, {}).get(key, ours)
+                if joined and (name, key) == ("local", "tiers") and theirs == [*ours, joined.tier]:
+                    continue  # `kvpool serve --join` has added the cluster to these very settings.
                 if key in section.model_fields_set and theirs != ours:
                     yield (
                         f"The running node server has {name}.{key} = {theirs}, not {ours}. To apply "
