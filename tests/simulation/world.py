@@ -77,7 +77,11 @@ class World(ExitStack):
 
     def __enter__(self):
         super().__enter__()
-        clock = SimpleNamespace(**dict.fromkeys(CLOCKS, lambda: self.now), time_ns=time.time_ns)
+        clock = SimpleNamespace(
+            **dict.fromkeys(CLOCKS, lambda: self.now),
+            time_ns=time.time_ns,
+            sleep=lambda seconds: self.sleep_until(self.now + seconds),
+        )
         for module in _clock_readers():
             self._patch(module, "time", clock)
         for name in CLOCKS:
