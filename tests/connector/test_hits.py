@@ -206,8 +206,8 @@ def test_a_long_prompt_is_looked_up_once_for_what_the_engine_lacks_while_others_
         engine.run_for(100)
     assert len(decode.tokens) == 101
     engine.run()
-    # The first and the last chunk that the engine has are probed too.
-    assert [len(keys) for name, keys in world.pool.calls if name == "exists"] == [2048 - 1840 + 2]
+    # The first and the last chunk that the engine has are probed too. The others are checked afterwards.
+    assert [len(keys) for name, keys in world.pool.calls if name == "exists"] == [2048 - 1840 + 2, 1840]
     assert (result.local, result.external) == (1840 * 64, 207 * 64)
 
 

@@ -19,6 +19,7 @@ from kvpool.connector import compat
 from kvpool.connector.chunk_layout import ChunkLayout
 from kvpool.connector.config import ConnectorConfig
 from kvpool.connector.model.content import ContentReader, RequestContent
+from kvpool.connector.scheduler.cached_prefixes import CachedPrefixChecker
 from kvpool.connector.scheduler.chunk_keys import ChunkKeyBuilder, snapshot
 from kvpool.connector.scheduler.pool_search import PoolSearch, UnverifiedHit
 from kvpool.errors import StoreError
@@ -93,6 +94,8 @@ class RequestLookup:
     keys_future: Future[RequestKeys]
     answer_future: Future[StoreAnswer]
     progress: LookupProgress
+    search: Callable[[RequestContent], PoolSearch]
+    cached_prefixes: CachedPrefixChecker
 
     @property
     def keys(self) -> RequestKeys | None:
@@ -112,6 +115,12 @@ class RequestLookup:
         """Spares the store the calls that have not begun."""
         self.progress.is_wanted = False
         self.answer_future.cancel()
+
+    def check_cached_prefix(self) -> None:
+        """Starts a check of the chunks before `first`. The lookup has probed only the two at their ends."""
+        keys = self.keys_future.result()
+        if len(cached := keys.chunk_keys[: self.first]) > 2:
+            self.cached_prefixes.check(self.search(keys.content), cached)
 
     @property
     def all_chunk_keys(self) -> Sequence[ChunkKey]:
@@ -150,6 +159,7 @@ class AsyncLookup:
     ) -> None:
         self._store, self._pool_config, self._reader = store, pool_config, reader
         self._threads, self._stats = threads, stats
+        self._cached_prefixes = CachedPrefixChecker(threads)
         self._longest_wait = self._wait_left = WAIT_PER_TIMEOUT * pool_config.settings.lookup_timeout
         self._last_step = time.monotonic()
         self._recent_seconds: deque[float] = deque([0.0], maxlen=3)
@@ -167,7 +177,7 @@ class AsyncLookup:
             keys = self._reader.threads.submit_after(self._reader.read(request), make_keys)
         search = partial(PoolSearch, self._store, self._pool_config, layout, directory, request)
         answer = self._threads.submit_after(keys, partial(self._ask_store, search, first, progress))
-        return RequestLookup(first, layout, directory, keys, answer, progress)
+        return RequestLookup(first, layout, directory, keys, answer, progress, search, self._cached_prefixes)
 
     def wait_briefly(self, future: Future[Any]) -> None:
         """Waits for a task of the lookup threads, if the store has been quick and this step has time left.

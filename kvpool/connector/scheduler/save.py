@@ -107,6 +107,9 @@ class SavePlanner:
         limit, keys = self._token_limit(cursor), cursor.builder.chunk_keys(request) if cursor.builder else ()
         # A token has a key once it is verified, which keeps out drafts and placeholders.
         end = min(min(computed, limit) // size, len(keys) if cursor.builder else UNLIMITED)
+        if cursor.answer and self._pool_config.saves_prompts and self.queue.has_room:
+            gap = cursor.lookup.cached_prefixes.take_gap(keys, min(end, cursor.lookup.first))
+            cursor.next_chunk = min(cursor.next_chunk, UNLIMITED if gap is None else gap)
         if end > cursor.next_chunk:
             if self.queue.has_room and cursor.builder:
                 self._add_attention_chunks(cursor, keys, range(cursor.next_chunk, end))
@@ -166,6 +169,8 @@ class SavePlanner:
             return None
         if not (cursor.answer.found and cursor.answer.found.head_stored):
             cursor.next_chunk = self._first_chunk(state)
+        elif self._pool_config.saves_prompts:
+            cursor.lookup.check_cached_prefix()
         return cursor
 
     def _first_chunk(self, state: RequestState) -> int:
