@@ -42,7 +42,7 @@ def own_address(master: str, configured: str, lends: bool, timeout: float) -> st
         log.fault("The Mooncake cluster could not reach this machine as %r, so it uses %s.", address, facing)
     if lends and _is_loopback(facing):
         # The master is on this machine, but those who read the lent memory may not be.
-        return _default_route_address() or facing
+        return _outside_address() or facing
     return facing
 
 
@@ -50,7 +50,7 @@ def _address_facing(master: str, timeout: float) -> str:
     problem = ""
     for host, port in endpoints(master):
         if not port:  # A coordinator that is found by name, such as Kubernetes.
-            return _default_route_address() or "127.0.0.1"
+            return _outside_address() or "127.0.0.1"
         try:
             with socket.create_connection((host, port), timeout) as probe:
                 return str(probe.getsockname()[0])
@@ -78,12 +78,14 @@ def _is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address).is_loopback
 
 
-def _default_route_address() -> str | None:
-    with suppress(OSError), socket.socket() as probe:
-        for line in Path("/proc/net/route").read_text().splitlines():
-            interface, destination = line.split()[:2]
-            if destination == "00000000":
-                return socket.inet_ntoa(
-                    fcntl.ioctl(probe, SIOCGIFADDR, interface.encode().ljust(40, b"\0"))[20:24]
-                )
+def _outside_address() -> str | None:
+    """Returns the address of the default route's interface, or else of the first other than the loopback."""
+    routes = []
+    with suppress(OSError):
+        routes = [line.split() for line in Path("/proc/thread-self/net/route").read_text().splitlines()[1:]]
+    for interface, *_ in sorted(routes, key=lambda route: route[1] != "00000000"):
+        with suppress(OSError), socket.socket() as probe:
+            request = interface.encode().ljust(40, b"\0")
+            if not _is_loopback(address := socket.inet_ntoa(fcntl.ioctl(probe, SIOCGIFADDR, request)[20:24])):
+                return address
     return None

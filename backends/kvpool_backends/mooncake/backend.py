@@ -28,6 +28,7 @@ from kvpool_backends.mooncake.address import own_address
 from kvpool_backends.mooncake.ascend import device_for_commands, uses_fabric_memory
 from kvpool_backends.mooncake.child_process import ChildProcessClient
 from kvpool_backends.mooncake.clients import MooncakeClient, log_refusals
+from kvpool_backends.mooncake.cluster.figures import ClusterFigures
 from kvpool_backends.mooncake.direct import DirectMooncakeStore
 from kvpool_backends.mooncake.in_process import InProcessClient
 from kvpool_backends.mooncake.session import (
@@ -42,6 +43,7 @@ from kvpool_backends.mooncake.settings import MooncakeSettings
 TAINT_SECONDS = 1.0
 """A transfer that fails sooner met a closed port. One that fails later timed out, and may still write."""
 FAILED_PUTS_KEPT = 16
+STATUS_SECONDS = 0.25
 START_SECONDS = 60.0
 START_SECONDS_PER_GIB = 2.0
 RDMA_DEVICES = "/dev/infiniband/uverbs*"
@@ -79,6 +81,7 @@ class MooncakeBackend(Backend):
                 "The mooncake store needs Mooncake: pip install mooncake-transfer-engine-non-cuda."
             )
         self._timeout = client.settings.timeout
+        self._figures = ClusterFigures(settings)
         self._setup = options.setup_arguments(settings, client)
         self._segment_bytes = settings.global_segment_size if client.role is Role.WORKER else 0
         self._segment_setup: dict[str, Any] = {"global_segment_size": self._segment_bytes}
@@ -207,6 +210,10 @@ class MooncakeBackend(Backend):
             warnings=(NO_RDMA,) if settings.protocol == "rdma" and not glob.glob(RDMA_DEVICES) else (),
         )
 
+    def status(self) -> dict[str, Any]:
+        # A node server waits half a second for a tier's status, and a command waits `timeout`.
+        return self._figures.status(self._timeout / 2 if self.client.role is Role.TOOL else STATUS_SECONDS)
+
     @property
     def moves_objects(self) -> bool:
         return (
@@ -248,6 +255,8 @@ class MooncakeBackend(Backend):
         bound = (
             {} if setup["metadata_server"] == "P2PHANDSHAKE" or ":" in host else {"MC_TCP_BIND_ADDRESS": host}
         )
+        if host.count(":") > 1:  # Or the client listens on IPv4 alone.
+            bound["MC_USE_IPV6"] = "1"
         environment = options.tuning(self._timeout) | bound | dict(os.environ)
         process = ChildProcessClient(environment, (*self._ssd_locks, self._staging_file))
         timeout = START_SECONDS + START_SECONDS_PER_GIB * setup["global_segment_size"] / 2**30

@@ -50,6 +50,11 @@ class MooncakeSettings(SettingsSection):
     master_server_address: Url = Field(
         "", description="The master, as `host:port` or `etcd://...`. Required. Variable: `MOONCAKE_MASTER`."
     )
+    master_metrics_port: Annotated[Count, Field(le=65535)] | None = Field(
+        None,
+        description="Where the master reports the cluster's figures. "
+        "Unset: 9003 for a master on port 50051, else the port after the master's.",
+    )
     metadata_server: Url = Field("P2PHANDSHAKE", description="The cluster's metadata service.")
     protocol: Annotated[str, Name] = Field(
         "tcp", description="`tcp`, `rdma`, `efa`, `ascend`, or another that Mooncake knows."

@@ -1,0 +1,1 @@
+"""A Mooncake cluster in one command per machine: its master, a node that joins, and its figures."""
