@@ -1,4 +1,4 @@
-"""Valkey or Redis, one server or a cluster, as a kvpool store."""
+"""Valkey or Redis as a kvpool store."""
 
 from kvpool_backends.valkey.backend import ValkeyBackend
 

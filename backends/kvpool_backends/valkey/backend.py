@@ -1,31 +1,36 @@
-"""The Valkey backend. `connect` maps the hash slots to nodes; one server is a cluster with all slots."""
+"""The Valkey backend: the commands that look up, write, read and remove an object in either of its forms."""
 
-from binascii import crc_hqx
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from importlib.util import find_spec
 from typing import Any
 
 from kvpool import config
-from kvpool.backend import Backend, GetResult, hide_secrets, name_of, prefix_of
-from kvpool.errors import ConfigError, StoreError
-from kvpool.keys import Key
+from kvpool.backend import Backend, GetResult, hide_secrets, prefix_of
+from kvpool.config import format_size
+from kvpool.keys import NAMESPACE_BYTES, Key, size_of, tenant_of
 from kvpool.store import StoreCapabilities, StoreContext, StoreInfo
-from kvpool_backends.valkey.resp import Command, ErrorReply, NodeConnections
+from kvpool_backends.valkey.dialer import Dialer
+from kvpool_backends.valkey.forms import body_length, is_rest, key_in, piece_names, whole_name
+from kvpool_backends.valkey.resp import Command, ErrorReply, ValueTooLongError, checked, encode, info_fields
 from kvpool_backends.valkey.settings import ValkeySettings
+from kvpool_backends.valkey.survey import ServerSurvey, survey
+from kvpool_backends.valkey.topology import SLOTS as SLOTS  # Release 0.1.0 had it here.
+from kvpool_backends.valkey.topology import Topology
 
 REMEDY = (
     "Check that the server runs at valkey.url, that the password is right, that TLS is on for "
     "valkeys:// alone, and that its maxmemory-policy evicts."
 )
-SLOTS = 16384
-KEY_ERRORS = ("ASK", "TRYAGAIN", "OOM", "WRONGTYPE")
+KEY_ERRORS = ("ASK", "TRYAGAIN", "OOM", "WRONGTYPE", "EXECABORT")
 """Error replies that concern one key. Any other, such as MOVED or READONLY, calls for a new connection."""
+HEADER_BYTES = 64
+"""By how much a value is longer than its key says."""
+NODE_SERVER_CONCURRENCY = 32
+MULTI, EXEC = encode(b"MULTI"), encode(b"EXEC")
 
 
 class ValkeyBackend(Backend):
-    """Stores each object as a string in Valkey or Redis."""
+    """Stores objects in Valkey or Redis: one server, a cluster, or the primary behind Sentinel."""
 
     name = "valkey"
     Settings = ValkeySettings
@@ -35,174 +40,191 @@ class ValkeyBackend(Backend):
 
     def __init__(self, client: StoreContext) -> None:
         super().__init__(client)
-        if not self.settings.url:
-            raise ConfigError("The valkey store needs valkey.url, such as valkey://10.0.0.1:6379.")
-        if not find_spec("valkey"):
-            raise ConfigError("The valkey store needs valkey-py: pip install valkey.")
-        from valkey import ConnectionPool, SSLConnection
-
-        password = self.settings.password
-        try:
-            pool = ConnectionPool.from_url(  # type: ignore[no-untyped-call]
-                self.settings.url, password=password and password.get_secret_value()
-            )
-            self._connection_class = pool.connection_class
-            # This deadline ends `connect`. A call with keys has none unless the URL sets one: a slow link
-            # may need any time to drain a socket, and `disconnect` breaks off what the supervisor gives up.
-            self._pipeline_timeout: float | None = pool.connection_kwargs.get("socket_timeout")
-            self._arguments = {"socket_timeout": client.settings.timeout + 1, **pool.connection_kwargs}
-            self._arguments["protocol"] = 2
-            if pool.connection_class is SSLConnection and self._arguments.get("ssl_cert_reqs") != "none":
-                # Or valkey-py would take any trusted certificate, whoever it was issued to.
-                self._arguments.setdefault("ssl_check_hostname", True)
-            self._connection_class(**self._arguments)
-        except TypeError:  # Its message names the option, which may be the tail of a password.
-            raise ConfigError(
-                "Bad kvpool setting: valkey.url has an option that valkey-py does not know. "
-                "Percent-encode ? and & in a password, or set valkey.password."
-            ) from None
-        except ValueError as error:
-            raise ConfigError(
-                f"Bad kvpool setting: valkey.url has an option that is wrong: {error}"
-            ) from None
+        self._dialer = Dialer(self.settings, client.settings.timeout)
+        self._topology = Topology(self.settings, self._dialer)
+        self._survey = ServerSurvey()
         expiry = self.settings.expiry
-        self._expiry = (b"PX", b"%d" % round(1000 * expiry)) if expiry else ()
-        self._nodes: list[NodeConnections] = []
-        self._owners: list[NodeConnections | None] = []
-        self._primaries: list[tuple[str, int]] = []
-        """The primaries, where the server is part of a cluster."""
-        self._capacity: int | None = None
-        self._warnings: tuple[str, ...] = ()
+        self._expiry_ms = b"%d" % round(1000 * expiry) if expiry else b""
+        self._refusal = super().why_refused()
+        if client.node_memory is not None:
+            self.concurrency = NODE_SERVER_CONCURRENCY
 
     @classmethod
     def capabilities(cls, settings: config.Settings) -> StoreCapabilities:
         return StoreCapabilities(remedy=REMEDY)
 
     def connect(self) -> None:
-        seeds = [{}, *({"host": host, "port": port} for host, port in self._primaries)]
-        for seed in seeds:  # The node in the URL may be the one that failed.
-            try:
-                return self._map_slots(self._arguments | seed)
-            except Exception:
-                self.disconnect()
-                if seed is seeds[-1]:
-                    raise
+        self._topology.discover()
+        self._survey = survey(self._topology.nodes, bool(self._expiry_ms))
 
     def disconnect(self) -> None:
-        while self._nodes:
-            self._nodes.pop().close()
+        self._topology.close()
 
     def exists(self, keys: Sequence[Key]) -> list[bool]:
-        return [reply == 1 for reply in self._run([(b"EXISTS", _name(key)) for key in keys])]
+        # TOUCH counts as a use. Otherwise the objects behind a gap, which are neither loaded nor saved again,
+        # would be evicted just after the gap is filled, and so would a prefix that a faster cache serves.
+        verb = b"EXISTS" if b"TOUCH" in self._survey.denied else b"TOUCH"
+        names, reads_split = list(map(whole_name, keys)), self._survey.reads_split
+        may_be_split = [reads_split and body_length(HEADER_BYTES + size_of(key)) for key in keys]
+        commands = [
+            [encode(verb, name, *piece_names(name)) if split else encode(verb, name)]
+            for name, split in zip(names, may_be_split, strict=True)
+        ]
+        counts = [reply if type(reply) is int else 0 for (reply,) in self._run(names, commands)]
+        # One name of three is a whole object, or a piece whose other half was evicted.
+        if unsure := [index for index, count in enumerate(counts) if count == 1 and may_be_split[index]]:
+            asked = [names[index] for index in unsure]
+            replies = self._run(asked, [[encode(verb, name)] for name in asked])
+            for index, (reply,) in zip(unsure, replies, strict=True):
+                counts[index] = reply == 1
+        return list(map(bool, counts))
 
     def put(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[bool]:
-        commands: list[Command] = [
-            (b"SET", _name(key), value, *self._expiry) for key, value in zip(keys, buffers, strict=True)
-        ]
-        return [reply == b"OK" for reply in self._run(commands)]
+        names = list(map(whole_name, keys))
+        try:
+            replies = self._run(names, list(map(self._write_commands, names, buffers)))
+        except ValueTooLongError:
+            self._refusal = (
+                f"An object of {format_size(max(map(len, buffers)))} is over the server's "
+                "proto-max-bulk-len. Raise that, or lower chunk_tokens."
+            )
+            return [False] * len(keys)
+        errors = list(map(_first_error, replies))
+        if error := next(filter(None, errors), None):
+            self._refusal = f"{'It may be full. ' * (error.code == 'OOM')}The server says: {error.message}"
+        return [error is None for error in errors]
+
+    def why_refused(self) -> str:
+        return self._refusal
 
     def get(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[GetResult]:
-        verb = b"GETEX" if self._expiry else b"GET"
-        replies = self._run([(verb, _name(key), *self._expiry) for key in keys], buffers)
-        return [_get_result(reply, len(buffer)) for reply, buffer in zip(replies, buffers, strict=True)]
+        names, results = list(map(whole_name, keys)), [GetResult.ABSENT] * len(keys)
+        split = {
+            index: (buffer[:body], buffer[body:])
+            for index, buffer in enumerate(buffers)
+            if self._survey.reads_split and (body := body_length(len(buffer)))
+        }
+        self._read(names, split, self._read_split_commands, results)
+        # Release 0.1.0, and a user with fewer rights, write every object whole.
+        if unsplit := {i: (buffers[i],) for i in split if results[i] is GetResult.ABSENT}:
+            self._read(names, unsplit, self._read_unsplit_commands, results)
+        whole = {index: (buffer,) for index, buffer in enumerate(buffers) if index not in split}
+        self._read(names, whole, lambda name: [self._get_command(name)], results)
+        return results
 
     def remove(self, keys: Sequence[Key]) -> None:
-        self._run([(b"UNLINK", _name(key)) for key in keys])
+        names = list(map(whole_name, keys))
+        # One command for each name: a slot that is being moved takes none with several.
+        self._run(names, [[encode(b"UNLINK", each) for each in (name, *piece_names(name))] for name in names])
 
     def clear(self, namespace: bytes) -> int:
-        pattern, removed = f"{prefix_of(namespace)}*".encode(), 0
-        for node in list(self._nodes):
-            cursor = None
-            while cursor != b"0":
-                cursor, names = _checked(
-                    node.ask(b"SCAN", cursor or b"0", b"MATCH", pattern, b"COUNT", b"2000")
-                )
-                removed += self._run([(b"UNLINK", name) for name in names]).count(1)
-        return removed
+        return self._remove_matching(f"{prefix_of(namespace)}*", lambda name: True)
+
+    def clear_tenant(self, tenant: bytes) -> int:
+        any_namespace = prefix_of(bytes(NAMESPACE_BYTES)).replace("00", "??")
+        return self._remove_matching(
+            f"{any_namespace}*{tenant.hex()}*",
+            lambda name: (key := key_in(name)) is not None and tenant_of(key) == tenant,
+        )
 
     def info(self) -> StoreInfo:
-        nodes = f", a cluster of {len(self._primaries)}" if self._primaries else ""
-        description = f"Valkey at {hide_secrets(self.settings.url)}{nodes}"
-        return StoreInfo(description, self._capacity, warnings=self._warnings)
+        description = f"Valkey at {hide_secrets(self.settings.url)}"
+        if self.settings.sentinel:
+            description += f", a Sentinel of {self.settings.sentinel.primary}"
+        elif self._topology.cluster:
+            description += f", a cluster of {len(self._topology.cluster)}"
+        return StoreInfo(description, self._survey.capacity, warnings=self._survey.warnings)
 
     def status(self) -> dict[str, Any]:
-        used = sum(int(_memory_info(node).get("used_memory", 0)) for node in list(self._nodes))
-        return {"used": used, "capacity": self._capacity}
+        memories = [info_fields(node.ask(b"INFO", b"memory")) for node in self._topology.nodes]
+        used = sum(int(memory.get("used_memory", 0)) for memory in memories)
+        return {"used": used, "capacity": self._survey.capacity}
 
-    def _map_slots(self, arguments: dict[str, Any]) -> None:
-        """Asks the node in `arguments` for the owner of each hash slot, and reads the memory limits."""
-        self._nodes = [seed := NodeConnections(self._connection_class, arguments)]
-        _checked(seed.ask(b"EXISTS", prefix_of(b"").encode()), "MOVED", "ASK", "CLUSTERDOWN")
-        ranges = seed.ask(b"CLUSTER", b"SLOTS")
-        owners: list[NodeConnections | None] = [seed] * SLOTS
-        if not isinstance(ranges, ErrorReply):
-            self.disconnect()
-            owners, nodes = [None] * SLOTS, dict[tuple[str, int], NodeConnections]()
-            for first, last, (name, port, *_), *_ in ranges:
-                host = name.decode() if name and name != b"?" else arguments["host"]
-                if (host, port) not in nodes:
-                    nodes[host, port] = NodeConnections(
-                        self._connection_class, arguments | {"host": host, "port": port}
-                    )
-                owners[first : last + 1] = [nodes[host, port]] * (last + 1 - first)
-            self._nodes, self._primaries = list(nodes.values()), list(nodes)
-        self._owners = owners
-        memories = [_memory_info(node) for node in self._nodes]
-        limits = [int(memory.get("maxmemory", 0)) for memory in memories]
-        self._capacity = sum(limits) if limits and all(limits) else None
-        evicting = ("allkeys", "volatile") if self._expiry else ("allkeys",)
-        self._warnings = ()
-        if any(
-            m and not (self._capacity and m.get("maxmemory_policy", "").startswith(evicting))
-            for m in memories
-        ):
-            self._warnings = (
-                "The server will not evict: set its maxmemory, and maxmemory-policy allkeys-lru.",
-            )
+    def _write_commands(self, name: bytes, value: memoryview) -> list[Command]:
+        """Writes both pieces at once. Two engines may write different bytes under one key."""
+        expiry = (b"PX", self._expiry_ms) if self._expiry_ms else ()
+        if not (self._survey.writes_split and (cut := body_length(len(value)))):
+            return [(b"SET", name, value, *expiry)]
+        body, rest = zip(piece_names(name), (value[:cut], value[cut:]), strict=True)
+        if expiry:
+            return [MULTI, (b"SET", *body, *expiry), (b"SET", *rest, *expiry), EXEC]
+        return [(b"MSET", *body, *rest)]
 
-    def _run(self, commands: Sequence[Command], buffers: Sequence[memoryview] | None = None) -> list[Any]:
-        """Sends every node its commands, each with its key second, and then gathers the replies."""
-        owners, shares = self._owners, defaultdict[NodeConnections | None, list[int]](list)
-        for index, command in enumerate(commands):
-            shares[owners[crc_hqx(command[1], 0) % SLOTS]].append(index)
-        replies: list[Any] = [None] * len(commands)
+    def _get_command(self, name: bytes) -> Command:
+        return encode(b"GETEX", name, b"PX", self._expiry_ms) if self._expiry_ms else encode(b"GET", name)
+
+    def _read_split_commands(self, name: bytes) -> list[Command]:
+        if self._expiry_ms:
+            return [MULTI, *map(self._get_command, piece_names(name)), EXEC]
+        return [encode(b"MGET", *piece_names(name))]
+
+    def _read_unsplit_commands(self, name: bytes) -> list[Command]:
+        """Asks for the pieces again too, since MGET passes a value of another type off as absent."""
+        return [*(encode(b"GET", piece) for piece in piece_names(name)), self._get_command(name)]
+
+    def _read(
+        self,
+        names: Sequence[bytes],
+        pieces: dict[int, Any],
+        commands_for: Callable[[bytes], list[Command]],
+        results: list[GetResult],
+    ) -> None:
+        """Reads the objects that `pieces` has buffers for, by index, and sets their results."""
+        if pieces:
+            asked = [names[index] for index in pieces]
+            replies = self._run(asked, list(map(commands_for, asked)), list(pieces.values()))
+            for (index, buffers), own in zip(pieces.items(), replies, strict=True):
+                results[index] = _get_result(own, buffers)
+
+    def _remove_matching(self, pattern: str, is_meant: Callable[[bytes], bool]) -> int:
+        removed = 0
+        for node in self._topology.nodes:
+            cursor = None
+            while cursor != b"0":
+                scan = (b"SCAN", cursor or b"0", b"MATCH", pattern.encode(), b"COUNT", b"2000")
+                cursor, names = checked(node.ask(*scan))
+                names = list(filter(is_meant, names))
+                replies = node.ask_all([(b"UNLINK", name) for name in names])
+                removed += sum(
+                    checked(n) and not is_rest(name) for name, n in zip(names, replies, strict=True)
+                )
+        return removed
+
+    def _run(
+        self,
+        names: Sequence[bytes],
+        commands: Sequence[Sequence[Command]],
+        buffers: Sequence[Sequence[memoryview]] = (),
+    ) -> list[list[Any]]:
+        """Sends each object's commands to its node, and then gathers each object's replies."""
+        shares = self._topology.shares(names)
+        replies: list[list[Any]] = [[]] * len(names)
         with ExitStack() as stack:
-            connections = []
-            for node, share in shares.items():
-                if node is None:
-                    raise StoreError("some of the cluster's slots have no node")
-                connections.append(connection := stack.enter_context(node.connection()))
-                connection.set_timeout(self._pipeline_timeout)
-                connection.send([commands[index] for index in share])
+            connections = [stack.enter_context(node.connection()) for node in shares]
+            for connection, share in zip(connections, shares.values(), strict=True):
+                connection.set_timeout(self._dialer.pipeline_timeout)
+                connection.send([command for index in share for command in commands[index]])
             for connection, share in zip(connections, shares.values(), strict=True):
                 for index in share:
-                    replies[index] = _checked(
-                        connection.receive(buffers[index] if buffers else None), *KEY_ERRORS
-                    )
+                    into = buffers[index] if buffers else ()
+                    replies[index] = own = []
+                    for _ in commands[index]:
+                        reply = connection.receive(into)
+                        own.append(checked(reply, *KEY_ERRORS) if type(reply) is ErrorReply else reply)
         return replies
 
 
-def _name(key: Key) -> bytes:
-    return name_of(key).encode()
+def _first_error(replies: Sequence[Any]) -> ErrorReply | None:
+    """Returns the first error among the replies, or among those of the transaction that they end with."""
+    inner = replies[-1] if isinstance(replies[-1], list) else ()
+    return next((reply for reply in (*replies, *inner) if isinstance(reply, ErrorReply)), None)
 
 
-def _checked(reply: Any, *tolerated: str) -> Any:
-    """Returns the reply, and raises if it is an error whose code is not tolerated."""
-    if isinstance(reply, ErrorReply) and reply.code not in tolerated:
-        raise StoreError(f"the server says: {reply.message}")
-    return reply
-
-
-def _get_result(reply: Any, size: int) -> GetResult:
-    if isinstance(reply, int):
-        return GetResult.FILLED if reply == size else GetResult.WRONG_LENGTH
-    return (
-        GetResult.FAILED if isinstance(reply, ErrorReply) and reply.code == "WRONGTYPE" else GetResult.ABSENT
-    )
-
-
-def _memory_info(node: NodeConnections) -> dict[str, str]:
-    """Returns the fields of `INFO memory`, or none if the user may not run it."""
-    reply = node.ask(b"INFO", b"memory")
-    lines = reply.decode(errors="replace").splitlines() if isinstance(reply, bytes) else []
-    return dict(line.partition(":")[::2] for line in lines)
+def _get_result(replies: Sequence[Any], buffers: Sequence[memoryview]) -> GetResult:
+    """Judges an object by its last reply, which has the lengths that arrived. Another type is damage too."""
+    lengths = replies[-1] if isinstance(replies[-1], list) else replies[-1:]
+    if lengths == list(map(len, buffers)):
+        return GetResult.FILLED
+    if error := _first_error(replies):
+        return GetResult.WRONG_LENGTH if error.code == "WRONGTYPE" else GetResult.ABSENT
+    return GetResult.ABSENT if None in lengths else GetResult.WRONG_LENGTH
