@@ -4,7 +4,9 @@ namespace kvpool {
 
 namespace {
 constexpr int kHolesTried = 16;
-}
+
+uint64_t padding(uint64_t offset, uint32_t alignment) { return -offset % alignment; }
+}  // namespace
 
 Allocator::Allocator(uint8_t* memory, uint64_t size) : memory_(memory), size_(size), free_bytes_(size) {
   Id all = blocks_.add();
@@ -13,11 +15,21 @@ Allocator::Allocator(uint8_t* memory, uint64_t size) : memory_(memory), size_(si
   holes_.insert(hole(all));
 }
 
-Id Allocator::allocate(uint64_t size, Id owner) {
+// A hole of about the block's size fits only if it happens to be aligned, so only a few of those are tried.
+std::set<Allocator::Hole>::const_iterator Allocator::best_fit(uint64_t size, uint32_t alignment) const {
   auto fit = holes_.lower_bound({size, 0, kNone});
+  for (int tried = 0; fit != holes_.end() && tried < kHolesTried; ++fit, ++tried) {
+    if (padding(std::get<1>(*fit), alignment) + size <= std::get<0>(*fit)) return fit;
+  }
+  return holes_.lower_bound({size + alignment - kAlignment, 0, kNone});
+}
+
+Id Allocator::allocate(uint64_t size, uint32_t alignment, Id owner) {
+  auto fit = best_fit(size, alignment);
   if (fit == holes_.end()) return kNone;
   Id id = blocks_.add();
   blocks_[id].size = size;
+  blocks_[id].alignment = alignment;
   blocks_[id].owner = owner;
   carve(std::get<2>(*fit), id);
   return id;
@@ -35,10 +47,11 @@ bool Allocator::widen(const std::function<bool(Id)>& may_move) {
     for (Id id : {beside.next, beside.prev}) {
       if (!id || !may_move(blocks_[id].owner)) continue;
       Block& block = blocks_[id];
-      auto fit = holes_.lower_bound({block.size, 0, kNone});
+      auto fit = best_fit(block.size, block.alignment);
       if (fit == holes_.end() || *fit >= *wide) continue;
       Id target = blocks_.add();
       blocks_[target].size = block.size;
+      blocks_[target].alignment = block.alignment;
       blocks_[target].owner = block.owner;
       carve(std::get<2>(*fit), target);
       std::memcpy(memory_ + offset(target), memory_ + block.offset, block.size);
@@ -53,10 +66,19 @@ bool Allocator::widen(const std::function<bool(Id)>& may_move) {
   return false;
 }
 
-// Places `block` at the start of the hole `from`.
+// Places `block` as near the start of the hole `from` as its alignment allows.
 void Allocator::carve(Id from, Id block) {
   Block& rest = blocks_[from];
   holes_.erase(hole(from));
+  if (uint64_t skipped = padding(rest.offset, blocks_[block].alignment)) {
+    Id front = blocks_.add();
+    blocks_[front].offset = rest.offset;
+    blocks_[front].size = skipped;
+    order_.insert(blocks_, rest.by_address.prev, front);
+    holes_.insert(hole(front));
+    rest.offset += skipped;
+    rest.size -= skipped;
+  }
   blocks_[block].offset = rest.offset;
   order_.insert(blocks_, rest.by_address.prev, block);
   rest.offset += blocks_[block].size;
@@ -99,7 +121,7 @@ void Allocator::check() const {
   uint64_t end = 0, free = 0, holes = 0;
   for (Id id = order_.first; id; id = blocks_[id].by_address.next) {
     const Block& block = blocks_[id];
-    require(block.offset == end && end % kAlignment == 0, "blocks overlap or leave a gap");
+    require(block.offset == end && end % block.alignment == 0, "blocks overlap or leave a gap");
     end += block.size;
     if (block.owner) continue;
     require(holes_.count(hole(id)), "a hole is not listed");

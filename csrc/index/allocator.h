@@ -16,14 +16,16 @@ class Allocator {
 
   Allocator(uint8_t* memory, uint64_t size);
 
-  // A block of `size` bytes, a multiple of kAlignment, or kNone if no hole is large enough.
-  Id allocate(uint64_t size, Id owner);
+  // A block of `size` bytes that starts on a multiple of `alignment`, or kNone if no hole is large enough.
+  // Both are multiples of kAlignment.
+  Id allocate(uint64_t size, uint32_t alignment, Id owner);
   void free(Id block);
   uint64_t free_bytes() const { return free_bytes_; }
   uint64_t offset(Id block) const { return blocks_[block].offset; }
 
   // Widens a large hole by moving one block beside it, bytes and all, into a smaller hole. The block keeps
-  // its id. Returns false if no block can move. Holes only get more unequal, so repeating it ends.
+  // its id. Returns false if no block can move. A hole grows only at the cost of a smaller one, so
+  // repeating it ends.
   bool widen(const std::function<bool(Id owner)>& may_move);
 
   size_t bytes() const;
@@ -35,10 +37,12 @@ class Allocator {
     uint64_t offset = 0, size = 0;
     Link by_address;
     Id owner = kNone;  // kNone for a hole
+    uint32_t alignment = kAlignment;
   };
   using Hole = std::tuple<uint64_t, uint64_t, Id>;  // size, offset, block
 
   Hole hole(Id id) const { return {blocks_[id].size, blocks_[id].offset, id}; }
+  std::set<Hole>::const_iterator best_fit(uint64_t size, uint32_t alignment) const;
   void carve(Id from, Id block);
   void vacate(Id block);
 

@@ -62,8 +62,11 @@ NB_MODULE(_index, module) {
   nb::class_<Index>(module, "Index")
       .def(nb::init<uint64_t, uint64_t>(), "capacity"_a, "overhead"_a = 0)
       .def_static(
-          "over", [](Memory memory) { return new Index(memory.data(), memory.size()); },
-          "memory"_a.noconvert(), nb::keep_alive<0, 1>())
+          "over",
+          [](Memory memory, uint64_t header, uint64_t paged_from) {
+            return new Index(memory.data(), memory.size(), header, paged_from);
+          },
+          "memory"_a.noconvert(), "header"_a = 0, "paged_from"_a = UINT64_MAX, nb::keep_alive<0, 1>())
       .def("set_rule", [](Index& self, Bytes space, uint64_t quota, double expiry,
                           bool pinned) { self.set_rule(view(space), quota, expiry, pinned); })
       .def("set_expiry", &Index::set_expiry)
@@ -81,6 +84,11 @@ NB_MODULE(_index, module) {
       .def("disown", [](Index& self, Bytes ids) { self.disown(ticket(ids)); })
       .def("remove", [](Index& self, Bytes keys) { self.remove(view(keys)); })
       .def("clear", [](Index& self, Bytes space) { return self.clear(view(space)); })
+      .def("clear_some",
+           [](Index& self, Bytes space, kvpool::Id next, uint64_t work) {
+             uint64_t dropped = self.clear_some(view(space), next, work);
+             return nb::make_tuple(dropped, next);
+           })
       .def("evict", &Index::evict)
       .def("expire", &Index::expire)
       .def(

@@ -6,7 +6,9 @@
 
 #include <cstdint>
 #include <cstring>
+#include <deque>
 #include <stdexcept>
+#include <utility>
 #include <vector>
 
 namespace kvpool {
@@ -57,7 +59,7 @@ class Slab {
   T& operator[](Id id) const { return pages_[id / kPage][id % kPage]; }
   Id end() const { return end_; }
   size_t size() const { return end_ - 1 - unused_.size(); }
-  size_t bytes() const { return end_ * sizeof(T) + unused_.capacity() * sizeof(Id); }
+  size_t bytes() const { return end_ * sizeof(T) + unused_.size() * sizeof(Id); }
 
   Id add() {
     if (!unused_.empty()) {
@@ -76,9 +78,9 @@ class Slab {
   }
 
  private:
-  static constexpr Id kPage = 1 << 17;  // a whole number of huge pages
+  static constexpr Id kPage = sizeof(T) < 16 ? 1 << 19 : 1 << 17;  // a whole number of huge pages
   mutable std::vector<Array<T>> pages_;
-  std::vector<Id> unused_;
+  std::deque<Id> unused_;  // a vector would stall its caller as it grows
   Id end_ = 0;
 };
 
@@ -109,11 +111,12 @@ struct List {
   }
 };
 
-// A hash table chained through one Id member of its items.
+// A hash table chained through one Id member of its items. It grows by linear hashing, a bucket at a time,
+// since rehashing millions of items at once would stall every client for a second.
 template <class T, Id T::*chain, uint64_t (T::*hash)() const>
 class Table {
  public:
-  size_t bytes() const { return buckets_.capacity() * sizeof(Id); }
+  size_t bytes() const { return buckets_.bytes(); }
   Id first(uint64_t code) const { return buckets_[slot(code)]; }
   void prefetch(uint64_t code) const { __builtin_prefetch(&buckets_[slot(code)]); }
 
@@ -125,7 +128,7 @@ class Table {
   }
 
   void insert(Slab<T>& items, Id id) {
-    if (++size_ > buckets_.size()) grow(items);
+    for (++size_; 4 * size_ > 3 * size_t{buckets_.end()};) split(items);
     push(items, id);
   }
 
@@ -139,7 +142,10 @@ class Table {
   }
 
  private:
-  size_t slot(uint64_t code) const { return code & (buckets_.size() - 1); }
+  Id slot(uint64_t code) const {
+    Id wide = code & (2 * half_ - 1);
+    return wide < buckets_.end() ? wide : wide - half_;
+  }
 
   void push(Slab<T>& items, Id id) {
     Id& bucket = buckets_[slot((items[id].*hash)())];
@@ -147,19 +153,18 @@ class Table {
     bucket = id;
   }
 
-  void grow(Slab<T>& items) {
-    Array<Id> old(buckets_.size() * 2);
-    old.swap(buckets_);
-    for (Id id : old) {
-      while (id) {
-        Id next = items[id].*chain;
-        push(items, id);
-        id = next;
-      }
+  // Adds a bucket, and shares the items of its older twin between the two.
+  void split(Slab<T>& items) {
+    if (buckets_.end() == 2 * half_) half_ *= 2;
+    Id twin = buckets_.add() - half_;
+    for (Id id = std::exchange(buckets_[twin], kNone), next; id; id = next) {
+      next = items[id].*chain;
+      push(items, id);
     }
   }
 
-  Array<Id> buckets_ = Array<Id>(64);
+  Slab<Id> buckets_;
+  Id half_ = 1;  // a power of two; there are between this many buckets and twice as many
   size_t size_ = 0;
 };
 

@@ -9,6 +9,7 @@ namespace {
 // Objects are moved to merge holes only once this fraction of the arena lies unused in them.
 constexpr uint64_t kSlackDivisor = 32;
 constexpr size_t kPrefetchKeys = 8;
+constexpr uint32_t kPageBytes = 4096;
 
 std::string_view space_of(const uint8_t* stem) {
   return {reinterpret_cast<const char*>(stem), kNamespaceBytes};
@@ -32,7 +33,9 @@ uint64_t size_of(const uint8_t* part) {
 Index::Index(uint64_t capacity, uint64_t overhead)
     : capacity_(capacity), overhead_(overhead), policy_(capacity) {}
 
-Index::Index(uint8_t* memory, uint64_t size) : Index(size - size % Allocator::kAlignment, 0) {
+Index::Index(uint8_t* memory, uint64_t size, uint64_t header, uint64_t paged_from)
+    : Index(size - size % Allocator::kAlignment, header) {
+  paged_from_ = paged_from;
   allocator_.emplace(memory, capacity_);
 }
 
@@ -210,7 +213,7 @@ Id Index::create(Id chunk, const uint8_t* part, bool has_copies) {
 
   policy_.grow(chunk, contents_[chunk].bytes + size);
   Id id = objects_.add();
-  if (!make_room(id, size, chunk, has_copies)) {
+  if (!make_room(id, part, chunk, has_copies)) {
     objects_.drop(id);
     return kNone;
   }
@@ -228,7 +231,8 @@ Id Index::create(Id chunk, const uint8_t* part, bool has_copies) {
   return id;
 }
 
-bool Index::make_room(Id id, uint64_t size, Id chunk, bool has_copies) {
+bool Index::make_room(Id id, const uint8_t* part, Id chunk, bool has_copies) {
+  uint64_t size = cost(part);
   uint16_t group = policy_[chunk].group;
   const Rule& rule = rules_[group];
   auto evict_own = [&] { return evict_one(group) || (has_copies && evict_ancestor(chunk)); };
@@ -244,7 +248,7 @@ bool Index::make_room(Id id, uint64_t size, Id chunk, bool has_copies) {
   while (free() < size || objects_.size() > kMaxObjects) {
     if (!evict_any()) return false;
   }
-  while (allocator_ && !(objects_[id].block = allocator_->allocate(size, id))) {
+  while (allocator_ && !(objects_[id].block = allocator_->allocate(size, alignment(part), id))) {
     bool roomy = free() >= size + capacity_ / kSlackDivisor;
     if (!(roomy && widen()) && !evict_any() && !widen()) return false;
   }
@@ -294,12 +298,18 @@ void Index::remove(Keys keys) {
 }
 
 uint64_t Index::clear(std::string_view space) {
+  Id next = 1;
+  return clear_some(space, next, UINT64_MAX);
+}
+
+uint64_t Index::clear_some(std::string_view space, Id& next, uint64_t work) {
   uint64_t dropped = 0;
-  for (Id chunk = 1; chunk < policy_.end(); ++chunk) {
-    if (!policy_[chunk].known || space_of(policy_[chunk].stem) != space) continue;
-    dropped += drop_chunk(chunk);
-    policy_.forget(chunk);
+  for (uint64_t visited = 0; next < policy_.end() && visited + dropped < work; ++next, ++visited) {
+    if (!policy_[next].known || space_of(policy_[next].stem) != space) continue;
+    dropped += drop_chunk(next);
+    policy_.forget(next);
   }
+  if (next >= policy_.end()) next = kNone;
   return dropped;
 }
 
@@ -387,11 +397,15 @@ std::string Index::key_of(Id id) const {
 }
 
 uint64_t Index::cost(const uint8_t* part) const {
-  uint64_t unit = allocator_ ? Allocator::kAlignment : 1;
+  uint64_t unit = allocator_ ? alignment(part) : 1;
   return (size_of(part) + overhead_ + unit - 1) & ~(unit - 1);
 }
 
-int64_t Index::offset(Id id) const { return allocator_ ? allocator_->offset(objects_[id].block) : 0; }
+uint32_t Index::alignment(const uint8_t* part) const {
+  return size_of(part) + overhead_ >= paged_from_ ? kPageBytes : Allocator::kAlignment;
+}
+
+int64_t Index::offset(Id id) const { return allocator_ ? allocator_->offset(objects_[id].block) + overhead_ : 0; }
 
 uint16_t Index::group_of(std::string_view space) const {
   size_t group = rules_.size() - 1;

@@ -44,8 +44,9 @@ class Index {
 
   // For a store that places objects itself: each costs its size plus `overhead`, and every offset is 0.
   Index(uint64_t capacity, uint64_t overhead);
-  // For objects in an arena.
-  Index(uint8_t* memory, uint64_t size);
+  // For objects in an arena. Each has `header` bytes of its own before its offset. If it has `paged_from`
+  // bytes or more with those, it starts on a page and owns the rest of its last one, as direct I/O needs.
+  Index(uint8_t* memory, uint64_t size, uint64_t header = 0, uint64_t paged_from = UINT64_MAX);
 
   // A rule governs the chunks first written after it. A quota or an expiry of 0 is none.
   void set_rule(std::string_view space, uint64_t quota, double expiry, bool pinned);
@@ -65,7 +66,10 @@ class Index {
   void disown(const Ticket& ticket);
 
   void remove(Keys keys);
+  // Drops a namespace's chunks and their history, and returns how many objects went.
   uint64_t clear(std::string_view space);
+  // Does a part of that, of about `work` chunks and objects. `next` starts at 1, and is kNone after the last.
+  uint64_t clear_some(std::string_view space, Id& next, uint64_t work);
   void evict(uint64_t bytes);
   // Sets the clock, in seconds from any start near the first call, and drops what has expired.
   void expire(double now);
@@ -115,13 +119,14 @@ class Index {
   Id find(Id chunk, const uint8_t* part) const;
   std::string key_of(Id object) const;
   uint64_t cost(const uint8_t* part) const;
+  uint32_t alignment(const uint8_t* part) const;
   int64_t offset(Id object) const;
   uint16_t group_of(std::string_view space) const;
   uint64_t bytes_of(std::string_view space) const;
   void check_ticket(const Ticket& ticket) const;
 
   Id create(Id chunk, const uint8_t* part, bool has_copies);
-  bool make_room(Id object, uint64_t size, Id chunk, bool has_copies);
+  bool make_room(Id object, const uint8_t* part, Id chunk, bool has_copies);
   bool evict_one(int group);
   bool evict_ancestor(Id chunk);
   bool is_busy(Id chunk) const;
@@ -130,7 +135,7 @@ class Index {
   void end_loan(Id object);
   void destroy(Id object);
 
-  uint64_t capacity_, overhead_ = 0;
+  uint64_t capacity_, overhead_ = 0, paged_from_ = UINT64_MAX;
   Policy policy_;
   std::optional<Allocator> allocator_;
   Slab<Object> objects_;
