@@ -9,3 +9,4 @@ find_package(nanobind CONFIG REQUIRED)
 
 add_subdirectory(csrc/copy)
 add_subdirectory(csrc/index)
+add_subdirectory(csrc/checksum)

@@ -68,9 +68,9 @@ class Backend(ABC):
     @classmethod
     def open(cls, client: StoreContext) -> Store:
         """Returns a `Store` over a new instance of this backend."""
-        from kvpool.remote import RemoteStore
+        from kvpool.remote import RemoteStore, TierStore
 
-        return RemoteStore(cls(client))
+        return (TierStore if client.node_memory else RemoteStore)(cls(client))
 
     @abstractmethod
     def exists(self, keys: Sequence[Key]) -> Sequence[bool]:
@@ -78,7 +78,7 @@ class Backend(ABC):
 
     @abstractmethod
     def put(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> Sequence[bool]:
-        """Stores each buffer under its key. An existing value may be kept.
+        """Stores each buffer under its key, and does not change it. An existing value may be kept.
 
         Returns False for each key that the store refused, as a full one does.
         """
@@ -104,9 +104,10 @@ class Backend(ABC):
         return "It may be full."
 
     def register(self, memory: memoryview, descriptor: int) -> None:  # noqa: B027
-        """Receives the staging memory, in which every buffer lies, before the first `connect`.
+        """Receives the memory in which every buffer lies, before the first `connect`.
 
-        The memory is the whole of the file `descriptor`, which another process can map.
+        That is the staging memory, or a node server's arena. It is the whole of the file `descriptor`, which
+        another process can map.
         """
 
     def connect(self) -> None:  # noqa: B027

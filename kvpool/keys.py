@@ -20,6 +20,9 @@ from collections import deque
 from collections.abc import Sequence
 from typing import TypeAlias
 
+import numpy as np
+from numpy.typing import NDArray
+
 from kvpool.errors import UnsupportedError
 
 FORMAT_VERSION = 1
@@ -42,6 +45,8 @@ TENANT = slice(26, 32)
 PARENT = slice(32, 40)
 CHUNK_KEY = slice(0, 40)
 AFTER_NAMESPACE = slice(12, 48)
+TABLE = b"kvpool-table"
+"""The namespace of the pool's own records."""
 NO_PARENT = bytes(PARENT_BYTES)
 NO_TENANT = bytes(TENANT_BYTES)
 _FORMAT_2_MARK = 0x80
@@ -109,6 +114,11 @@ def is_first_stage_and_shard(key: Key) -> bool:
 def size_of(key: Key | ShardSuffix) -> int:
     """Returns the length of the object's payload in bytes."""
     return int.from_bytes(key[-4:])
+
+
+def sizes_of(keys: Sequence[Key]) -> NDArray[np.int64]:
+    """Returns `size_of` each key."""
+    return np.frombuffer(b"".join(keys), ">u4")[KEY_BYTES // 4 - 1 :: KEY_BYTES // 4].astype(np.int64)
 
 
 def pop_keys(keys: deque[Key], room: int, most: int = MAX_BATCH_OBJECTS) -> list[Key]:

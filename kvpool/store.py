@@ -19,7 +19,8 @@ from numpy.typing import NDArray
 
 from kvpool import config
 from kvpool.config import Settings, SettingsSection
-from kvpool.errors import UnsupportedError
+from kvpool.config.key_file import read_secrets
+from kvpool.errors import ConfigError, UnsupportedError
 from kvpool.keys import Key, size_of
 from kvpool.utils import plugins
 from kvpool.utils.stats import StatsRecorder
@@ -118,6 +119,8 @@ class StoreContext:
     """False for a command that only looks, and so must not start a node server."""
     node_memory: NodeMemory | None = None
     """Set where the caller is a node server, whose one client of a tier serves every rank of the node."""
+    may_shrink: bool = True
+    """False for a node server that must keep what its tier holds, even beyond its settings' capacity."""
 
 
 @dataclass(frozen=True)
@@ -175,6 +178,10 @@ class Store(ABC):
     """The size of a lease, in bytes, that transfers fastest."""
     loan_bytes: int
     """How many bytes a client can count on having leased at once for transfers, in each direction."""
+    concurrency: int = 4
+    """How many transfers it is worth running at once, in both directions together."""
+    can_encrypt: ClassVar[bool] = False
+    """Whether it honours `encryption`. With that setting, any other store is refused."""
 
     @classmethod  # noqa: B027
     def check(cls, settings: config.Settings) -> None:
@@ -296,6 +303,17 @@ def chooses_direct_in_open(plugin: type, base: type, settings: Settings) -> bool
 def check_store(settings: Settings, name: str | None = None) -> None:
     """Raises `ConfigError` if the store called `name` can never work with these settings."""
     plugins.load("stores", name or settings.backend).check(settings)
+    if settings.encryption.key_file and (declared := capabilities_of(settings, name)).medium != Medium.MEMORY:
+        if declared.direct:
+            raise _cannot_encrypt(name or settings.backend)
+        read_secrets(settings.encryption.key_file)
+
+
+def _cannot_encrypt(name: str) -> ConfigError:
+    return ConfigError(
+        f"encryption.key_file is set, but the {name} store would write plain text. Only a backend whose "
+        "objects pass through host memory is encrypted, which rules out `transfer: direct`."
+    )
 
 
 def capabilities_of(settings: Settings, name: str | None = None) -> StoreCapabilities:
@@ -352,6 +370,9 @@ def put_bytes(store: Store, key: Key, data: bytes) -> bool:
 def open_store(client: StoreContext, name: str | None = None) -> Store:
     """Opens the store called `name`; by default, the configured backend."""
     store: Store = plugins.load("stores", name or client.settings.backend).open(client)
+    if client.settings.encryption.key_file and (isinstance(store, DirectStore) or not store.can_encrypt):
+        store.close()
+        raise _cannot_encrypt(name or client.settings.backend)
     return store
 
 

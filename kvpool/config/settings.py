@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PrivateAttr
+from pydantic import Field, PrivateAttr, field_validator
 
 from kvpool.config.values import Count, Name, Seconds, SettingsSection, Size, spell, suggest
 from kvpool.errors import ConfigError
@@ -36,6 +36,22 @@ class DeviceSettings(SettingsSection):
     page_table_memory: Size = Field(
         2**28, description="Pinning stops when it has taken this much device memory on a rank."
     )
+
+
+class EncryptionSettings(SettingsSection):
+    """The settings of the encryption of every store below memory."""
+
+    key_file: str = Field(
+        "", description="A file of 32-byte keys in hex or base64, one on each line. The first one encrypts."
+    )
+
+    @field_validator("key_file", mode="before")
+    @classmethod
+    def _absolute(cls, given: object) -> str:
+        # An empty path, as from a variable that is not set, must not turn encryption off.
+        if not isinstance(given, str | os.PathLike) or not os.fspath(given).strip() or "\0" in str(given):
+            raise ValueError("it must be the path of a file")
+        return os.path.abspath(os.path.expanduser(given))
 
 
 def _belongs_in(key: str) -> str:
@@ -109,6 +125,7 @@ class Settings(SettingsSection):
     threads: Annotated[Count, Field(le=64)] = Field(
         2, description="Threads per rank for saves, and for the loads from each tier."
     )
+    encryption: EncryptionSettings = EncryptionSettings.parse({})
     device: DeviceSettings = DeviceSettings.parse({})
     encoder: EncoderSettings = EncoderSettings.parse({})
 

@@ -24,6 +24,7 @@ import msgspec
 from kvpool.backend import hide_secrets
 from kvpool.errors import StoreError
 from kvpool.keys import KEY_FORMAT, Key, make_chunk_key, make_shard_suffix
+from kvpool.keys import TABLE as TABLE
 from kvpool.namespace.diff import differences
 from kvpool.namespace.namespace import Namespace, SharingTerms, digest, family_facts
 from kvpool.store import Store, get_bytes, put_bytes, writing
@@ -32,8 +33,6 @@ from kvpool.utils.threads import Task, completed, run_in_thread
 
 log = RateLimitedLogger(__name__)
 
-TABLE = b"kvpool-table"
-"""The namespace of the table itself."""
 SLOTS = 128
 CHOICES = 8
 RECORD_BYTES = 4096

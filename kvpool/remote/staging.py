@@ -6,7 +6,7 @@ Any thread may allocate and release; one lock guards the free list. A short-live
 import os
 import threading
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -24,8 +24,6 @@ from kvpool.utils.rounding import cdiv, round_up
 from kvpool.utils.threads import run_in_thread
 
 CACHE_LINE_BYTES = 64
-MARK, MARK_STRIDE = 0xA5, 2**16
-"""A read's buffer has this byte at these intervals, so that the arrival of its objects can be seen."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,8 +76,10 @@ class StagingAllocator:
         The time behind transfers does not count, since each has its own deadline. Of the other direction,
         those are only the transfers that were there first.
         """
-        unit = PAGE if min(sizes, default=0) >= PAGED_BYTES else CACHE_LINE_BYTES
-        ends = [0, *accumulate(round_up(size, unit) for size in sizes)]
+        # Objects that start on a page come first, so that each extent needs only its own start aligned.
+        order = sorted(range(len(sizes)), key=lambda index: sizes[index] < PAGED_BYTES)
+        unit = _alignment(max(sizes, default=0))
+        ends = [0, *accumulate(round_up(sizes[index], _alignment(sizes[index])) for index in order)]
         limit = self.size - self.half if for_writing else self.size
         if ends[-1] > limit:
             raise StoreError(
@@ -97,6 +97,7 @@ class StagingAllocator:
                     lambda: self._try_allocate(ends, unit, for_writing) or is_behind_transfer(), timeout
                 )
                 if isinstance(found, StagingBuffer):
+                    found.starts[:] = [start for _, start in sorted(zip(order, found.starts, strict=True))]
                     return found
                 if not found or not timeout:
                     return None
@@ -114,13 +115,6 @@ class StagingAllocator:
             with self._changed:
                 self._in_transfer.remove(buffer)
                 self._changed.notify_all()
-
-    def watch(self, buffer: StagingBuffer) -> Callable[[], int]:
-        """Marks an empty buffer, and returns a function that counts the marks that have been overwritten."""
-        marks = [self.arena.memory[start:end:MARK_STRIDE] for start, end in buffer.extents]
-        for extent in marks:
-            extent.fill(MARK)
-        return lambda: sum(int(np.count_nonzero(extent != MARK)) for extent in marks)
 
     def release(self, buffer: StagingBuffer) -> None:
         with self._changed:
@@ -176,7 +170,7 @@ class StagingAllocator:
             fit = bisect_right(ends, ends[done] + ceiling - floor) - 1
             if fit > done:
                 length = ends[fit] - ends[done]
-                start = ceiling - length if for_writing else floor
+                start = (ceiling - length) // unit * unit if for_writing else floor
                 starts += [start + end - ends[done] for end in ends[done:fit]]
                 extents.append((start, start + length))
                 free += [(low, start), (start + length, high)]
@@ -187,6 +181,10 @@ class StagingAllocator:
         self._free = sorted(extent for extent in free if extent[0] < extent[1])
         self._write_bytes += ends[-1] * for_writing
         return StagingBuffer(starts, extents, for_writing)
+
+
+def _alignment(size: int) -> int:
+    return PAGE if size >= PAGED_BYTES else CACHE_LINE_BYTES
 
 
 keep_released_names(__name__)

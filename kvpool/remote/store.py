@@ -1,24 +1,31 @@
-"""Leases out staging memory for a backend's objects, and delivers only those that pass their checksum.
+"""Leases out staging memory for a backend's objects, and delivers only those that prove intact.
 
-Checksums are made and checked on the caller's thread, outside the backend's calls, so they overlap the
-transfers of other threads. One lock guards the leases and the bad keys.
+Objects are sealed and opened on the caller's thread, outside the backend's calls, so that overlaps the
+transfers of other threads. One lock guards the leases.
 """
 
+import operator
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import accumulate, compress
+from functools import partial
+from itertools import compress
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvpool.backend import Backend, GetResult
+from kvpool.config.key_file import read_secrets
 from kvpool.errors import StoreError
-from kvpool.keys import Key, size_of
+from kvpool.keys import Key, sizes_of
+from kvpool.remote import arrival
 from kvpool.remote.bad_objects import BadObjects, ReadFault
 from kvpool.remote.batches import BatchedWork, BatchSizer
-from kvpool.remote.header import HEADER_BYTES, is_intact, seal
+from kvpool.remote.envelope import HEADER_BYTES, Envelope, Placement
+from kvpool.remote.header import ChecksumEnvelope
+from kvpool.remote.masked_keys import MaskedKeys
 from kvpool.remote.staging import StagingAllocator, StagingBuffer
 from kvpool.remote.supervisor import BackendCallError, BackendSupervisor
 from kvpool.remote.turns import CallKind
@@ -40,13 +47,16 @@ log = RateLimitedLogger(__name__)
 class RemoteStore(Store):
     """A `Store` over a `Backend`, as `Backend.open` returns it.
 
-    It adds staging memory, a checksum for each object, batches that follow the link's speed, and a
-    supervisor that bounds every call.
+    It adds staging memory, a checksum or encryption for each object, batches that follow the link's speed,
+    and a supervisor that bounds every call.
     """
+
+    can_encrypt = True
 
     def __init__(self, backend: Backend) -> None:
         context = backend.client
         self.backend = backend
+        self._envelope, self._objects = _protection(backend)
         self._stats = context.stats
         self._timeout = context.settings.timeout
         transfer_bytes = (
@@ -56,6 +66,8 @@ class RemoteStore(Store):
         self.tiers = (backend.name,)
         self.loan_bytes = self.staging.half * 7 // 8  # The rest is for headers and padding.
         self.batch_bytes = min(backend.batch_bytes, self.loan_bytes // context.settings.threads)
+        self.concurrency = backend.concurrency
+        self._register_memory()
         self._sizers = {
             "get": BatchSizer(self._timeout, self.batch_bytes),
             "put": BatchSizer(self._timeout, self.batch_bytes),
@@ -65,76 +77,41 @@ class RemoteStore(Store):
         self._lock = threading.Lock()
         self._leases: dict[Lease, StagingBuffer] = {}
         self._bad_objects = BadObjects()
-        if context.role is Role.WORKER:
-            self.staging.prefault()
-        backend.register(self.staging.memory, self.staging.descriptor)
         self.supervisor = BackendSupervisor(backend)
 
     def exists(self, keys: Sequence[Key]) -> bytes:
-        found = bytes(self._ask("exists", keys, lambda batch: bytes(map(bool, self.backend.exists(batch)))))
+        found = bytes(self._ask("exists", keys, lambda batch: bytes(map(bool, self._objects.exists(batch)))))
         return self._bad_objects.hide_unreadable(keys, found)
 
     def reserve(self, keys: Sequence[Key]) -> Lease:
-        found = self.exists(keys)
-        lacking = [index for index, key in enumerate(keys) if not found[index] or key in self._bad_objects]
+        lacking = self._lacking(keys)
         lease = Lease(keys, self.staging.arena, np.full(len(keys), PRESENT, np.int64))
         lease.offsets[lacking] = MISSING
-        if lacking and (staged := self._allocate([keys[index] for index in lacking], for_writing=True)):
-            lease.offsets[lacking] = np.add(staged.starts, HEADER_BYTES)
+        if lacking and (buffer := self._allocate([keys[index] for index in lacking], for_writing=True)):
+            lease.offsets[lacking] = self._placement(buffer).starts
             with self._lock:
-                self._leases[lease] = staged
+                self._leases[lease] = buffer
         return lease
 
     def commit(self, loan: Lease) -> None:
         with self._lock:
-            staged = self._leases.pop(loan, None)
-        if staged is None:
+            buffer = self._leases.pop(loan, None)
+        if buffer is None:
             return
-        keys = [key for key, offset in zip(loan.keys, loan.offsets.tolist(), strict=True) if offset >= 0]
-        buffers = self._views(keys, (loan.offsets[loan.offsets >= 0] - HEADER_BYTES).tolist())
-        for key, buffer in zip(keys, buffers, strict=True):
-            seal(key, buffer)
-
-        def put(batch: slice) -> list[bool]:
-            if damaged := self._bad_objects.damaged(keys[batch]):
-                self.backend.remove(damaged)
-            return list(self.backend.put(keys[batch], buffers[batch]))
-
-        stored = self._transfer("put", BatchedWork(self._sizers["put"], keys, _ends(keys), put, bool), staged)
-        self.staging.release(staged)
-        self._bad_objects.discard(compress(keys, stored))
-        if refused := sum(not done for done in stored):
-            self._stats.count("store_errors", label="put")
-            raise StoreError(
-                f"The {self.backend.name} store refused {refused} of {len(keys)} objects. "
-                + self.backend.why_refused()
-            )
+        keys, staged = list(compress(loan.keys, loan.offsets >= 0)), self._placement(buffer)
+        stored = self._through(buffer, partial(self._write, keys, staged, staged))
+        self.staging.release(buffer)
+        if not stored.all():
+            raise StoreError(self.refusal(int(np.count_nonzero(~stored)), len(keys)))
 
     def acquire(self, keys: Sequence[Key]) -> Lease:
-        lease = Lease(keys, self.staging.arena, np.full(len(keys), MISSING, np.int64))
         if not keys:
-            return lease
-        staged = self._allocate(keys, for_writing=False)
-        if staged is None:
-            self._stats.count("store_errors", label="get")
-            raise StoreError("The staging memory is all leased. If this recurs, raise staging_memory.")
-        buffers = self._views(keys, staged.starts)
-        good, bad = [], []
-        for index, outcome in enumerate(self._read(keys, buffers, staged)):
-            if outcome is GetResult.FILLED and is_intact(keys[index], buffers[index]):
-                good.append(index)
-            elif outcome is GetResult.FAILED:
-                self._stats.count("store_errors", label="get")
-                self._bad_objects.add([keys[index]], ReadFault.UNREADABLE)
-            elif outcome is not GetResult.ABSENT:
-                self._stats.count("checksum_rejections")
-                bad.append(keys[index])
-        lease.offsets[good] = np.add(staged.starts, HEADER_BYTES)[good]
+            return Lease(keys, self.staging.arena, np.empty(0, np.int64))
+        buffer, staged = self._stage(keys, for_writing=False)
+        arrived = self._through(buffer, partial(self._read, keys, staged, staged))
+        lease = Lease(keys, self.staging.arena, np.where(arrived, staged.starts, MISSING))
         with self._lock:
-            self._leases[lease] = staged
-        self._bad_objects.discard(keys[index] for index in good)
-        if bad:
-            self._remove_bad_objects(bad)
+            self._leases[lease] = buffer
         return lease
 
     def release(self, loan: Lease) -> None:
@@ -145,7 +122,7 @@ class RemoteStore(Store):
 
     def remove(self, keys: Sequence[Key]) -> None:
         def remove(batch: Sequence[Key]) -> Sequence[Key]:
-            self.backend.remove(batch)
+            self._objects.remove(batch)
             return batch
 
         self._ask("remove", keys, remove)
@@ -158,6 +135,9 @@ class RemoteStore(Store):
 
     def info(self) -> StoreInfo:
         info = self.backend.info()
+        if isinstance(self._objects, MaskedKeys):
+            described, warnings = f"{info.description}, encrypted", (*info.warnings, *self._objects.warnings)
+            info = replace(info, description=described, warnings=warnings)
         if self.supervisor.up:
             return info
         down = f"The {self.backend.name} store is unavailable: {self.supervisor.problem}"
@@ -171,7 +151,7 @@ class RemoteStore(Store):
         return self.supervisor.call("status", self.backend.status)
 
     def take_removed(self) -> list[Key]:
-        return self.backend.take_removed()
+        return self._objects.take_removed()
 
     def arena(self) -> Arena:
         return self.staging.arena
@@ -180,14 +160,39 @@ class RemoteStore(Store):
         self.supervisor.close()
         self.staging.close()
 
+    def refusal(self, refused: int, offered: int) -> str:
+        """Returns the message for a write of which the store did not take every object."""
+        name = self.backend.name
+        return f"The {name} store refused {refused} of {offered} objects. {self.backend.why_refused()}"
+
+    # The staging memory
+
+    def _register_memory(self) -> None:
+        """Gives the backend the memory in which its buffers will lie."""
+        if self.backend.client.role is Role.WORKER:
+            self.staging.prefault()
+        self.backend.register(self.staging.memory, self.staging.descriptor)
+
     def _allocate(self, keys: Sequence[Key], for_writing: bool) -> StagingBuffer | None:
-        sizes = [HEADER_BYTES + size_of(key) for key in keys]
+        sizes = (sizes_of(keys) + HEADER_BYTES).tolist()
         # While the store is down, the memory may be in quarantine, and waiting would only delay the miss.
         return self.staging.allocate(sizes, for_writing, self._timeout if self.supervisor.up else 0)
 
-    def _views(self, keys: Sequence[Key], starts: Sequence[int]) -> list[memoryview]:
-        memory = self.staging.memory
-        return [memory[at : at + HEADER_BYTES + size_of(key)] for key, at in zip(keys, starts, strict=True)]
+    def _stage(self, keys: Sequence[Key], for_writing: bool) -> tuple[StagingBuffer, Placement]:
+        if (buffer := self._allocate(keys, for_writing)) is None:
+            self._stats.count("store_errors", label="put" if for_writing else "get")
+            raise StoreError("The staging memory is all leased. If this recurs, raise staging_memory.")
+        return buffer, self._placement(buffer)
+
+    def _placement(self, buffer: StagingBuffer) -> Placement:
+        return Placement(self.staging.arena.memory, np.add(buffer.starts, HEADER_BYTES))
+
+    def _through(self, buffer: StagingBuffer, transfer: Callable[[Callable[[], None]], T]) -> T:
+        """Runs a read or a write. If that fails, `buffer` is released once no late transfer can reach it."""
+        with self.staging.transferring(buffer):
+            return transfer(partial(self.staging.release, buffer))
+
+    # The backend's calls
 
     def _call_in_batches(
         self, name: str, work: BatchedWork[T], kind: CallKind, on_failure: Callable[[], None] = lambda: None
@@ -203,51 +208,104 @@ class RemoteStore(Store):
         work = BatchedWork(self._sizers[name], keys, ends, lambda batch: run(keys[batch]))
         return self._call_in_batches(name, work, CallKind.CONTROL)
 
-    def _transfer(self, name: str, work: BatchedWork[T], staged: StagingBuffer) -> list[T]:
-        """Runs a put or a get. If that fails, `staged` is released once no late transfer can reach it."""
-        kind = CallKind.WRITE if staged.for_writing else CallKind.READ
-        with self.staging.transferring(staged):
-            return self._call_in_batches(name, work, kind, lambda: self.staging.release(staged))
+    def _lacking(self, keys: Sequence[Key]) -> list[int]:
+        """Returns the indices of the objects that are worth writing."""
+        found, bad = self.exists(keys), self._bad_objects or ()
+        return [index for index, key in enumerate(keys) if not found[index] or key in bad]
+
+    def _write(
+        self, keys: Sequence[Key], plain: Placement, stored: Placement, on_failure: Callable[[], None]
+    ) -> NDArray[np.bool_]:
+        """Seals and puts the objects, and returns for each whether the store took it."""
+        self._envelope.seal(keys, plain, stored)
+        sizes = sizes_of(keys)
+        buffers = stored.stored_views(sizes)
+
+        def put(batch: slice) -> list[bool]:
+            if damaged := self._bad_objects.damaged(keys[batch]):
+                self._objects.remove(damaged)
+            return list(self._objects.put(keys[batch], buffers[batch]))
+
+        work = BatchedWork(self._sizers["put"], keys, _ends(sizes), put, bool)
+        taken = np.array(self._call_in_batches("put", work, CallKind.WRITE, on_failure), np.bool_)
+        self._bad_objects.discard(compress(keys, taken))
+        if not taken.all():
+            self._stats.count("store_errors", label="put")
+        return taken
 
     def _read(
-        self, keys: Sequence[Key], buffers: Sequence[memoryview], staged: StagingBuffer
-    ) -> list[GetResult]:
-        """Gets the objects into their buffers."""
+        self, keys: Sequence[Key], plain: Placement, stored: Placement, on_failure: Callable[[], None]
+    ) -> NDArray[np.bool_]:
+        """Gets and opens the objects, and returns for each whether its payload is in place."""
+        sizes = sizes_of(keys)
+        buffers = stored.stored_views(sizes)
         work = BatchedWork(
             self._sizers["get"],
             keys,
-            _ends(keys),
+            _ends(sizes),
             lambda batch: self._get(keys[batch], buffers[batch]),
-            has_moved=lambda outcome: outcome is GetResult.FILLED,
-            progress=self.staging.watch(staged),
+            has_moved=partial(operator.is_, GetResult.FILLED),
+            progress=arrival.watch(stored.memory, stored.starts, sizes),
         )
         try:
-            return self._transfer("get", work, staged)
+            outcomes = self._call_in_batches("get", work, CallKind.READ, on_failure)
         except BackendCallError:
             self._bad_objects.add(work.batch_keys, ReadFault.SUSPECT)
             raise
+        arrived = np.array([outcome is GetResult.FILLED for outcome in outcomes])
+        filled = np.flatnonzero(arrived)
+        intact = self._envelope.open(
+            list(compress(keys, arrived.tolist())), plain.of(filled), stored.of(filled)
+        )
+        arrived[filled] = np.frombuffer(intact, np.bool_)
+        self._bad_objects.discard(compress(keys, arrived))
+        if not arrived.all():
+            self._note_faults({keys[index]: outcomes[index] for index in np.flatnonzero(~arrived).tolist()})
+        return arrived
 
     def _get(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[GetResult]:
         """Gets one batch, and tries the objects that failed once more."""
-        outcomes = list(self.backend.get(keys, buffers))
-        if again := [index for index, outcome in enumerate(outcomes) if outcome is GetResult.FAILED]:
-            second = self.backend.get([keys[i] for i in again], [buffers[i] for i in again])
-            for index, outcome in zip(again, second, strict=True):
+        outcomes = _get_results(self._objects.get(keys, buffers))
+        if GetResult.FAILED in outcomes:
+            again = [index for index, outcome in enumerate(outcomes) if outcome is GetResult.FAILED]
+            second = self._objects.get([keys[i] for i in again], [buffers[i] for i in again])
+            for index, outcome in zip(again, _get_results(second), strict=True):
                 outcomes[index] = outcome
-        return [GetResult(outcome) for outcome in outcomes]
+        return outcomes
 
-    def _remove_bad_objects(self, keys: Sequence[Key]) -> None:
-        """Removes bad objects at once, so that no process's lookup promises them again."""
-        name = self.backend.name
-        log.fault("Removing %d damaged objects from the %s store.", len(keys), name, subject=name)
-        self._bad_objects.add(keys, ReadFault.DAMAGED)
-        with suppress(StoreError):  # The supervisor has counted the error, and the next save removes them.
-            self.remove(keys)
+    def _note_faults(self, outcomes: Mapping[Key, GetResult]) -> None:
+        """Deals with objects that did not arrive intact. Damaged ones go, so that no lookup promises them."""
+        if unreadable := [key for key, outcome in outcomes.items() if outcome is GetResult.FAILED]:
+            self._stats.count("store_errors", len(unreadable), label="get")
+            self._bad_objects.add(unreadable, ReadFault.UNREADABLE)
+        proven = GetResult.FILLED, GetResult.WRONG_LENGTH
+        if damaged := [key for key, outcome in outcomes.items() if outcome in proven]:
+            name = self.backend.name
+            log.fault("Removing %d damaged objects from the %s store.", len(damaged), name, subject=name)
+            self._stats.count("checksum_rejections", len(damaged))
+            self._bad_objects.add(damaged, ReadFault.DAMAGED)
+            with suppress(StoreError):  # The supervisor has counted it, and the next save removes them.
+                self.remove(damaged)
 
 
-def _ends(keys: Sequence[Key]) -> list[int]:
+def _protection(backend: Backend) -> tuple[Envelope, Backend | MaskedKeys]:
+    """Returns the envelope that the settings ask for, and the backend's calls under the keys that suit it."""
+    if not (path := backend.client.settings.encryption.key_file):
+        return ChecksumEnvelope(), backend
+    secrets = read_secrets(path)
+    from kvpool.remote.encryption import EncryptedEnvelope
+
+    return EncryptedEnvelope(secrets), MaskedKeys(backend, secrets)
+
+
+def _get_results(outcomes: Sequence[GetResult]) -> list[GetResult]:
+    """Raises if a backend has returned anything else."""
+    return [outcome if type(outcome) is GetResult else GetResult(outcome) for outcome in outcomes]
+
+
+def _ends(sizes: NDArray[np.int64]) -> list[int]:
     """Returns the running total of the objects' sizes, from 0."""
-    return list(accumulate(map(size_of, keys), initial=0))
+    return [0, *np.cumsum(sizes).tolist()]
 
 
 keep_released_names(__name__)

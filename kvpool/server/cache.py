@@ -14,11 +14,11 @@ from itertools import compress
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kvpool.config import Settings
 from kvpool.errors import StoreError
 from kvpool.keys import CHUNK_KEY, KEY_BYTES, NAMESPACE, Key, split_keys
+from kvpool.remote.envelope import HEADER_BYTES
 from kvpool.server.accounting import HitCounts, RemovalLog
 from kvpool.server.fetch import Urgency
 from kvpool.server.lease import LeaseHandle
@@ -28,12 +28,15 @@ from kvpool.server.rules import NamespaceRules
 from kvpool.server.settings import LocalSettings
 from kvpool.server.tiers import TierChain
 from kvpool.server.writeback import MAX_BACKLOG_OBJECTS
-from kvpool.store import MEMORY_TIER, MISSING
+from kvpool.store import MEMORY_TIER, MISSING, NodeMemory
+from kvpool.utils.memory import PAGED_BYTES
 from kvpool_native._index import Index
 
 Answer: TypeAlias = bytes | Coroutine[Any, Any, bytes]
 
 _STATUS_SECONDS = 0.5
+_CLEAR_STEP = 2**11
+"""A `clear` lets other requests in after so many chunks and objects, which take a millisecond or two."""
 
 
 @dataclass(frozen=True)
@@ -49,13 +52,15 @@ class TierWait:
 class TieredCache:
     """Answers clients' requests from memory, and from the lower tiers where memory misses."""
 
-    def __init__(self, settings: Settings, memory: NDArray[np.uint8]) -> None:
+    def __init__(self, settings: Settings, node: NodeMemory) -> None:
         self._local: LocalSettings = settings.section("local")
-        self.index = Index.over(memory)
-        self._rules = NamespaceRules(self._local, self.index, memory)
+        # A tier moves each object with its header, straight from and to where it lies.
+        room_for_tiers = (HEADER_BYTES, PAGED_BYTES) if self._local.tiers else ()
+        self.index = Index.over(node.memory, *room_for_tiers)
+        self._rules = NamespaceRules(self._local, self.index, node.memory)
         self.capacity = self.index.usage()["capacity"]
         self.removed = RemovalLog()
-        self._chain = TierChain(settings, self.index, memory, self._reserve_for_fetch)
+        self._chain = TierChain(settings, self.index, node, self._reserve_for_fetch)
         self._promoter = Promoter(self._chain, self.index, settings.timeout)
         self._tiers, self._writebacks = self._chain.tiers, self._chain.writebacks
         self._tier_names = [MEMORY_TIER, *self._local.tiers]
@@ -127,14 +132,9 @@ class TieredCache:
 
     async def clear(self, namespace: bytes) -> bytes:
         """Removes a namespace, and returns the largest count of any tier, since the tiers hold copies."""
-        count = self.index.clear(namespace)
-        self.removed.add(self.index.take_evicted(one_per_chunk=True))
-        for writeback in self._writebacks:
-            for key in [key for key in writeback.only_in_memory if key[NAMESPACE] == namespace]:
-                del writeback.only_in_memory[key]
-        removal = self._chain.remove([namespace], lambda store: store.clear(namespace))
-        self._hits.by_namespace.pop(namespace, None)
-        return CURSOR.pack(max([count, *await asyncio.shield(removal)]))
+        in_memory = self._clear_memory(namespace)
+        removal = self._chain.remove([namespace], lambda store: store.clear(namespace), first=in_memory)
+        return CURSOR.pack(max(await asyncio.shield(removal)))
 
     async def status(self) -> dict[str, Any]:
         lower = await self._chain.status(_STATUS_SECONDS)
@@ -212,6 +212,16 @@ class TieredCache:
 
     # Removals
 
+    async def _clear_memory(self, namespace: bytes) -> int:
+        count, position = 0, 1
+        while position:
+            dropped, position = self.index.clear_some(namespace, position, _CLEAR_STEP)
+            count += dropped
+            self._log_evictions(from_every_tier=True)
+            await asyncio.sleep(0)
+        self._hits.by_namespace.pop(namespace, None)
+        return count
+
     async def _await_removal(self, task: "asyncio.Task[Any]", wait: float) -> bytes:
         try:
             await asyncio.wait_for(asyncio.shield(task), wait)
@@ -219,14 +229,14 @@ class TieredCache:
             raise StoreError("a tier did not answer in time") from None
         return b""
 
-    def _log_evictions(self) -> None:
+    def _log_evictions(self, from_every_tier: bool = False) -> None:
         """Logs as removed the chunks that memory has evicted and the last tier does not have."""
         gone = self.index.take_evicted(one_per_chunk=not self._tiers)
         if not self._tiers:
             self.removed.add(gone)
-        elif only_in_memory := self._writebacks[-1].only_in_memory:
-            last = {key[CHUNK_KEY]: key for key in split_keys(gone) if only_in_memory.pop(key, False)}
-            self.removed.add(b"".join(last.values()))
+        elif (only_in_memory := self._writebacks[-1].only_in_memory) or from_every_tier:
+            lost = [key for key in split_keys(gone) if only_in_memory.pop(key, False) or from_every_tier]
+            self.removed.add(b"".join({key[CHUNK_KEY]: key for key in lost}.values()))
 
     def _note_only_in_memory(self, keys: Iterable[Key]) -> None:
         only_in_memory = self._writebacks[-1].only_in_memory

@@ -13,11 +13,15 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import partial
 from typing import Protocol, TypeAlias
 
+import numpy as np
+from numpy.typing import NDArray
+
 from kvpool.errors import StoreError
-from kvpool.keys import MAX_BATCH_OBJECTS, Key, pop_keys, size_of
-from kvpool.server.tier import FETCH_THREADS, LowerTier
+from kvpool.keys import MAX_BATCH_OBJECTS, Key, pop_keys, size_of, sizes_of
+from kvpool.server.tier import BatchOutcome, LowerTier
 
 LeaseObjects: TypeAlias = Callable[[list[Key]], list[Key]]
 """Leases for a caller those of these objects that memory has, and returns those that it still wants."""
@@ -36,7 +40,8 @@ class Urgency(IntEnum):
 class Reservation:
     """Room in memory for some of a batch's objects."""
 
-    offsets: dict[Key, int]
+    keys: list[Key]
+    starts: NDArray[np.int64]
     ticket: bytes
     refused: dict[Key, StoreError]
     """The objects that got no room, each with the reason."""
@@ -47,7 +52,7 @@ class Destination(Protocol):
 
     def reserve(self, keys: list[Key], urgency: Urgency) -> Reservation: ...
 
-    def publish(self, reservation: Reservation, arrived: set[Key], source: LowerTier) -> None: ...
+    def publish(self, reservation: Reservation, outcome: BatchOutcome, source: LowerTier) -> None: ...
 
     def give_way_seconds(self) -> float:
         """Returns how long promotions must still leave the link to loads."""
@@ -77,7 +82,7 @@ class FetchQueue:
         self._fetches: list[_Fetch] = []
         self._waiting_for: dict[Key, list[_Fetch]] = {}
         """The objects under way, each with the fetches that want it."""
-        self._batches: set[asyncio.Task[None]] = set()
+        self._batches: set[asyncio.Task[BatchOutcome]] = set()
         self._bytes_fetched = 0
         self._delivered_at = -math.inf
         self._timer: asyncio.TimerHandle | None = None
@@ -88,7 +93,7 @@ class FetchQueue:
         Raises `StoreError` if the tier fails, if it delivers nothing to anyone for `patience`, or if memory
         has no room. What has not begun is then dropped, as it is when the caller is cancelled.
         """
-        fetch = _Fetch(urgency, self._bytes_fetched + sum(map(size_of, keys)), deque(keys), lease)
+        fetch = _Fetch(urgency, self._bytes_fetched + int(sizes_of(keys).sum()), deque(keys), lease)
         insort(self._fetches, fetch, key=lambda each: (each.urgency, each.turn))
         started = time.monotonic()
         try:
@@ -105,7 +110,7 @@ class FetchQueue:
 
     def start_batches(self) -> None:
         """Starts as many batches as may run now."""
-        while len(self._batches) < FETCH_THREADS:
+        while self._tier.reads.has_room:
             first = next((fetch for fetch in self._fetches if fetch.queued), None)
             if first is None or (first.urgency is Urgency.AHEAD and not self._may_promote()):
                 return
@@ -113,18 +118,18 @@ class FetchQueue:
                 self._start(keys, first.urgency)
 
     def _may_promote(self) -> bool:
-        """Returns whether a promotion may start. One thread stays free for the next load."""
+        """Returns whether a promotion may start. Room stays free for the next load."""
         if self._timer:
             self._timer.cancel()
         if (pause := self._memory.give_way_seconds()) > 0:
             self._timer = asyncio.get_running_loop().call_later(pause, self.start_batches)
             return False
-        return len(self._batches) < FETCH_THREADS - 1
+        return self._tier.reads.has_spare_room
 
     def _take_batch(self, urgency: Urgency) -> list[Key]:
         """Takes the next objects from the fetches in turn, and returns those that nobody is fetching yet."""
         batch: list[Key] = []
-        room = self._tier.fetch_bytes()
+        room = self._tier.reads.batch_bytes
         for fetch in [each for each in self._fetches if each.queued and each.urgency is urgency]:
             if len(batch) >= MAX_BATCH_OBJECTS or (batch and size_of(fetch.queued[0]) > room):
                 break
@@ -142,28 +147,27 @@ class FetchQueue:
 
     def _start(self, keys: list[Key], urgency: Urgency) -> None:
         reservation = self._memory.reserve(keys, urgency)
-        self._hand_over([key for key in keys if key not in reservation.offsets], reservation.refused)
-        if reservation.offsets:
-            self._batches.add(asyncio.create_task(self._transfer(reservation)))
+        if len(reservation.keys) < len(keys):
+            self._hand_over(list(set(keys).difference(reservation.keys)), reservation.refused)
+        if reservation.keys:
+            self._batches.add(batch := self._tier.read_into(reservation.keys, reservation.starts))
+            batch.add_done_callback(partial(self._on_batch_ended, reservation, time.monotonic()))
 
-    async def _transfer(self, reservation: Reservation) -> None:
-        """Fills a reservation. It must never be cancelled, because a tier's thread writes into it."""
-        keys, started = list(reservation.offsets), time.monotonic()
-        arrived: set[Key] = set()
-        problems: dict[Key, StoreError] = {}
-        try:
-            arrived = await self._tier.read_into(reservation.offsets)
+    def _on_batch_ended(
+        self, reservation: Reservation, started: float, batch: "asyncio.Task[BatchOutcome]"
+    ) -> None:
+        self._batches.discard(batch)
+        keys, outcome = reservation.keys, batch.result()
+        if outcome.problem is None:
             self._delivered_at = time.monotonic()
-            self._bytes_fetched += sum(map(size_of, keys))
-        except StoreError as error:
-            problems = dict.fromkeys(keys, error)
+            self._bytes_fetched += int(sizes_of(keys).sum())
+            self._tier.counts["fetched"] += int(outcome.moved.sum())
+        elif time.monotonic() - max(started, self._delivered_at) > self._timeout / 2:
             # The tier has gone silent, so each queued batch would wait out a timeout of its own.
-            if time.monotonic() - max(started, self._delivered_at) > self._timeout / 2:
-                for fetch in list(self._fetches):
-                    self._end(fetch, error)
-        self._memory.publish(reservation, arrived, self._tier)
-        self._hand_over(keys, problems)
-        self._batches.discard(asyncio.current_task())
+            for fetch in list(self._fetches):
+                self._end(fetch, outcome.problem)
+        self._memory.publish(reservation, outcome, self._tier)
+        self._hand_over(keys, dict.fromkeys(keys, outcome.problem) if outcome.problem else {})
         self.start_batches()
 
     def _hand_over(self, keys: list[Key], problems: Mapping[Key, StoreError]) -> None:

@@ -42,7 +42,7 @@ def check(settings: Settings) -> None:
         check_store(settings, name)
 
 
-def start(settings: Settings) -> bool:
+def start(settings: Settings, by_tool: bool = False) -> bool:
     """Starts a server, and returns True once it listens. Returns False at once if another has the lock."""
     local: LocalSettings = settings.section("local")
     if joined := membership.read(local.socket):
@@ -68,7 +68,10 @@ def start(settings: Settings) -> bool:
                 # A thread pool per core for linear algebra would be started and never used.
                 env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
             )
-    given = {**settings.given, "local": local.model_dump(mode="json")}
+    given = {
+        **settings.given,
+        "local": local.model_dump(mode="json") | ({"shrink_tiers": False} if by_tool else {}),
+    }
     try:
         answer, _ = process.communicate(json.dumps(given, default=str).encode(), START_SECONDS)
         outcome = json.loads(answer)

@@ -23,6 +23,7 @@ from kvpool.server.cache import TieredCache
 from kvpool.server.connection import ClientConnection
 from kvpool.server.protocol import VERSION, Opcode, WelcomeMessage
 from kvpool.server.settings import LocalSettings
+from kvpool.store import NodeMemory
 from kvpool.utils.log import RateLimitedLogger
 from kvpool.utils.memory import collapse, populate
 
@@ -59,13 +60,13 @@ class NodeServer:
         self._local: LocalSettings = settings.section("local")
         self._shown_settings = {
             name: settings.section(name).model_dump(mode="json") for name in ("local", *self._local.tiers)
-        }
+        } | {"encryption": settings.encryption.model_dump(mode="json")}
         self._autostarted = autostarted
         self._id = secrets.token_hex(8)
         self._started = time.monotonic()
         self._namespaces_by_client: dict[str, set[bytes]] = defaultdict(set)
         self.arena_fd, self._memory, self._huge_pages = arena.create(self._local)
-        self.cache = TieredCache(settings, self._memory)
+        self.cache = TieredCache(settings, NodeMemory(self._memory, self.arena_fd))
         self.connections: set[ClientConnection] = set()
         self.stopping = asyncio.Event()
         self._listening = self.warm = False

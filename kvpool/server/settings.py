@@ -60,6 +60,10 @@ class LocalSettings(SettingsSection):
     backlog: Size | None = Field(
         None, description="Bytes that may wait to be written to each tier. Unset: as much as `memory`."
     )
+    shrink_tiers: bool = Field(
+        True,
+        description="Evict what a tier holds beyond its capacity. Off in a server that a command starts.",
+    )
     flush_timeout: Seconds = Field(30.0, description="How long a stopping server writes to its tiers.")
     idle_timeout: Seconds = Field(
         1800.0, description="An autostarted server exits after this long without a client. 0: never."

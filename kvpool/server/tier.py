@@ -3,38 +3,47 @@
 The event loop owns this object. The store is called only from the tier's own threads, which touch nothing but
 the store, arena memory that the loop has leased for them, and the timing of their calls. Lookups, fetches and
 writes have separate thread pools, so that none queues behind another kind.
+
+A transfer that fails may still touch the arena. Its outcome says when it no longer can, and whoever leased
+that memory keeps it until then.
 """
 
 import asyncio
 import math
 import time
-from collections import Counter, deque
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kvpool.backend import Backend
 from kvpool.config import Settings
 from kvpool.errors import ConfigError, StoreError
-from kvpool.keys import NAMESPACE_BYTES, Key, make_chunk_key, make_shard_suffix, pop_keys, size_of
-from kvpool.store import MISSING, Role, Store, StoreContext, open_store, reading, writing
+from kvpool.keys import NAMESPACE_BYTES, Key, make_chunk_key, make_shard_suffix, sizes_of
+from kvpool.remote.tier_store import ArenaInUseError
+from kvpool.server import transfers
+from kvpool.server.settings import LocalSettings
+from kvpool.server.window import MAX_WIDTH, TransferWindow, WindowLimits
+from kvpool.store import NodeMemory, Role, Store, StoreContext, open_store
+from kvpool.utils import plugins
 from kvpool.utils.log import RateLimitedLogger
-from kvpool.utils.pace import LinkPace
 from kvpool.utils.threads import PriorityThreadPool
 
 log = RateLimitedLogger(__name__)
 
 T = TypeVar("T")
+_Move: TypeAlias = Callable[[Store, NDArray[np.uint8], Sequence[Key], NDArray[np.int64]], NDArray[np.bool_]]
 
 LOOKUP_KEYS = 1024
 """The store is asked for at most so many keys in one call, so that its answers show progress."""
 LOOKUP_THREADS = 4
-FETCH_THREADS = 3
-"""A backend usually runs four transfers at once, so this leaves one for writes."""
-_FETCH_SECONDS = 0.1
+UPKEEP_THREADS = 4
+"""For removals and the audit. A `clear` may take minutes, and must not hold up the others."""
 _BUSY_LINK_SECONDS = 0.5
 """The most by which a lookup waits longer because its answer shares the link with a transfer."""
 _MAX_OPEN_QUERIES = 64
@@ -42,23 +51,50 @@ _REOPEN_SECONDS = 2.0
 _PROBE = make_chunk_key(bytes(NAMESPACE_BYTES), b"") + make_shard_suffix(1)
 
 
-class LowerTier:
-    """Lets the event loop await calls to one store, and copies objects between that store and the arena."""
+@dataclass(frozen=True)
+class BatchOutcome:
+    """How the transfer of a batch ended."""
 
-    def __init__(self, name: str, settings: Settings, memory: NDArray[np.uint8]) -> None:
+    moved: NDArray[np.bool_]
+    """Per object, whether it is now where it was to go."""
+    problem: StoreError | None = None
+    settled: "asyncio.Future[None] | None" = None
+    """Set if the store may still touch the batch's memory, and done once it no longer can."""
+
+    def when_settled(self, release: Callable[[], object]) -> None:
+        """Calls `release` as soon as the batch's memory may be reused."""
+        if self.settled:
+            self.settled.add_done_callback(lambda _: release())
+        else:
+            release()
+
+
+class LowerTier:
+    """Lets the event loop await calls to one store, and moves objects between that store and the arena."""
+
+    def __init__(self, name: str, settings: Settings, node: NodeMemory) -> None:
+        local: LocalSettings = settings.section("local")
         self.name = name
         self.slow = False
         """Whether the last lookup was late or failed. Lookups with a hit in memory skip a slow tier."""
         self.counts = Counter(dict.fromkeys(("written", "dropped", "lost", "fetched", "errors", "late"), 0))
-        self._context = StoreContext(settings, Role.WORKER)
-        self._tier_wait: float = settings.section("local").tier_wait
-        self._memory = memory
+        # What is under way is pinned in memory, so each direction gets only a share of that.
+        self.reads = TransferWindow(partial(self._limits, calls=3 / 4, memory=3 / 8))
+        self.writes = TransferWindow(partial(self._limits, calls=1 / 2, memory=1 / 4 / len(local.tiers)))
+        # A `Store` of another kind may pass its context on to a backend, and then lease from that.
+        is_backend = issubclass(plugins.load("stores", name), Backend)
+        self._context = StoreContext(
+            settings, Role.WORKER, node_memory=node if is_backend else None, may_shrink=local.shrink_tiers
+        )
+        self._tier_wait = local.tier_wait
+        self._memory = node.memory
         self._store: Store | None = None
         self._lookup_pool = PriorityThreadPool(f"{name}-lookup", LOOKUP_THREADS)
-        self._fetch_pool = PriorityThreadPool(f"{name}-fetch", FETCH_THREADS)
-        self._write_pool = PriorityThreadPool(f"{name}-write", 1)
-        self._fetch_pace = LinkPace(_FETCH_SECONDS)
-        self._open_queries = self._open_transfers = 0
+        self._fetch_pool = PriorityThreadPool(f"{name}-fetch", MAX_WIDTH, on_demand=True)
+        self._write_pool = PriorityThreadPool(f"{name}-write", MAX_WIDTH, on_demand=True)
+        self._upkeep_pool = PriorityThreadPool(f"{name}-upkeep", UPKEEP_THREADS, on_demand=True)
+        self._writes_under_way: set[asyncio.Task[BatchOutcome]] = set()
+        self._open_queries = 0
         self._transfer_seconds = 0.0
         """How long the latest fetch or write took."""
         self._answered_at = self._asked_at = -math.inf
@@ -70,7 +106,7 @@ class LowerTier:
         """Opens the store, and retries until that succeeds. Raises `ConfigError` for bad settings."""
         while self._store is None:
             try:
-                self._store = await _run_on(self._write_pool, partial(open_store, self._context, self.name))
+                self._store = await _run_on(self._upkeep_pool, partial(open_store, self._context, self.name))
             except ConfigError:
                 raise
             except Exception as error:
@@ -79,7 +115,7 @@ class LowerTier:
 
     async def close(self) -> None:
         with suppress(StoreError, TimeoutError):
-            closing = self.run_between_writes(lambda store: store.close())
+            closing = self.run_after_writes(lambda store: store.close())
             await asyncio.wait_for(closing, 2 * self._context.settings.timeout)
 
     async def query(self, work: Callable[[Store], T]) -> T | None:
@@ -107,68 +143,57 @@ class LowerTier:
         self.counts["late"] += 1
         raise StoreError(f"its tier {self.name} has answered nothing for {patience:g} s")
 
-    async def run_between_writes(self, work: Callable[[Store], T]) -> T:
-        """Runs `work` on the one write thread, so that a removal cannot overtake the write under way."""
-        return await self._call(self._write_pool, work)
+    async def run_after_writes(self, work: Callable[[Store], T]) -> T:
+        """Runs `work` once the writes now under way have ended, so that a removal overtakes none of them."""
+        if self._writes_under_way:
+            await asyncio.wait(self._writes_under_way)
+        return await self._call(self._upkeep_pool, work)
 
-    async def read_into(self, offsets: Mapping[Key, int]) -> set[Key]:
-        """Copies objects to these offsets in the arena. Returns those that the store had, or raises."""
-        keys, starts = list(offsets), list(offsets.values())
+    def read_into(self, keys: Sequence[Key], starts: NDArray[np.int64]) -> "asyncio.Task[BatchOutcome]":
+        """Starts to bring objects to these offsets in the arena. The task must not be cancelled."""
+        return self._start(self.reads, self._fetch_pool, transfers.read_into, keys, starts)
 
-        def read(store: Store) -> set[Key]:
-            with self._fetch_pace.moving(sum(map(size_of, keys))), reading(store, keys) as lease:
-                found = np.flatnonzero(lease.offsets >= 0).tolist()
-                for i in found:
-                    self._memory[starts[i] : starts[i] + size_of(keys[i])] = lease.view(i)
-                return {keys[i] for i in found}
-
-        arrived = await self._transfer(self._fetch_pool, read)
-        self.counts["fetched"] += len(arrived)
-        return arrived
-
-    async def write_from(self, offsets: Mapping[Key, int]) -> list[Key]:
-        """Stores the objects at these offsets in the arena. Returns those that the store did not take."""
-
-        def write(store: Store) -> list[Key]:
-            with writing(store, list(offsets)) as lease:
-                for i in np.flatnonzero(lease.offsets >= 0):
-                    target, start = lease.view(int(i)), offsets[lease.keys[i]]
-                    target[:] = self._memory[start : start + len(target)]
-            return [lease.keys[i] for i in np.flatnonzero(lease.offsets == MISSING)]
-
-        try:
-            return await self._transfer(self._write_pool, write) if offsets else []
-        except StoreError:
-            return list(offsets)
+    def write_from(self, keys: Sequence[Key], starts: NDArray[np.int64]) -> "asyncio.Task[BatchOutcome]":
+        """Starts to store the objects at these offsets in the arena. The task must not be cancelled."""
+        task = self._start(self.writes, self._write_pool, transfers.write_from, keys, starts)
+        self._writes_under_way.add(task)
+        task.add_done_callback(self._writes_under_way.discard)
+        return task
 
     async def status(self, timeout: float) -> dict[str, Any]:
         """Returns the tier's counts, with the store's own status if it answers within `timeout`."""
 
         def probe(store: Store) -> dict[str, Any]:
-            store.exists([_PROBE])  # A store may give its status without asking its server.
-            return store.status()
+            try:
+                store.exists([_PROBE])  # A store may give its status without asking its server.
+                return store.status()
+            except StoreError as error:
+                return {"problem": str(error)}
 
         probing = asyncio.create_task(self.query(probe))
         await asyncio.wait([probing], timeout=timeout)
         own = probing.result() if probing.done() else None
-        return {**(own or {}), **self.counts, **self._store_faults(), "healthy": own is not None}
+        if own is None:
+            own = {
+                "problem": f"It has not answered within {timeout:g} s." if self._store else "It is not open."
+            }
+        return {**own, **self.counts, **self._store_faults(), "healthy": not own.get("problem")}
 
-    def fetch_bytes(self) -> int:
-        """Returns the size for the next batch to fetch, which follows the link's speed."""
-        return self._fetch_pace.batch_bytes(self._largest_batch(FETCH_THREADS))
-
-    def take_batch(self, keys: deque[Key]) -> list[Key]:
-        """Pops the keys of the next batch to write."""
-        return pop_keys(keys, self._largest_batch(2))
-
-    def _largest_batch(self, at_once: int) -> int:
-        """Returns a batch's limit. It is a small share of the arena, as a batch is pinned while it moves."""
-        room = len(self._memory) // 8
-        return min(room, self._store.batch_bytes, self._store.loan_bytes // at_once) if self._store else room
+    def _limits(self, calls: float, memory: float) -> WindowLimits:
+        """Returns the limits of a direction that has these shares of the store's calls and of the arena."""
+        largest, total = len(self._memory) // 8, int(len(self._memory) * memory)
+        if (store := self._store) is None:
+            return WindowLimits(1, largest, total)
+        batches = int(store.concurrency * calls)
+        return WindowLimits(batches, min(store.batch_bytes, largest), min(store.loan_bytes, total))
 
     def _silent_seconds(self) -> float:
         """Returns how long the store has answered nothing, less the time that a busy link accounts for."""
-        busy = min(self._transfer_seconds, _BUSY_LINK_SECONDS) if self._open_transfers else 0
+        busy = (
+            min(self._transfer_seconds, _BUSY_LINK_SECONDS)
+            if self.reads.batches or self.writes.batches
+            else 0
+        )
         return time.monotonic() - max(self._asked_at, self._answered_at) - busy
 
     def _store_faults(self) -> dict[str, int]:
@@ -203,16 +228,34 @@ class LowerTier:
         finally:
             self._open_queries -= 1
 
-    async def _transfer(self, pool: PriorityThreadPool, work: Callable[[Store], T]) -> T:
-        started = time.monotonic()
-        self._open_transfers += 1
-        try:
-            result = await self._call(pool, work)
-        finally:
-            self._open_transfers -= 1
-        self._answered_at = time.monotonic()
-        self._transfer_seconds = self._answered_at - started
-        return result
+    def _start(
+        self,
+        window: TransferWindow,
+        pool: PriorityThreadPool,
+        move: _Move,
+        keys: Sequence[Key],
+        starts: NDArray[np.int64],
+    ) -> "asyncio.Task[BatchOutcome]":
+        size, started = int(sizes_of(keys).sum()), time.monotonic()
+
+        def timed(store: Store) -> NDArray[np.bool_]:
+            with window.pace.moving(size):
+                return move(store, self._memory, keys, starts)
+
+        async def transfer() -> BatchOutcome:
+            try:
+                outcome = BatchOutcome(await self._call(pool, timed))
+                self._answered_at = time.monotonic()
+                self._transfer_seconds = self._answered_at - started
+            except StoreError as error:
+                cause = error.__cause__
+                settled = asyncio.wrap_future(cause.settled) if isinstance(cause, ArenaInUseError) else None
+                outcome = BatchOutcome(np.zeros(len(keys), np.bool_), error, settled)
+            window.end(size, time.monotonic() - started, bool(outcome.moved.any()))
+            return outcome
+
+        window.begin(size)
+        return asyncio.create_task(transfer())
 
     async def _call(self, pool: PriorityThreadPool, work: Callable[[Store], T]) -> T:
         """Calls the store on one of the pool's threads. Whatever it raises becomes a `StoreError`."""
@@ -223,7 +266,7 @@ class LowerTier:
         except Exception as error:
             self.counts["errors"] += 1
             log.fault("The tier %s failed: %s", self.name, error)
-            raise StoreError(f"its tier {self.name} failed: {error}") from None
+            raise StoreError(f"its tier {self.name} failed: {error}") from error
 
 
 async def _run_on(pool: PriorityThreadPool, task: Callable[[], T]) -> T:

@@ -6,22 +6,22 @@ Everything here runs on the event loop.
 import asyncio
 import math
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from itertools import compress
 from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kvpool.config import Settings
 from kvpool.errors import StoreError
 from kvpool.keys import KEY_BYTES, NAMESPACE, Key, split_keys
 from kvpool.server.fetch import FetchQueue, LeaseObjects, Reservation, Urgency
 from kvpool.server.settings import LocalSettings
-from kvpool.server.tier import LOOKUP_KEYS, LOOKUP_THREADS, LowerTier
+from kvpool.server.tier import LOOKUP_KEYS, LOOKUP_THREADS, BatchOutcome, LowerTier
 from kvpool.server.writeback import WritebackQueue
-from kvpool.store import MISSING, PRESENT, Store
+from kvpool.store import MISSING, PRESENT, NodeMemory, Store
 from kvpool_native._index import Index
 
 T = TypeVar("T")
@@ -34,6 +34,10 @@ _HUNG_FACTOR = 10
 only after so many times its caller's patience, when the store must have hung."""
 _GIVE_WAY_SECONDS = 0.05
 """Promotions pause for this long after a load's fetch, since the load is about to ask for more."""
+_REFUSALS = {
+    MISSING: "its memory has no room for the objects of a tier; raise local.memory",
+    PRESENT: "an object that a tier has is still being written to its memory",
+}
 
 
 class TierChain:
@@ -43,12 +47,13 @@ class TierChain:
         self,
         settings: Settings,
         index: Index,
-        memory: NDArray[np.uint8],
+        node: NodeMemory,
         reserve: Callable[[bytes, Urgency], tuple[bytes, bytes]],
     ) -> None:
         """`reserve` makes room in memory for a fetch, and returns the offsets and the ticket."""
         local: LocalSettings = settings.section("local")
-        self.tiers = [LowerTier(name, settings, memory) for name in local.tiers]
+        memory = node.memory
+        self.tiers = [LowerTier(name, settings, node) for name in local.tiers]
         max_backlog_bytes = len(memory) if local.backlog is None else local.backlog
         # Together, the queues pin at most a quarter of memory.
         self.writebacks = [
@@ -158,36 +163,38 @@ class TierChain:
 
     def reserve(self, keys: list[Key], urgency: Urgency) -> Reservation:
         keys = self._not_being_removed(keys)
-        starts, ticket = self._reserve(b"".join(keys), urgency)
-        reservation = Reservation({}, ticket, {})
-        reasons = {
-            MISSING: StoreError("its memory has no room for the objects of a tier; raise local.memory"),
-            PRESENT: StoreError("an object that a tier has is still being written to its memory"),
-        }
-        for key, start in zip(keys, np.frombuffer(starts, np.int64).tolist(), strict=True):
-            if start in reasons:
-                reservation.refused[key] = reasons[start]
-            else:
-                reservation.offsets[key] = start
-        return reservation
+        offsets, ticket = self._reserve(b"".join(keys), urgency)
+        starts = np.frombuffer(offsets, np.int64)
+        refused = {keys[at]: StoreError(_REFUSALS[int(starts[at])]) for at in np.flatnonzero(starts < 0)}
+        return Reservation(list(compress(keys, (starts >= 0).tolist())), starts[starts >= 0], ticket, refused)
 
-    def publish(self, reservation: Reservation, arrived: set[Key], source: LowerTier) -> None:
+    def publish(self, reservation: Reservation, outcome: BatchOutcome, source: LowerTier) -> None:
         """Commits the objects that arrived, and queues them for the tiers that are nearer than their own."""
+        if outcome.problem:
+            # Others may write these keys at once, but elsewhere: a late answer may still land here.
+            self._index.disown(reservation.ticket)
+            return outcome.when_settled(partial(self._index.release, reservation.ticket))
         # If a key was removed meanwhile and another client is writing it, that write is lost too.
-        self._index.remove(b"".join(reservation.offsets.keys() - arrived))
-        committed = split_keys(self._index.commit(reservation.ticket))
+        self._index.remove(b"".join(compress(reservation.keys, (~outcome.moved).tolist())))
+        committed = self._index.commit(reservation.ticket)
         for writeback in self.writebacks[: self.tiers.index(source)]:
-            writeback.add(committed)
+            writeback.add(split_keys(committed))
 
     # Removals
 
-    def remove(self, names: list[bytes], work: Callable[[Store], Any]) -> "asyncio.Task[list[Any]]":
-        """Starts `work` on every tier. Until it is done, these keys or namespaces are not promoted."""
+    def remove(
+        self, names: list[bytes], work: Callable[[Store], Any], first: Awaitable[Any] | None = None
+    ) -> "asyncio.Task[list[Any]]":
+        """Starts `work` on every tier, once `first` is done. The task returns all of their results.
+
+        Until it is done, these keys or namespaces are not promoted.
+        """
 
         async def everywhere() -> list[Any]:
             try:
-                calls = [tier.run_between_writes(work) for tier in self.tiers]
-                results = await asyncio.gather(*calls, return_exceptions=True)
+                results = [await first] if first else []
+                calls = [tier.run_after_writes(work) for tier in self.tiers]
+                results += await asyncio.gather(*calls, return_exceptions=True)
             finally:
                 self._being_removed.remove(removed)
             for result in results:

@@ -1,6 +1,6 @@
 """Writes memory's objects to one lower tier in the background. Everything here runs on the event loop.
 
-One task does the work, in this order of priority:
+One task starts the work, as far as the tier's window has room for it, in this order of priority:
 
 1. The backlog: objects that were just committed.
 2. The retry queue: writes that were dropped or failed. An engine never saves such an object again, because it
@@ -11,19 +11,20 @@ One task does the work, in this order of priority:
 import asyncio
 import math
 import time
+from asyncio import FIRST_COMPLETED
 from collections import OrderedDict, deque
 from collections.abc import Sequence
 from contextlib import suppress
 from enum import Enum, auto
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, compress
 from typing import NamedTuple
 
 import numpy as np
 
 from kvpool.errors import StoreError
-from kvpool.keys import MAX_BATCH_OBJECTS, Key, size_of, split_keys
-from kvpool.server.tier import LowerTier
+from kvpool.keys import MAX_BATCH_OBJECTS, Key, pop_keys, size_of, sizes_of, split_keys
+from kvpool.server.tier import BatchOutcome, LowerTier
 from kvpool.store import MISSING, Store
 from kvpool.utils.log import RateLimitedLogger
 from kvpool_native._index import Index
@@ -71,6 +72,7 @@ class WritebackQueue:
         self.only_in_memory: OrderedDict[Key, bool] = OrderedDict()
         """For the last tier only: objects in memory that it has not taken yet, or has reported evicted."""
         self._task: asyncio.Task[None] | None = None
+        self._batches: set[asyncio.Task[BatchOutcome]] = set()
 
         self._backlog: deque[Key] = deque()
         self._backlog_bytes = self._ever_queued = self._objects_in_flight = 0
@@ -93,29 +95,25 @@ class WritebackQueue:
 
     def add(self, keys: Sequence[Key]) -> None:
         """Queues objects, and pins them while the limit allows. One evicted before its turn is dropped."""
-        accepted, bytes_before = 0, self._backlog_bytes
-        for key in keys:
-            size = size_of(key)
-            if (
-                self._backlog_bytes + size > self._max_backlog_bytes
-                or len(self._backlog) >= MAX_BACKLOG_OBJECTS
-            ):
-                self._tier.counts["dropped"] += len(keys) - accepted
-                self._retry_queue.extend(keys[accepted:])
-                log.fault("The tier %s is behind, so writes to it are dropped.", self._tier.name)
-                break
-            self._backlog.append(key)
-            self._backlog_bytes += size
-            accepted += 1
+        totals = np.cumsum(sizes_of(keys))
+        fitting = int(np.searchsorted(totals, self._max_backlog_bytes - self._backlog_bytes, "right"))
+        accepted = min(fitting, MAX_BACKLOG_OBJECTS - len(self._backlog))
+        if accepted < len(keys):
+            self._tier.counts["dropped"] += len(keys) - accepted
+            self._retry_queue.extend(keys[accepted:])
+            log.fault("The tier %s is behind, so writes to it are dropped.", self._tier.name)
+        size = int(totals[accepted - 1]) if accepted else 0
+        self._backlog.extend(keys[:accepted])
+        self._backlog_bytes += size
         self._ever_queued += accepted
-        if 0 < (size := self._backlog_bytes - bytes_before) <= self._max_pinned_bytes - self._pinned_bytes:
+        if 0 < size <= self._max_pinned_bytes - self._pinned_bytes:
             self._pinned_bytes += size
             ticket = self._index.acquire(b"".join(keys[:accepted]), is_use=False)[1]
             self._pins.append(_Pin(self._ever_queued, size, ticket))
         self.start_due_work()
 
     def start_due_work(self) -> None:
-        if self._task is None and (self._backlog or self._retry_due() or self._audit_due()):
+        if self._task is None and (self._write_due() or self._audit_due()):
             self._task = asyncio.create_task(self._work())
 
     async def flush(self, timeout: float) -> None:
@@ -138,13 +136,8 @@ class WritebackQueue:
 
     async def _work(self) -> None:
         while True:
-            if self._backlog:
-                keys = self._tier.take_batch(self._backlog)
-                self._backlog_bytes -= sum(map(size_of, keys))
-                dropped = await self._write(keys)
-                self._tier.counts["dropped"] += dropped
-            elif self._retry_due():
-                await self._write(self._tier.take_batch(self._retry_queue))
+            if self._write_due():
+                self._start_write()
             elif self._audit_due():
                 await self._audit()
             else:
@@ -156,39 +149,56 @@ class WritebackQueue:
         """Returns once the final audit and all retries are done, or the tier has failed for too long."""
         while True:
             self.start_due_work()
-            if self._task:
-                await asyncio.wait([self._task])
-            if not self._retry_queue and self._audit_state is _AuditState.FINISHED:
+            if self._task or self._batches:
+                await asyncio.wait([self._task] if self._task else self._batches, return_when=FIRST_COMPLETED)
+            is_busy = self._task or self._batches or self._backlog
+            if not (is_busy or self._retry_queue) and self._audit_state is _AuditState.FINISHED:
                 return
             now = time.monotonic()
             if self._health is _TierHealth.FAILING and now - self._health_since > _GIVE_UP_SECONDS:
                 return
-            await asyncio.sleep(self._retry_at - now)
+            await asyncio.sleep(0 if is_busy else self._retry_at - now)
 
     # Writes and retries
 
-    async def _write(self, batch: list[Key]) -> int:
-        """Writes the objects that memory still has, and returns how many of the batch were not written."""
-        keys = list(dict.fromkeys(batch))
-        leased, ticket = self._index.acquire(b"".join(keys), is_use=False)
-        starts = np.frombuffer(leased, np.int64).tolist()
-        offsets = {key: start for key, start in zip(keys, starts, strict=True) if start != MISSING}
-        self._objects_in_flight = len(keys)
-        refused = await self._tier.write_from(offsets)
-        self._objects_in_flight = 0
-        self._index.release(ticket)
-        self._release_finished_pins()
+    def _write_due(self) -> bool:
+        return self._tier.writes.has_room and (bool(self._backlog) or self._retry_due())
 
-        if self.only_in_memory:
-            for key in offsets.keys() - refused:
-                self.only_in_memory.pop(key, None)
-        if written := len(offsets) - len(refused):
-            self._tier.counts["written"] += written
+    def _start_write(self) -> None:
+        """Starts to write those objects of the next batch that memory still has."""
+        is_first_try = bool(self._backlog)
+        batch = pop_keys(self._backlog or self._retry_queue, self._tier.writes.batch_bytes)
+        keys = list(dict.fromkeys(batch))
+        offsets, ticket = self._index.acquire(b"".join(keys), is_use=False)
+        starts = np.frombuffer(offsets, np.int64)
+        present = list(compress(keys, (starts != MISSING).tolist()))
+        if is_first_try:
+            self._backlog_bytes -= int(sizes_of(batch).sum())
+            self._tier.counts["dropped"] += len(keys) - len(present)
+            self._release_finished_pins()
+        if present:
+            self._objects_in_flight += len(present)
+            self._batches.add(write := self._tier.write_from(present, starts[starts != MISSING]))
+            write.add_done_callback(partial(self._on_write_ended, present, ticket, is_first_try))
+
+    def _on_write_ended(
+        self, keys: list[Key], ticket: bytes, is_first_try: bool, write: "asyncio.Task[BatchOutcome]"
+    ) -> None:
+        self._batches.discard(write)
+        self._objects_in_flight -= len(keys)
+        outcome = write.result()
+        outcome.when_settled(partial(self._index.release, ticket))
+        written = list(compress(keys, outcome.moved.tolist()))
+        for key in written if self.only_in_memory else ():
+            self.only_in_memory.pop(key, None)
+        if written:
+            self._tier.counts["written"] += len(written)
             self._set_health(_TierHealth.WORKING)
-        if refused:
+        if refused := list(compress(keys, (~outcome.moved).tolist())):
+            self._tier.counts["dropped"] += len(refused) if is_first_try else 0
             self._retry_queue.extend(refused)
             self._postpone_retries()
-        return len(keys) - written
+        self.start_due_work()
 
     def _release_finished_pins(self) -> None:
         while self._pins and self._pins[0].end <= self._ever_queued - len(self._backlog):
@@ -212,7 +222,7 @@ class WritebackQueue:
     def _audit_due(self) -> bool:
         return (
             self._audit_state is not _AuditState.FINISHED
-            and not self._retry_queue
+            and not (self._backlog or self._batches or self._retry_queue)
             and time.monotonic() >= self._audit_at
         )
 
@@ -228,7 +238,7 @@ class WritebackQueue:
         tick = self._index.tick()
         used = self._index.used_since(since, _MAX_AUDITED_OBJECTS)
         try:
-            lost = await self._tier.run_between_writes(partial(_find_lost, used)) if used else []
+            lost = await self._tier.run_after_writes(partial(_find_lost, used)) if used else []
         except StoreError:
             self._postpone_retries()
             if self._audit_state is not _AuditState.PERIODIC:
@@ -241,7 +251,7 @@ class WritebackQueue:
 
 
 def _find_lost(joined_keys: bytes, store: Store) -> list[Key]:
-    """Returns the keys that the store lacks. It runs on the tier's write thread.
+    """Returns the keys that the store lacks. It runs on one of the tier's threads.
 
     It checks no more than half the store's capacity, because writing more would evict the first ones again.
     """

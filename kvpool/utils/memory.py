@@ -15,9 +15,9 @@ from kvpool.utils.rounding import round_up
 HUGE_PAGE_BYTES = 2**21
 PAGE = 4096
 """A direct read's addresses and lengths must be multiples of this."""
-PAGED_BYTES = 2**18
-"""Objects this large start on a page in staging memory, and a disk fills them directly, one at a time.
-Smaller ones would waste the memory and leave the disk idle."""
+PAGED_BYTES = 2**17
+"""A backend's buffers of this size or more start on a page and own the rest of their last one, so that a disk
+can fill them directly. For smaller ones, that would waste too much memory."""
 _STEP_BYTES = 2**24
 _MADV_POPULATE_READ, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 22, 23, 25
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000

@@ -25,7 +25,9 @@ class PriorityThreadPool:
     standard executor would not do: it has no order, and a task that hangs keeps the process from exiting.
     """
 
-    def __init__(self, name: str, threads: int) -> None:
+    def __init__(self, name: str, threads: int, on_demand: bool = False) -> None:
+        """With `on_demand`, a thread starts only when a task finds all the others busy."""
+        self._name, self._most_threads, self._threads = name, threads, 0
         self._heap: list[tuple[int, int, Task]] = []
         self._sequence = itertools.count()
         self._unfinished = 0
@@ -33,8 +35,8 @@ class PriorityThreadPool:
         lock = threading.Lock()
         self._work = threading.Condition(lock)
         self._idle = threading.Condition(lock)
-        for number in range(threads):
-            threading.Thread(target=self._serve, name=f"kvpool-{name}-{number}", daemon=True).start()
+        for _ in range(0 if on_demand else threads):
+            self._add_thread()
 
     def submit(self, task: Callable[[], T], order: int = 0) -> Future[T]:
         """Queues a task. If it raises, the error is logged as well as set on the future."""
@@ -68,7 +70,13 @@ class PriorityThreadPool:
         with self._work:
             heapq.heappush(self._heap, (order, next(self._sequence), task))
             self._unfinished += 1
+            if self._threads < min(self._unfinished, self._most_threads):
+                self._add_thread()
             self._work.notify()
+
+    def _add_thread(self) -> None:
+        threading.Thread(target=self._serve, name=f"kvpool-{self._name}-{self._threads}", daemon=True).start()
+        self._threads += 1
 
     def _serve(self) -> None:
         while self._run_next():

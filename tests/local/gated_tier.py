@@ -11,6 +11,7 @@ from unittest.mock import patch
 
 from kvpool.config import Settings
 from kvpool.remote import RemoteStore
+from kvpool.remote.header import HEADER_BYTES
 from kvpool.server import tier
 from kvpool.server.server import NodeServer
 from kvpool.store import Role, StoreContext, open_store
@@ -19,6 +20,7 @@ from kvpool.utils.threads import run_in_thread
 from tests.stores.memory import Memory
 
 OBJECT_BYTES = 4096
+OBJECT_ROOM = OBJECT_BYTES + HEADER_BYTES
 BATCH = 4
 """So many objects make the tier's largest batch."""
 
@@ -95,7 +97,7 @@ class GatedNode(ExitStack):
 
     def __init__(self, directory, memory=256, local=None, **settings):
         super().__init__()
-        own = {"socket": directory / "node.sock", "memory": memory * OBJECT_BYTES, "huge_pages": "off"}
+        own = {"socket": directory / "node.sock", "memory": memory * OBJECT_ROOM, "huge_pages": "off"}
         local = own | {"tiers": "disk", "tier_wait": 100} | (local or {})
         self._settings = {"local": local, "timeout": 1000, "lookup_timeout": 1000} | settings
         self.socket = own["socket"]
@@ -172,4 +174,4 @@ class GatedNode(ExitStack):
             usage = cache.index.usage()
             return usage["leased"], usage["reserved"], cache._promoter._under_way
 
-        eventually(lambda: self.on_loop(read) == (objects * OBJECT_BYTES, 0, None))
+        eventually(lambda: self.on_loop(read) == (objects * OBJECT_ROOM, 0, None))

@@ -11,7 +11,8 @@ from kvpool.errors import StoreError
 from kvpool.server import tier
 from kvpool.server.client_socket import ClientSocket
 from kvpool.server.protocol import HelloMessage, Opcode
-from kvpool.server.tier import FETCH_THREADS, LOOKUP_KEYS, LOOKUP_THREADS
+from kvpool.server.tier import LOOKUP_KEYS, LOOKUP_THREADS
+from kvpool.server.window import FIRST_WIDTH
 from kvpool.store import MISSING
 from kvpool.testing import eventually, load, make_keys
 from kvpool.utils.pace import SMALLEST_BATCH_BYTES
@@ -29,7 +30,7 @@ def fill_the_link(node, batches):
     node.fetches.shut()
     keys = node.stored(batches * BATCH)
     loading = start_load(node, keys)
-    node.fetches.holds(FETCH_THREADS)
+    node.fetches.holds(FIRST_WIDTH)
     return keys, loading
 
 
@@ -82,7 +83,7 @@ def test_a_failed_fetch_names_its_tier_and_a_silent_tier_fails_its_queue(start_n
     node.fetches.open()
     assert bool(queued.exception()) == others_fail
     node.has_leased(0)
-    assert len(node.fetches.calls) == FETCH_THREADS + (0 if others_fail else 8)
+    assert len(node.fetches.calls) == FIRST_WIDTH + (0 if others_fail else 8)
 
 
 @pytest.mark.parametrize(
@@ -116,7 +117,7 @@ def test_a_small_load_passes_a_large_one_but_not_forever(node):
     for passed in range(8):
         small = node.stored(BATCH)
         start_load(node, small)
-        node.has_queued(2 + min(passed, FETCH_THREADS))
+        node.has_queued(2 + min(passed, FIRST_WIDTH))
         if (call := node.fetches.next_call()) != small:
             break
     assert passed == 7 and set(call) <= set(large)
@@ -125,14 +126,14 @@ def test_a_small_load_passes_a_large_one_but_not_forever(node):
 
 
 def test_small_loads_share_a_batch_and_an_object_is_fetched_once(node):
-    large, first = fill_the_link(node, FETCH_THREADS)
+    large, first = fill_the_link(node, FIRST_WIDTH)
     small = [node.stored(1) for _ in range(BATCH)]
     loads = [start_load(node, keys) for keys in (*small, small[0], large)]
     node.has_queued(BATCH + 3)
     assert sorted(node.fetches.next_call()) == sorted(key for (key,) in small)
     node.fetches.open()
     assert all(all(each.result()) for each in (first, *loads))
-    assert len(node.fetches.calls) == FETCH_THREADS + 1
+    assert len(node.fetches.calls) == FIRST_WIDTH + 1
 
 
 def test_batches_grow_on_a_quick_link_and_shrink_on_a_slow_one(start_node):
@@ -144,7 +145,7 @@ def test_batches_grow_on_a_quick_link_and_shrink_on_a_slow_one(start_node):
         assert all(load(node.client, node.stored(16, size)))
         return [len(call) for call in node.fetches.calls]
 
-    assert sizes_of_batches()[:FETCH_THREADS] == [4] * FETCH_THREADS
+    assert sizes_of_batches()[:FIRST_WIDTH] == [4] * FIRST_WIDTH
     eventually(lambda: sizes_of_batches() == [16])
     node.fetches.shut()
     loading = start_load(node, node.stored(16, size))
@@ -152,7 +153,7 @@ def test_batches_grow_on_a_quick_link_and_shrink_on_a_slow_one(start_node):
     node.skip(10)
     node.fetches.open()
     assert all(loading.result())
-    assert sizes_of_batches()[:FETCH_THREADS] == [4] * FETCH_THREADS
+    assert sizes_of_batches()[:FIRST_WIDTH] == [4] * FIRST_WIDTH
 
 
 def test_a_closed_connection_cancels_the_fetches_that_have_not_begun(node):
@@ -160,11 +161,11 @@ def test_a_closed_connection_cancels_the_fetches_that_have_not_begun(node):
     node.fetches.shut()
     with connect(node, wait=1000, heartbeat=250) as raw:
         raw.send(Opcode.ACQUIRE, b"".join(keys), time.monotonic() + 60)
-        node.fetches.holds(FETCH_THREADS)
+        node.fetches.holds(FIRST_WIDTH)
     node.has_queued(0)
     node.fetches.open()
     node.has_leased(0)
-    assert sorted(node.fetches.keys) == sorted(keys[: FETCH_THREADS * BATCH])
+    assert sorted(node.fetches.keys) == sorted(keys[: FIRST_WIDTH * BATCH])
 
 
 def test_a_client_that_takes_no_heartbeats_gets_what_has_come_when_its_wait_ends(node):
@@ -172,7 +173,7 @@ def test_a_client_that_takes_no_heartbeats_gets_what_has_come_when_its_wait_ends
     node.fetches.shut()
     with connect(node, wait=100) as raw:
         raw.send(Opcode.ACQUIRE, b"".join(keys), time.monotonic() + 60)
-        node.fetches.holds(FETCH_THREADS)
+        node.fetches.holds(FIRST_WIDTH)
         node.skip(60)
         node.fetches.next_call()
         node.skip(60)

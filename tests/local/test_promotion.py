@@ -4,12 +4,12 @@ import pytest
 
 from kvpool.errors import StoreError
 from kvpool.server import promotion
-from kvpool.server.tier import FETCH_THREADS
+from kvpool.server.window import FIRST_WIDTH
 from kvpool.store import Role
 from kvpool.testing import eventually, load, make_keys, save
-from tests.local.gated_tier import BATCH, OBJECT_BYTES
+from tests.local.gated_tier import BATCH, OBJECT_ROOM
 
-PROMOTION_THREADS = FETCH_THREADS - 1
+PROMOTION_THREADS = FIRST_WIDTH - 1
 
 
 def hint_at(client, prompts):
@@ -49,7 +49,7 @@ def test_a_load_goes_ahead_of_promotions_and_has_the_link_to_itself(node):
     hint_at(node.client, [hinted])
     node.fetches.holds(PROMOTION_THREADS)
     loading = node.threads.submit(load, node.client, awaited)
-    node.fetches.holds(FETCH_THREADS)
+    node.fetches.holds(FIRST_WIDTH)
     for _ in range(3):
         node.fetches.next_call()
     assert node.fetches.keys[PROMOTION_THREADS * BATCH :] == awaited
@@ -57,7 +57,7 @@ def test_a_load_goes_ahead_of_promotions_and_has_the_link_to_itself(node):
         node.fetches.let_through()
     eventually(lambda: node.in_memory(awaited) == 3 * BATCH)
     node.skip(1)
-    assert node.on_loop(lambda cache: cache.index.usage()["reserved"]) == BATCH * OBJECT_BYTES
+    assert node.on_loop(lambda cache: cache.index.usage()["reserved"]) == BATCH * OBJECT_ROOM
     node.fetches.open()
     assert all(loading.result())
     node.has_leased(len(hinted))
@@ -69,7 +69,7 @@ def test_a_load_takes_over_its_own_promotion(node):
     hint_at(node.client, [keys])
     node.fetches.holds(PROMOTION_THREADS)
     loading = node.threads.submit(load, node.open(), keys)
-    node.fetches.holds(FETCH_THREADS)
+    node.fetches.holds(FIRST_WIDTH)
     node.fetches.open()
     assert all(loading.result())
     node.has_leased(len(keys))
@@ -118,7 +118,7 @@ def test_a_hint_that_cannot_be_met_does_not_hold_up_the_next(start_node, fault):
 @pytest.mark.parametrize("limit", ["memory", "quota"])
 def test_the_newest_hint_gives_its_room_to_a_load_or_a_save(start_node, need, limit):
     namespace = b"n" * 12
-    rules = {"namespaces": {namespace.hex(): {"quota": 64 * OBJECT_BYTES}}}
+    rules = {"namespaces": {namespace.hex(): {"quota": 64 * OBJECT_ROOM}}}
     node = start_node(memory=64) if limit == "memory" else start_node(local=rules)
     older, newer = (node.stored(16, namespace=namespace) for _ in range(2))
     hint_at(node.client, [older, newer])
@@ -134,7 +134,7 @@ def test_the_newest_hint_gives_its_room_to_a_load_or_a_save(start_node, need, li
 
 def test_a_save_past_its_own_quota_takes_nothing_from_the_hints_of_others(start_node):
     namespace = b"n" * 12
-    node = start_node(local={"namespaces": {namespace.hex(): {"quota": 4 * OBJECT_BYTES}}})
+    node = start_node(local={"namespaces": {namespace.hex(): {"quota": 4 * OBJECT_ROOM}}})
     hint_at(node.client, [node.stored(16)])
     node.has_leased(16)
     assert save(node.client, make_keys(8, namespace=namespace)) == 4

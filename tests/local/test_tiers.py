@@ -14,6 +14,8 @@ from kvpool.errors import StoreError
 from kvpool.namespace.namespace import Namespace, SharingTerms, layout_facts
 from kvpool.namespace.peers import PeerDirectory
 from kvpool.namespace.registry import NamespaceRecord, write_record
+from kvpool.remote.header import HEADER_BYTES
+from kvpool.server.window import FIRST_WIDTH
 from kvpool.sharing.stored_layout import StoredLayout, StoredSection
 from kvpool.store import Role
 from kvpool.testing import eventually, load, make_keys, save
@@ -43,7 +45,7 @@ def save_through(store, keys):
 
 def push_out_of_memory(store):
     flushed(store)
-    save_through(store, make_keys(1, store.info().capacity))
+    save_through(store, make_keys(1, store.info().capacity - HEADER_BYTES))
 
 
 @pytest.fixture(scope="module")
@@ -215,7 +217,7 @@ def test_a_stalled_or_dead_tier_delays_no_memory_hit_and_catches_up():
         assert all(load(store, keys))
         stalled = tier(store, "valkey")
         assert not stalled["healthy"] and stalled["late"] == 100
-        assert stalled["backlog"] <= 64 * 1024 and stalled["dropped"] >= 64 - 16 - 8
+        assert stalled["backlog"] <= 64 * 1024 and stalled["dropped"] >= 64 - 16 - 8 * FIRST_WIDTH
 
         cluster.kill()
         eventually(lambda: tier(store, "valkey")["dropped"] == 64)

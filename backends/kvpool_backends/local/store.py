@@ -76,6 +76,7 @@ class LocalStore(Store):
     """A client of the node server. Its leases lie in the server's shared memory, so a hit is one copy."""
 
     Settings = LocalSettings
+    can_encrypt = True
 
     @classmethod
     def check(cls, settings: config.Settings) -> None:
@@ -313,7 +314,7 @@ class LocalStore(Store):
             endpoint.check_directory(path)
             while True:
                 try:
-                    return ServerSession(path, self._hello, self._timeout, self._context.stats)
+                    return self._checked(ServerSession(path, self._hello, self._timeout, self._context.stats))
                 except NoServerError:
                     if not may_start or self._closed or time.monotonic() > give_up:
                         raise
@@ -322,12 +323,26 @@ class LocalStore(Store):
         except OSError as error:
             raise StoreError(f"Cannot reach or start the node server at {path}: {error.strerror}.") from None
 
+    def _checked(self, session: ServerSession) -> ServerSession:
+        """Refuses a server that would write in plain text what the settings here want encrypted."""
+        welcome = session.welcome
+        is_plain = welcome.tiers and not welcome.settings.get("encryption", {}).get("key_file")
+        if is_plain and self._context.settings.encryption.key_file:
+            session.interrupt()
+            session.watch(prefault=False)
+            raise ConfigError(
+                f"encryption.key_file is set, but the node server at {self._local.socket} writes plain text "
+                f"to {' and '.join(welcome.tiers)}. Stop it with `{launch.stop_command(self._local)}`, and "
+                "start it with that setting."
+            )
+        return session
+
     def _start_server(self) -> bool:
         """Starts a server, or returns False if another has the lock. Failed starts back off."""
         if time.monotonic() < self._next_start:
             raise self._problem
         try:
-            started = launch.start(self._context.settings)
+            started = launch.start(self._context.settings, by_tool=self._context.role is Role.TOOL)
         except (StoreError, ConfigError):
             self._next_start = time.monotonic() + self._start_backoff.next_pause()
             raise

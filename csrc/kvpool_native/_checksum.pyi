@@ -1,0 +1,9 @@
+import numpy as np
+from numpy.typing import NDArray
+
+class Checksummer:
+    """See csrc/checksum/bindings.cpp. Keys travel joined, and each start is that of a payload."""
+
+    def __init__(self, magic: bytes, hash: int) -> None: ...
+    def seal(self, memory: NDArray[np.uint8], keys: bytes, starts: NDArray[np.int64]) -> None: ...
+    def check(self, memory: NDArray[np.uint8], keys: bytes, starts: NDArray[np.int64]) -> bytes: ...

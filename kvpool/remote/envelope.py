@@ -1,0 +1,45 @@
+"""The interface of what protects an object outside the machine's memory: a checksum, or encryption."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvpool.keys import Key
+
+HEADER_BYTES = 64
+
+
+class Placement(NamedTuple):
+    """Where some objects lie. A stored one has its header just before its start."""
+
+    memory: NDArray[np.uint8]
+    starts: NDArray[np.int64]
+    """Per object, the offset of its payload."""
+
+    def of(self, indices: NDArray[np.intp]) -> "Placement":
+        return Placement(self.memory, self.starts[indices])
+
+    def stored_views(self, sizes: NDArray[np.int64]) -> list[memoryview]:
+        """Returns each object's header and payload, as a backend takes them."""
+        memory, firsts, ends = self.memory.data, self.starts - HEADER_BYTES, self.starts + sizes
+        return [memory[first:end] for first, end in zip(firsts.tolist(), ends.tolist(), strict=True)]
+
+
+class Envelope(ABC):
+    """Turns payloads into stored objects, and back. Any thread may call.
+
+    `plain` and `stored` may be the same place. They must be, unless the envelope `changes_payloads`.
+    """
+
+    changes_payloads: bool
+
+    @abstractmethod
+    def seal(self, keys: Sequence[Key], plain: Placement, stored: Placement) -> None:
+        """Writes the objects as they are to be stored."""
+
+    @abstractmethod
+    def open(self, keys: Sequence[Key], plain: Placement, stored: Placement) -> bytes:
+        """Recovers the payloads. Returns a byte for each: 1 if it is what was sealed under its key."""
