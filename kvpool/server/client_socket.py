@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from kvpool.errors import StoreError
-from kvpool.server import endpoint
+from kvpool.server import endpoint, membership
 from kvpool.server.protocol import (
     HEADER,
     HEARTBEATS_PER_TIMEOUT,
@@ -71,7 +71,8 @@ class ClientSocket:
         try:
             self._socket = endpoint.connect(path)
         except (FileNotFoundError, ConnectionRefusedError):
-            raise NoServerError(f"No node server is running at {path}. `kvpool serve` starts one.") from None
+            command = joined.command if (joined := membership.read(path)) else "kvpool serve"
+            raise NoServerError(f"No node server is running at {path}. `{command}` starts one.") from None
         except PermissionError:
             raise StoreError(
                 f"This user may not use the node server at {path}. "

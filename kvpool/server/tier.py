@@ -112,6 +112,8 @@ class LowerTier:
             except Exception as error:
                 log.fault("The tier %s did not open: %s", self.name, error)
                 await asyncio.sleep(_REOPEN_SECONDS)
+        for warning in self._store.info().warnings:
+            log.warning("%s", warning)
 
     async def close(self) -> None:
         with suppress(StoreError, TimeoutError):
