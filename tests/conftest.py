@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import os
 import select
 import shutil
@@ -14,6 +15,21 @@ from pathlib import Path
 import pytest
 
 SYS_PIDFD_OPEN = 434  # conda's Python has no `os.pidfd_open`.
+
+
+def pytest_configure():
+    os.environ.setdefault("ENGINES_SAVE_CPU", "1")  # See tests/support/forkserver.py.
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the garbage collector away from torch and vLLM, over which each full pass takes a second."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -14,6 +14,7 @@ import select
 import signal
 import socket
 import sys
+import time
 import traceback
 from multiprocessing.connection import Connection
 
@@ -30,6 +31,7 @@ PRELOADED = [
     "vllm.model_executor.models.transformers",
     "vllm.v1.core.sched.async_scheduler",
     "vllm.v1.executor.multiproc_executor",
+    "transformers.models.llama.modeling_llama",
 ]
 
 
@@ -96,15 +98,32 @@ def _hurry_the_interpreter():
     interpreter._patch_lang = patch_once
 
 
+def _save_cpu():
+    """For tests only, since it changes an engine's timing, which the benchmarks measure."""
+    from vllm.distributed.device_communicators import shm_broadcast
+
+    from tests.support import numpy_kernels
+
+    numpy_kernels.install()
+    # Each of vLLM's processes would spin on a core for a second after each message.
+    shm_broadcast.sched_yield = lambda: time.sleep(0.001)
+
+
 def main(listener):
+    gc.disable()  # Imports make little garbage, and looking for it takes seconds.
     for module in PRELOADED:
         importlib.import_module(module)
+    from transformers import conversion_mapping
     from vllm.model_executor.models import registry
 
     # vLLM inspects each architecture in a new interpreter so as not to initialise CUDA. There is none here.
     registry._run_in_subprocess = lambda function: function()
     _hurry_the_interpreter()
+    if os.environ.get("ENGINES_SAVE_CPU"):
+        _save_cpu()
+    conversion_mapping.get_checkpoint_conversion_mapping("llama")  # It compiles a thousand patterns.
     gc.freeze()
+    gc.enable()
     gc.unfreeze = lambda: None  # Or each shutdown collects garbage over all that was imported, twice.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while sys.stdin not in select.select([sys.stdin, listener], [], [])[0]:

@@ -289,9 +289,12 @@ class Server(Process):
 
     def metric(self, name, **labels):
         """The sum of the samples on `/metrics` with this name and these labels."""
+        lines = [
+            line for line in self.get("/metrics").splitlines() if line.startswith(name)
+        ]  # Parsing is slow.
         return sum(
             sample.value
-            for family in text_string_to_metric_families(self.get("/metrics"))
+            for family in text_string_to_metric_families("\n".join(lines))
             for sample in family.samples
             if sample.name == name and labels.items() <= sample.labels.items()
         )

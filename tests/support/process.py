@@ -96,7 +96,10 @@ class Process:
         self._process = psutil.Process(self.pid)
         self._log = directory / f"{next(_numbers)}.log"
         self._log.touch()
-        env = environment((import_env or {}) | (env or {}))
+        # Another release would replace what vLLM has cached about a model, and a real `vllm serve` then
+        # spends an import on finding it out again.
+        own_cache = {"VLLM_CACHE_ROOT": directory} if import_env else {}
+        env = environment(own_cache | (import_env or {}) | (env or {}))
         thread = f"/proc/{os.getpid()}/task/{threading.get_native_id()}"
         netns = f"/run/netns/{netns}" if netns else f"{thread}/ns/net"
         self._connection.send({"env": env, "cwd": os.getcwd(), "log": self._log, "netns": netns})

@@ -27,12 +27,10 @@ def _avoid_slow_kernels():
 
 def _do_once_for_all_engines():
     """Each of these would cost every engine up to two seconds."""
-    from transformers import conversion_mapping
     from vllm.platforms import current_platform
     from vllm_ascend import logger, utils
 
     utils.adapt_patch()
-    conversion_mapping.get_checkpoint_conversion_mapping("llama")
     if register_kernels := getattr(current_platform, "register_triton_kernel_overrides", None):
         register_kernels()
     logger.apply_ascend_log_level = lambda *arguments, **keywords: None
