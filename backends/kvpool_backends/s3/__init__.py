@@ -1,9 +1,5 @@
-"""S3 as a kvpool store."""
+"""A bucket on S3, or on a server that speaks its protocol, as a kvpool store."""
 
-from kvpool.backend import Backend
+from kvpool_backends.s3.backend import S3Backend
 
-
-class S3Backend(Backend):
-    """Not built yet, and so cannot be opened."""
-
-    name = "s3"
+__all__ = ["S3Backend"]

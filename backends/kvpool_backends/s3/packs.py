@@ -1,0 +1,149 @@
+"""The four calls for values that lie in packs. Any thread may call; a lock lets one removal run at a time."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from kvpool.backend import GetResult
+from kvpool.errors import StoreError
+from kvpool.keys import Key
+from kvpool.store import Role, StoreContext
+from kvpool_backends.s3.bucket import Bucket
+from kvpool_backends.s3.catalog import Catalog
+from kvpool_backends.s3.errors import NoSuchObjectError, WriteRefusedError, WrongSizeError
+from kvpool_backends.s3.names import Entry, Pack, chunk_of, entry_of, make_packs, parent_of, use_mark
+from kvpool_backends.s3.placement import Placement
+from kvpool_backends.s3.search import PackSearch
+from kvpool_backends.s3.sweeper import Sweeper
+
+TRUST_SECONDS = 5.0
+"""A lookup takes a listing's word for this long that a pack is there. It never takes it that one is not."""
+FOLDERS_PER_CAPACITY = 16
+"""A folder is evicted whole, so it may take only so small a share of the capacity."""
+
+
+class _Range(NamedTuple):
+    """Values that follow each other in a pack."""
+
+    pack: Pack
+    position: int
+    keys: list[Key]
+
+
+class PackedObjects:
+    """Stores KV, and every other value that has no record's key."""
+
+    def __init__(self, client: StoreContext, bucket: Bucket, catalog: Catalog, sweeper: Sweeper) -> None:
+        self._bucket, self._catalog, self._sweeper = bucket, catalog, sweeper
+        self._placement = Placement(catalog, has_every_shard=client.node_memory is not None)
+        self._evicts = client.role is not Role.TOOL
+        self._search_seconds = client.settings.timeout / 2
+        self._removing = threading.Lock()
+
+    def exists(self, keys: Sequence[Key]) -> list[bool]:
+        search = PackSearch(self._bucket, self._catalog, keys)
+        search.confirm(TRUST_SECONDS)
+        # Each save asks first. For a prompt that this client is saving, nobody else is likely to be ahead.
+        is_saving = partial(self._placement.has_written, since=time.monotonic() - TRUST_SECONDS)
+        search.close_gaps(
+            self._search_seconds,
+            may_exist=lambda key: not is_saving(chunk_of(key)),
+            may_lack_link=lambda key: not is_saving(parent_of(key)),
+        )
+        return [pack is not None for pack in search.holders()]
+
+    def put(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[bool]:
+        values = dict(zip(map(entry_of, keys), buffers, strict=True))
+        by_folder, links = self._placement.plan(keys, self._sweeper.capacity // FOLDERS_PER_CAPACITY)
+        packs = [
+            pack
+            for folder, own in by_folder.items()
+            for pack in make_packs(folder, int(time.time()), list(map(entry_of, own)))
+        ]
+        try:
+            self._bucket.each(self._bucket.write, (link.name for link in links))
+            self._bucket.each(partial(self._write, values), packs)
+        finally:
+            if self._evicts:  # A refusal counts too, or a server that is full would never be swept.
+                self._sweeper.note_written(sum(map(len, buffers)))
+        return [True] * len(keys)
+
+    def get(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[GetResult]:
+        targets = dict(zip(keys, buffers, strict=True))
+        outcomes = dict.fromkeys(keys, GetResult.ABSENT)
+        for _ in range(2):  # A pack that is gone may have been written again, under another name.
+            search = PackSearch(self._bucket, self._catalog, keys)
+            search.close_gaps()
+            ranges = list(_ranges(keys, search.holders()))
+            tasks: list[Callable[[], None]] = [
+                partial(self._read, each, targets, outcomes) for each in ranges
+            ]
+            due = filter(self._catalog.note_use, {each.pack.folder for each in ranges})
+            tasks += [partial(self._mark_used, folder) for folder in due]
+            self._bucket.each(lambda task: task(), tasks)
+            keys = [key for each in ranges for key in each.keys if outcomes[key] is GetResult.ABSENT]
+            if not keys:
+                break
+        return list(outcomes.values())
+
+    def remove(self, keys: Sequence[Key]) -> None:
+        with self._removing:
+            packs = PackSearch(self._bucket, self._catalog, keys).every_holder()
+            self._bucket.each(partial(self._write_rest, set(map(entry_of, keys))), packs)
+            self._bucket.delete([pack.name for pack in packs])
+            for pack in packs:
+                self._catalog.drop(pack)
+
+    def _write(self, values: Mapping[Entry, memoryview], pack: Pack) -> None:
+        # The copy is ours, so a request that is given up reads no memory of the caller's.
+        joined = np.concatenate([np.frombuffer(values[entry], np.uint8) for entry in pack.entries()])
+        self._bucket.write(pack.name, joined.data)
+        self._catalog.add(pack)
+
+    def _read(self, part: _Range, targets: Mapping[Key, memoryview], outcomes: dict[Key, GetResult]) -> None:
+        pack = part.pack
+        try:
+            buffers = [targets[key] for key in part.keys]
+            self._bucket.read_into(pack.name, pack.size, part.position * pack.value_bytes, buffers)
+        except NoSuchObjectError:
+            self._catalog.drop(pack)
+        except WrongSizeError:
+            outcomes.update(dict.fromkeys(part.keys, GetResult.WRONG_LENGTH))
+        else:
+            outcomes.update(dict.fromkeys(part.keys, GetResult.FILLED))
+            for key in part.keys[:: pack.shards]:
+                self._placement.note_read(key, pack.folder)
+
+    def _mark_used(self, folder: str) -> None:
+        with suppress(StoreError):  # A client that may not write still loads.
+            self._bucket.write(use_mark(folder))
+
+    def _write_rest(self, removed: set[Entry], pack: Pack) -> None:
+        """Writes a pack's other values anew. They go with it if it is damaged, or the server is full."""
+        if not (kept := [entry for entry in pack.entries() if entry not in removed]):
+            return
+        values = dict(zip(pack.entries(), np.empty((pack.count, pack.value_bytes), np.uint8), strict=True))
+        views = {entry: value.data for entry, value in values.items()}
+        with suppress(NoSuchObjectError, WrongSizeError, WriteRefusedError):
+            self._bucket.read_into(pack.name, pack.size, 0, list(views.values()))
+            for rest in make_packs(pack.folder, pack.written, kept):
+                self._write(views, rest)
+
+
+def _ranges(keys: Sequence[Key], holders: Sequence[Pack | None]) -> Iterator[_Range]:
+    """Joins the keys that one request can read."""
+    by_pack: dict[Pack, dict[int, Key]] = {}
+    for key, pack in zip(keys, holders, strict=True):
+        if pack:
+            by_pack.setdefault(pack, {})[pack.position(entry_of(key))] = key
+    for pack, by_position in by_pack.items():
+        for first in sorted(position for position in by_position if position - 1 not in by_position):
+            end = first + 1
+            while end in by_position:
+                end += 1
+            yield _Range(pack, first, [by_position[position] for position in range(first, end)])
