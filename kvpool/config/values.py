@@ -2,13 +2,23 @@
 
 import difflib
 import re
+import reprlib
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
 
 from kvpool.errors import ConfigError
+from kvpool.utils.log import RateLimitedLogger
 from kvpool.utils.released_paths import keep_released_names
 
 _SIZE = re.compile(r"(\d+(?:_\d+)*(?:\.\d+)?(?:e\+?\d{1,2})?)\s*(?:([kmgtp])i?)?b?", re.IGNORECASE | re.ASCII)
@@ -20,14 +30,41 @@ _PLAINER = {
     "bool_parsing": "it must be true or false",
     "int_parsing": "it must be a whole number",
 }
+_LONGEST_NUMBER = 100
+_FEW_BYTES = 2**16
+"""A smaller size without a unit was probably meant as GiB or MiB."""
+_OTHER_WORDS = {
+    "redis": "valkey",
+    **dict.fromkeys(("memory", "cpu", "ram", "dram"), "local"),
+    **dict.fromkeys(("fs", "file", "filesystem", "ssd", "nvme"), "disk"),
+    **dict.fromkeys(("minio", "aws"), "s3"),
+}
+"""What people call a store, where the spelling gives no hint."""
+
+log = RateLimitedLogger(__name__)
+
+
+def _number_text(value: object) -> str:
+    """Returns a value as one line for a parser, or nothing if it is too long or too nested for a number."""
+    is_huge = isinstance(value, Mapping | list | tuple) or (
+        isinstance(value, int) and value.bit_length() > 256
+    )
+    text = "" if is_huge else " ".join(str(value).split())
+    return text if len(text) <= _LONGEST_NUMBER else ""
+
+
+def _quoted(value: object) -> str:
+    return "a list or a mapping" if isinstance(value, Mapping | list | tuple) else reprlib.repr(value)
 
 
 def parse_size(value: object) -> int:
     """Returns the bytes of a number with or without a unit. GB, GiB, Gi and G are 2^30, as in Mooncake."""
-    match = _SIZE.fullmatch(" ".join(str(value).split()))
+    match = _SIZE.fullmatch(_number_text(value))
     size = Decimal(match[1]) * 1024 ** " kmgtp".index((match[2] or " ").lower()) if match else None
     if match is None or size is None or size >= 2**63 or (not match[2] and size % 1):
-        raise ValueError(f"{value!r} is not a size; write whole bytes or a number with a unit, such as 4GiB")
+        raise ValueError(
+            f"{_quoted(value)} is not a size; write whole bytes or a number with a unit, such as 4GiB"
+        )
     return int(size)
 
 
@@ -42,21 +79,37 @@ def _number(value: object) -> object:
     return value
 
 
+def _size(value: object, info: ValidationInfo) -> int:
+    """Parses a size. One that seems to lack its unit leaves a hint for `SettingsSection.parse`."""
+    size = parse_size(value)
+    if 0 < size < _FEW_BYTES and _number_text(value)[-1].isdigit() and isinstance(info.context, _UnitHints):
+        meant = f"{size}GiB" if size < 4096 else f"{size}MiB or {size}GiB"
+        info.context[info.field_name] = f"{size} is a number of bytes; did you mean {meant}?"
+    return size
+
+
 def _seconds(value: object) -> object:
-    match = _SECONDS.fullmatch(str(_number(value)).strip())
+    text = _number_text(_number(value))
+    match = _SECONDS.fullmatch(text)
     try:
-        return float(match[1]) * _UNIT_SECONDS[match[2].lower()] if match else float(str(value))
+        return float(match[1]) * _UNIT_SECONDS[match[2].lower()] if match else float(text)
     except ValueError:
         raise ValueError(
-            f"{value!r} is not a time; write seconds or a number with a unit, such as 500ms"
+            f"{_quoted(value)} is not a time; write seconds or a number with a unit, such as 500ms"
         ) from None
 
 
 def _name(value: object) -> object:
+    if isinstance(value, str) and re.search("://.", value):  # Not quoted, since it may hold a password.
+        raise ValueError("it takes a name; a store's URL goes in its section, as in `valkey: {url: ...}`")
     return value.strip().lower() if isinstance(value, str) else value
 
 
-Size = Annotated[int, BeforeValidator(parse_size)]
+class _UnitHints(dict[str | None, str]):
+    """For the key of each size that seems to lack its unit, what to tell the user."""
+
+
+Size = Annotated[int, BeforeValidator(_size)]
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(ge=0, le=1e9, allow_inf_nan=False)]
 Count = Annotated[int, BeforeValidator(_number), Field(ge=1, lt=2**31)]
 Name = BeforeValidator(_name)
@@ -72,7 +125,8 @@ def suggest(word: str, known: Iterable[str], others: bool = False) -> str:
     """Returns a hint that names the nearest of `known`. It lists all if none is near, or for `others`."""
     known = sorted(known)
     choices = f"choices are {', '.join(known)}"
-    if nearest := difflib.get_close_matches(word, known, n=1):
+    nearest = [name for name in known if name == _OTHER_WORDS.get(word)]
+    if nearest := nearest or difflib.get_close_matches(word, known, n=1):
         return f"did you mean {nearest[0]}?" + (f" The {choices}" if others else "")
     return f"the {choices}"
 
@@ -102,16 +156,22 @@ class SettingsSection(BaseModel):
     @classmethod
     def parse(cls, given: object, path: str = "") -> Self:
         """Validates `given`, which stands at `path` in the settings, or raises a `ConfigError`."""
+        hints = _UnitHints()
         try:
-            return cls.model_validate(given)
+            section = cls.model_validate(given, context=hints)
         except ValidationError as error:
             problems = []
             for problem in error.errors():
                 where = ".".join(str(step) for step in (path, *problem["loc"]) if step != "")
                 message = problem["msg"].removeprefix("Value error, ")
                 message = _PLAINER.get(problem["type"], message)
+                if problem["type"] == "greater_than_equal":
+                    message = hints.get(str(problem["loc"][-1]), message)
                 problems.append(f"{where}: {message}" if where else message)
             raise ConfigError(f"Bad kvpool setting: {'; '.join(problems)}") from None
+        for key, hint in hints.items():
+            log.warning_once("%s%s: %s", f"{path}." if path else "", key, hint)
+        return section
 
 
 keep_released_names(__name__)
