@@ -6,11 +6,12 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from functools import partial
 from time import monotonic as real_clock
 from unittest.mock import patch
 
 from kvpool.config import Settings
-from kvpool.remote import RemoteStore
+from kvpool.remote import RemoteStore, TierStore
 from kvpool.remote.header import HEADER_BYTES
 from kvpool.server import tier
 from kvpool.server.server import NodeServer
@@ -93,9 +94,12 @@ class GatedTier(RemoteStore):
 
 
 class GatedNode(ExitStack):
-    """`memory` counts objects. `settings` are the server's, and its clients' unless they give their own."""
+    """`memory` counts objects. `settings` are the server's, and its clients' unless they give their own.
 
-    def __init__(self, directory, memory=256, local=None, **settings):
+    With a `backend`, the tier is that one, used in place and without gates.
+    """
+
+    def __init__(self, directory, memory=256, local=None, backend=None, **settings):
         super().__init__()
         own = {"socket": directory / "node.sock", "memory": memory * OBJECT_ROOM, "huge_pages": "off"}
         local = own | {"tiers": "disk", "tier_wait": 100} | (local or {})
@@ -107,12 +111,18 @@ class GatedNode(ExitStack):
 
         self._skipped = 0.0
         self.enter_context(patch.object(time, "monotonic", self._clock))
-        self.enter_context(patch.object(tier, "open_store", lambda *_: self.tier))
+        self.enter_context(patch.object(tier, "open_store", partial(self._open_tier, backend)))
         ready = threading.Event()
         self._serving = run_in_thread(lambda: asyncio.run(self._serve(ready)), "test-server")
         eventually(lambda: ready.is_set() or (self._serving.done() and self._serving.result()))
         self.callback(self._stop)
         self.client = self.open()
+
+    def _open_tier(self, backend, context, _):
+        if backend is None:
+            return self.tier
+        backend.client = context
+        return TierStore(backend)
 
     def _clock(self):
         is_server = threading.current_thread().name.startswith(("kvpool-test-server", "kvpool-disk-"))

@@ -1,10 +1,13 @@
 """What the adapter adds to any backend: verification, deadlines, the breaker and the staging memory."""
 
+import ctypes
 import itertools
+import runpy
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import xxhash
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -99,6 +102,20 @@ def test_a_bad_object_that_could_not_be_removed_is_replaced_by_the_next_save(ada
     assert eventually(lambda: save(store, keys)) == 1
     assert load(store, keys) == [True]
     assert save(store, keys) == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+@pytest.mark.parametrize("exported", [True, False], ids=["its C function", "through Python"])
+def test_the_checksum_is_the_xxhash_librarys(exported, monkeypatch):
+    if not exported:
+        monkeypatch.setattr(ctypes, "CDLL", lambda _: None)
+    header = runpy.run_module("kvpool.remote.header", run_name="copy")
+    for size in 1, 80, 193, 5000, 2**18:
+        (key,) = make_keys(1, size)
+        header["seal"](key, stored := memoryview(bytearray(64) + payload_of(key)))
+        assert stored[8:16] == xxhash.xxh3_64_digest(key + payload_of(key)) and header["is_intact"](
+            key, stored
+        )
 
 
 def test_a_lone_error_fails_one_call_and_leaves_the_breaker_shut(adapted):
@@ -252,7 +269,7 @@ def test_an_object_larger_than_the_staging_memory_names_a_size_that_works(adapte
     assert save(store, keys) == 1 and load(store, keys) == [True]
 
 
-TAKE = st.tuples(st.lists(st.integers(1, 2**18) | st.just(2**18 + 64), min_size=1, max_size=3), st.booleans())
+TAKE = st.tuples(st.lists(st.integers(1, 2**18) | st.just(2**17 + 64), min_size=1, max_size=3), st.booleans())
 
 
 @settings(deadline=None, derandomize=True, max_examples=60)
@@ -265,8 +282,9 @@ def test_rooms_never_overlap_and_writes_leave_the_reads_their_half(steps):
                 staging.release(rooms.pop(step % len(rooms))[0])
         elif room := staging.allocate(*step, timeout=0):
             assert not room.for_writing or min(room.starts) >= staging.half
-            assert min(step[0]) < 2**18 or not any(start % 4096 for start in room.starts)
-            rooms.append((room, step[0]))
+            sizes = [size + (-size % 4096 if size >= 2**17 else 0) for size in step[0]]
+            assert not any(at % 4096 for at, size in zip(room.starts, step[0], strict=True) if size >= 2**17)
+            rooms.append((room, sizes))
         spans = sorted(span for room, sizes in rooms for span in zip(room.starts, sizes, strict=True))
         ends = itertools.pairwise([*spans, (staging.size, 0)])
         assert all(start % 64 == 0 and start + size <= after for (start, size), (after, _) in ends)
