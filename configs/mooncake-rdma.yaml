@@ -1,4 +1,4 @@
-# A Mooncake cluster over RDMA, in which the engines lend the memory. See docs/clusters.md.
+# Engines that use a cluster directly, over RDMA, and lend it the memory. See docs/clusters.md.
 backend: mooncake
 mooncake:
   master_server_address: mooncake-master:50051

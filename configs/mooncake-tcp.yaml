@@ -1,4 +1,4 @@
-# A Mooncake cluster over TCP, whose storage nodes hold the memory. See docs/clusters.md.
+# Engines that use a cluster directly, over TCP, with no node server. See docs/clusters.md.
 backend: mooncake
 mooncake:
   master_server_address: mooncake-master:50051

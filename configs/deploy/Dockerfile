@@ -8,7 +8,7 @@ FROM python:3.12-bookworm AS wheel
 COPY . /src
 RUN /src/scripts/wheels
 
-# The node server, and Mooncake's master and storage node. It needs no torch and no accelerator.
+# The node server and the cluster's master. They need no torch and no accelerator.
 FROM python:3.12-slim-bookworm AS pool
 RUN apt-get update \
     && apt-get install -y --no-install-recommends ibverbs-providers libcurl4 libibverbs1 libnuma1 \
@@ -20,6 +20,8 @@ RUN chmod 755 /usr/local/lib/python3.12/site-packages/mooncake/mooncake_master \
     /usr/local/lib/python3.12/site-packages/mooncake/mooncake_client
 # A new volume takes the owner of the directory that it covers.
 RUN useradd --uid 10001 --user-group kvpool && install -d -o kvpool -g kvpool /run/kvpool /var/lib/kvpool
+# Empty settings, for a container that mounts none.
+RUN install -D -m 644 /dev/null /etc/kvpool/kvpool.yaml
 USER 10001:10001
 ENV KVPOOL_CONFIG=/etc/kvpool/kvpool.yaml
 CMD ["kvpool", "serve"]

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from kvpool.cli import bench, clear, config, doctor, explain, migrate, serve, simulate, status
+from kvpool.cli import bench, clear, config, doctor, explain, master, migrate, serve, simulate, status
 from kvpool.errors import ConfigError, KVPoolError
 from kvpool.utils import plugins
 
@@ -17,6 +17,7 @@ COMMANDS = (
     config.config,
     doctor.doctor,
     explain.explain,
+    master.master,
     migrate.migrate,
     serve.serve,
     simulate.simulate,

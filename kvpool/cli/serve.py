@@ -9,29 +9,74 @@ import typer
 
 from kvpool.cli.options import AsJson, ConfigFile
 from kvpool.config import Settings, load_settings
-from kvpool.server.launch import LOG_FORMAT
+from kvpool.config.values import parse_size
+from kvpool.errors import ConfigError
+from kvpool.server import membership
+from kvpool.server.launch import LOG_FORMAT, stop_command
+from kvpool.tools import cluster
 from kvpool.tools.node_server import run_server, stop_server
 
 Socket = Annotated[Path | None, typer.Option(help="Overrides local.socket.")]
+Memory = Annotated[str | None, typer.Option(metavar="SIZE", help="Overrides local.memory.")]
+Join = Annotated[
+    str | None,
+    typer.Option(metavar="HOST[:PORT]", help="Lend memory to this master's cluster, and use it as a tier."),
+]
+Lend = Annotated[
+    str | None,
+    typer.Option(metavar="SIZE", help="What --join lends, besides the pool. Default: up to as much again."),
+]
+Leave = Annotated[
+    bool, typer.Option("--leave", help="Forget the node's cluster, so that engines may start a server again.")
+]
 
 
-def serve(file: ConfigFile = None, socket: Socket = None) -> None:
+def serve(
+    file: ConfigFile = None,
+    socket: Socket = None,
+    memory: Memory = None,
+    join: Join = None,
+    lend: Lend = None,
+) -> None:
     """Run the node server in the foreground. SIGTERM or Ctrl-C flushes its tiers and ends it."""
-    settings = _settings(file, socket)
+    settings = _settings(file, socket=socket, memory=memory)
     logging.basicConfig(level=logging.INFO, format=LOG_FORMAT, force=True)
+    if join is not None:
+        run_server(*cluster.join(settings, join, _lent_bytes(lend)))
+    if lend is not None:
+        raise ConfigError("--lend needs --join HOST, which names the cluster to lend to.")
     run_server(settings)
 
 
-def stop(file: ConfigFile = None, socket: Socket = None, as_json: AsJson = False) -> None:
+def stop(
+    file: ConfigFile = None, socket: Socket = None, leave: Leave = False, as_json: AsJson = False
+) -> None:
     """Flush the node server's tiers and end it."""
-    settings = _settings(file, socket)
-    path = settings.section("local").socket
-    pid = stop_server(settings)
-    text = (
+    settings = _settings(file, socket=socket)
+    local = settings.section("local")
+    path, pid = local.socket, stop_server(settings)
+    joined = membership.read(path)
+    if joined and leave:
+        membership.write(path, None)
+    if as_json:
+        print(json.dumps({"stopped": pid is not None, "pid": pid, "socket": str(path)}))
+        return
+    print(
         f"Stopped the node server at {path} (pid {pid})." if pid else f"No node server is running at {path}."
     )
-    print(json.dumps({"stopped": pid is not None, "pid": pid, "socket": str(path)}) if as_json else text)
+    if joined and leave:
+        print(f"This node has left the cluster at {joined.master}.")
+    elif joined:
+        print(f"Engines have no pool until `{joined.command}`, or `{stop_command(local)} --leave`.")
 
 
-def _settings(file: Path | None, socket: Path | None) -> Settings:
-    return load_settings(file, {"local": {"socket": socket}} if socket else {})
+def _settings(file: Path | None, **local: object) -> Settings:
+    given = {key: value for key, value in local.items() if value is not None}
+    return load_settings(file, {"local": given} if given else {})
+
+
+def _lent_bytes(text: str | None) -> int | None:
+    try:
+        return None if text is None else parse_size(text)
+    except ValueError as error:
+        raise ConfigError(f"--lend: {error}.") from None

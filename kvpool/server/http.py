@@ -23,6 +23,7 @@ PREFIX = "kvpool_node_"
 _ANSWER_SECONDS = 3.0
 
 # Per metric: its field in the status, and its help. A name that ends in _total is a counter.
+# A list is reported by its length.
 SERVER = {
     "capacity_bytes": ("capacity", "Size of the pool's memory."),
     "used_bytes": ("used", "Memory that holds objects."),
@@ -45,9 +46,10 @@ SERVER = {
 }
 BY_TIER = {
     "hits_total": ("hits", "Keys looked up and found."),
-    "tier_healthy": ("healthy", "1 while the tier answers in time."),
+    "tier_healthy": ("healthy", "1 while the tier answers in time, and reports no problem."),
     "tier_used_bytes": ("used", "Bytes in the tier, where it can tell."),
     "tier_capacity_bytes": ("capacity", "Size of the tier, where it can tell."),
+    "tier_nodes": ("nodes", "Nodes that lend memory to the tier, if it is a cluster."),
     "tier_backlog_bytes": ("backlog", "Bytes that wait to be written."),
     "tier_written_total": ("written", "Objects written down."),
     "tier_dropped_total": ("dropped", "Objects that were not written down."),
@@ -89,8 +91,9 @@ class _StatusCollector(Collector):
                 kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
                 family = kind(PREFIX + name, text, labels=labels)
                 for label, row in rows.items():
-                    if isinstance(row.get(field), int | float):
-                        family.add_metric([label], row[field])
+                    value = row.get(field)
+                    if isinstance(value, int | float | list):
+                        family.add_metric([label], len(value) if isinstance(value, list) else value)
                 yield family
 
 

@@ -1,16 +1,20 @@
 """What `kvpool serve` and `kvpool stop` do."""
 
+import json
 import time
 from contextlib import closing
+from enum import Enum, auto
 from pathlib import Path
 from typing import NoReturn
 
 from kvpool.config import Settings
 from kvpool.errors import StoreError
-from kvpool.server import endpoint, launch
+from kvpool.server import arena, endpoint, host_memory, launch, membership
 from kvpool.server.client_socket import ClientSocket, NoServerError, ServerGoneError
+from kvpool.server.membership import Membership
 from kvpool.server.protocol import HelloMessage, Opcode
 from kvpool.server.settings import LocalSettings
+from kvpool.store import check_store
 from kvpool.utils.log import RateLimitedLogger
 
 log = RateLimitedLogger(__name__)
@@ -18,21 +22,44 @@ log = RateLimitedLogger(__name__)
 _EXIT_SECONDS = 30.0
 
 
-def run_server(settings: Settings) -> NoReturn:
-    """Runs a node server in this process, once any earlier one has ended. Raises if one is serving."""
+class _ServerState(Enum):
+    ABSENT = auto()
+    """There is none, or it is starting or ending."""
+    AUTOSTARTED = auto()
+    SERVING = auto()
+    """Somebody ran it, or it is frozen."""
+
+
+def run_server(settings: Settings, joining: Membership | None = None) -> NoReturn:
+    """Runs a node server in this process, once any earlier one has ended.
+
+    Raises if one is serving, except that a server which joins a cluster replaces one that an engine started.
+    """
     from kvpool.server.server import run
 
     local: LocalSettings = settings.section("local")
     if settings.backend != "local":
         log.warning("The backend is %s, so engines with these settings bypass this server.", settings.backend)
+    if joining:  # Settings that can never work must not cost the engines the pool that they have.
+        arena.check(local, host_memory.huge_pages_free())
+        for name in local.tiers:
+            check_store(settings, name)
     # A server keeps its lock while it flushes, and while the kernel takes its memory back.
     give_up = time.monotonic() + local.flush_timeout + _EXIT_SECONDS
     while (lock := endpoint.take_lock(local)) is None:
-        if _is_serving(local.socket, settings.timeout) or time.monotonic() > give_up:
+        state, is_late = _state_of_server(local.socket, settings.timeout), time.monotonic() > give_up
+        if joining and state is _ServerState.AUTOSTARTED and not is_late:
+            log.info("An engine has started a node server outside the cluster. This one takes its place.")
+            membership.write(local.socket, joining)  # First, or the engine would start another.
+            stop_server(settings)
+        elif state is not _ServerState.ABSENT or is_late:
             raise StoreError(
                 f"A node server is running at {local.socket} already. `{launch.stop_command(local)}` ends it."
             )
         time.sleep(0.05)
+    if not joining and (earlier := membership.read(local.socket)):
+        log.warning("Without --join, this node leaves the cluster at %s.", earlier.master)
+    membership.write(local.socket, joining)
     run(settings, lock)
 
 
@@ -52,10 +79,13 @@ def stop_server(settings: Settings) -> int | None:
     return welcome.pid
 
 
-def _is_serving(path: Path, timeout: float) -> bool:
-    """Returns True for a server that answers or is frozen, and False for one that is starting or ending."""
+def _state_of_server(path: Path, timeout: float) -> _ServerState:
+    deadline = time.monotonic() + timeout
     try:
-        ClientSocket(path, HelloMessage("serve"), time.monotonic() + timeout).close()
-    except StoreError as error:
-        return not isinstance(error, NoServerError | ServerGoneError)
-    return True
+        with closing(ClientSocket(path, HelloMessage("serve"), deadline)) as connection:
+            status = json.loads(connection.call(Opcode.STATUS, b"", deadline))
+    except (NoServerError, ServerGoneError):
+        return _ServerState.ABSENT
+    except StoreError:
+        return _ServerState.SERVING
+    return _ServerState.AUTOSTARTED if status["autostarted"] else _ServerState.SERVING

@@ -4,8 +4,6 @@ import configparser
 import contextlib
 import json
 import re
-import subprocess
-import sysconfig
 import urllib.request
 from pathlib import Path
 
@@ -15,8 +13,11 @@ import yaml
 
 from kvpool.config import load_settings
 from kvpool.testing import eventually
+from kvpool_backends.mooncake.address import DEFAULT_PORTS
+from kvpool_backends.mooncake.cluster.figures import DEFAULT_METRICS_PORT
 from tests.ops.commands import WITHOUT_TORCH, kvpool
-from tests.support.servers import LOOPBACK, Server, free_port, private_network
+from tests.support.machines import Machine
+from tests.support.servers import free_port, private_network
 
 DEPLOY = Path(__file__).parents[2] / "configs" / "deploy"
 MANIFESTS = {
@@ -25,6 +26,7 @@ MANIFESTS = {
     for manifest in yaml.safe_load_all(file.read_text())
 }
 NODE_SETTINGS = yaml.safe_load(MANIFESTS["ConfigMap", "kvpool-node"]["data"]["kvpool.yaml"])
+COMPOSE_CLUSTER = yaml.safe_load((DEPLOY / "compose.cluster.yaml").read_text())["services"]
 
 
 def pod(kind, name):
@@ -78,6 +80,8 @@ def test_the_containers_of_compose_meet_at_the_socket():
     local = served(load_settings(DEPLOY / "kvpool.yaml"), int(pool["stop_grace_period"].removesuffix("s")))
     assert engine_socket(engine["command"]) == local.socket
     assert size(pool["mem_limit"]) > local.memory
+    node = COMPOSE_CLUSTER["pool"]
+    assert size(node["mem_limit"]) > local.memory + size(node["command"][node["command"].index("--lend") + 1])
     assert engine["group_add"] == pool["user"].split(":")[1:]
     assert f"./kvpool.yaml:{re.search('KVPOOL_CONFIG=(.*)', dockerfile)[1]}:ro" in pool["volumes"]
     for service in (pool, engine):
@@ -91,7 +95,8 @@ def test_the_pods_meet_at_the_socket():
     (node, server), (engine, vllm) = pod("DaemonSet", "kvpool-node"), pod("Deployment", "engine")
     local = served(load_settings(inline=NODE_SETTINGS), node["terminationGracePeriodSeconds"])
     assert engine_socket(vllm["args"]) == local.socket
-    assert size(server["resources"]["limits"]["memory"]) > local.memory
+    lent = size(NODE_SETTINGS["mooncake"]["global_segment_size"])
+    assert size(server["resources"]["limits"]["memory"]) > local.memory + lent
     assert node["securityContext"]["runAsGroup"] in engine["securityContext"]["supplementalGroups"]
     assert node["nodeSelector"] == engine["nodeSelector"]
 
@@ -113,32 +118,41 @@ def probes_pass(container):
 
 
 @pytest.mark.slow
-def test_the_commands_of_the_pods_make_a_pool_that_passes_its_probes_and_the_doctor(tmp_path):
-    """On one small machine with no RDMA and no cluster DNS, and on free ports."""
-    changes = {"mooncake-master:": "127.0.0.1:", "$(POD_IP)": "127.0.0.1", "rdma": "tcp", "128GB": "64MB"}
-    changes |= {"64GiB": "64MiB", "/run/kvpool": str(tmp_path), "/etc/kvpool": str(tmp_path)}
-    changes |= {port: str(free_port()) for port in ("50051", "50052", "9003", "9470")}
-    changes |= {"0.0.0.0": "127.0.0.1"}
+def test_the_commands_of_the_containers_make_a_cluster_that_passes_its_probes(tmp_path):
+    """On one small machine with no RDMA and no cluster DNS, and with no torch, as in the image."""
+    port, metrics_port = free_port(), free_port()
+    changes = {"kvpool-master": f"127.0.0.1:{port}", "9003": str(port + 1), "9470": str(metrics_port)}
+    changes |= {COMPOSE_CLUSTER["pool"]["command"][3]: f"127.0.0.1:{port}", "rdma": "tcp"}
+    changes |= {"128GiB": "32MiB", "64GiB": "16MiB", "16GiB": "16MiB", "0.0.0.0": "127.0.0.1"}
+    changes |= {"/run/kvpool": str(tmp_path), "/etc/kvpool": str(tmp_path)}
 
-    def here(text):
-        return re.sub("|".join(map(re.escape, changes)), lambda match: changes[match[0]], text)
+    def here(value):
+        pattern = "|".join(map(re.escape, changes))
+        return json.loads(re.sub(pattern, lambda match: changes[match[0]], json.dumps(value)))
 
-    (file := tmp_path / "kvpool.yaml").write_text(here(json.dumps(NODE_SETTINGS | {"timeout": 30})))
-    pods = [
-        ("Deployment", "mooncake-master"),
-        ("DaemonSet", "mooncake-storage"),
-        ("DaemonSet", "kvpool-node"),
-    ]
+    small = {"timeout": 30, "staging_memory": "16MiB"}
+    (file := tmp_path / "kvpool.yaml").write_text(json.dumps(here(NODE_SETTINGS) | small))
+    master, node = here(pod("Deployment", "kvpool-master")[1]), here(pod("DaemonSet", "kvpool-node")[1])
+    service = MANIFESTS["Service", "kvpool-master"]["spec"]
+    assert [each["port"] for each in service["ports"]] == [DEFAULT_PORTS[""], DEFAULT_METRICS_PORT]
+    assert master["command"] == COMPOSE_CLUSTER["master"]["command"]
     with private_network(), contextlib.ExitStack() as stack:
-        for name in pods:
-            container = json.loads(here(json.dumps(pod(*name)[1])))
-            program, *arguments = container["command"]
-            command = WITHOUT_TORCH if program == "kvpool" else [Path(sysconfig.get_path("scripts"), program)]
-            port = container["ports"][0]["containerPort"]
-            server = stack.enter_context(Server([*command, *arguments], LOOPBACK, port))
-            eventually(lambda container=container: probes_pass(container))
-        checks = kvpool("doctor", "-c", file, "--json").json["checks"]
-        assert [check["name"] for check in checks if check["bytes_per_second"]] == ["local", "mooncake"]
-        assert subprocess.run([*WITHOUT_TORCH, "status", "-c", file], capture_output=True).returncode == 0
-        server.process.terminate()
-        assert server.process.wait(120) == 0, server.log
+
+        def start(command, *more, **settings):
+            machine = stack.enter_context(Machine(command=WITHOUT_TORCH, **settings))
+            return machine.start(*command[1:], *more)
+
+        commands = [
+            start(master["command"], "--host", "127.0.0.1", "--port", port),
+            start(node["command"]),
+            start(here(COMPOSE_CLUSTER["pool"]["command"]), local={"memory": "16MiB"}, **small),
+        ]
+        eventually(lambda: probes_pass(master) and probes_pass(node))
+
+        def lent():
+            cluster = kvpool("status", "-c", file, "--json").json["cluster"]
+            return cluster["healthy"] and sorted(each["capacity"] for each in cluster.get("nodes", ()))
+
+        eventually(lambda: lent() == [2**24, 2**25])
+        for command in reversed(commands):
+            command.stop()

@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.harness import Server, check, connector, prompt, wait_until
 from tests.support.node_server import node_server
-from tests.support.servers import free_port
+from tests.support.servers import Master, free_port, private_network
 
 pytestmark = pytest.mark.engine
 
@@ -122,17 +122,45 @@ def test_an_outage_shows_and_ends_and_the_next_hit_names_its_tier(server, node):
     assert growth(server, tokens, 192)["hit_tokens_total[disk]"] == 192
 
 
+def node_samples(node):
+    url = f"http://127.0.0.1:{node.settings['local']['metrics_port']}/metrics"
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=60) as response:
+        return samples(response.read().decode())
+
+
 @pytest.fixture(scope="module")
-def exported(server, node):
+def empty_cluster():
+    """The samples of a node server whose cluster has a master and no storage."""
+
+    def with_figures():
+        found = node_samples(node)
+        return any(sample.name == "kvpool_node_tier_nodes" for sample in found) and found
+
+    local = {"tiers": ["mooncake"], "metrics_port": free_port()}
+    with (
+        private_network(),
+        Master() as master,
+        node_server(local=local, mooncake=master.section, staging_memory="16MiB", timeout=30) as node,
+    ):
+        return wait_until(with_figures, "the cluster's figures")
+
+
+def test_a_cluster_with_no_storage_meets_the_conditions_of_its_alerts(empty_cluster):
+    tier = {name: value for name, labels, value, *_ in empty_cluster if labels.get("tier") == "mooncake"}
+    assert tier["kvpool_node_tier_breaker_open"] == 0
+    for name in "healthy", "nodes", "capacity_bytes":
+        assert tier[f"kvpool_node_tier_{name}"] == 0, name
+
+
+@pytest.fixture(scope="module")
+def exported(server, node, empty_cluster):
     """By sample name, the values of each label. Prometheus adds `instance`."""
     for pooled in (0, 64):
         growth(server, prompt(100, seed=4), pooled)
-    url = f"http://127.0.0.1:{node.settings['local']['metrics_port']}/metrics"
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=60) as response:
-        found = defaultdict(lambda: defaultdict(set))
-        for name, labels, *_ in samples(server.get("/metrics")) + samples(response.read().decode()):
-            for label, value in (labels | {"instance": ""}).items():
-                found[name][label].add(value)
+    found = defaultdict(lambda: defaultdict(set))
+    for name, labels, *_ in samples(server.get("/metrics")) + node_samples(node) + empty_cluster:
+        for label, value in (labels | {"instance": ""}).items():
+            found[name][label].add(value)
     return dict(found)
 
 

@@ -83,15 +83,19 @@ def throttle(megabits):
 class Network(contextlib.ExitStack):
     """Network namespaces, joined by veth pairs to a bridge in a private network that the caller enters."""
 
+    def __init__(self, prefix="10.213.0"):
+        super().__init__()
+        self._prefix = prefix
+
     def __enter__(self):
-        self._hosts = 0
+        self._hosts, self._trial = 0, []
         self.real = self.enter_context(private_network())
         if self.real:
             try:
                 _ip("link add name switch type bridge")
-                _ip("address add 10.213.0.254/24 dev switch")
+                _ip(f"address add {self._prefix}.254/24 dev switch")
                 _ip("link set switch up")
-                self.add_host()
+                self._trial.append(self.add_host())
             except (OSError, subprocess.CalledProcessError):
                 self.real = False
         return self
@@ -99,8 +103,10 @@ class Network(contextlib.ExitStack):
     def add_host(self):
         if not self.real:
             return LOOPBACK
+        if self._trial:
+            return self._trial.pop()
         self._hosts += 1
-        host = Host(f"10.213.0.{self._hosts}", f"kvpool-{os.urandom(4).hex()}")
+        host = Host(f"{self._prefix}.{self._hosts}", f"kvpool-{os.urandom(4).hex()}")
         _ip(f"netns add {host.netns}")
         self.callback(_ip, f"netns delete {host.netns}")
         _ip(f"link add name port{self._hosts} type veth peer name eth0 netns {host.netns}")
@@ -111,10 +117,13 @@ class Network(contextlib.ExitStack):
 
 
 def _own_ports():
-    """Below those that the kernel hands out, above Mooncake's, and none of another pytest worker's."""
+    """Below those that the kernel hands out, above Mooncake's, and none of another pytest worker's.
+
+    They are even, which leaves the port after each for a master's metrics.
+    """
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
     worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
-    ports = range(20_000 + worker % workers, 29_000, workers)
+    ports = range(20_000 + 2 * (worker % workers), 29_000, 2 * workers)
     return deque(random.SystemRandom().sample(ports, len(ports)))  # Another run has another order.
 
 
@@ -207,7 +216,8 @@ class Master(Server):
     """`flags` are those of `mooncake_master`. With `--client_ttl=2` it soon forgets a dead node."""
 
     def __init__(self, *flags, host=LOOPBACK, start=True):
-        port, self.metrics_port = free_port(), free_port()
+        port = free_port()
+        self.metrics_port = port + 1
         listen = [f"--rpc_address={host.address}", f"--rpc_port={port}"]
         listen += [f"--metrics_host={host.address}", f"--metrics_port={self.metrics_port}"]
         super().__init__([_mooncake("mooncake_master"), *listen, *flags], host, port, start=start)

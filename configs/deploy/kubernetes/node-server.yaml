@@ -1,23 +1,21 @@
-# One node server on each GPU node: its memory, over the Mooncake cluster of mooncake.yaml.
+# One node server on each GPU node: its own pool, and the memory that it lends to the cluster of master.yaml.
 apiVersion: v1
 kind: ConfigMap
 metadata:
   name: kvpool-node
 data:
   kvpool.yaml: |
-    backend: local
     local:
       socket: /run/kvpool/node.sock
       autostart: false
       # The server's group may connect. Any client of the socket can read and change the whole pool.
       socket_mode: 660
       memory: 64GiB
-      tiers: [mooncake]
       flush_timeout: 60s
       metrics_host: 0.0.0.0
       metrics_port: 9470
     mooncake:
-      master_server_address: mooncake-master:50051
+      global_segment_size: 128GiB
       protocol: rdma
 ---
 apiVersion: apps/v1
@@ -52,7 +50,7 @@ spec:
       containers:
         - name: server
           image: kvpool-pool:0.1.0
-          command: [kvpool, serve, -c, /etc/kvpool/kvpool.yaml]
+          command: [kvpool, serve, --join, kvpool-master, -c, /etc/kvpool/kvpool.yaml]
           securityContext:
             allowPrivilegeEscalation: false
             # A pod cannot set a ulimit. IPC_LOCK lifts the one on the memory that RDMA locks.
@@ -60,13 +58,13 @@ spec:
           resources:
             requests: {cpu: 4}
             limits:
-              # local.memory, and room for the index and for staging.
-              memory: 68Gi
+              # local.memory, what it lends, and room for the index and for staging.
+              memory: 200Gi
               # The name that your RDMA device plug-in gives.
               rdma/hca_shared_devices_a: 1
           ports:
             - {name: metrics, containerPort: 9470}
-          # /health does not depend on the tiers, so an outage of Mooncake restarts no node server.
+          # /health does not depend on the tiers, so an outage of the master restarts no node server.
           startupProbe:
             httpGet: {path: /health, port: metrics}
             periodSeconds: 2

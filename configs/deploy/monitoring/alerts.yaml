@@ -65,8 +65,15 @@ groups:
         for: 2m
         labels: {severity: warning}
         annotations:
-          summary: "The node server {{ $labels.instance }} finds {{ $labels.tier }} slow or down."
-          description: Its memory still serves hits. Its log has the cause.
+          summary: "The node server {{ $labels.instance }} cannot use {{ $labels.tier }}."
+          description: Its memory still serves hits. `kvpool status` there has the cause.
+      - alert: KVPoolClusterHasNoStorage
+        expr: max by (tier) (kvpool_node_tier_nodes) == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "No node lends memory to the {{ $labels.tier }} cluster, so machines share nothing."
+          description: Run `kvpool serve --join` on the nodes, or start the storage nodes.
       - alert: KVPoolTierDropsWrites
         expr: rate(kvpool_node_tier_dropped_total[5m]) > 0.1 * rate(kvpool_node_tier_written_total[5m])
         for: 10m
