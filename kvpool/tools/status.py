@@ -43,7 +43,12 @@ def read_status(settings: Settings) -> PoolStatus:
         return PoolStatus(master.backend, info, facts, cluster)
     stores = {settings.backend: facts} | facts.get("tiers", {})
     name = next((name for name in stores if name in plugins.installed("clusters")), None)
-    return PoolStatus(settings.backend, info, facts, _cluster(stores[name]) if name else None)
+    if name is None:
+        return PoolStatus(settings.backend, info, facts, None)
+    # A store that is down reports nothing, not even its master.
+    joined = membership.read(settings.section("local").socket) if settings.backend == "local" else None
+    known = {"master": joined.master} if joined else {}
+    return PoolStatus(settings.backend, info, facts, _cluster(known | stores[name]))
 
 
 def _ask_store(settings: Settings) -> tuple[StoreInfo, dict[str, Any]]:

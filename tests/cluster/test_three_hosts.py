@@ -125,7 +125,8 @@ def test_engines_share_through_the_loss_of_a_node_and_of_the_master():
         # The master dies with its supervisor. Each node still hits on its own memory.
         master.kill()
         for node in nodes:
-            assert "mooncake" in cluster_of(node.machine, lambda cluster: not cluster["healthy"])["problem"]
+            down = cluster_of(node.machine, lambda cluster: "no master answers" in cluster.get("problem", ""))
+            assert (down["healthy"], down["master"]) == (False, "10.0.0.1:50051")
             assert any(node.pooled(node.compute()) == WHOLE for _ in range(ATTEMPTS))
         master = a.machine.start(*MASTER[1:])
         all_share(a, b, c)

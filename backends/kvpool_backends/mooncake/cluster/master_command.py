@@ -108,7 +108,7 @@ def master_command(settings: MooncakeSettings, options: MasterOptions) -> Master
     if settings.enable_ssd_offload:
         flags["enable_offload"] = "true"
     if "MC_LOG_LEVEL" not in os.environ:
-        flags["minloglevel"] = 1  # Or it prints 1.5 kB of figures every 10 s.
+        flags["minloglevel"] = 2  # Or it prints its figures every 10 s, and warns of each node that joins.
     # An older Mooncake may lack one of our flags. The user's come last, and so win.
     ours = [f"--undefok={','.join(KV_FLAGS)}", *(f"--{name}={value}" for name, value in flags.items())]
     return MasterCommand((str(_program()), *ours, *options.flags), host, port, figures_port)
