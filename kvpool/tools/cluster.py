@@ -12,7 +12,7 @@ from typing import Any
 from kvpool.config import Settings, format_size
 from kvpool.config.values import spell
 from kvpool.errors import ConfigError
-from kvpool.server import endpoint, host_memory
+from kvpool.server import endpoint, host_memory, membership
 from kvpool.server.membership import Membership
 from kvpool.server.settings import LocalSettings, default_socket
 from kvpool.utils import plugins
@@ -115,18 +115,35 @@ def join(settings: Settings, master: str, lend: int | None) -> tuple[Settings, M
             f"This node would keep {format_size(local.memory)} and lend {format_size(role.lent)}, but this "
             f"host or container has {format_size(limit)} in all. Lower --memory or --lend."
         )
-    tiers = local.tiers if name in local.tiers else (*local.tiers, name)
-    given = dict(settings.given)
-    for section, keys in ("local", {"memory": local.memory, "tiers": tiers}), (name, role.section):
-        given[section] = {spell(key): value for key, value in (given.get(section) or {}).items()} | dict(keys)
     lent = format_size(role.lent) if role.lent else "no memory"
     log.info("This node lends %s to the cluster whose master is %s.", lent, role.master)
-    return Settings.of(given), Membership(name, role.master)
+    return _with_tier(settings, name, role), Membership(name, role.master)
+
+
+def with_joined_cluster(settings: Settings) -> Settings:
+    """Returns settings that have as a tier the cluster which this node has joined, and lend it nothing."""
+    joined = membership.read(settings.section("local").socket) if settings.backend == "local" else None
+    if joined is None:
+        return settings
+    return _with_tier(
+        settings, joined.tier, load_cluster(joined.tier).node_role(settings, joined.master, 0, 0)
+    )
 
 
 def load_cluster(name: str) -> Cluster:
     cluster: Cluster = plugins.load("clusters", name)()
     return cluster
+
+
+def _with_tier(settings: Settings, name: str, role: NodeRole) -> Settings:
+    tiers = settings.section("local").tiers
+    given = dict(settings.given)
+    for section, keys in (
+        ("local", {"tiers": tiers if name in tiers else (*tiers, name)}),
+        (name, role.section),
+    ):
+        given[section] = {spell(key): value for key, value in (given.get(section) or {}).items()} | dict(keys)
+    return Settings.of(given)
 
 
 def _chosen_cluster(settings: Settings) -> tuple[str, Cluster]:

@@ -28,14 +28,13 @@ class PoolStatus:
 
 def read_status(settings: Settings) -> PoolStatus:
     """Returns the store's status, or on a machine with only a master, the cluster's. It starts no server."""
+    socket = settings.section("local").socket if settings.backend == "local" else None
+    joined = membership.read(socket) if socket else None
     try:
         info, facts = _ask_store(settings)
-    except StoreError as error:
-        if settings.backend != "local" or endpoint.is_listening(socket := settings.section("local").socket):
-            raise
-        if joined := membership.read(socket):
-            raise StoreError(f"{error} This node has joined a cluster: run `{joined.command}`.") from None
-        if (master := running_master()) is None:
+    except StoreError:
+        should_have_server = socket is None or joined or endpoint.is_listening(socket)
+        if should_have_server or (master := running_master()) is None:
             raise
         facts = load_cluster(master.backend).status(master)
         info = StoreInfo("the master on this machine, which has no node server")
@@ -46,7 +45,6 @@ def read_status(settings: Settings) -> PoolStatus:
     if name is None:
         return PoolStatus(settings.backend, info, facts, None)
     # A store that is down reports nothing, not even its master.
-    joined = membership.read(settings.section("local").socket) if settings.backend == "local" else None
     known = {"master": joined.master} if joined else {}
     return PoolStatus(settings.backend, info, facts, _cluster(known | stores[name]))
 

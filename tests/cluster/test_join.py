@@ -110,7 +110,7 @@ def test_a_joined_node_stays_joined_until_it_is_told_to_leave(tmp_path):
             machine.run("serve", "--join", "no such host", code=2)
             assert servers_in(machine.directory) == {autostarted}
 
-            server = machine.start("serve", "--join", master.address)
+            server = machine.start("serve", "--join", master.address, "--lend", "64MiB")
             cluster_of(machine, has_nodes(1))
             eventually(lambda: store.status()["pid"] == server.process.pid)
             assert (store.tiers, store.info().warnings) == (("memory", "disk", "mooncake"), ())
