@@ -78,9 +78,9 @@ def usable_shares(
         server = stack.enter_context(Valkey("--maxmemory", workload.memory, *flags, *users))
 
         def connect(login: str) -> Store:
-            settings = Settings.of(
-                {"backend": "valkey", "valkey": {"url": f"valkey://{login}{server.address}"}}
-            )
+            section = {"url": f"valkey://{login}{server.address}"}
+            # The deadline has no part in the figure, and a dozen servers at once can stall a small machine.
+            settings = Settings.of({"backend": "valkey", "valkey": section, "timeout": 60})
             return stack.enter_context(closing(open_store(StoreContext(settings, Role.TOOL))))
 
         store = connect("released:released@" * as_released)
