@@ -130,6 +130,7 @@ def test_the_variable_names_the_file_unless_the_extra_config_does(write, monkeyp
         ("namespace: ${env:HOME}", r"write a variable as \$\{NAME\}"),
         ("disk: {path: ${HOME}/kv}", "put quotes around"),
         ("chunk_size: 256\nlocal_cpu: true", "local_cpu is LMCache's. `kvpool migrate .*kvpool.yaml`"),
+        ("load:\u00a0on\nthreads: 1", "no-break spaces"),
         ("<<: 1", "does not name a mapping"),
         ("load: on\n---\nload: off", "both sides of a `---` line"),
         ("byte_format: raw", "byte_format: .*'canonical'"),

@@ -42,9 +42,9 @@ def read_yaml(path: Path, kind: str) -> dict[str, Any]:
     except yaml.MarkedYAMLError as error:
         # The parser's own message quotes the line, which may hold a password.
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        needs_quotes = b"${" in data and "flow" in (error.context or "")
-        remedy = " Inside { } or [ ], put quotes around a value that has ${NAME}." * needs_quotes
-        raise ConfigError(f"{subject}{line} is not valid YAML: {error.problem}.{remedy}") from None
+        raise ConfigError(
+            f"{subject}{line} is not valid YAML: {error.problem}.{_remedy(data, error)}"
+        ) from None
     except (yaml.YAMLError, RecursionError):
         raise ConfigError(f"{subject} is not YAML in UTF-8 or UTF-16.") from None
     if len(documents) > 1:
@@ -53,6 +53,15 @@ def read_yaml(path: Path, kind: str) -> dict[str, Any]:
     if not isinstance(content, Mapping):
         raise ConfigError(f"{subject} must hold `key: value` lines.")
     return bounded_copy(content, subject)
+
+
+def _remedy(data: bytes, error: yaml.MarkedYAMLError) -> str:
+    """Returns a sentence on a likely cause that the parser's message does not show, or nothing."""
+    if b"${" in data and "flow" in (error.context or ""):
+        return " Inside { } or [ ], put quotes around a value that has ${NAME}."
+    if "\N{NO-BREAK SPACE}".encode() in data:
+        return " It has no-break spaces, as text from a web page may: replace them with plain ones."
+    return ""
 
 
 def bounded_copy(content: Mapping[str, Any], subject: str) -> dict[str, Any]:

@@ -91,8 +91,8 @@ class LMCacheMigration:
         self._known: set[str] = set()
         self.notes: list[str] = []
         self.settings = self._stores() | self._top_level()
-        if given and not given.keys() & {*self._known, *REASONS}:
-            raise ConfigError("None of these settings is one of LMCache's that kvpool knows.")
+        if not given.keys() & {*self._known, *REASONS}:
+            raise ConfigError("The file and the variables have no setting of LMCache's that kvpool knows.")
         for key in self._left:
             hint = suggest(key, self._known - given.keys())
             reason = REASONS.get(key) or "has no equal" + f"; {hint}" * hint.startswith("did")
