@@ -84,8 +84,8 @@ def test_what_has_no_effect_is_reported_once(warnings, monkeypatch):
 @pytest.mark.parametrize(
     ("inline", "reason"),
     [
-        ({"backend": "memcache"}, "no memcache backend"),
-        ({"backend": "Yuanrong"}, "no yuanrong backend"),
+        ({"backend": "memcache"}, "no memcache backend: MemCache holds no data without an Ascend NPU"),
+        ({"backend": "Mooncake-MemFabric"}, "no mooncake_memfabric backend"),
         ({"layerwise_num_shared_buffers": 2}, "share device buffers"),
     ],
 )

@@ -1,15 +1,20 @@
 """The settings of `AscendStoreConnector` and `MooncakeStoreConnector`: honoured, reported, or refused."""
 
+import json
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
-from kvpool.config.values import spell
+from kvpool.config.files import read_capped
+from kvpool.config.values import spell, suggest
 from kvpool.errors import ConfigError
 from kvpool.utils import plugins
 from kvpool.utils.log import RateLimitedLogger
 
 log = RateLimitedLogger(__name__)
+
+MAX_FILE_BYTES = 2**20
 
 HONOURED = {
     "cache_prefix": "namespace",
@@ -76,7 +81,10 @@ _NO_EFFECT = {
 NO_EFFECT = {key: reason for reason, keys in _NO_EFFECT.items() for key in keys}
 
 REFUSED = {"layerwise_num_shared_buffers": "layers that share device buffers need vllm-ascend's own schedule"}
-REFUSED_BACKENDS = ("memcache", "yuanrong", "mooncake_memfabric")
+REFUSED_BACKENDS = {
+    "memcache": "MemCache holds no data without an Ascend NPU, so no client for it could be tested",
+    "mooncake_memfabric": "nothing here speaks that store's protocol",
+}
 
 ENGINE_KEYS = ("ascend_local_comm_res_path", "dspark_aux_hidden_state_layer_ids")
 """vllm-ascend itself reads these from any connector's extra config."""
@@ -89,7 +97,6 @@ IDLE_VARIABLES = (
     "VLLM_MOONCAKE_LOAD_RECV_THREADS",
     "VLLM_MOONCAKE_STORE_SELECTIVE_LEASE",
     "VLLM_MOONCAKE_STORE_TIER_LOG",
-    "YR_CONFIG_PATH",
 )
 
 
@@ -109,8 +116,8 @@ def translate(given: Mapping[str, Any]) -> list[dict[str, Any]]:
             and spell(value) not in plugins.installed("stores")
         ):
             raise ConfigError(
-                f"kvpool has no {spell(value)} backend: nothing here speaks that store's "
-                "protocol. Use backend: mooncake, or keep AscendStoreConnector."
+                f"kvpool has no {spell(value)} backend: {REFUSED_BACKENDS[spell(value)]}. "
+                "Use backend: mooncake or yuanrong, or keep AscendStoreConnector."
             )
         if key == "cache_prefix" and value == "auto":
             _report("cache_prefix: auto", "the namespace always follows the weights and the settings")
@@ -122,6 +129,32 @@ def translate(given: Mapping[str, Any]) -> list[dict[str, Any]]:
         elif key not in REFUSED and key not in ENGINE_KEYS:
             own[key] = value
     return [*(layers[key] for key in HONOURED if key in layers), own]
+
+
+def read_json_settings(variable: str, known: Collection[str]) -> dict[str, Any]:
+    """Returns the `known` keys of the JSON file that a variable names, if any. Raises `ValueError`."""
+    if not os.environ.get(variable):
+        return {}
+    path = Path(os.environ[variable]).expanduser()
+    where = f"{path} ({variable})"
+    try:
+        content = json.loads(read_capped(path, MAX_FILE_BYTES))
+    except OSError as error:
+        raise ValueError(f"cannot read {where}: {error.strerror}") from None
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"{where}, line {error.lineno}, is not valid JSON: {error.msg}. "
+            "JSON allows no comments and no comma before a closing bracket"
+        ) from None
+    except (UnicodeError, RecursionError):
+        raise ValueError(f"{where} is not JSON in UTF-8 or UTF-16") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{where} must hold a JSON object")
+    content = {spell(key): value for key, value in content.items() if value is not None}
+    for key in sorted(content.keys() - set(known)):
+        log.warning_once(f"{key!r} in {path} is not a setting and has no effect; {suggest(key, known)}")
+        del content[key]
+    return content
 
 
 def _report(name: str, reason: str) -> None:

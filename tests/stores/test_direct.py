@@ -18,7 +18,8 @@ from kvpool.store import Role
 from kvpool.testing import eventually, make_keys
 from kvpool.utils.threads import run_in_thread
 from kvpool_backends.mooncake import ascend, in_process, session
-from kvpool_backends.mooncake.session import TRANSFER_FAILED, MooncakeSession
+from kvpool_backends.mooncake.codes import BAD_ARGUMENT, TRANSFER_FAILED
+from kvpool_backends.mooncake.session import MooncakeSession
 from tests.stores.conftest import works
 from tests.support.servers import Master, StorageNode
 
@@ -96,16 +97,24 @@ def test_a_missing_object_or_one_of_another_length_fails_the_load(connect):
     assert pages.come_back(store)
 
 
-@pytest.mark.parametrize("replicas", [1, 2])
-def test_an_object_on_a_dead_node_is_removed_unless_it_has_other_copies(connect, monkeypatch, replicas):
-    store, pages = connect(replica_num=replicas), Pages()
+@pytest.mark.parametrize("code", [TRANSFER_FAILED, BAD_ARGUMENT])
+def test_an_object_that_was_not_delivered_stays(connect, monkeypatch, code):
+    store, pages = connect(), Pages()
     store.register([pages.span])
     store.put_pages(pages.keys, *pages.pieces)
-    # Only an Ascend client passes this code on.
-    monkeypatch.setattr(MooncakeSession, "get", lambda _, names, *__: [TRANSFER_FAILED] * len(names))
-    with pytest.raises(StoreError, match="did not deliver 4 of 4"):
+    monkeypatch.setattr(MooncakeSession, "get", lambda _, names, *__: [code] * len(names))
+    with pytest.raises(StoreError, match=f"did not deliver 4 of 4 .*code {code}"):
         store.get_pages(pages.keys, *pages.pieces)
-    assert list(store.exists(pages.keys)) == [replicas > 1] * 4
+    assert all(store.exists(pages.keys))
+
+
+def test_an_object_that_is_too_long_is_removed(connect):
+    store, pages = connect(), Pages()
+    addresses, sizes = pages.pieces
+    store.put_pages(pages.keys, addresses, sizes)
+    with pytest.raises(StoreError, match="another length"):
+        store.get_pages(pages.keys[:1], addresses[:1], sizes // 2)
+    assert list(store.exists(pages.keys)) == [0, 1, 1, 1]
 
 
 def test_the_preferred_segment_follows_a_new_segment_client(connect):

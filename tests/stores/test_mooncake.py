@@ -1,6 +1,7 @@
-"""The staged Mooncake store against a real cluster, hazard by hazard. docs/stores.md lists the answers."""
+"""The staged Mooncake store against a real cluster, hazard by hazard. docs/mooncake.md lists the answers."""
 
 import contextlib
+import os
 import subprocess
 import sys
 import threading
@@ -10,11 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from kvpool.backend import name_of
+from kvpool.backend import GetResult, name_of
+from kvpool.config import Settings
 from kvpool.errors import StoreError
-from kvpool.store import Role
+from kvpool.keys import make_chunk_key, make_shard_suffix, tenant_id
+from kvpool.store import NodeMemory, Role, StoreContext
 from kvpool.testing import eventually, load, make_keys, payload_of, save
-from kvpool_backends.mooncake import options
+from kvpool.utils.memory import create_memory_file, map_file
+from kvpool_backends.mooncake import MooncakeBackend, options
 from tests.stores.conftest import counted, works
 from tests.support.servers import Master, Network, StorageNode, free_port, is_alive
 
@@ -122,7 +126,7 @@ def test_a_master_that_is_killed_and_restarted_has_lost_its_keys_and_takes_new_o
         assert load(store, keys) == [False] * 4
 
 
-def test_the_objects_of_a_dead_node_stop_being_promised_after_one_load(connect):
+def test_a_reader_stops_promising_the_objects_of_a_dead_node_after_one_load(connect):
     with Master("--client_ttl=120") as master, StorageNode(master, "32MB") as node:
         store, keys = connect(master), make_keys(4)
         save(store, keys)
@@ -159,13 +163,82 @@ def test_a_put_that_is_refused_for_its_arguments_says_so(connect, cluster, monke
     monkeypatch.setattr(
         options, "placement", lambda *_: {"replica_num": 2, "prefer_alloc_in_same_node": True}
     )
-    logged = []
-    monkeypatch.setattr(
-        "kvpool_backends.mooncake.clients.log.fault", lambda text, *values: logged.append(text % values)
-    )
-    with pytest.raises(StoreError, match="refused 4 of 4"):
+    with pytest.raises(StoreError, match=r"refused 4 of 4 .* rejects the arguments.*\(code -600\)\.$"):
         save(connect(cluster), make_keys(4))
-    assert "code -600, and not for lack of room: Mooncake rejects the arguments" in logged[0]
+
+
+def test_a_get_that_is_refused_for_its_arguments_removes_nothing(connect, cluster):
+    store, keys = connect(cluster), make_keys(2)
+    save(store, keys)
+    client = store.backend._transfer_client
+    call = client.call
+    client.call = lambda method, *given, **more: (
+        call(method, *given[:-1], [*given[-1], 1]) if method == "get" else call(method, *given, **more)
+    )
+    assert load(store, keys) == [False, False] and not counted(store.stats, "checksum_rejections")
+    del client.call
+    assert all(load(store, keys))
+
+
+def test_clear_tenant_removes_that_tenants_objects_in_every_namespace(connect, cluster):
+    def keys_of(salt, key_format=2):
+        chunks = [make_chunk_key(os.urandom(12), os.urandom(14) + tenant_id(salt)) for _ in range(3)]
+        return [each + make_shard_suffix(100, stage=0x88, key_format=key_format) for each in chunks]
+
+    store, gone, kept = connect(cluster), keys_of("a"), keys_of("b") + keys_of(None) + keys_of("a", 1)
+    save(store, gone + kept)
+    assert all(store.exists(gone)) and store.clear_tenant(tenant_id("a")) == 3
+    assert not any(store.exists(gone)) and all(load(store, kept))
+
+
+def test_children_see_no_gpu(connect, cluster, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    backend = connect(cluster, global_segment_size="16MB").backend
+    for client in backend._transfer_client, backend._segment_client:
+        assert psutil.Process(client._process.pid).environ()["CUDA_VISIBLE_DEVICES"] == ""
+
+
+def test_a_node_servers_client_takes_32_calls_at_once_in_an_arena_of_600_gib(monkeypatch):
+    monkeypatch.setenv("MC_MS_AUTO_DISC", "1")  # The arena is then registered, as it is for RDMA.
+    descriptor = create_memory_file("arena", 600 * 2**30)
+    memory, size, count = map_file(descriptor, False), 512, 128
+    with (
+        Master("--client_ttl=120") as master,
+        StorageNode(master, "64MB") as node,
+        contextlib.ExitStack() as stack,
+    ):
+        settings = Settings.of({"mooncake": master.section, "timeout": 60})
+        backend = MooncakeBackend(
+            StoreContext(settings, Role.WORKER, node_memory=NodeMemory(memory, descriptor))
+        )
+        backend.register(memory.data, descriptor)
+        for end in lambda: os.close(descriptor), backend.close, backend.disconnect:
+            stack.callback(end)
+        backend.connect()
+        keys = [make_keys(count, size) for _ in range(backend.concurrency)]
+        rows = [memory[call * 18 * 2**30 :][: count * size].reshape(count, size) for call in range(32)]
+        for call, row in enumerate(rows):
+            row[:] = call + 1
+        buffers = [[each.data for each in row] for row in rows]
+        child = psutil.Process(backend._transfer_client._process.pid)
+        with ThreadPoolExecutor(32) as threads:
+            node.freeze()
+            try:
+                puts = threads.map(backend.put, keys, buffers)
+                eventually(
+                    lambda: (
+                        sum(os.getpriority(os.PRIO_PROCESS, t.id) > child.nice() for t in child.threads())
+                        >= 32
+                    )
+                )
+                assert not any(backend.exists(keys[0]))
+            finally:
+                node.resume()
+            assert list(puts) == [[True] * count] * 32
+            for row in rows:
+                row[:] = 0
+            assert list(threads.map(backend.get, keys, buffers)) == [[GetResult.FILLED] * count] * 32
+        assert all((row == call + 1).all() for call, row in enumerate(rows))
 
 
 @pytest.mark.parametrize("call", ["get", "put"])
@@ -175,7 +248,7 @@ def test_a_transfer_to_a_frozen_node_is_ended_and_writes_nothing_later(connect, 
         eventually(lambda: save(store, keys) == 0)
         transfer_client = store.backend._transfer_client
         node.freeze()
-        with pytest.raises(StoreError, match="no answer within 1 s"):
+        with pytest.raises(StoreError, match=r"no answer within 1 s|storage node .* does not answer"):
             load(store, keys) if call == "get" else save(store, make_keys(6, MIB))
         eventually(lambda: store.staging.free_bytes == store.staging.size)
         assert not transfer_client.alive
@@ -242,7 +315,7 @@ def test_a_full_cluster_refuses_what_cannot_fit_and_evicts_for_the_rest(connect)
 def test_lent_memory_is_the_workers_alone_and_outlives_the_client_that_moves_bytes(connect):
     with Master() as master:
         scheduler = connect(master, Role.LOOKUP, global_segment_size="32MB")
-        with pytest.raises(StoreError, match="refused"):
+        with pytest.raises(StoreError, match="no storage"):
             save(scheduler, make_keys(1))
         worker, keys = connect(master, client={"ranks": 4}, global_segment_size="32MB"), make_keys(4)
         assert "lends 32 MiB per rank, 128 MiB in all" in worker.info().description
@@ -326,15 +399,16 @@ def test_tenants_are_kept_apart_by_a_master_that_knows_them(connect, tmp_path):
         ours, keys = connect(master, tenant_id="a", global_segment_size="32MB"), make_keys(2)
         eventually(lambda: save(ours, keys) == 0)
         assert all(load(ours, keys)) and not any(connect(master, tenant_id="b").exists(keys))
+        with pytest.raises(StoreError, match="no quota for the tenant"):
+            save(connect(master, tenant_id="c"), keys)
 
 
 def test_lent_memory_spills_to_the_ssd_directory(connect, tmp_path, monkeypatch):
     monkeypatch.setenv("MOONCAKE_OFFLOAD_LOCAL_BUFFER_SIZE_BYTES", str(32 * MIB))
-    monkeypatch.setenv("MOONCAKE_OFFLOAD_BUCKET_KEYS_LIMIT", "4")
     monkeypatch.setenv("MOONCAKE_OFFLOAD_HEARTBEAT_INTERVAL_SECONDS", "1")
     with Master("--enable_offload=true", "--default_kv_lease_ttl=1000") as master:
         section = {"global_segment_size": "16MB", "enable_ssd_offload": True, "ssd_offload_path": tmp_path}
-        store, keys = connect(master, **section), make_keys(4, MIB)
+        store, keys = connect(master, **section), make_keys(4, MIB - 64)  # One bucket.
         save(store, keys)
         eventually(
             lambda: any(payload_of(keys[0]) in path.read_bytes() for path in tmp_path.glob("rank_0/*"))
@@ -349,9 +423,11 @@ def test_lent_memory_spills_to_the_ssd_directory(connect, tmp_path, monkeypatch)
             return stranger(master, in_memory) == "False\n"
 
         eventually(pushed_out)
-        assert all(load(store, keys)) and all(load(connect(master), keys))
+        assert all(load(store, keys)) and all(load(reader := connect(master), keys))
         connect(master, **section)
         assert (tmp_path / "rank_1").is_dir()
+        store.close()
+        assert load(reader, keys) == [False] * 4 and not counted(reader.stats, "store_errors")
 
 
 def test_the_port_range_that_the_manual_gives_holds_every_port_of_a_client(connect, cluster):

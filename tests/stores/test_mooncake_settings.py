@@ -74,6 +74,7 @@ def test_a_file_is_read_as_editors_save_it(read, encoding):
 
 def test_keys_without_effect_are_reported(read, monkeypatch):
     monkeypatch.setattr(settings.log, "warning_once", (reports := []).append)
+    monkeypatch.setattr("kvpool.config.migration.log.warning_once", reports.append)
     read({"protocl": "tcp", "enable_ssd_prefetch": True, "enable_offload": False})
     assert "did you mean protocol" in reports[0] and "enable_ssd_prefetch has no effect" in reports[1]
     assert len(reports) == 2

@@ -8,11 +8,10 @@ see `in_process.py`.
 The supervisor's reconnect thread starts and ends the clients; its call threads only call them.
 """
 
-import ctypes
 import glob
 import os
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
@@ -21,28 +20,34 @@ from kvpool import config
 from kvpool.backend import Backend, GetResult, hide_secrets, name_of, prefix_of
 from kvpool.config import format_size
 from kvpool.errors import ConfigError, StoreError
-from kvpool.keys import Key
+from kvpool.keys import AFTER_NAMESPACE, CHUNK_KEY, NAMESPACE_BYTES, TENANT, Key
+from kvpool.remote.child_process import address_of
 from kvpool.store import Role, Store, StoreCapabilities, StoreContext, StoreInfo
+from kvpool.utils.log import RateLimitedLogger
 from kvpool_backends.mooncake import options
 from kvpool_backends.mooncake.address import own_address
 from kvpool_backends.mooncake.ascend import device_for_commands, uses_fabric_memory
 from kvpool_backends.mooncake.child_process import ChildProcessClient
-from kvpool_backends.mooncake.clients import MooncakeClient, log_refusals
+from kvpool_backends.mooncake.clients import MooncakeClient
 from kvpool_backends.mooncake.cluster.figures import ClusterFigures
-from kvpool_backends.mooncake.direct import DirectMooncakeStore
-from kvpool_backends.mooncake.in_process import InProcessClient
-from kvpool_backends.mooncake.session import (
-    BAD_ARGUMENT,
+from kvpool_backends.mooncake.codes import (
     LEASE_EXPIRED,
+    NO_SPACE,
     NOT_FOUND,
     NOT_READY,
     TRANSFER_FAILED,
+    describe,
 )
+from kvpool_backends.mooncake.direct import DirectMooncakeStore
+from kvpool_backends.mooncake.in_process import InProcessClient
+from kvpool_backends.mooncake.nodes import NodeWatch
+from kvpool_backends.mooncake.session import ON_SSD
 from kvpool_backends.mooncake.settings import MooncakeSettings
 
 TAINT_SECONDS = 1.0
 """A transfer that fails sooner met a closed port. One that fails later timed out, and may still write."""
 FAILED_PUTS_KEPT = 16
+NODE_SERVER_CONCURRENCY = 32
 STATUS_SECONDS = 0.25
 START_SECONDS = 60.0
 START_SECONDS_PER_GIB = 2.0
@@ -51,10 +56,14 @@ NO_RDMA = (
     "mooncake.protocol is rdma, but there is no RDMA device in /dev/infiniband, so Mooncake falls back to "
     "TCP. Give this machine or container its devices, or set the protocol to tcp."
 )
+NO_ROOM_AT_ALL = "The cluster has no storage, as it seems: its master cannot place a single byte."
+ALL_NODES_DOWN = "None of the cluster's storage nodes answers this machine."
 REMEDY = (
     "Check that the master runs at mooncake.master_server_address, that a storage node or an "
     "engine lends it memory, and that each lender's address can be reached from here."
 )
+
+log = RateLimitedLogger(__name__)
 
 
 class MooncakeBackend(Backend):
@@ -66,7 +75,6 @@ class MooncakeBackend(Backend):
 
     batch_bytes = 32 * 2**20
     concurrency = 4
-    """With `MAX_PIECES` in each call, this is as much as Mooncake queues for a peer."""
 
     def __init__(self, client: StoreContext) -> None:
         super().__init__(client)
@@ -82,6 +90,8 @@ class MooncakeBackend(Backend):
             )
         self._timeout = client.settings.timeout
         self._figures = ClusterFigures(settings)
+        self._nodes = NodeWatch(settings, self._timeout)
+        self._refusal = ""
         self._setup = options.setup_arguments(settings, client)
         self._segment_bytes = settings.global_segment_size if client.role is Role.WORKER else 0
         self._segment_setup: dict[str, Any] = {"global_segment_size": self._segment_bytes}
@@ -102,6 +112,8 @@ class MooncakeBackend(Backend):
         self.in_process_client: InProcessClient | None = None
         if client.role is not Role.LOOKUP and (self._on_ascend or settings.transfer == "direct"):
             self.in_process_client = InProcessClient(client, self._on_ascend)
+        elif client.node_memory:
+            self.concurrency = NODE_SERVER_CONCURRENCY
         self._transfer_client: MooncakeClient | None = self.in_process_client
         self._segment_client: ChildProcessClient | None = None
         self._failed_puts = deque[set[Key]](maxlen=FAILED_PUTS_KEPT)
@@ -116,10 +128,10 @@ class MooncakeBackend(Backend):
         if not cls.capabilities(client.settings).direct:
             return super().open(client)
         backend = cls(client)
-        return DirectMooncakeStore(backend, backend.call, backend.in_process_client)
+        return DirectMooncakeStore(backend, backend.call, backend.explain_refusal, backend.in_process_client)
 
     def register(self, memory: memoryview, descriptor: int) -> None:
-        self._staging = _address(memory), len(memory)
+        self._staging = address_of(memory), len(memory)
         self._staging_file = os.dup(descriptor)
 
     def connect(self) -> None:
@@ -165,38 +177,75 @@ class MooncakeBackend(Backend):
         addresses, sizes = _places(client, buffers)
         if not unfinished:
             addresses, sizes = [[address] for address in addresses], [[size] for size in sizes]
+        preferred = self.settings.preferred_segment
+        if preferred is True and self._segment_client:
+            preferred = self._segment_client.name
+        names, segments = list(map(name_of, keys)), self._nodes.live_segments(str(preferred))
         try:
-            codes = client.call("put", list(map(name_of, keys)), addresses, sizes, bool(unfinished))
+            codes = self._transfer(client, "put", names, addresses, sizes, bool(unfinished), segments)
         except Exception:
             self._failed_puts.append(set(keys))
             raise
         for failed in unfinished:
             failed.difference_update(keys)
-        log_refusals(codes)
+        if any(codes):
+            self._refusal = self.explain_refusal(codes)
         return [code == 0 for code in codes]
 
     def get(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[GetResult]:
         if not self.moves_objects:
             return [GetResult.ABSENT] * len(keys)
-        codes: dict[int, int] = {}
-        if self._segment_client and self.settings.protocol == "tcp":  # It copies without a socket.
-            codes = _read(self._segment_client, "get_own", keys, buffers)
-        if rest := [index for index in range(len(keys)) if index not in codes]:
-            fetched = _read(
-                self._connected_client(), "get", [keys[i] for i in rest], [buffers[i] for i in rest]
+        names, codes = list(map(name_of, keys)), dict[int, int]()
+        if (own := self._segment_client) and self.settings.protocol == "tcp":  # It copies without a socket.
+            codes = own.call("get_own", names, *_places(own, buffers))
+        if down := self._nodes.down:
+            avoided, nodes = (
+                down | ({ON_SSD} if self._nodes.may_hide_ssd else set()),
+                self.call("nodes_of", names),
             )
-            codes.update(zip(rest, fetched, strict=True))
-        if self.settings.replica_num > 1 and TRANSFER_FAILED in codes.values():
-            # Report a miss, since removal would take every copy. The master will turn to a live one.
-            self.client.stats.count("store_errors", label="get")
-            codes = {index: NOT_READY if code == TRANSFER_FAILED else code for index, code in codes.items()}
-        return [_get_result(codes[index], len(buffer)) for index, buffer in enumerate(buffers)]
+            codes = {i: TRANSFER_FAILED for i, name in enumerate(names) if nodes.get(name) in avoided} | codes
+        if rest := [index for index in range(len(keys)) if index not in codes]:
+            client = self._connected_client()
+            places = _places(client, [buffers[i] for i in rest])
+            codes.update(
+                zip(rest, self._transfer(client, "get", [names[i] for i in rest], *places), strict=True)
+            )
+        results = [_get_result(codes[index], len(buffer)) for index, buffer in enumerate(buffers)]
+        if GetResult.FAILED in results:
+            code = codes[results.index(GetResult.FAILED)]
+            log.fault("Mooncake did not deliver objects that it has: %s.", describe(code), subject=code)
+        return results
 
     def remove(self, keys: Sequence[Key]) -> None:
         self.call("remove", list(map(name_of, keys)))
 
     def clear(self, namespace: bytes) -> int:
         return int(self.call("clear", prefix_of(namespace)))
+
+    def clear_tenant(self, tenant: bytes) -> int:
+        start = prefix_of(bytes(NAMESPACE_BYTES)).replace(
+            "00" * NAMESPACE_BYTES, f".{{{2 * NAMESPACE_BYTES}}}"
+        )
+        before, after = TENANT.start - AFTER_NAMESPACE.start, CHUNK_KEY.stop + 1 - TENANT.stop
+        # After the stage comes the section, whose top bit marks a key that has a tenant.
+        return int(self.call("clear", f"{start}.{{{2 * before}}}{tenant.hex()}.{{{2 * after}}}[89a-f]"))
+
+    def why_refused(self) -> str:
+        return self._refusal or super().why_refused()
+
+    def explain_refusal(self, codes: Sequence[int]) -> str:
+        """Returns a sentence on why a put with these codes stored less than all. It may ask the master."""
+        if code := next((code for code in codes if code not in (0, NO_SPACE)), 0):
+            return f"The cause: {describe(code)}."
+        status = self.status()
+        if "problem" in status:
+            return str(status["problem"])
+        use = (
+            f": {format_size(status['used'])} of {format_size(status['capacity'])} are in use"
+            if "used" in status
+            else ""
+        )
+        return f"It may be full{use}. Mooncake evicts no object whose lease is running."
 
     def info(self) -> StoreInfo:
         settings, ranks = self.settings, self.client.ranks
@@ -212,7 +261,10 @@ class MooncakeBackend(Backend):
 
     def status(self) -> dict[str, Any]:
         # A node server waits half a second for a tier's status, and a command waits `timeout`.
-        return self._figures.status(self._timeout / 2 if self.client.role is Role.TOOL else STATUS_SECONDS)
+        status = self._figures.status(self._timeout / 2 if self.client.role is Role.TOOL else STATUS_SECONDS)
+        if "capacity" not in status and not self.call("has_room"):
+            return status | {"problem": NO_ROOM_AT_ALL}
+        return ({"problem": ALL_NODES_DOWN} if self._nodes.all_are_down else {}) | status
 
     @property
     def moves_objects(self) -> bool:
@@ -226,6 +278,17 @@ class MooncakeBackend(Backend):
         if client := self._transfer_client:
             return client
         raise StoreError("the connection was shut")
+
+    def _transfer(self, client: MooncakeClient, method: str, names: list[str], *arguments: Any) -> list[int]:
+        """Makes a put or a get, and has the nodes probed if it is slow or fails."""
+
+        def nodes() -> Iterable[str]:
+            return set(self.call("nodes_of", names).values()) - {ON_SSD}
+
+        codes: list[int] = client.call(method, names, *arguments, watch=self._nodes.watcher(nodes))
+        if TRANSFER_FAILED in codes:
+            self._nodes.suspect(nodes)
+        return codes
 
     def _start_segment_client(self, setup: dict[str, Any]) -> None:
         """Starts the process that holds this rank's segment, unless it is running."""
@@ -251,20 +314,19 @@ class MooncakeBackend(Backend):
 
     def _spawn(self, setup: dict[str, Any], placement: dict[str, Any]) -> ChildProcessClient:
         """Starts a client in a child process, and has it map the staging memory if it moves objects."""
-        host = setup["local_hostname"]
-        bound = (
-            {} if setup["metadata_server"] == "P2PHANDSHAKE" or ":" in host else {"MC_TCP_BIND_ADDRESS": host}
-        )
-        if host.count(":") > 1:  # Or the client listens on IPv4 alone.
-            bound["MC_USE_IPV6"] = "1"
-        environment = options.tuning(self._timeout) | bound | dict(os.environ)
-        process = ChildProcessClient(environment, (*self._ssd_locks, self._staging_file))
-        timeout = START_SECONDS + START_SECONDS_PER_GIB * setup["global_segment_size"] / 2**30
+        environment = options.child_environment(setup, self._timeout)
+        process = ChildProcessClient(environment, (*self._ssd_locks, self._staging_file), self.concurrency)
+        start, size = self._staging
+        timeout = START_SECONDS + START_SECONDS_PER_GIB * (setup["global_segment_size"] + size) / 2**30
         try:
-            process.name = process.call("start", setup, placement, TAINT_SECONDS, timeout=timeout)
+            process.name = process.call(
+                "start", setup, placement, TAINT_SECONDS, self.concurrency, timeout=timeout
+            )
             if setup["protocol"] != "rpc_only":
+                # TCP needs no registration, which would open the memory to anybody who reaches the client.
+                registers = setup["protocol"] != "tcp" or "MC_MS_AUTO_DISC" in environment
                 process.address_shift = (
-                    process.call("attach", self._staging_file, timeout=timeout) - self._staging[0]
+                    process.call("attach", self._staging_file, registers, timeout=timeout) - start
                 )
         except StoreError as error:
             process.kill()
@@ -272,17 +334,9 @@ class MooncakeBackend(Backend):
         return process
 
 
-def _address(buffer: memoryview) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
-
-
 def _places(client: MooncakeClient, buffers: Sequence[memoryview]) -> tuple[list[Any], list[Any]]:
     """Returns the buffers' addresses, as the client sees them, and their sizes."""
-    return [_address(buffer) + client.address_shift for buffer in buffers], list(map(len, buffers))
-
-
-def _read(client: MooncakeClient, method: str, keys: Sequence[Key], buffers: Sequence[memoryview]) -> Any:
-    return client.call(method, list(map(name_of, keys)), *_places(client, buffers))
+    return [address_of(buffer) + client.address_shift for buffer in buffers], list(map(len, buffers))
 
 
 def _get_result(code: int, size: int) -> GetResult:
@@ -290,6 +344,6 @@ def _get_result(code: int, size: int) -> GetResult:
         return GetResult.ABSENT
     if code == LEASE_EXPIRED:
         return GetResult.FILLED  # The checksum decides whether the bytes are still this object's.
-    if code >= 0 or code == BAD_ARGUMENT:
+    if code >= 0:
         return GetResult.FILLED if code == size else GetResult.WRONG_LENGTH
     return GetResult.FAILED

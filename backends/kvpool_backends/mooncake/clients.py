@@ -1,18 +1,8 @@
 """The interface of a Mooncake client, whether it runs in a child process or in this one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
-
-from kvpool.utils.log import RateLimitedLogger
-from kvpool_backends.mooncake.session import BAD_ARGUMENT, NO_SPACE, TRANSFER_FAILED
-
-REFUSALS = {
-    BAD_ARGUMENT: "Mooncake rejects the arguments; check replica_num and the other placement settings",
-    TRANSFER_FAILED: "a storage node cannot be reached",
-}
-
-log = RateLimitedLogger(__name__)
 
 
 class MooncakeClient(ABC):
@@ -22,8 +12,8 @@ class MooncakeClient(ABC):
     """Added to an address in the staging memory, this gives the address at which the session sees it."""
 
     @abstractmethod
-    def call(self, method: str, *arguments: Any) -> Any:
-        """Calls a method of the session, and returns its result."""
+    def call(self, method: str, *arguments: Any, watch: Callable[[], None] | None = None) -> Any:
+        """Calls a method of the session. A client that can be killed has `watch` called while it waits."""
 
     @abstractmethod
     def disconnect(self) -> None:
@@ -32,10 +22,3 @@ class MooncakeClient(ABC):
     @abstractmethod
     def close(self) -> None:
         """Ends the session, and with it any segment that it lends to the cluster."""
-
-
-def log_refusals(codes: Sequence[int]) -> None:
-    """Logs why a put was refused, unless the cause is the usual one, a full cluster."""
-    if code := next((code for code in codes if code not in (0, NO_SPACE)), 0):
-        cause = REFUSALS.get(code, "set MC_LOG_LEVEL=INFO to see Mooncake's own log")
-        log.fault("A put to Mooncake failed with code %d, and not for lack of room: %s.", code, cause)

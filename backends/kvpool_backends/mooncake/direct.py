@@ -15,18 +15,23 @@ from kvpool.remote import RemoteStore
 from kvpool.remote.batches import BatchedWork
 from kvpool.remote.turns import CallKind
 from kvpool.store import DirectStore
-from kvpool_backends.mooncake.clients import log_refusals
+from kvpool_backends.mooncake.codes import NOT_FOUND, NOT_READY, describe
 from kvpool_backends.mooncake.in_process import InProcessClient
-from kvpool_backends.mooncake.session import LEASE_EXPIRED, NOT_FOUND, NOT_READY, TRANSFER_FAILED
 
 
 class DirectMooncakeStore(RemoteStore, DirectStore):
     """A `RemoteStore` that can also have Mooncake move KV pages, with no staging and no checksum."""
 
-    def __init__(self, backend: Backend, call: Callable[..., Any], client: InProcessClient | None) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        call: Callable[..., Any],
+        explain_refusal: Callable[[Sequence[int]], str],
+        client: InProcessClient | None,
+    ) -> None:
         """`call` reaches the backend's session. A scheduler moves no pages, and so has no `client`."""
         super().__init__(backend)
-        self._call = call
+        self._call, self._explain_refusal = call, explain_refusal
         self._in_process_client = client
 
     def register(self, spans: Sequence[tuple[int, int]]) -> None:
@@ -40,10 +45,10 @@ class DirectMooncakeStore(RemoteStore, DirectStore):
         lacking = [index for index, found in enumerate(self.exists(keys)) if not found]
         if lacking:
             codes = self._transfer_pages("put", [keys[index] for index in lacking], addresses[lacking], sizes)
-            log_refusals(codes)
             if refused := np.count_nonzero(codes):
                 self.backend.client.stats.count("store_errors", label="put")
-                raise StoreError(f"Mooncake refused {refused} of {len(lacking)} objects. It may be full.")
+                cause = self.supervisor.call("status", lambda: self._explain_refusal(codes))
+                raise StoreError(f"Mooncake refused {refused} of {len(lacking)} objects. {cause}")
         return len(lacking)
 
     def get_pages(self, keys: Sequence[Key], addresses: NDArray[np.int64], sizes: NDArray[np.int64]) -> None:
@@ -51,14 +56,15 @@ class DirectMooncakeStore(RemoteStore, DirectStore):
             return
         codes = self._transfer_pages("get", keys, addresses, sizes)
         failed = {key: code for key, code in zip(keys, codes, strict=True) if code != sizes.sum()}
-        if bad := [key for key, code in failed.items() if code not in (NOT_FOUND, NOT_READY, LEASE_EXPIRED)]:
+        if not failed:
+            return
+        if not set(failed.values()) <= {NOT_FOUND, NOT_READY}:
             self.backend.client.stats.count("store_errors", label="get")
-            if self.backend.settings.replica_num > 1:  # Removal would take the copies on live nodes too.
-                bad = [key for key in bad if failed[key] != TRANSFER_FAILED]
+        if damaged := [key for key, length in failed.items() if length >= 0]:
             with suppress(StoreError):
-                self.remove(bad)
-        if failed:
-            raise StoreError(f"Mooncake did not deliver {len(failed)} of {len(keys)} objects.")
+                self.remove(damaged)
+        cause = "some have another length" if damaged else describe(min(failed.values()))
+        raise StoreError(f"Mooncake did not deliver {len(failed)} of {len(keys)} objects: {cause}.")
 
     def _transfer_pages(
         self, method: str, keys: Sequence[Key], addresses: NDArray[np.int64], sizes: NDArray[np.int64]

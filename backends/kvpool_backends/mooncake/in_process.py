@@ -7,7 +7,7 @@ a new name. Any thread may call; one lock keeps registration apart from the star
 
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from kvpool.errors import BuffersInUseError, StoreError
@@ -66,7 +66,7 @@ class InProcessClient(MooncakeClient):
                 self._close()
                 raise
 
-    def call(self, method: str, *arguments: Any) -> Any:
+    def call(self, method: str, *arguments: Any, watch: Callable[[], None] | None = None) -> Any:
         if (session := self._session) is None:
             raise StoreError("the connection was shut")
         self._enter_device()

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kvpool.errors import ConfigError
+from kvpool.remote.child_process import NO_GPUS
 from kvpool.store import Role, StoreContext
 from kvpool_backends.mooncake.settings import MooncakeSettings
 
@@ -16,12 +17,29 @@ TUNING = {
     "MC_STORE_CLIENT_SETUP_RETRIES": "3",
 }
 """Defaults for variables that Mooncake reads. The user's own values win."""
+HOST_PROTOCOLS = ("tcp", "rdma", "efa", "rpc_only")
+"""These move host memory without the help of a device."""
+SSD_BUCKET_BYTES = 2**28
+"""Mooncake writes to an SSD only once it has gathered so much."""
 
 
 def tuning(timeout: float) -> dict[str, str]:
     """Returns the defaults for Mooncake's environment variables."""
     milliseconds = str(int(1000 * max(timeout, 1)))
     return {**TUNING, "MC_RPC_TIMEOUT_MS": milliseconds, "MC_RPC_CONNECT_TIMEOUT_MS": milliseconds}
+
+
+def child_environment(setup: dict[str, Any], timeout: float) -> dict[str, str]:
+    """Returns the environment of a child process whose client is set up with these arguments."""
+    defaults, host = tuning(timeout), setup["local_hostname"]
+    if host.count(":") > 1:  # Or the client listens on IPv4 alone.
+        defaults["MC_USE_IPV6"] = "1"
+    if setup["metadata_server"] != "P2PHANDSHAKE" and ":" not in host:
+        defaults["MC_TCP_BIND_ADDRESS"] = host
+    if setup.get("enable_ssd_offload"):  # A small segment would evict what it has gathered.
+        bucket = min(SSD_BUCKET_BYTES, setup["global_segment_size"] // 4)
+        defaults["MOONCAKE_OFFLOAD_BUCKET_SIZE_LIMIT_BYTES"] = str(bucket)
+    return defaults | dict(os.environ) | (NO_GPUS if setup["protocol"] in HOST_PROTOCOLS else {})
 
 
 def setup_arguments(settings: MooncakeSettings, context: StoreContext) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""One Mooncake client, made safe to call. Run as a script, it serves those calls to its parent process.
+"""One Mooncake client, made safe to call. `ChildServer` serves those calls in a child process.
 
 Any thread may call a session; `close` waits for them, because Mooncake crashes when a closed client is used.
 This file imports next to nothing of kvpool, so that the process starts fast and stays small.
@@ -7,29 +7,23 @@ This file imports next to nothing of kvpool, so that the process starts fast and
 import os
 import signal
 import socket
-import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import cached_property, partial
-from multiprocessing.connection import Connection
+from functools import cached_property
 from typing import Any
 
 from kvpool.utils.memory import map_file
-
-NO_SPACE = -200
-BAD_ARGUMENT = -600
-NOT_READY = -703
-NOT_FOUND = -704
-LEASE_EXPIRED = -707
-"""The bytes arrived, but so late that the master may have given their place to another object."""
-TRANSFER_FAILED = -800
-MASTER_FAILED = (-900, -901)
+from kvpool_backends.mooncake.codes import BAD_ARGUMENT, NO_SPACE, RPC_FAILED, TRANSFER_FAILED, describe
 
 MAX_PIECES = 512
-"""Per call. Mooncake 0.3.13 queues 2,048 pieces for a peer, and stays broken once it has had more."""
+"""Per call."""
+QUEUE_VARIABLE, DEFAULT_QUEUE = "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER", 1024
+"""Mooncake 0.3.13 queues so many pieces for a peer, and stays broken once it has had twice as many."""
+ON_SSD = "ssd"
+"""In place of the node of an object that is only on an SSD. Mooncake does not tell whose that is."""
 EVICTION_PAUSE, EVICTION_ROUNDS = 0.04, 8
 """A full cluster refuses a put at once, and only then evicts a little. It is asked again while that helps."""
 POLLING_NICENESS = 10
@@ -53,21 +47,33 @@ def _ports(state: int) -> list[int]:
     return ports
 
 
+def _endpoint(replica: Any) -> str | None:
+    """Returns the node that has a copy in its memory."""
+    if not replica.is_memory_replica():
+        return None
+    return str(replica.get_memory_descriptor().buffer_descriptor.transport_endpoint)
+
+
 class MooncakeSession:
     """Wraps Mooncake's client: splits large calls, retries a full cluster, and notices stuck transfers."""
 
-    def __init__(self, setup: dict[str, Any], placement: dict[str, Any], taint_seconds: float) -> None:
-        """Connects. A transfer that fails after `taint_seconds` or more counts as still under way."""
-        from mooncake.store import MooncakeDistributedStore, ReplicateConfig
+    def __init__(
+        self, setup: dict[str, Any], placement: dict[str, Any], taint_seconds: float, transfers: int = 4
+    ) -> None:
+        """Connects. A transfer that fails after `taint_seconds` or more counts as still under way.
+
+        So many `transfers` may run at once.
+        """
+        from mooncake.store import MooncakeDistributedStore
 
         self._client = MooncakeDistributedStore()
         if code := self._client.setup(**setup):
-            raise ConnectionError(f"Mooncake's setup failed with code {code}")
-        self._placement = ReplicateConfig()
-        for name, value in placement.items():
-            own = name == "preferred_segment" and value is True
-            setattr(self._placement, name, self.name() if own else value)
-        self._taint_seconds = taint_seconds
+            raise ConnectionError(f"Mooncake's setup failed: {describe(code)}")
+        self._placement_fields = placement
+        self._placement = self._replicate_config(placement)
+        queue = os.environ.get(QUEUE_VARIABLE, "")
+        self._max_pieces = min(MAX_PIECES, (int(queue) if queue.isdecimal() else DEFAULT_QUEUE) // transfers)
+        self._taint_seconds, self._spills = taint_seconds, setup.get("enable_ssd_offload")
         self._idle = threading.Condition()
         self._calls = 0
         self._closed = False
@@ -91,23 +97,49 @@ class MooncakeSession:
             self._client.unregister_buffer(address)
 
     def exists(self, names: Sequence[str]) -> bytes:
-        return bytes(code == 1 for code in self._batch("batch_is_exist", names))
+        codes = self._batch("batch_is_exist", names)
+        if (code := min(codes, default=0)) < 0:
+            raise ConnectionError(f"the master refuses lookups: {describe(code)}")
+        return bytes(codes)
+
+    def has_room(self) -> bool:
+        """Returns whether the master can place one byte. Nothing is sent to a node."""
+        names = [f"kvpool-probe-{os.urandom(8).hex()}"]
+        if (code := self._batch("batch_put_session_start", names, [1])[0]) == 0:
+            self._batch("batch_put_session_revoke", names)
+        return code != NO_SPACE
+
+    def nodes_of(self, names: Sequence[str]) -> dict[str, str]:
+        """Returns by name the endpoint from which each object would be read, or `ON_SSD`."""
+        with self._use():
+            found = self._client.batch_get_replica_desc(names)
+        return {name: next(filter(None, map(_endpoint, copies)), ON_SSD) for name, copies in found.items()}
 
     def put(
-        self, names: Sequence[str], addresses: Sequence[Any], sizes: Sequence[Any], overwrite: bool = False
+        self,
+        names: Sequence[str],
+        addresses: Sequence[Any],
+        sizes: Sequence[Any],
+        overwrite: bool = False,
+        segments: Sequence[str] = (),
     ) -> list[int]:
         """Stores objects, each a list of pieces. Returns 0 or Mooncake's error code for each.
 
-        With `overwrite`, each is one buffer, and replaces even an object that was never finished.
+        With `overwrite`, each is one buffer, and replaces even an object that was never finished. The master
+        tries any `segments` first, in their order.
         """
+        placement = self._placement
+        if segments:
+            chosen = {"preferred_segment": "", "preferred_segments": segments}
+            placement = self._replicate_config(self._placement_fields | chosen)
         method = "batch_upsert_from" if overwrite else "batch_put_from_multi_buffers"
-        codes = self._transfer(method, names, addresses, sizes, self._placement)
+        codes = self._transfer(method, names, addresses, sizes, placement)
         for _ in range(EVICTION_ROUNDS):
             if not (again := [index for index, code in enumerate(codes) if code == NO_SPACE]):
                 break
             time.sleep(EVICTION_PAUSE)
             columns = ([column[index] for index in again] for column in (names, addresses, sizes))
-            second = self._transfer(method, *columns, self._placement)
+            second = self._transfer(method, *columns, placement)
             for index, code in zip(again, second, strict=True):
                 codes[index] = code
             if 0 not in second:
@@ -117,7 +149,14 @@ class MooncakeSession:
     def get(self, names: Sequence[str], addresses: Sequence[Any], sizes: Sequence[Any]) -> list[int]:
         """Reads objects, each into a buffer or a list of pieces. Returns each one's length or error code."""
         method = "batch_get_into" if isinstance(sizes[0], int) else "batch_get_into_multi_buffers"
-        return self._transfer(method, names, addresses, sizes)
+        codes = self._transfer(method, names, addresses, sizes)
+        for index in (index for index, code in enumerate(codes) if code == BAD_ARGUMENT):
+            # An object that is too long gets the same code as a fault of ours. Only its length tells.
+            wanted = sizes[index] if isinstance(sizes[index], int) else sum(sizes[index])
+            with self._use():
+                if (length := self._client.get_size(names[index])) > wanted:
+                    codes[index] = length
+        return codes
 
     def get_own(self, names: Sequence[str], addresses: Sequence[int], sizes: Sequence[int]) -> dict[int, int]:
         """Reads the objects in this client's own segment, which no other node can stall.
@@ -135,11 +174,12 @@ class MooncakeSession:
     def remove(self, names: Sequence[str]) -> None:
         self._batch("batch_remove", names, True)  # By force: the lookup that found them has leased them.
 
-    def clear(self, prefix: str) -> int:
+    def clear(self, pattern: str) -> int:
+        """Removes the objects whose names start with a match of this regular expression."""
         with self._use():
-            count: int = self._client.remove_by_regex(f"^{prefix}", True)
+            count: int = self._client.remove_by_regex(f"^{pattern}", True)
         if count < 0:
-            raise ConnectionError(f"the master failed to remove them (code {count})")
+            raise ConnectionError(f"the master failed to remove them: {describe(count)}")
         return count
 
     def drain(self) -> None:
@@ -151,6 +191,9 @@ class MooncakeSession:
         with self._idle:
             self._closed = True
         self.drain()
+        # Closing alone leaves the master naming the copies on this node's SSD.
+        if self._spills and hasattr(self._client, "unmount_local_disk_segment"):
+            self._client.unmount_local_disk_segment()
         self._client.close()
 
     @cached_property
@@ -163,11 +206,15 @@ class MooncakeSession:
         return {self.name(), *(f"{host}:{port}" for port in ports)}
 
     def _holds_all(self, replicas: Any) -> bool:
-        return bool(replicas) and all(
-            replica.is_memory_replica()
-            and replica.get_memory_descriptor().buffer_descriptor.transport_endpoint in self._endpoints
-            for replica in replicas
-        )
+        return bool(replicas) and self._endpoints.issuperset(map(_endpoint, replicas))
+
+    def _replicate_config(self, fields: Mapping[str, Any]) -> Any:
+        from mooncake.store import ReplicateConfig
+
+        config = ReplicateConfig()
+        for name, value in fields.items():
+            setattr(config, name, self.name() if name == "preferred_segment" and value is True else value)
+        return config
 
     @contextmanager
     def _use(self) -> Iterator[None]:
@@ -189,13 +236,15 @@ class MooncakeSession:
             if TRANSFER_FAILED in codes and time.monotonic() - start >= self._taint_seconds:
                 self.tainted = True
                 raise ConnectionError("a storage node does not answer")
-        if any(code in codes for code in MASTER_FAILED):
-            raise ConnectionError("the master does not answer")
+        if code := next((code for code in RPC_FAILED if code in codes), 0):
+            if not method.startswith("batch_get"):
+                raise ConnectionError(f"the master does not answer: {describe(code)}")
+            self.exists(arguments[0][:1])  # If the master answers this, the fault was that of a node's SSD.
         return codes
 
     def _transfer(self, method: str, *arguments: Any) -> list[int]:
         names, addresses, sizes, *options = arguments
-        step = max(1, MAX_PIECES // (1 if isinstance(sizes[0], int) else len(sizes[0])))
+        step = max(1, self._max_pieces // (1 if isinstance(sizes[0], int) else len(sizes[0])))
         codes = []
         for start in range(0, len(names), step):
             batch = slice(start, start + step)
@@ -204,58 +253,52 @@ class MooncakeSession:
 
 
 class ChildServer:
-    """Answers the parent's calls in the child process, with a thread for each socket."""
+    """A session in a child process. The parent's calls that this class lacks go to the session."""
 
-    def __init__(self) -> None:
-        self.ended = threading.Event()
-        self.session: MooncakeSession | None = None
-        self.lends = self.must_sign_off = False
-        self._pollers = ThreadPoolExecutor(8, initializer=os.nice, initargs=(POLLING_NICENESS,))
+    session: MooncakeSession | None = None
 
-    def start(self, setup: dict[str, Any], placement: dict[str, Any], taint_seconds: float) -> str:
-        self.session = MooncakeSession(setup, placement, taint_seconds)
-        self.lends = bool(setup["global_segment_size"])
-        self.must_sign_off = self.lends or setup["metadata_server"] != "P2PHANDSHAKE"
+    def __getattr__(self, method: str) -> Any:
+        return getattr(self.session, method)
+
+    def start(
+        self, setup: dict[str, Any], placement: dict[str, Any], taint_seconds: float, transfers: int
+    ) -> str:
+        self._setup = setup
+        self._pollers = ThreadPoolExecutor(transfers, initializer=os.nice, initargs=(POLLING_NICENESS,))
+        self.session = MooncakeSession(setup, placement, taint_seconds, transfers)
         return self.session.name()
 
-    def attach(self, descriptor: int) -> int:
-        """Maps and registers the parent's staging memory, and returns its address here."""
+    def attach(self, descriptor: int, registers: bool) -> int:
+        """Maps the parent's staging memory, and returns its address here."""
         assert self.session is not None
         self._mapping = map_file(descriptor, transparent_huge_pages=True)
-        self.session.register(self._mapping.ctypes.data, len(self._mapping))
+        if registers:
+            self.session.register(self._mapping.ctypes.data, len(self._mapping))
         return self._mapping.ctypes.data
 
-    def answer(self, channel: Connection) -> None:
-        reply: tuple[Any, str | None]
-        with suppress(EOFError, OSError):
-            while True:
-                method, arguments = channel.recv()
-                try:
-                    call = partial(
-                        getattr(self if hasattr(self, method) else self.session, method), *arguments
-                    )
-                    reply = self._pollers.submit(call).result() if method in ("put", "get") else call(), None
-                except Exception as error:
-                    reply = None, str(error) or repr(error)
-                channel.send((*reply, bool(self.session and self.session.tainted)))
-        self.ended.set()
+    def put(self, *arguments: Any) -> list[int]:
+        assert self.session is not None
+        return self._pollers.submit(self.session.put, *arguments).result()
 
+    def get(self, *arguments: Any) -> list[int]:
+        assert self.session is not None
+        return self._pollers.submit(self.session.get, *arguments).result()
 
-def main() -> None:
-    parent, *descriptors = map(int, sys.argv[1:])
-    server = ChildServer()
-    for descriptor in descriptors:
-        threading.Thread(target=server.answer, args=(Connection(descriptor),), daemon=True).start()
-    # A fork of the parent can keep the sockets open after the parent has died.
-    while not server.ended.wait(1) and os.getppid() == parent:
-        if not server.lends and len(_ports(TCP_CLOSE_WAIT)) >= MAX_DEAD_SOCKETS:
-            break
-    if server.session and server.must_sign_off and server.session.at_rest:
-        # Closing holds the GIL and waits for the master, so only the kernel can cut it short.
-        signal.alarm(2)
-        server.session.close()
-    os._exit(0)
+    # The hooks of `kvpool.remote.child_server`.
 
+    @property
+    def tainted(self) -> bool:
+        return bool(self.session and self.session.tainted)
 
-if __name__ == "__main__":
-    main()
+    def is_worn_out(self) -> bool:
+        if self.session is None or self._setup["global_segment_size"]:
+            return False
+        return len(_ports(TCP_CLOSE_WAIT)) >= MAX_DEAD_SOCKETS
+
+    def sign_off(self) -> None:
+        if not (self.session and self.session.at_rest):
+            return
+        if self._setup["global_segment_size"] or self._setup["metadata_server"] != "P2PHANDSHAKE":
+            # Closing holds the GIL and waits for the master, so only the kernel can cut it short.
+            signal.alarm(2)
+            self.session.close()

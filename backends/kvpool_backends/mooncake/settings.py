@@ -1,24 +1,21 @@
 """The `mooncake` section. Its keys override Mooncake's variables, which override `mooncake.json`."""
 
-import json
 import os
 import re
 from collections.abc import Mapping
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from kvpool.backend import PathText, Url
 from kvpool.config import Count, Name, Seconds, SettingsSection, Size
-from kvpool.config.files import read_capped
-from kvpool.config.values import spell, suggest
+from kvpool.config.migration import read_json_settings
+from kvpool.config.values import spell
 from kvpool.utils.log import RateLimitedLogger
 from kvpool_backends.mooncake.address import endpoints
 
-MAX_FILE_BYTES = 2**20
-
+FILE_VARIABLE = "MOONCAKE_CONFIG_PATH"
 VARIABLES = {
     "MOONCAKE_MASTER": "master_server_address",
     "MOONCAKE_GLOBAL_SEGMENT_SIZE": "global_segment_size",
@@ -101,36 +98,11 @@ class MooncakeSettings(SettingsSection):
         if not isinstance(given, Mapping):
             return validate(given)
         given = {spell(key): value for key, value in given.items() if value is not None}
-        path = os.environ.get("MOONCAKE_CONFIG_PATH")
         variables = {key: os.environ[name] for name, key in VARIABLES.items() if name in os.environ}
         # A variable that is exported empty is unset, except that an empty size is an error everywhere.
         variables = {key: text for key, text in variables.items() if text or key == "global_segment_size"}
-        merged = (cls._read(Path(path).expanduser()) if path else {}) | variables | given
-        return validate((_file_defaults(merged) if path else {}) | merged)
-
-    @classmethod
-    def _read(cls, path: Path) -> dict[str, Any]:
-        where = f"{path} (MOONCAKE_CONFIG_PATH)"
-        try:
-            content = json.loads(read_capped(path, MAX_FILE_BYTES))
-        except OSError as error:
-            raise ValueError(f"cannot read {where}: {error.strerror}") from None
-        except json.JSONDecodeError as error:
-            raise ValueError(
-                f"{where}, line {error.lineno}, is not valid JSON: {error.msg}. "
-                "JSON allows no comments and no comma before a closing bracket"
-            ) from None
-        except (UnicodeError, RecursionError):
-            raise ValueError(f"{where} is not JSON in UTF-8 or UTF-16") from None
-        if not isinstance(content, dict):
-            raise ValueError(f"{where} must hold a JSON object")
-        content = {spell(key): value for key, value in content.items() if value is not None}
-        for key in sorted(content.keys() - cls.model_fields.keys()):
-            log.warning_once(
-                f"{key!r} in {path} is not a setting and has no effect; {suggest(key, cls.model_fields)}"
-            )
-            del content[key]
-        return content
+        merged = read_json_settings(FILE_VARIABLE, cls.model_fields) | variables | given
+        return validate((_file_defaults(merged) if os.environ.get(FILE_VARIABLE) else {}) | merged)
 
     @field_validator("master_server_address", "metadata_server", "device_name", "local_hostname", "tenant_id")
     @classmethod
