@@ -1,9 +1,5 @@
-"""Yuanrong as a kvpool store."""
+"""A cluster of openYuanrong's data system as a kvpool store."""
 
-from kvpool.backend import Backend
+from kvpool_backends.yuanrong.backend import YuanrongBackend
 
-
-class YuanrongBackend(Backend):
-    """Not built yet, and so cannot be opened."""
-
-    name = "yuanrong"
+__all__ = ["YuanrongBackend"]
