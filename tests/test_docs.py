@@ -41,7 +41,7 @@ def table(title, model):
 def settings_page():
     stores = (
         table(f"`{name}`", plugins.load("stores", name).Settings)
-        for name in ("local", "disk", "mooncake", "valkey")
+        for name in ("local", "disk", "mooncake", "valkey", "s3", "yuanrong")
     )
     return PAGE.read_text().partition(TABLES)[0] + TABLES + table("Top level", Settings) + "".join(stores)
 

@@ -11,6 +11,7 @@ and one under their mask. A store that has the first and not the second was fill
 import hmac
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -97,13 +98,19 @@ class MaskedKeys:
     def _under_each_mask(
         self, keys: Sequence[Key], absent: T, call: Callable[[list[Key], list[int]], Sequence[T]]
     ) -> list[T]:
-        """Makes a call for the keys that are still absent, which it is given with their indices."""
-        results = [absent] * len(keys)
-        for mask in self._masks:
-            if lacking := [index for index, result in enumerate(results) if result == absent]:
-                answers = call(_masked([keys[index] for index in lacking], mask), lacking)
-                for index, answer in zip(lacking, answers, strict=True):
-                    results[index] = answer
+        """Makes a call for the keys that are still absent, which it is given with their indices.
+
+        A store may search only up to a prompt's first absent chunk, so a find has the other masks asked
+        again.
+        """
+        results, turns = [absent] * len(keys), deque(self._masks)
+        while turns and (lacking := [index for index, result in enumerate(results) if result == absent]):
+            mask = turns.popleft()
+            answers = call(_masked([keys[index] for index in lacking], mask), lacking)
+            for index, answer in zip(lacking, answers, strict=True):
+                results[index] = answer
+            if any(answer != absent for answer in answers):
+                turns = deque(other for other in self._masks if other != mask)
         return results
 
 

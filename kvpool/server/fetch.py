@@ -80,7 +80,7 @@ class FetchQueue:
     def __init__(self, tier: LowerTier, memory: Destination, timeout: float) -> None:
         self._tier, self._memory, self._timeout = tier, memory, timeout
         self._fetches: list[_Fetch] = []
-        self._waiting_for: dict[Key, list[_Fetch]] = {}
+        self._waiting_for: dict[Key, tuple[_Fetch, ...]] = {}
         """The objects under way, each with the fetches that want it."""
         self._batches: set[asyncio.Task[BatchOutcome]] = set()
         self._bytes_fetched = 0
@@ -133,12 +133,13 @@ class FetchQueue:
         for fetch in [each for each in self._fetches if each.queued and each.urgency is urgency]:
             if len(batch) >= MAX_BATCH_OBJECTS or (batch and size_of(fetch.queued[0]) > room):
                 break
-            for key in fetch.lease(pop_keys(fetch.queued, room, MAX_BATCH_OBJECTS - len(batch))):
-                if key not in self._waiting_for:
-                    batch.append(key)
-                    room -= size_of(key)
-                self._waiting_for.setdefault(key, []).append(fetch)
-                fetch.under_way += 1
+            wanted = fetch.lease(pop_keys(fetch.queued, room, MAX_BATCH_OBJECTS - len(batch)))
+            new = [key for key in wanted if key not in self._waiting_for]
+            batch += new
+            room -= int(sizes_of(new).sum())
+            for key in wanted:
+                self._waiting_for[key] = (*self._waiting_for.get(key, ()), fetch)
+            fetch.under_way += len(wanted)
             if fetch.queued:
                 break
             if not fetch.under_way:

@@ -1,6 +1,7 @@
 """The server's side of a lease, which may grow while its objects arrive from the tiers."""
 
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 
@@ -24,10 +25,12 @@ class LeaseHandle:
             return []
         leased, ticket = index.acquire(b"".join(keys), is_use)
         self.ticket += ticket
-        starts = list(zip(keys, np.frombuffer(leased, np.int64).tolist(), strict=True))
+        if not ticket:
+            return keys
+        starts = np.frombuffer(leased, np.int64)
         if offsets is not None:
-            offsets.update(starts)
-        return [key for key, start in starts if start == MISSING]
+            offsets.update(zip(keys, starts.tolist(), strict=True))
+        return list(compress(keys, (starts == MISSING).tolist()))
 
     def end(self) -> bytes:
         """Returns the ticket, for the index to release or commit."""

@@ -9,7 +9,7 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from itertools import compress
+from itertools import compress, filterfalse
 from typing import Any, TypeVar
 
 import numpy as np
@@ -106,12 +106,15 @@ class TierChain:
             # The first slice soon shows that a tier is alive. Larger ones then save round trips.
             end = start + (LOOKUP_KEYS * LOOKUP_THREADS if end else LOOKUP_KEYS)
             in_slice = split_keys(keys[start * KEY_BYTES : end * KEY_BYTES])
+            in_slice_found = np.frombuffer(found, np.uint8)[start:end]
             for place, tier in enumerate(self.tiers, FIRST_TIER):
-                absent = {key: at for at, key in enumerate(in_slice, start) if not found[at]}
-                if tier in waits and (asked := self._not_being_removed(list(absent))):
+                absent = np.flatnonzero(in_slice_found == 0)
+                if self._being_removed:
+                    absent = absent[[not self._is_being_removed(in_slice[at]) for at in absent]]
+                if tier in waits and absent.size:
                     try:
-                        for key in compress(asked, await tier.exists(asked, waits[tier])):
-                            found[absent[key]] = place
+                        answer = await tier.exists([in_slice[at] for at in absent.tolist()], waits[tier])
+                        in_slice_found[absent[np.frombuffer(answer, np.uint8) > 0]] = place
                         waits[tier] = patience
                     except StoreError as error:
                         problem = error
@@ -123,15 +126,16 @@ class TierChain:
 
         Returns whether all came. Raises `StoreError` if one did not, and may be in a tier all the same.
         """
-        missing = dict.fromkeys(keys)
+        keys = list(dict.fromkeys(keys))
+        missing = set(keys)
 
         def lease_and_note(batch: list[Key]) -> list[Key]:
             rest = lease(batch)
-            for key in set(batch).difference(rest):
-                missing.pop(key, None)
+            if len(rest) < len(batch):
+                missing.difference_update(set(batch).difference(rest))
             return rest
 
-        keys, found = list(missing), bytearray(len(missing))
+        found = bytearray(len(keys))
         with self._ahead_of_promotions() if urgency is Urgency.AWAITED else nullcontext():
             problem = await self.locate(b"".join(keys), found, patience)
             for place, queue in enumerate(self._queues, FIRST_TIER):
@@ -142,7 +146,7 @@ class TierChain:
                     except StoreError as error:
                         problem = error
         # Another client may have saved them meanwhile.
-        is_complete = not lease(list(missing))
+        is_complete = not (missing and lease([key for key in keys if key in missing]))
         if problem and not is_complete:
             raise problem
         return is_complete
@@ -162,7 +166,8 @@ class TierChain:
         return _GIVE_WAY_SECONDS if self._awaited_fetches else self._awaited_until - time.monotonic()
 
     def reserve(self, keys: list[Key], urgency: Urgency) -> Reservation:
-        keys = self._not_being_removed(keys)
+        if self._being_removed:
+            keys = list(filterfalse(self._is_being_removed, keys))
         offsets, ticket = self._reserve(b"".join(keys), urgency)
         starts = np.frombuffer(offsets, np.int64)
         refused = {keys[at]: StoreError(_REFUSALS[int(starts[at])]) for at in np.flatnonzero(starts < 0)}
@@ -206,10 +211,8 @@ class TierChain:
         self._being_removed.append(removed)
         return self._spawn(everywhere())
 
-    def _not_being_removed(self, keys: list[Key]) -> list[Key]:
-        for removed in self._being_removed:
-            keys = [key for key in keys if key not in removed and key[NAMESPACE] not in removed]
-        return keys
+    def _is_being_removed(self, key: Key) -> bool:
+        return any(key in removed or key[NAMESPACE] in removed for removed in self._being_removed)
 
     def _spawn(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
         task = asyncio.create_task(work)

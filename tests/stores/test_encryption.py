@@ -116,6 +116,16 @@ def test_a_key_is_rotated_without_a_miss(client, caplog):
     assert not objects(client.values)
 
 
+def test_a_prompt_of_two_keys_is_found_in_a_store_that_stops_at_the_first_gap(client):
+    keys, rotated = make_keys(6), client(NEW, OLD)
+    save(client(OLD), keys[:2] + keys[4:])
+    save(rotated, keys[2:4])
+    rotated.backend.exists = lambda asked: list(
+        itertools.accumulate(map(client.values.__contains__, asked), min)
+    )
+    assert all(rotated.exists(keys))
+
+
 SPELLINGS = {
     "no line end": NEW.hex().encode(),
     "upper case, from Windows": b"\xef\xbb\xbf" + NEW.hex().upper().encode() + b"\r\n",
