@@ -159,6 +159,8 @@ class StoreCapabilities:
     """What `kvpool doctor` tells the user to check when the store does not answer."""
     leases_in_place: bool = False
     """A lease on an object in the nearest tier takes no further memory, so prefetches need no budget."""
+    lookup_seconds: float = 0.0
+    """How long a lookup may take while the store is healthy. An unset `tier_wait` is no shorter."""
 
 
 class Store(ABC):

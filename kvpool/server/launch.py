@@ -70,7 +70,8 @@ def start(settings: Settings, by_tool: bool = False) -> bool:
             )
     given = {
         **settings.given,
-        "local": local.model_dump(mode="json") | ({"shrink_tiers": False} if by_tool else {}),
+        "local": local.model_dump(mode="json", exclude={"tier_wait"} - local.model_fields_set)
+        | ({"shrink_tiers": False} if by_tool else {}),
     }
     try:
         answer, _ = process.communicate(json.dumps(given, default=str).encode(), START_SECONDS)

@@ -55,7 +55,7 @@ class LocalSettings(SettingsSection):
     )
     tiers: tuple[Annotated[str, Name], ...] = Field((), description="Stores below memory, nearest first.")
     tier_wait: Seconds = Field(
-        0.25, description="How long a lookup with hits in memory waits for a healthy tier to add more."
+        0.25, description="How long a lookup with hits in memory waits for a tier. Unset: longer for `s3`."
     )
     backlog: Size | None = Field(
         None, description="Bytes that may wait to be written to each tier. Unset: as much as `memory`."

@@ -29,7 +29,7 @@ from kvpool.remote.tier_store import ArenaInUseError
 from kvpool.server import transfers
 from kvpool.server.settings import LocalSettings
 from kvpool.server.window import MAX_WIDTH, TransferWindow, WindowLimits
-from kvpool.store import NodeMemory, Role, Store, StoreContext, open_store
+from kvpool.store import NodeMemory, Role, Store, StoreContext, capabilities_of, open_store
 from kvpool.utils import plugins
 from kvpool.utils.log import RateLimitedLogger
 from kvpool.utils.threads import PriorityThreadPool
@@ -86,7 +86,10 @@ class LowerTier:
         self._context = StoreContext(
             settings, Role.WORKER, node_memory=node if is_backend else None, may_shrink=local.shrink_tiers
         )
-        self._tier_wait = local.tier_wait
+        declared = (
+            0 if "tier_wait" in local.model_fields_set else capabilities_of(settings, name).lookup_seconds
+        )
+        self.tier_wait = max(local.tier_wait, declared)
         self._memory = node.memory
         self._store: Store | None = None
         self._lookup_pool = PriorityThreadPool(f"{name}-lookup", LOOKUP_THREADS)
@@ -212,7 +215,7 @@ class LowerTier:
 
         def ask(part: list[Key], store: Store) -> bytes:
             found = store.exists(part)
-            self.slow = self._silent_seconds() > self._tier_wait
+            self.slow = self._silent_seconds() > self.tier_wait
             self._answered_at = time.monotonic()
             return found
 

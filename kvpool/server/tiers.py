@@ -61,7 +61,7 @@ class TierChain:
             for tier in self.tiers
         ]
         self._queues = [FetchQueue(tier, self, settings.timeout) for tier in self.tiers]
-        self._index, self._reserve, self._tier_wait = index, reserve, local.tier_wait
+        self._index, self._reserve = index, reserve
         self._tasks: set[asyncio.Task[Any]] = set()
         self._awaited_fetches = 0
         self._awaited_until = -math.inf
@@ -99,8 +99,10 @@ class TierChain:
         returned. A lookup that `has_hits` has something to lose by waiting. Until a tier has answered it, it
         waits only `tier_wait`, and not at all for a slow tier.
         """
-        first_wait = min(patience, self._tier_wait)
-        waits = {tier: (0 if tier.slow else first_wait) if has_hits else patience for tier in self.tiers}
+        waits = {
+            tier: (0 if tier.slow else min(patience, tier.tier_wait)) if has_hits else patience
+            for tier in self.tiers
+        }
         problem, end = None, 0
         while waits and (start := found.find(0, end)) >= 0:
             # The first slice soon shows that a tier is alive. Larger ones then save round trips.

@@ -13,7 +13,7 @@ from kvpool.server.client_socket import ClientSocket
 from kvpool.server.protocol import HelloMessage, Opcode
 from kvpool.server.tier import LOOKUP_KEYS, LOOKUP_THREADS
 from kvpool.server.window import FIRST_WIDTH
-from kvpool.store import MISSING
+from kvpool.store import MISSING, StoreCapabilities
 from kvpool.testing import eventually, load, make_keys
 from kvpool.utils.pace import SMALLEST_BATCH_BYTES
 from tests.local.gated_tier import BATCH
@@ -201,6 +201,19 @@ def test_a_long_lookup_goes_in_slices_and_waits_while_they_are_answered(start_no
     assert lookup.result() == MEMORY + TIER * (len(keys) - 1)
     assert [len(call) for call in node.lookups.calls] == [LOOKUP_KEYS] * 6
     assert node.fetches.keys == keys[:1], "a lookup promotes nothing"
+
+
+@pytest.mark.parametrize(("given", "answer"), [(None, TIER), (10, b"\0")], ids=["unset", "set"])
+def test_a_lookup_waits_as_long_as_a_distant_store_declares(start_node, monkeypatch, given, answer):
+    monkeypatch.setattr(tier, "capabilities_of", lambda *_: StoreCapabilities(lookup_seconds=50))
+    node = start_node(local={"tier_wait": given})
+    keys = long_prompt(node, 1)
+    node.lookups.shut()
+    lookup = node.threads.submit(node.client.exists, keys)
+    node.lookups.holds(1)
+    node.skip(20)
+    node.lookups.open()
+    assert lookup.result() == MEMORY + answer * LOOKUP_KEYS
 
 
 def test_a_lookup_waits_for_a_tier_that_is_busy_with_fetches(start_node):

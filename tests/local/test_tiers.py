@@ -104,6 +104,7 @@ def test_a_prompt_larger_than_memory_streams_through_it(tiered):
 
 def test_clear_and_remove_reach_every_tier(tiered):
     store, direct = tiered.open(), [tiered.open(backend=name) for name in ("disk", "valkey")]
+    store.release(store.reserve(make_keys(1, store.info().capacity - HEADER_BYTES)))  # It empties memory.
     cleared, kept = save_through(store, make_keys(8)), save_through(store, make_keys(8))
     waiting = make_keys(8, namespace=cleared[0][:12])
     store.take_removed()

@@ -52,7 +52,7 @@ class S3Backend(Backend):
 
     @classmethod
     def capabilities(cls, settings: config.Settings) -> StoreCapabilities:
-        return StoreCapabilities(remedy=REMEDY)
+        return StoreCapabilities(remedy=REMEDY, lookup_seconds=1.0)
 
     def connect(self) -> None:
         self._bucket.connect()
