@@ -74,6 +74,10 @@ def packs_in(server, section):
     return {name: pack for name, pack in names.items() if pack}
 
 
+def is_sweeping():
+    return any(thread.name == "kvpool-s3-sweep" for thread in threading.enumerate())
+
+
 @pytest.mark.usefixtures("server")
 class TestConformance(StoreConformance):
     @pytest.fixture
@@ -266,14 +270,18 @@ def test_clients_together_keep_to_the_capacity_and_keep_what_is_read(server, sec
 
 
 @on_one_server
-def test_a_tool_with_a_smaller_capacity_evicts_nothing(client, proxy):
+def test_a_command_with_a_smaller_capacity_evicts_nothing(client, proxy, opened, section):
     owner = client(capacity="1GiB")
     save(owner, keys := make_keys(8, 2**18))
     eventually(lambda: "used" in owner.status())
     proxy.requests.clear()
     assert works(client(Role.TOOL, capacity="1MiB"), 2**18)
-    assert not any(thread.name == "kvpool-s3-sweep" for thread in threading.enumerate())
+    eventually(lambda: not is_sweeping())
     assert not any("usage" in line or "delete" in line for line in proxy.requests)
+    commands_server = opened(client={"may_shrink": False}, backend="s3", s3=section | {"capacity": "1MiB"})
+    assert works(commands_server, 2**18)
+    eventually(lambda: not is_sweeping())
+    assert commands_server.info().capacity == 2**30
     assert all(load(client(), keys))
 
 

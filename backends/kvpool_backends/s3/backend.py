@@ -7,8 +7,7 @@ from typing import Any, TypeVar
 from kvpool import config
 from kvpool.backend import Backend, GetResult
 from kvpool.errors import ConfigError
-from kvpool.keys import Key
-from kvpool.namespace.registry import TABLE
+from kvpool.keys import TABLE, Key
 from kvpool.store import StoreCapabilities, StoreContext, StoreInfo
 from kvpool_backends.s3.bucket import Bucket
 from kvpool_backends.s3.catalog import Catalog
@@ -45,7 +44,7 @@ class S3Backend(Backend):
             self.concurrency, self.batch_bytes = 32, 32 * 2**20
         self._bucket = Bucket(self.settings, client.settings.timeout)
         catalog = Catalog(self._bucket)
-        self._sweeper = Sweeper(self._bucket, catalog, self.settings.capacity)
+        self._sweeper = Sweeper(self._bucket, catalog, self.settings.capacity, client.may_shrink)
         self._packs = PackedObjects(client, self._bucket, catalog, self._sweeper)
         self._records = RecordObjects(self._bucket)
         self._refusal = ""

@@ -31,7 +31,7 @@ from kvpool.keys import (
     stage_of,
     tenant_of,
 )
-from kvpool.remote.header import HEADER_BYTES
+from kvpool.remote.envelope import HEADER_BYTES
 
 PACKS, LINKS, USED = "packs", "links", "used"
 DIGEST_BYTES = 8

@@ -42,8 +42,9 @@ class Usage(msgspec.Struct, frozen=True):
 class Sweeper:
     """Evicts whole folders, the least recently used first. It deletes only names that kvpool makes."""
 
-    def __init__(self, bucket: Bucket, catalog: Catalog, capacity: int | None) -> None:
+    def __init__(self, bucket: Bucket, catalog: Catalog, capacity: int | None, may_shrink: bool) -> None:
         self._bucket, self._catalog, self._given = bucket, catalog, capacity
+        self._may_shrink = may_shrink
         self.capacity = capacity or DEFAULT_CAPACITY
         self._lock = threading.Lock()
         self._is_running = self._has_read_usage = False
@@ -65,7 +66,7 @@ class Sweeper:
             usage = msgspec.json.decode(self._bucket.read(USAGE) or b"", type=Usage)
         except (msgspec.DecodeError, ValueError, RecursionError):
             return None
-        self.capacity = self._given or usage.capacity
+        self.capacity = max(self._given or usage.capacity, 0 if self._may_shrink else usage.capacity)
         return usage
 
     def clear(self, scope: str) -> int:
