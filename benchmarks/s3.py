@@ -4,7 +4,10 @@ import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from itertools import cycle
 from typing import Any
+
+import numpy as np
 
 from benchmarks.figures import in_turns, note, report, require
 from kvpool.config import Settings
@@ -64,7 +67,7 @@ def _lookups(server: MinIO, ranks: int, small: bool) -> None:
         for way in ["backend"] if small else ["backend", "tier"]:
             for name, (asked, end) in prompts.items():
                 rounds = [
-                    _look_up_once(proxy, distant, way == "tier", asked, end) for _ in range(1 if small else 3)
+                    _look_up_once(proxy, distant, way == "tier", asked, end) for _ in range(1 if small else 2)
                 ]
                 seconds, requests = zip(*rounds, strict=True)
                 case = f"{way}, {name}, saved at TP {ranks}"
@@ -73,7 +76,7 @@ def _lookups(server: MinIO, ranks: int, small: bool) -> None:
 
 
 def _loads(server: MinIO, heads: int, small: bool) -> None:
-    section, size = server.new_bucket(), PACK_BYTES * (1 if small else 32)
+    section, size = server.new_bucket(), PACK_BYTES * (1 if small else 24)
     keys, raw = make_keys(size // VALUE_BYTES // heads, VALUE_BYTES, shards=heads), server.client(section)
     names, data = [f"plain/{number}" for number in range(size // PACK_BYTES)], os.urandom(PACK_BYTES)
     for name in names:
@@ -91,9 +94,18 @@ def _loads(server: MinIO, heads: int, small: bool) -> None:
         def get(name: str) -> bool:
             return len(raw.get(name).bytes()) == PACK_BYTES
 
-        work = {"ours": (load, batches, Settings.of({}).threads), "theirs": (get, names, OBSTORE_THREADS)}
+        def get_into_a_buffer(name: str) -> bool:
+            np.copyto(buffers[name], np.frombuffer(raw.get(name).bytes(), np.uint8))
+            return True
+
+        buffers = dict(zip(names, cycle(np.ones((OBSTORE_THREADS, PACK_BYTES), np.uint8))))
+        work = {
+            "ours": (load, batches, Settings.of({}).threads),
+            "theirs": (get, names, OBSTORE_THREADS),
+            "theirs, copied": (get_into_a_buffer, names, OBSTORE_THREADS),
+        }
         seconds: dict[str, list[float]] = {who: [] for who in work}
-        for counts, _, who in in_turns(list(work), 1 if small else 7):
+        for counts, _, who in in_turns(list(work), 1 if small else 5):
             move, items, threads = work[who]
             with ThreadPoolExecutor(threads) as pool:
                 started = time.perf_counter()
@@ -101,6 +113,7 @@ def _loads(server: MinIO, heads: int, small: bool) -> None:
                 seconds[who] += [time.perf_counter() - started] * counts
     case = f"{heads} of Llama-8B's heads on a rank"
     report("S3 load, against obstore", case, seconds["ours"], seconds["theirs"], LOAD_GOAL)
+    report("S3 load, against obstore and a copy", case, seconds["ours"], seconds["theirs, copied"])
 
 
 def main(small: bool = False) -> None:

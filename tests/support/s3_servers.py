@@ -38,6 +38,8 @@ def credentials(variables=ENVIRONMENT):
 
 
 class S3Server(Server):
+    """It takes the credentials in `ENVIRONMENT`, and checks the region."""
+
     region: str
 
     @property
@@ -78,16 +80,14 @@ _NO_PROXY = urllib.request.ProxyHandler({})
 
 
 class MinIO(S3Server):
-    """It keeps its objects in `data`, by default in a temporary directory."""
-
     region = "eu-west-1"
 
-    def __init__(self, data="data"):
+    def __init__(self):
         port = free_port()
         listen = ["--address", f"127.0.0.1:{port}", "--certs-dir", "certs"]
         env = {"MINIO_ROOT_USER": KEY_ID, "MINIO_ROOT_PASSWORD": SECRET, "MINIO_SITE_REGION": self.region}
         env |= {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "MINIO_DRIVE_SYNC": "off"}
-        super().__init__(["minio", "server", data, *listen, "--quiet"], LOOPBACK, port, env)
+        super().__init__(["minio", "server", "data", *listen, "--quiet"], LOOPBACK, port, env)
 
     def fill(self, section):
         """Gives the bucket a quota that no KV fits into."""

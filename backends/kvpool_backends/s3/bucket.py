@@ -7,7 +7,6 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -102,7 +101,8 @@ class Bucket:
             helpers, wanted = self._helpers, range(1, min(len(queue), REQUESTS_PER_CALL))
             helping = [helpers.submit(drain) for _ in wanted if helpers and not helpers.full]
         drain()
-        wait(helping)
+        for helper in helping:
+            helper.result()
         if errors:
             raise errors[0]
         return results

@@ -121,7 +121,8 @@ class PackSearch:
                 if shard_bit(key) != FIRST_SHARD and still_wanted([key]) and may_lack_link(key)
                 for earlier in {link.earlier for link in self._links[chunk] if link.earlier}
             ]
-            steps = list(dict.fromkeys(steps))
+            if not (steps := list(dict.fromkeys(steps))):
+                break
         return folders
 
     def _list(self, folder: str, keys: list[Key], still_wanted: Callable[[Sequence[Key]], list[Key]]) -> None:
