@@ -1,23 +1,19 @@
-"""Valkey and disk: verified objects in host memory, against the raw speed of the same socket or device."""
+"""Valkey: verified objects in host memory, against the raw speed of the same socket."""
 
-import fcntl
 import mmap
 import os
 import socket
-import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-import numpy as np
+from valkey import Valkey as Client
 
 from benchmarks.figures import in_turns, report, require
-from kvpool.backend import name_of
 from kvpool.config import Settings
 from kvpool.keys import Key
 from kvpool.remote.header import HEADER_BYTES
@@ -46,10 +42,9 @@ def connect(**given: Any) -> closing[Store]:
     return closing(store)
 
 
-def _compare(work: str, case: str, ours: Work, raw: Work, rounds: int, prepare: Work = lambda: None) -> None:
+def _compare(work: str, case: str, ours: Work, raw: Work, rounds: int) -> None:
     seconds = defaultdict(list)
     for counts, _, read in in_turns([ours, raw], rounds):
-        prepare()
         seconds[read] += [timed(read)] * counts
     report(work, case, seconds[ours], seconds[raw], 0.7)
 
@@ -83,7 +78,10 @@ def valkey(size: int, rounds: int) -> None:
         sockets = [stack.enter_context(socket.create_connection(address)) for _ in range(THREADS)]
         reply_bytes = len(b"$%d\r\n\r\n" % (OBJECT_BYTES + HEADER_BYTES)) + OBJECT_BYTES + HEADER_BYTES
         buffers = [mmap.mmap(-1, 8 * reply_bytes) for _ in range(THREADS)]
-        requests = [f"GET {name_of(key)}\r\n".encode() for key in keys]
+        requests = [b"GET raw-%d\r\n" % number for number in range(len(keys))]
+        with Client(*address) as client:
+            for number in range(len(keys)):
+                client.set(f"raw-{number}", os.urandom(OBJECT_BYTES + HEADER_BYTES))
 
         def drain(thread: int) -> None:
             plain, buffer = sockets[thread], buffers[thread]
@@ -95,43 +93,6 @@ def valkey(size: int, rounds: int) -> None:
         _compare("Valkey read, against raw sockets", "1 MiB objects", read, raw, rounds)
 
 
-def disk(
-    size: int, rounds: int, case: str, direct: bool, raw_direct: bool = False, cached: bool = False
-) -> None:
-    with (
-        tempfile.TemporaryDirectory(dir="/var/tmp") as directory,  # /tmp is often in memory.
-        connect(backend="disk", disk={"path": directory, "direct_reads": direct}) as store,
-    ):
-        _, read = _fill(store, size)
-        flat = Path(directory, "flat")
-        flat.write_bytes(np.random.SFC64(0).random_raw(size // 8))
-        # As kvpool's staging: a buffer on small pages slows a direct read, and an unaligned one any read.
-        buffer = mmap.mmap(-1, 8 * MIB, mmap.MAP_PRIVATE)
-        buffer.madvise(mmap.MADV_HUGEPAGE)
-
-        def raw() -> None:
-            with flat.open("rb", buffering=0) as file:
-                with suppress(OSError):  # kvpool, too, reads as the file system allows.
-                    fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT if raw_direct else 0)
-                while file.readinto(buffer):
-                    pass
-
-        def prepare() -> None:
-            for path in filter(Path.is_file, Path(directory).rglob("*")):
-                with path.open("rb", buffering=0) as file:
-                    os.fsync(file.fileno())
-                    while cached and file.readinto(buffer):
-                        pass
-                    if not cached:
-                        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-        _compare("disk read, against one file", case, read, raw, rounds, prepare)
-
-
 def main(small: bool = False) -> None:
     size, rounds = (8 * MIB, 1) if small else (256 * MIB, 15)
     valkey(size, rounds)
-    disk(size, rounds, "from the device", direct=True)
-    disk(size, rounds, "from the device, that file with O_DIRECT", direct=True, raw_direct=True)
-    disk(size, rounds, "from the device, direct_reads: false", direct=False)
-    disk(size, rounds, "from the page cache", direct=True, cached=True)

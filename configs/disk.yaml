@@ -1,5 +1,5 @@
-# A directory: on a local disk, or on a file system that several machines share. See docs/stores.md.
+# A directory: on a local disk, or on a file system that several machines share. See docs/disk.md.
 backend: disk
 disk:
-  path: /var/cache/kvpool
-  capacity: 100GiB   # for the directory, however many engines use it
+  path: /var/cache/kvpool   # or a list, with a directory on each drive
+  # capacity: 100GiB        # for all engines together. Unset: 100GiB, or what a larger pool has

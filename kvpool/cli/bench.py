@@ -31,7 +31,7 @@ def bench(
     rounds: Annotated[int, typer.Option(min=1, help="Timed rounds.")] = 9,
     device: Annotated[str, typer.Option(help="Where the cache is, such as cuda or npu:1.")] = "cpu",
     configured: Annotated[
-        bool, typer.Option("--configured", help="Measure the configured store. This can evict its data.")
+        bool, typer.Option("--configured", help="Measure the configured store, within its free room.")
     ] = False,
     skip_blocks: Annotated[
         int, typer.Option(min=0, help="Leading blocks that each load leaves out, as after a partial hit.")

@@ -15,7 +15,7 @@ from kvpool.config import Settings, format_size, load_settings
 from kvpool.connector import compat
 from kvpool.errors import ConfigError, KVPoolError
 from kvpool.store import Role, capabilities_of
-from kvpool.tools.store_probe import RoundTripError, device_probe, host_probe
+from kvpool.tools.store_probe import RoundTripError, StoreFullError, device_probe, host_probe
 from kvpool.utils import plugins
 
 LEAST_LENT, MOST_LENT = 2**27, 2**30
@@ -131,10 +131,13 @@ def _check_store(settings: Settings, name: str, device: str | None) -> list[Doct
 def _probe_store(given: dict[str, Any], device: str | None, role: Role) -> list[DoctorCheck]:
     settings = Settings.of(given)
     name, started = settings.backend, time.monotonic()
-    with device_probe(settings, device, role) if device else host_probe(settings, role) as probe:
-        speeds = probe.speeds()
-        info, status = probe.store.info(), probe.store.status()
-    shown = ", ".join(f"{direction} {format_size(speed)}/s" for direction, speed in speeds.items())
+    try:
+        with device_probe(settings, device, role) if device else host_probe(settings, role) as probe:
+            speeds = probe.speeds()
+            info, status = probe.store.info(), probe.store.status()
+        shown = ", ".join(f"{direction} {format_size(speed)}/s" for direction, speed in speeds.items())
+    except StoreFullError as full:
+        speeds, info, status, shown = {}, full.info, full.status, str(full)
     checks = [DoctorCheck(name, "ok", f"{info.description}; {shown}", bytes_per_second=speeds)]
     if status.get("autostarted") and status["uptime"] <= time.monotonic() - started:
         checks[0].remedy = "This check has started the node server. `kvpool stop` ends it."

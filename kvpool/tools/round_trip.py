@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from kvpool.config import Settings
 from kvpool.errors import StoreError
-from kvpool.keys import CHUNK_BYTES, NAMESPACE_BYTES, ChunkKey, Key, make_chunk_keys
+from kvpool.eviction.probes import make_probe_namespace
+from kvpool.keys import CHUNK_BYTES, ChunkKey, Key, make_chunk_keys
 from kvpool.store import Store, capabilities_of
 from kvpool.tools.cache_shapes import Cache, CacheShape
 from kvpool.transfer import ChunkBlocks, LoadJob, SaveJob, TransferWorker
@@ -33,7 +34,7 @@ class RoundTrip:
         self._shares = (shape.opaque() if direct else shape).shares(cache, blocks_per_object)
         self._transfers = TransferWorker.open(store, self._shares, settings, direct=direct)
         self.device = self._transfers.device
-        self._namespace = secrets.token_bytes(NAMESPACE_BYTES)
+        self._namespace = make_probe_namespace()
         self._chunk_keys: Sequence[ChunkKey] = ()
         self._job_ids = count()
 

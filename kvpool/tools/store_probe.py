@@ -11,7 +11,8 @@ import numpy as np
 
 from kvpool.config import Settings
 from kvpool.errors import StoreError
-from kvpool.keys import CHUNK_BYTES, NAMESPACE_BYTES, make_chunk_keys, make_shard_suffix
+from kvpool.eviction.probes import make_probe_namespace, room_for_probes
+from kvpool.keys import CHUNK_BYTES, make_chunk_keys, make_shard_suffix
 from kvpool.namespace.registry import KEYS
 from kvpool.store import Role, Store, StoreContext, open_store, reading, writing
 
@@ -22,6 +23,14 @@ OBJECT_BYTES = LAYERS * HEAD_BYTES * BLOCK_TOKENS
 
 class RoundTripError(StoreError):
     """The store answers, but the bytes did not move. What was logged meanwhile may have the cause."""
+
+
+class StoreFullError(StoreError):
+    """The store answers, and would have to evict for a probe."""
+
+    def __init__(self, store: Store) -> None:
+        super().__init__("it answers lookups, and is too full to try a save without evicting")
+        self.info, self.status = store.info(), store.status()
 
 
 @dataclass(frozen=True)
@@ -87,7 +96,7 @@ def host_probe(settings: Settings, role: Role) -> Iterator[StoreProbe]:
     with closing(open_store(StoreContext(settings, role))) as store:
         count, step = _count_that_fits(store, OBJECT_BYTES), max(store.batch_bytes // OBJECT_BYTES, 1)
         hashes = [secrets.token_bytes(CHUNK_BYTES) for _ in range(count)]
-        chunk_keys = make_chunk_keys(secrets.token_bytes(NAMESPACE_BYTES), hashes)
+        chunk_keys = make_chunk_keys(make_probe_namespace(), hashes)
         keys = [chunk_key + make_shard_suffix(OBJECT_BYTES) for chunk_key in chunk_keys]
         sent, received = np.random.default_rng().integers(256, size=(2, count, OBJECT_BYTES), dtype=np.uint8)
         batches = [slice(start, start + step) for start in range(0, count, step)]
@@ -125,6 +134,9 @@ def host_probe(settings: Settings, role: Role) -> Iterator[StoreProbe]:
 
 
 def _count_that_fits(store: Store, size: int) -> int:
-    """Returns how many pieces of this size to move: few enough that a small pool evicts little for them."""
+    """Returns how many pieces of this size to move: few enough that the store evicts nothing."""
     store.exists(KEYS[:1])  # If the store is down, this raises the cause, where a save would only fail.
-    return max(min(PROBE_BYTES, (store.info().capacity or 2**62) // 16) // size, 1)
+    # Half is left for the store's overhead, and for what engines write meanwhile.
+    if (room := room_for_probes(store.status()) // 2) < size:
+        raise StoreFullError(store)
+    return max(min(PROBE_BYTES, room, (store.info().capacity or 2**62) // 16) // size, 1)

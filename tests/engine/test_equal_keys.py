@@ -13,6 +13,7 @@ import pytest
 
 from tests.engine.test_media import COUNTED, about
 from tests.engine.test_weight_updates import reload_weights
+from tests.support.disk import stored_objects
 from tests.support.harness import Engine, checkpoint, connector, prompt
 
 pytestmark = pytest.mark.engine
@@ -101,9 +102,9 @@ def test_objects_with_equal_keys_have_equal_bytes(seed, tmp_path):
     writers = defaultdict(list)
     for number in range(ENGINES):
         (trial := Trial(family, chance, tmp_path / str(number))).run()
-        for file in trial.store.glob("kvpool-1/objects/*/*"):
-            if file.parent.name != b"kvpool-table".hex():
-                writers[file.relative_to(trial.store)].append((file.read_bytes(), trial))
+        for key, stored in stored_objects(trial.store).items():
+            if not key.startswith(b"kvpool-table"):
+                writers[key.hex()].append((stored.read(), trial))
     for key, ((first, one), *others) in writers.items():
         for data, other in others:
             assert data == first, f"{key} differs between {one.history} and {other.history}"

@@ -12,6 +12,7 @@ from tests.compat.releases import on
 from tests.engine.test_adapters import LORA, adapter
 from tests.engine.test_media import about
 from tests.ops.commands import config_file, kvpool
+from tests.support.disk import stored_objects
 from tests.support.harness import Engine, check, checkpoint, connector, prompt, reference, saved
 
 pytestmark = pytest.mark.engine
@@ -157,15 +158,15 @@ def test_an_audit_removes_a_wrong_object_that_has_a_good_checksum(start, tmp_pat
         saved(auditor, saved(auditor, TOKENS))
         counts = "vllm:kvpool_audited_tokens", "vllm:kvpool_audit_mismatches"
         assert [auditor.metric(each) for each in counts] == [192, 0]
-        one, other = sorted(
-            path for path in tmp_path.glob("pool/*/objects/*/*") if path.stat().st_size > 10000
-        )[::5]
-        wrong = bytearray(one.read_bytes()[:HEADER_BYTES] + other.read_bytes()[HEADER_BYTES:])
-        seal(bytes.fromhex(one.parent.name + one.name), memoryview(wrong))
-        one.write_bytes(wrong)
+        objects = stored_objects(tmp_path / "pool")
+        one, other = sorted(key for key, stored in objects.items() if stored.size > 10000)[::5]
+        wrong = bytearray(objects[one].read()[:HEADER_BYTES] + objects[other].read()[HEADER_BYTES:])
+        seal(one, memoryview(wrong))
+        objects[one].write(wrong)
         check(auditor.generate(TOKENS), 0, TOKENS)
         auditor.drain()
-        assert [auditor.metric(each) for each in counts] == [384, 1] and not one.exists()
+        assert [auditor.metric(each) for each in counts] == [384, 1]
+        assert one not in stored_objects(tmp_path / "pool")
     with start() as engine:
         assert engine.generate(TOKENS).tokens == reference("llama", TOKENS)
         engine.forget()

@@ -6,6 +6,7 @@ import pytest
 
 from tests.conftest import kill, servers_in
 from tests.engine.faults import evict_one_object, generate_with
+from tests.support.disk import stored_objects
 from tests.support.harness import Engine, check, connector, prompt, reference, saved, wait_for_hit
 from tests.support.servers import Master, StorageNode, Valkey, private_network
 
@@ -20,10 +21,8 @@ def local(runtime_dir):
 @contextlib.contextmanager
 def disk(runtime_dir):
     def damage(_):
-        for path in filter(lambda path: path.is_file(), runtime_dir.glob("disk/*/objects/**/*")):
-            data = bytearray(path.read_bytes())
-            data[len(data) // 2] ^= 0x40
-            path.write_bytes(data)
+        for stored in stored_objects(runtime_dir / "disk").values():
+            stored.flip(stored.size // 2)
 
     yield {"backend": "disk", "disk": {"path": str(runtime_dir / "disk")}}, damage
 

@@ -19,6 +19,7 @@ from kvpool.server.window import FIRST_WIDTH
 from kvpool.sharing.stored_layout import StoredLayout, StoredSection
 from kvpool.store import Role
 from kvpool.testing import eventually, load, make_keys, save
+from tests.support.disk import stored_objects
 from tests.support.node_server import node_server, settled
 from tests.support.servers import Master, StorageNode, Valkey, is_alive, private_network
 
@@ -121,8 +122,7 @@ def test_a_damaged_object_comes_from_the_next_tier(tiered):
     store, files = tiered.open(), Path(tiered.settings["disk"]["path"])
     keys = save_through(store, make_keys(1, 12_345))
     push_out_of_memory(store)
-    (path,) = [path for path in files.rglob("*") if keys[0][12:32].hex() in path.name]
-    path.write_bytes(path.read_bytes()[:-8] + b"damaged!")
+    stored_objects(files)[keys[0]].flip(-1)
     assert load(store, keys) == [True]
     settled(store, checksum_rejections=1)
     assert [tier(store, name)["checksum_rejections"] for name in ("disk", "valkey")] == [1, 0]

@@ -3,11 +3,14 @@
 import json
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 
+from kvpool.config import Settings
 from kvpool.remote.store import RemoteStore
-from kvpool.testing import eventually
+from kvpool.store import Role, StoreContext, open_store
+from kvpool.testing import eventually, make_keys, save
 from kvpool.tools import doctor as doctor_tool
 from tests.conftest import servers_in
 from tests.ops.commands import WITHOUT_TORCH, config_file, kvpool
@@ -38,6 +41,40 @@ def test_it_goes_through_every_tier_and_leaves_nothing(tmp_path):
                 speeds = passed[name]["bytes_per_second"]
                 assert speeds["save"] > 0 < speeds["load"]
             assert server.status()["objects"] == server.open(backend="disk").status()["used"] == 0
+
+
+def fill(store, count):
+    """Returns the keys that the store then holds."""
+    prompts = [make_keys(4, 2**16) for _ in range(count // 4)]
+    for keys in prompts:
+        save(store, keys)
+    return [key for keys in prompts for key, found in zip(keys, store.exists(keys), strict=True) if found]
+
+
+@pytest.mark.parametrize("through", ["disk", "local"], ids=["directly", "through-a-server-that-it-starts"])
+def test_no_command_with_less_capacity_takes_anything_from_a_full_disk(runtime_dir, tmp_path, through):
+    disk = {"path": tmp_path / "pool", "capacity": "8MiB"}
+    settings = Settings.of({"backend": "disk", "disk": disk, "timeout": 30})
+    with closing(open_store(StoreContext(settings, Role.WORKER))) as store:
+        held = fill(store, 160)
+        local = {"memory": "64MiB", "tiers": ["disk"]}
+        file = config_file(
+            tmp_path, backend=through, local=local, disk=disk | {"capacity": "1MiB"}, timeout=30
+        )
+        assert having("ok", doctor(file))["disk"]["bytes_per_second"]["save"] > 0
+        bench = "bench", "--configured", "--shape", "llama-8b-tp8", "--size", "2MiB", "--rounds", "1"
+        for command in bench, ["status"], ["explain"]:
+            kvpool(*command, "-c", file)
+        assert 100 < len(held) < 160 and all(store.exists(held))
+
+
+def test_it_and_the_benchmark_evict_nothing_from_a_full_node_server():
+    with node_server("8MiB", timeout=30) as server:
+        held = fill(store := server.open(), 160)
+        assert "too full" in having("ok", doctor(server.config))["local"]["detail"]
+        arguments = "--configured", "--shape", "llama-8b-tp8", "--size", "2MiB", "-c", server.config
+        assert "evicts nothing" in kvpool("bench", *arguments, code=1).err
+        assert len(held) > 100 and all(store.exists(held))
 
 
 def test_with_no_server_it_starts_one_and_says_so(runtime_dir, tmp_path):

@@ -19,6 +19,7 @@ from PIL import Image
 
 from tests.ops.commands import config_file, kvpool
 from tests.released.fixed_models import write_model
+from tests.support.disk import stored_objects
 from tests.support.harness import Engine, connector
 from tests.support.process import Process
 from tests.support.released_kvpool import ReleasedEngine, ReleasedProcess
@@ -127,8 +128,7 @@ def write_pool(case, engine_class, process_class):
 
 def read_pool():
     """The namespace of `pool` in the working directory, with its facts and the keys of its objects."""
-    files = Path("pool/kvpool-1/objects").glob("*/*")
-    keys = sorted(file.parent.name + file.name for file in files if file.parent.name != RECORDS)
+    keys = sorted(key.hex() for key in stored_objects("pool") if key[:12].hex() != RECORDS)
     (namespace,) = kvpool("explain", "--json", "-c", config_file(Path(), **DISK)).json["namespaces"]
     return {"id": namespace["id"], "facts": namespace["facts"], "keys": keys}
 

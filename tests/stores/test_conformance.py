@@ -52,4 +52,4 @@ def test_the_suite_runs_on_a_store_that_is_named_on_the_command_line(tmp_path):
     command = [sys.executable, "-m", "kvpool.testing", "disk", "-c", "pool.yaml", "-k", "clear or removed"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0 and "2 passed" in result.stdout, result.stdout + result.stderr
-    assert (tmp_path / "pool/kvpool-1/journal").stat().st_size > 49
+    assert (tmp_path / "pool/kvpool-2/journal").stat().st_size > 72

@@ -9,6 +9,7 @@ import valkey
 
 from tests.engine.faults import evict_one_object, generate_with
 from tests.engine.test_bad_bytes import spoil_once
+from tests.support.disk import stored_objects
 from tests.support.harness import Engine, Server, check, connector, prompt, reference, saved, wait_for_hit
 from tests.support.process import wait_until
 from tests.support.servers import Master, Network, StorageNode, Valkey, is_alive
@@ -173,10 +174,7 @@ def test_bytes_flipped_on_disk_cost_one_recompute_and_are_replaced(tmp_path):
     settings = {"backend": "disk", "disk": {"path": str(tmp_path)}, "timeout": 30, "lookup_timeout": 30}
     with engine_on(**settings) as engine:
         tokens = saved(engine, prompt(200))
-        path = max(tmp_path.glob("*/objects/*/*"), key=lambda path: path.stat().st_size)
-        data = bytearray(path.read_bytes())
-        data[1000] ^= 1
-        path.write_bytes(data)
+        max(stored_objects(tmp_path).values(), key=lambda stored: stored.size).flip(1000)
         serves(engine, tokens)
         engine.forget()
         check(engine.generate(tokens), 192, tokens)

@@ -14,9 +14,10 @@ from kvpool.backend import name_of
 from kvpool.config import Settings
 from kvpool.keys import make_chunk_keys, make_shard_suffix
 from kvpool.remote.header import is_intact, seal
-from kvpool.store import Role, StoreContext, open_store
+from kvpool.store import Role, StoreContext, get_bytes, open_store
 from kvpool.testing import eventually, load, make_keys, save
 from tests.stores.conftest import works
+from tests.support.disk import stored_objects
 
 SAMPLES = Path(__file__).parent / "samples"
 PAYLOADS = [bytes(range(number, number + 100)) for number in range(3)]
@@ -66,6 +67,29 @@ def test_the_sample_directory_opens(tmp_path):
         store.release(lease)
 
 
+def test_the_sample_of_segments_opens_and_is_what_the_manual_describes(tmp_path):
+    """The same was done in it."""
+    shutil.copytree(SAMPLES / "disk-2", tmp_path, dirs_exist_ok=True)
+    assert [stored.read()[64:] for stored in stored_objects(tmp_path).values()] == PAYLOADS[:2]
+    journal = (tmp_path / "kvpool-2/journal").read_bytes()
+    assert journal[72 + 64 :: 72] == b"TWWWCCCD"
+    for start in range(72, len(journal), 72):
+        words = struct.unpack_from("<8QB3xI", journal, start)
+        assert hash_words([hash_words(words[:8]), words[8]]) % 2**32 == words[9]
+    with disk(tmp_path) as store:
+        assert store.exists(KEYS) == b"\1\1\0"
+        assert (tmp_path / "kvpool-2/journal").read_bytes() == journal
+        assert get_bytes(store, KEYS) == dict(zip(KEYS[:2], PAYLOADS[:2], strict=True))
+
+
+def hash_words(words):
+    state = 0
+    for word in words:
+        product = (state ^ word ^ 0x2545F4914F6CDD1D) * 0x9E3779B97F4A7C15
+        state = (product ^ product >> 64) % 2**64
+    return state
+
+
 def test_every_bit_of_an_object_is_checked():
     for bit in range(8 * len(OBJECT)):
         damaged = bytearray(OBJECT)
@@ -110,3 +134,17 @@ def test_a_damaged_journal_loses_no_use_of_the_directory(splices, records, while
             assert store.status()["used"] <= 2**20
             keys = make_keys(4)
             assert save(store, keys) == 4 and all(load(store, keys))
+
+
+@settings(fuzz, max_examples=60)
+@given(st.sampled_from(["journal", "segments/*", "capacity", "id"]), edits(600) | edits(13000), st.booleans())
+def test_any_damage_to_segments_or_their_journal_gives_right_bytes_or_none(name, splices, while_open):
+    with tempfile.TemporaryDirectory() as directory:
+        shutil.copytree(SAMPLES / "disk-2", directory, dirs_exist_ok=True)
+        (file,) = Path(directory, "kvpool-2").glob(name)
+        with disk(directory) if while_open else contextlib.nullcontext() as earlier:
+            file.write_bytes(edited(file.read_bytes(), splices))
+            with disk(directory) as later:
+                for store in filter(None, [later, earlier]):
+                    assert get_bytes(store, KEYS).items() <= dict(zip(KEYS, PAYLOADS, strict=True)).items()
+                    assert works(store)

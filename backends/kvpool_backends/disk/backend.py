@@ -1,70 +1,53 @@
-"""The disk backend: a file for each object. docs/object-format.md describes the directory.
+"""The disk backend: objects in large files on one or more drives. docs/disk.md describes it.
 
-An object is counted before its file is written and forgotten after its file is gone, so a process that is
-killed at any point leaves no object uncounted. Only its drafts can outlast their reservation, until they are
-swept. Reads need no lock.
+Lookups and reads need no lock between processes. The index outlives a connection, so a failed call costs no
+second reading of the journal.
 """
 
 import errno
-import os
-import re
 import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import Field, field_validator
+import numpy as np
 
 from kvpool import config
-from kvpool.backend import Backend, GetResult, PathText
-from kvpool.config import SettingsSection, Size, format_size
-from kvpool.errors import ConfigError, StoreError
-from kvpool.keys import AFTER_NAMESPACE, CHUNK_KEY, FORMAT_VERSION, KEY_BYTES, NAMESPACE, NAMESPACE_BYTES, Key
+from kvpool.backend import Backend, GetResult
+from kvpool.config import format_size
+from kvpool.errors import ConfigError
+from kvpool.keys import CHUNK_KEY, NAMESPACE, TENANT, Key, tenant_of
 from kvpool.store import Medium, Role, StoreCapabilities, StoreContext, StoreInfo
-from kvpool.utils.log import RateLimitedLogger
-from kvpool_backends.disk import files
-from kvpool_backends.disk.index import DirectoryLockedError, DiskIndex
-from kvpool_backends.disk.journal import JournalEvent
+from kvpool_backends.disk.capacity import DiskCapacity
+from kvpool_backends.disk.directories import PoolDirectories
+from kvpool_backends.disk.eviction import DiskEvictor
+from kvpool_backends.disk.files import ReleasedDirectory
+from kvpool_backends.disk.index import DirectoryLockedError
+from kvpool_backends.disk.maintenance import DiskMaintenance
+from kvpool_backends.disk.records import (
+    JournalEvent,
+    Mask,
+    Records,
+    join,
+    key_field_is,
+    keys_of,
+    make_records,
+)
+from kvpool_backends.disk.settings import DiskSettings
+from kvpool_backends.disk.writer import DiskWriter
+from kvpool_native import _disk
 
 REMEDY = "Check that disk.path is a directory that this user can write, on a disk with room."
-FULL = (errno.ENOSPC, errno.EDQUOT)
-DRAFT_SECONDS = 60.0
-"""An older draft was left by a writer that died."""
 RECORD_READS_SECONDS = 0.05
 """Reads that follow each other faster reach the journal together, with a later read or write."""
-_DIRECTORY_NAME = re.compile(f"[0-9a-f]{{{2 * NAMESPACE_BYTES}}}")
-_FILE_NAME = re.compile(f"[0-9a-f]{{{2 * (KEY_BYTES - NAMESPACE_BYTES)}}}")
-
-log = RateLimitedLogger(__name__)
-
-
-class DiskSettings(SettingsSection):
-    """The settings of the disk store."""
-
-    path: PathText = Field(
-        "", description="A directory, local or shared. It is created if need be. Required."
-    )
-    capacity: Annotated[Size, Field(ge=2**20)] = Field(
-        100 * 2**30, description="The limit for the whole directory, however many processes use it."
-    )
-
-    direct_reads: bool | None = Field(
-        None,
-        description="Read uncached files past the page cache. Unset: unless several ranks load the same.",
-    )
-
-    @field_validator("path")
-    @classmethod
-    def _absolute(cls, path: str) -> str:
-        if "\0" in path or "://" in path.removeprefix("file://"):
-            raise ValueError("it must be a directory's path")
-        return path.strip() and os.path.abspath(os.path.expanduser(re.sub(r"^file:(//)?", "", path)))
+UPKEEP_WAIT_SECONDS = 0.1
+"""How long a write waits for a compaction that it starts. That keeps the journal of a small pool small."""
+_GONE = errno.ENOENT, errno.ENOTDIR
 
 
 class DiskBackend(Backend):
-    """Stores each object as a file in a directory that several processes may share."""
+    """Stores objects in directories that several processes and hosts may share."""
 
     name = "disk"
     Settings = DiskSettings
@@ -79,188 +62,147 @@ class DiskBackend(Backend):
 
     def __init__(self, client: StoreContext) -> None:
         super().__init__(client)
-        if not self.settings.path:
+        if not self.settings.paths:
             raise ConfigError("The disk store needs disk.path, such as /var/cache/kvpool.")
-        self._root = Path(self.settings.path, f"kvpool-{FORMAT_VERSION}")
-        self._objects, self._drafts = f"{self._root}/objects", f"{self._root}/drafts"
-        self._index = DiskIndex(self._root, self.settings.capacity)
-        self._lock_timeout = client.settings.timeout / 4
+        if client.node_memory is not None:
+            self.concurrency = 32
+        self._patience = client.settings.timeout / 4
+        self.directories = PoolDirectories(self.settings.paths, self._patience)
+        self._capacity = DiskCapacity(self.settings, client, self.directories)
+        self._evictor = DiskEvictor(self.directories, self._capacity)
+        self._writer = DiskWriter(client, self.directories, self._capacity, self._evictor, self._patience)
+        self._maintenance = DiskMaintenance(self.directories, self._evictor, client.settings.timeout)
         direct = self.settings.direct_reads
-        self._direct = client.replicas == 1 if direct is None else direct
+        self._reads_directly = client.replicas == 1 if direct is None else direct
+        self._has_connected = False
         self._pool_id: str | None = None
-        self._swept_at = self._reads_recorded_at = 0.0
-        self._reads: deque[Sequence[Key]] = deque(maxlen=256)
+        self._reads_recorded_at = 0.0
+        self._reads: deque[Records] = deque(maxlen=256)
         """The reads that are not in the journal yet."""
 
     def connect(self) -> None:
-        """Creates the directory if need be, and brings the index into line with the files in it."""
-        self._root.parent.mkdir(0o700, parents=True, exist_ok=True)  # The cache gives away the prompts.
-        for directory in (self._objects, self._drafts):
-            os.makedirs(directory, exist_ok=True)
-        first, self._pool_id = self._pool_id is None, self._read_pool_id()
-        with suppress(StoreError):
-            self._index.stored([])  # The first read of the journal is long, so it precedes the lock.
-        if first:
-            self._index.take_removed()  # These were removed before this client started.
-        present = set(self._scan())
-        with suppress(DirectoryLockedError), self._index.locked(self._lock_timeout):
-            known = self._index.objects()
-            self._forget([key for key, stored in known.items() if stored and key not in present])
-            ages = {
-                key: age for key in present if not known.get(key) and (age := files.modified(self._path(key)))
-            }
-            for key in sorted(ages, key=ages.__getitem__):
-                self._index.record(JournalEvent.STORED, [key])
-            if self.client.role is Role.WORKER:  # A command that only looks must not shrink the pool.
-                self._drop(self._index.keys_to_evict())
-        self._sweep_drafts()
+        self.directories.open()
+        self._pool_id = self.directories.pool_id()
+        self._capacity.settle()
+        if not self._has_connected:
+            self._has_connected = True
+            is_worker = self.client.role is Role.WORKER
+            self._maintenance.on_open(is_worker, is_worker and self._capacity.may_shrink, self._patience / 3)
 
     def close(self) -> None:
-        self._index.close()
+        self._record_reads()
+        self._maintenance.close()
+        self._evictor.close()
+        self.directories.close()
 
     def exists(self, keys: Sequence[Key]) -> list[bool]:
-        return self._index.stored(keys)
+        self.directories.catch_up()
+        found: list[bool] = (self.directories.locate(keys)["event"] != JournalEvent.NONE).tolist()
+        return found
 
     def put(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[bool]:
-        self._sweep_drafts()
-        try:
-            try:
-                return self._write(keys, buffers)
-            except OSError as error:
-                if error.errno not in FULL:
-                    raise
-                log.fault("The disk of %s is full before disk.capacity is reached.", self.settings.path)
-                with self._index.locked(self._lock_timeout):
-                    self._drop(self._index.keys_to_evict(more=2 * sum(map(len, buffers)) + 2**16))
-                return self._write(keys, buffers)
-        except DirectoryLockedError:
-            log.fault("Another process keeps %s locked, so saves are dropped.", self._root)
-        except OSError as error:
-            if error.errno not in FULL:
-                raise
-        return [False] * len(keys)
+        self._record_reads()
+        stored: list[bool] = self._writer.put(keys, buffers).tolist()
+        self._maintenance.run_if_due(min(self._patience, UPKEEP_WAIT_SECONDS))
+        return stored
+
+    def why_refused(self) -> str:
+        return self._writer.why_refused
 
     def get(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[GetResult]:
-        outcomes = files.read_all(list(map(self._path, keys)), buffers, self._direct)
-        pairs = list(zip(keys, outcomes, strict=True))
-        chunks = {key[CHUNK_KEY]: key for key, outcome in reversed(pairs) if outcome is GetResult.FILLED}
-        self._reads.append(list(reversed(chunks.values())))
-        absent = [key for key, outcome in pairs if outcome is GetResult.ABSENT and key in self._index]
-        if absent or time.monotonic() - self._reads_recorded_at > RECORD_READS_SECONDS:
-            self._update_journal(absent, self._lock_timeout if absent else 0)
-        return outcomes
+        results, filled = [GetResult.FILLED] * len(keys), keys
+        # The journal is read only if something is amiss. A slot that was erased meanwhile shows by itself.
+        places = self.directories.locate(keys)
+        outcomes = self.directories.read(places, buffers, self._reads_directly)
+        if failed := np.flatnonzero(np.frombuffer(outcomes, np.uint8) != _disk.MOVED).tolist():
+            again = self._read_again([keys[row] for row in failed], [buffers[row] for row in failed])
+            for row, result in zip(failed, again, strict=True):
+                results[row] = result
+            filled = [key for key, result in zip(keys, results, strict=True) if result is GetResult.FILLED]
+        first_of_each_chunk = {key[CHUNK_KEY]: key for key in reversed(filled)}
+        self._reads.append(make_records(list(reversed(first_of_each_chunk.values())), JournalEvent.READ))
+        if time.monotonic() - self._reads_recorded_at > RECORD_READS_SECONDS:
+            self._record_reads()
+            self._maintenance.run_if_due(0)
+        return results
 
     def remove(self, keys: Sequence[Key]) -> None:
-        for key in keys:
-            files.unlink(self._path(key))
-        self._update_journal(keys, self._lock_timeout)
+        self.directories.catch_up()
+        self.directories.remove(keys)
 
     def clear(self, namespace: bytes) -> int:
-        keys = [
-            key for key, stored in self._index.objects().items() if stored and key[NAMESPACE] == namespace
-        ]
-        for start in range(0, len(keys), 1024):
-            self.remove(keys[start : start + 1024])
-        return len(keys)
+        return self._maintenance.clear(lambda places: key_field_is(places, NAMESPACE, namespace))
+
+    def clear_tenant(self, tenant: bytes) -> int:
+        def matches(places: Records) -> Mask:
+            mask = key_field_is(places, TENANT, tenant)
+            mask[mask] = [tenant_of(key) == tenant for key in keys_of(places[mask])]
+            return mask
+
+        return self._maintenance.clear(matches)
+
+    def written_at(self, keys: Sequence[Key]) -> list[float | None]:
+        """Returns when each stored object was first written, in seconds since 1970."""
+        self.directories.catch_up()
+        places = self.directories.locate(keys)[["event", "directory", "time"]].tolist()
+        times: list[float | None] = []
+        for key, (event, number, nanoseconds) in zip(keys, places, strict=True):
+            if isinstance(directory := self.directories.all[number], ReleasedDirectory):
+                times.append(directory.written_at(key) or None)
+            else:
+                times.append(nanoseconds / 1e9 if event else None)
+        return times
 
     def info(self) -> StoreInfo:
-        capacity = self.settings.capacity
-        return StoreInfo(f"{format_size(capacity)} on disk in {self.settings.path}", capacity, self._pool_id)
+        limit, problems = self._capacity.limit, list(self.directories.problems.items())
+        warnings = [f"{each.path.parent} takes no saves: {error}" for each, error in problems]
+        description = f"{format_size(limit)} on disk in {', '.join(self.settings.paths)}"
+        return StoreInfo(description, limit, self._pool_id, tuple(warnings) if self._has_connected else ())
 
     def status(self) -> dict[str, Any]:
-        totals = self._index.totals()
+        self.directories.catch_up()
+        totals = self.directories.namespaces()
         return {
-            "used": self._index.used,
-            "capacity": self.settings.capacity,
+            "used": sum(each.used for each in self.directories.all),
+            "capacity": self._capacity.limit,
             "objects": sum(count for count, _ in totals.values()),
             "namespaces": {
                 name.hex(): {"objects": count, "used": size} for name, (count, size) in totals.items()
             },
+            "written_today": sum(drive.tail.written_today for drive in self.directories.drives),
+            "evicts_for_probes": False,
         }
 
     def take_removed(self) -> list[Key]:
-        return self._index.take_removed()
+        # It reads no journal, since that may hang on the disk.
+        keys = [each.removed.popleft() for each in self.directories.all for _ in range(len(each.removed))]
+        is_back = self.directories.holds(make_records(keys)).tolist()
+        return list(
+            {key[CHUNK_KEY]: key for key, back in zip(keys, is_back, strict=True) if not back}.values()
+        )
 
-    def _path(self, key: Key) -> str:
-        return f"{self._objects}/{key[NAMESPACE].hex()}/{key[AFTER_NAMESPACE].hex()}"
-
-    def _write(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[bool]:
-        """Reserves capacity, writes drafts without the lock, and renames those that are still reserved."""
-        with self._index.locked(self._lock_timeout):
-            self._record_reads()
-            self._index.record(JournalEvent.RESERVED, keys)
-            self._drop(self._index.keys_to_evict())
-        drafts: dict[Key, str] = {}
-        draft_prefix = f"{self._drafts}/{os.urandom(8).hex()}"
-        try:
-            for key, buffer in zip(keys, buffers, strict=True):
-                if key in self._index:
-                    drafts[key] = f"{draft_prefix}-{len(drafts)}"
-                    files.write(drafts[key], buffer)
-            with self._index.locked(self._lock_timeout):
-                kept = [key for key in drafts if key in self._index]  # The others were evicted meanwhile.
-                for namespace in {key[NAMESPACE] for key in kept}:
-                    os.makedirs(f"{self._objects}/{namespace.hex()}", exist_ok=True)
-                for key in kept:
-                    os.rename(drafts[key], self._path(key))
-                    del drafts[key]
-                self._index.record(JournalEvent.STORED, kept)
-        finally:
-            for draft in drafts.values():
-                files.unlink(draft)
-        return list(map(set(kept).__contains__, keys))
-
-    def _drop(self, keys: Sequence[Key]) -> None:
-        for key in keys:
-            files.unlink(self._path(key))
-        self._index.record(JournalEvent.DROPPED, keys)
-        self._remove_empty_directories(keys)
-
-    def _forget(self, keys: Sequence[Key]) -> None:
-        """Drops from the index those of these objects that were stored and have no file."""
-        stored = [key for key, found in zip(keys, self._index.stored(keys), strict=True) if found]
-        self._drop([key for key in stored if not os.path.lexists(self._path(key))])
-
-    def _update_journal(self, gone: Sequence[Key], timeout: float) -> None:
-        """Records reads and lost files in the journal if it can. Neither is worth failing a call for."""
-        try:
-            with self._index.locked(timeout):
-                self._forget(gone)
-                self._record_reads()
-        except (DirectoryLockedError, OSError):
-            self._index.hide(gone)
+    def _read_again(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[GetResult]:
+        """Reads objects at the places that the journal names now, and tells why each one fails."""
+        self.directories.catch_up()
+        places = self.directories.locate(keys)
+        outcomes = np.frombuffer(self.directories.read(places, buffers, self._reads_directly), np.uint8)
+        self.directories.catch_up()
+        results = np.where(outcomes == _disk.MOVED, GetResult.FILLED, GetResult.ABSENT)  # type: ignore[call-overload]
+        for number in set(places["directory"].tolist()):
+            directory = self.directories.all[number]
+            is_listed = (places["directory"] == number) & (directory.states(places) == JournalEvent.STORED)
+            is_amiss = is_listed & ~np.isin(outcomes, [_disk.MOVED, _disk.SKIPPED])
+            is_gone = is_amiss & np.isin(outcomes, _GONE)
+            results[is_amiss & ~is_gone] = GetResult.FAILED
+            results[is_amiss & (outcomes == _disk.DAMAGED)] = GetResult.WRONG_LENGTH
+            if is_gone.any():
+                self.directories.discard(directory, places[is_gone])
+                directory.needs_repair |= not isinstance(directory, ReleasedDirectory)
+        return list(results)
 
     def _record_reads(self) -> None:
+        """Tells the processes that evict of this one's reads. That is not worth waiting or failing for."""
         self._reads_recorded_at = time.monotonic()
-        while self._reads:
-            self._index.record(JournalEvent.READ, self._reads.popleft())
-
-    def _remove_empty_directories(self, keys: Sequence[Key]) -> None:
-        for namespace in {key[NAMESPACE] for key in keys}:
-            with suppress(OSError):
-                os.rmdir(f"{self._objects}/{namespace.hex()}")
-
-    def _scan(self) -> list[Key]:
-        keys = []
-        for namespace in filter(_DIRECTORY_NAME.fullmatch, os.listdir(self._objects)):
-            with suppress(FileNotFoundError, NotADirectoryError):
-                names = filter(_FILE_NAME.fullmatch, os.listdir(f"{self._objects}/{namespace}"))
-                keys += [bytes.fromhex(namespace + name) for name in names]
-        return keys
-
-    def _sweep_drafts(self) -> None:
-        if time.time() - self._swept_at > DRAFT_SECONDS:
-            self._swept_at = time.time()
-            for path in Path(self._drafts).iterdir():
-                if files.modified(str(path)) < self._swept_at - DRAFT_SECONDS:
-                    files.unlink(str(path))
-
-    def _read_pool_id(self) -> str:
-        """Returns the directory's random id, which its first client writes."""
-        path = self._root / "id"
-        if not (path.exists() and path.stat().st_size):
-            with self._index.locked(self._lock_timeout):
-                if not (path.exists() and path.stat().st_size):
-                    path.with_suffix(".new").write_text(os.urandom(16).hex())
-                    path.with_suffix(".new").replace(path)
-        return path.read_bytes()[:32].decode(errors="replace")
+        if self._reads and (drives := self.directories.writable_drives()):
+            with suppress(DirectoryLockedError, OSError), drives[0].locked(0):
+                drives[0].record(join(*(self._reads.popleft() for _ in range(len(self._reads)))))

@@ -1,103 +1,131 @@
-"""Reads and writes the files of objects."""
+"""The directory that release 0.1.0 writes, with a file for each object.
 
-import errno
-import fcntl
-import mmap
+Its objects are read, counted, evicted and cleared where they lie, and none is added. It keeps to that
+release's lock and journal, so that a released process can go on using it meanwhile.
+"""
+
 import os
-from collections.abc import Sequence
+import re
+import time
+from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 
-from kvpool.backend import GetResult
-from kvpool.utils.memory import PAGE, PAGED_BYTES, is_cached
+from kvpool.keys import AFTER_NAMESPACE, KEY_BYTES, NAMESPACE, NAMESPACE_BYTES, Key
+from kvpool_backends.disk.index import DiskIndex
+from kvpool_backends.disk.journal import DiskJournal
+from kvpool_backends.disk.records import (
+    BATCH_GAP,
+    RECORD,
+    JournalEvent,
+    Records,
+    key_bytes,
+    keys_of,
+    make_records,
+    stamped,
+)
+from kvpool_backends.disk.segments import FULL
+
+DIRECTORY = "kvpool-1"
+DRAFT_SECONDS = 60.0
+"""An older draft was left by a writer that died."""
+_SMALL_LETTER = 0x20
+_DIRECTORY_NAME = re.compile(f"[0-9a-f]{{{2 * NAMESPACE_BYTES}}}")
+_FILE_NAME = re.compile(f"[0-9a-f]{{{2 * (KEY_BYTES - NAMESPACE_BYTES)}}}")
 
 
-def write(path: str, buffer: memoryview) -> None:
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-    try:
-        while buffer:
-            buffer = buffer[os.write(descriptor, buffer) :]
-    finally:
-        os.close(descriptor)
+class ReleasedJournal(DiskJournal):
+    """A journal whose records are a letter and a key. A capital starts a batch, and small letters go on."""
+
+    record_bytes = 1 + KEY_BYTES
+
+    def _encode(self, records: Records) -> bytes:
+        letters = records["event"] | np.uint8(_SMALL_LETTER)
+        letters[::256] = records["event"][::256]
+        return np.column_stack([letters, key_bytes(records)]).tobytes()
+
+    def _decode(self, data: bytearray) -> Records:
+        rows = np.frombuffer(data, np.uint8).reshape(-1, self.record_bytes)
+        records = np.zeros(len(rows), RECORD)
+        key_bytes(records)[:] = rows[:, 1:]
+        records["event"] = rows[:, 0] & (0xFF ^ _SMALL_LETTER)
+        records["time"] = np.cumsum(rows[:, 0] & _SMALL_LETTER == 0) * BATCH_GAP
+        return records
 
 
-def read_all(paths: Sequence[str], buffers: Sequence[memoryview], direct: bool) -> list[GetResult]:
-    """Reads each file into its buffer.
+class ReleasedDirectory(DiskIndex):
+    """What a released process has stored, or is storing, in one entry of `disk.path`."""
 
-    With `direct`, the device fills the buffers itself where it can, which takes almost no CPU time.
-    """
-    reads = [
-        (path, buffer, direct and len(buffer) >= PAGED_BYTES and _is_aligned(buffer))
-        for path, buffer in zip(paths, buffers, strict=True)
-    ]
-    for path, _, directly in reads:
-        if not directly:
-            _read_ahead(path)
-    with mmap.mmap(-1, PAGE) as last:
-        return [_read(path, buffer, last if directly else None) for path, buffer, directly in reads]
+    def __init__(self, parent: Path) -> None:
+        path = parent / DIRECTORY
+        super().__init__(path, ReleasedJournal(path / "journal"))
 
+    def drop(self, places: Records, timeout: float) -> None:
+        keys = keys_of(places)
+        with self.locked(timeout):
+            for key in keys:
+                with suppress(FileNotFoundError):
+                    os.unlink(self._path_of(key))
+            for namespace in {key[NAMESPACE] for key in keys}:
+                with suppress(OSError):
+                    os.rmdir(self.path / "objects" / namespace.hex())
+            try:
+                self.record(stamped(places, JournalEvent.DROPPED))
+            except OSError as error:
+                if error.errno not in FULL:
+                    raise
+                self.hide(places)
+            if not self.table.totals()[0]:
+                self.empty_journal()
 
-def modified(path: str) -> float:
-    """Returns the file's modification time, or 0 if it is gone."""
-    try:
-        return os.stat(path).st_mtime
-    except FileNotFoundError:
-        return 0
+    def scan(self) -> Iterator[Records]:
+        if self.journal.exists:
+            return super().scan()
+        self.table.locate(places := make_records(self._list_files()))
+        return iter([places[places["event"] != JournalEvent.NONE]])
 
-
-def unlink(path: str) -> None:
-    with suppress(FileNotFoundError):
-        os.unlink(path)
-
-
-def _is_aligned(buffer: memoryview) -> bool:
-    return np.frombuffer(buffer, np.uint8).ctypes.data % PAGE == 0
-
-
-def _read_ahead(path: str) -> None:
-    """Starts reading a file, so that the device works on a whole batch at once. `_read` reports errors."""
-    with suppress(OSError):
-        descriptor = os.open(path, os.O_RDONLY)
+    def written_at(self, key: Key) -> float:
+        """Returns the modification time of an object's file, or 0 if it is gone."""
         try:
-            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_WILLNEED)
-        finally:
-            os.close(descriptor)
+            return os.stat(self._path_of(key)).st_mtime
+        except (FileNotFoundError, NotADirectoryError):
+            return 0
 
+    def repair(self, timeout: float, draft_seconds: float = DRAFT_SECONDS) -> None:
+        """Brings the journal into line with the files, and removes older drafts."""
+        self.needs_repair = False
+        if not self.path.is_dir():
+            return
+        present = set(self._list_files())
+        known = {key for p in self.scan() for key in keys_of(p[p["event"] == JournalEvent.STORED])}
+        ages = {key: age for key in present - known if (age := self.written_at(key))}
+        found = sorted(ages, key=ages.__getitem__)
+        lost = make_records(
+            [key for key in known - present if not self.written_at(key)], JournalEvent.DROPPED
+        )
+        if not self.is_writable:
+            self.table.apply(make_records(found, JournalEvent.STORED))
+            return self.hide(lost)
+        if found or len(lost):
+            with self.locked(timeout):
+                self.record(lost)
+                self.record(make_records(found, JournalEvent.STORED))
+                self.needs_repair = False
+        for draft in self.path.glob("drafts/*"):
+            with suppress(FileNotFoundError):
+                if draft.stat().st_mtime <= time.time() - draft_seconds:
+                    draft.unlink()
 
-def _read(path: str, buffer: memoryview, last: mmap.mmap | None) -> GetResult:
-    """Reads one file: directly if it is uncached and `last` gives room for its last, partial block."""
-    try:
-        descriptor = os.open(path, os.O_RDONLY)
-    except (FileNotFoundError, NotADirectoryError):
-        return GetResult.ABSENT
-    except OSError as error:
-        if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EACCES):
-            raise  # The trouble is this process's, and no reason to remove the object.
-        return GetResult.FAILED
-    try:
-        if last and not is_cached(descriptor) and _fill_directly(descriptor, buffer, last):
-            return GetResult.FILLED
-        beyond = bytearray(1)
-        while (count := os.readv(descriptor, [buffer, beyond])) and count < len(buffer):
-            buffer = buffer[count:]
-        return GetResult.FILLED if count == len(buffer) else GetResult.WRONG_LENGTH
-    except OSError:
-        return GetResult.FAILED
-    finally:
-        os.close(descriptor)
+    def _path_of(self, key: Key) -> str:
+        return f"{self.path}/objects/{key[NAMESPACE].hex()}/{key[AFTER_NAMESPACE].hex()}"
 
-
-def _fill_directly(descriptor: int, buffer: memoryview, last: mmap.mmap) -> bool:
-    """Reads a file with O_DIRECT.
-
-    Returns False after any trouble. The file system may lack direct reads, so an ordinary read must decide.
-    """
-    body = len(buffer) // PAGE * PAGE
-    with suppress(OSError):
-        fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
-        if os.preadv(descriptor, [buffer[:body], last], 0) == len(buffer):
-            buffer[body:] = last[: len(buffer) - body]
-            return True
-    fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
-    return False
+    def _list_files(self) -> list[Key]:
+        keys = []
+        for namespace in self.path.glob("objects/*"):
+            if _DIRECTORY_NAME.fullmatch(namespace.name):
+                with suppress(FileNotFoundError, NotADirectoryError):
+                    names = filter(_FILE_NAME.fullmatch, os.listdir(namespace))
+                    keys += [bytes.fromhex(namespace.name + name) for name in names]
+        return keys

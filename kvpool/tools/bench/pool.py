@@ -15,6 +15,7 @@ import torch
 from kvpool.accelerator import AcceleratorDevice
 from kvpool.config import Settings, format_size
 from kvpool.errors import ConfigError, KVPoolError, StoreError
+from kvpool.eviction.probes import room_for_probes
 from kvpool.layout import SKIP
 from kvpool.sharing.stored_layout import chunk_tokens_for
 from kvpool.store import capabilities_of
@@ -86,6 +87,11 @@ def measure(case: BenchCase, target: BenchTarget) -> dict[str, Any]:
     per_object, chunk_bytes = case.chunk(settings)
     chunks = case.size // chunk_bytes
     size, used = chunks * chunk_bytes, shape.groups * chunks * per_object
+    if not server and size > (room := room_for_probes(store.status())):
+        raise StoreError(
+            f"The store has room for {format_size(room)}, and a benchmark evicts nothing. "
+            "Give a smaller --size, or leave out --configured."
+        )
     cache = shape.allocate(2 * used, case.block_tokens, case.device)
     sources, targets = np.random.default_rng(0).permutation(2 * used).reshape(2, shape.groups, chunks, -1)
     loaded = targets.copy()

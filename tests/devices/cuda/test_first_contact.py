@@ -22,6 +22,7 @@ from tests.conftest import kill
 from tests.devices.cuda.helpers import DEVICE, PAGE, POOL, opened, small_section, views
 from tests.devices.cuda_platform.controls import Fault
 from tests.devices.reference import bytes_of, check, copy_of
+from tests.support.disk import stored_objects
 
 PINNED = "the Triton kernel, single copies on pinned memory"
 BOUNCED = "the Triton kernel, single copies through a bounce buffer"
@@ -75,7 +76,7 @@ def test_a_remote_stores_staging_memory_is_proven(gpu, tmp_path, caplog):
     disk = {"backend": "disk", "staging_memory": "1MiB", "disk": {"path": str(tmp_path), "capacity": "1GiB"}}
     with closing(open_store(StoreContext(Settings.of(disk)))) as store, opened(small_section(), store):
         assert f"cuda:1: {BOUNCED}." in caplog.text
-    assert not list(tmp_path.glob("*/objects/*/*"))
+    assert not stored_objects(tmp_path)
 
 
 @FAULTS

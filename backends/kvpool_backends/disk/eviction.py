@@ -1,0 +1,206 @@
+"""Keeps a pool within its capacity.
+
+Each process that must evict replays the journals into an `EvictionPolicy` of its own, so all choose nearly
+the same victims. A process that never fills the pool never builds one. One thread at a time evicts.
+"""
+
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Generator, Iterator, Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from kvpool.eviction import EvictionPolicy
+from kvpool.keys import CHUNK_KEY, MAX_BATCH_OBJECTS, Key, is_first_stage_and_shard, size_of
+from kvpool_backends.disk.capacity import DiskCapacity
+from kvpool_backends.disk.directories import PoolDirectories
+from kvpool_backends.disk.index import OBJECT_OVERHEAD, DiskIndex
+from kvpool_backends.disk.journal import DiskJournal, JournalLostError
+from kvpool_backends.disk.records import (
+    BATCH_GAP,
+    JournalEvent,
+    Records,
+    are_probes,
+    is_any,
+    join,
+    keys_of,
+)
+
+_SEEN_BY_POLICY = JournalEvent.RESERVED, JournalEvent.STORED, JournalEvent.READ, JournalEvent.DROPPED
+
+
+class DiskEvictor:
+    """Drops the policy's victims while the pool is over its capacity."""
+
+    def __init__(self, directories: PoolDirectories, capacity: DiskCapacity) -> None:
+        self._directories = directories
+        self._capacity = capacity
+        self._lock = threading.Lock()
+        self._replay: _JournalReplay | None = None
+
+    def excess(self, slack: int = 0) -> int:
+        """Returns by how many bytes the pool is over its capacity and `slack`."""
+        if self._directories.used <= self._capacity.for_objects + slack:
+            return 0
+        self._capacity.refresh()
+        allowed = self._capacity.for_objects + slack + self._directories.probe_bytes
+        return max(self._directories.used - allowed, 0)
+
+    def make_room(self, seconds: float, more: int = 0) -> bool:
+        """Evicts whole chunks to keep within the capacity, and to free at least `more` bytes.
+
+        The first call on a large pool can take long. So it returns False after about `seconds`, and the next
+        call goes on.
+        """
+        deadline = time.monotonic() + seconds
+        if not self._lock.acquire(timeout=seconds):
+            return False
+        try:
+            while more > 0 or self.excess():
+                if not (replay := self._caught_up(deadline)):
+                    return False
+                self._directories.catch_up()
+                if not (victims := replay.next_victims(max(self.excess(), more))):
+                    break
+                self._directories.evict(victims)
+                replay.forget(victims)
+                more -= sum(map(_cost, victims))
+                if time.monotonic() > deadline:
+                    return False
+            return True
+        finally:
+            self._lock.release()
+
+    def close(self) -> None:
+        with self._lock:
+            self._discard_replay()
+
+    def _caught_up(self, deadline: float) -> "_JournalReplay | None":
+        """Returns the replay, unless time ran out before the ends of the journals."""
+        while True:
+            basis = [each for each in self._directories.all if each.is_writable], self._capacity.for_objects
+            if self._replay is None or self._replay.basis != basis:
+                self._discard_replay()
+                self._replay = _JournalReplay(*basis)
+            try:
+                return self._replay if self._replay.advance(deadline) else None
+            except (JournalLostError, OSError):
+                self._discard_replay()
+                self._directories.catch_up()  # This leaves out a drive that has failed.
+                if time.monotonic() > deadline:
+                    return None
+
+    def _discard_replay(self) -> None:
+        if self._replay:
+            self._replay.close()
+        self._replay = None
+
+
+class _JournalReplay:
+    """A policy that has seen what the journals say, in the order in which it happened."""
+
+    def __init__(self, directories: list[DiskIndex], capacity: int) -> None:
+        self.basis = directories, capacity
+        self._readers = [each.journal.new_reader() for each in directories]
+        self._policy = EvictionPolicy(capacity, OBJECT_OVERHEAD)
+        self._victims: OrderedDict[Key, None] = OrderedDict()
+        """The policy's victims. Other processes choose their own, so these are evicted only for room."""
+        self._pieces: Generator[Records, None, None] | None = None
+
+    def advance(self, deadline: float) -> bool:
+        """Returns whether it has reached what are now the ends of the journals."""
+        if self._pieces and not self._take_pieces(self._pieces, deadline):
+            return False
+        self._pieces = _merge_by_time([_news_for_policy(reader) for reader in self._readers])
+        if not self._take_pieces(self._pieces, deadline):
+            return False
+        self._pieces = None
+        return True
+
+    def next_victims(self, size: int) -> list[Key]:
+        """Returns the keys of whole chunks that take `size` bytes, or of a batch's worth of them."""
+        if size and not self._victims:
+            self._victims.update(dict.fromkeys(self._policy.evict(size)))
+        keys: list[Key] = []
+        for key in self._victims:
+            is_enough = size <= 0 or len(keys) >= MAX_BATCH_OBJECTS
+            if is_enough and not (keys and key[CHUNK_KEY] == keys[-1][CHUNK_KEY]):
+                break
+            keys.append(key)
+            size -= _cost(key)
+        return keys
+
+    def forget(self, keys: Sequence[Key]) -> None:
+        for key in keys:
+            self._victims.pop(key, None)
+
+    def close(self) -> None:
+        if self._pieces:
+            self._pieces.close()
+        for reader in self._readers:
+            reader.close()
+
+    def _take_pieces(self, pieces: Iterator[Records], deadline: float) -> bool:
+        for number, piece in enumerate(pieces):
+            for event, keys in _batches(piece):
+                self._take(event, keys)
+            if number and time.monotonic() > deadline:
+                return False
+        return True
+
+    def _take(self, event: int, keys: list[Key]) -> None:
+        if event == JournalEvent.DROPPED:
+            self.forget(keys)
+            self._policy.remove(keys)
+        elif event == JournalEvent.READ:
+            self._insert([key for key in keys if key in self._victims])
+            # The policy counts a reuse for each lookup that is followed by a load. Every rank reads, so only
+            # the one with the first stage and shard stands for the request.
+            self._policy.lookup([key for key in keys if is_first_stage_and_shard(key)])
+            self._policy.touch(keys)
+        else:
+            self._insert(keys)
+
+    def _insert(self, keys: Sequence[Key]) -> None:
+        if keys:
+            if self._victims:
+                self.forget(keys)
+            self._victims.update(dict.fromkeys(self._policy.insert(keys)))
+
+
+def _news_for_policy(reader: DiskJournal) -> Iterator[Records]:
+    for piece in reader.read_new():
+        if len(seen := piece[is_any(piece, *_SEEN_BY_POLICY) & ~are_probes(piece)]):
+            yield seen
+
+
+def _merge_by_time(journals: Sequence[Iterator[Records]]) -> Generator[Records, None, None]:
+    """Yields the journals' records by time, since each has only its drive's share of a prompt.
+
+    Each journal's own order is kept, whatever the clocks of its writers said.
+    """
+    waiting = {journal: piece for journal in journals if (piece := next(journal, None)) is not None}
+    while waiting:
+        times = [np.maximum.accumulate(piece["time"]) for piece in waiting.values()]
+        horizon = min(each[-1] for each in times)
+        times = [each[each <= horizon] for each in times]
+        due = [piece[: len(each)] for piece, each in zip(waiting.values(), times, strict=True)]
+        yield join(*due)[np.argsort(np.concatenate(times), kind="stable")] if len(due) > 1 else due[0]
+        for journal, taken in zip(list(waiting), due, strict=True):
+            rest = waiting.pop(journal)[len(taken) :]
+            if (piece := rest if len(rest) else next(journal, None)) is not None:
+                waiting[journal] = piece
+
+
+def _batches(piece: Records) -> Iterator[tuple[int, list[Key]]]:
+    """Yields the event and the keys of each call."""
+    events, times, keys = piece["event"], piece["time"].astype(np.int64), keys_of(piece)
+    is_new_call = (events[1:] != events[:-1]) | (np.abs(times[1:] - times[:-1]) >= BATCH_GAP)
+    for start, end in pairwise([0, *(np.flatnonzero(is_new_call) + 1).tolist(), len(keys)]):
+        yield int(events[start]), keys[start:end]
+
+
+def _cost(key: Key) -> int:
+    return size_of(key) + OBJECT_OVERHEAD
