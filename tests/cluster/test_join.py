@@ -14,12 +14,12 @@ from kvpool.store import Role, StoreContext, open_store
 from kvpool.testing import eventually
 from kvpool.testing.objects import load, make_keys, save
 from kvpool.tools.cluster import join
-from kvpool_backends.mooncake.cluster.figures import ClusterFigures
+from kvpool_backends.mooncake.cluster.figures import ClusterFigures, read_figures
 from tests.cluster.status import cluster_of, has_nodes
 from tests.conftest import kill, servers_in
 from tests.ops.commands import config_file, kvpool
 from tests.support.machines import Machine
-from tests.support.servers import Master, Network, StorageNode, free_port, private_network
+from tests.support.servers import Host, Master, Network, StorageNode, free_port, private_network
 
 GIB = 2**30
 SMALL = {"staging_memory": "16MiB", "timeout": 30, "lookup_timeout": 30}
@@ -170,3 +170,15 @@ def test_figures_that_cannot_be_read_are_a_warning_and_stall_nobody():
     assert status.keys() == {"master", "warning"} and f"port {port + 1} of its master" in status["warning"]
     with socket.create_server(("127.0.0.1", port + 1)):  # It never answers.
         assert "has not answered yet" in ClusterFigures(section).status(0.01)["warning"]
+
+
+@pytest.mark.slow
+def test_nodes_on_both_ipv4_and_ipv6_are_not_healthy():
+    with (
+        private_network(),
+        Master() as master,
+        StorageNode(master, "16MB"),
+        StorageNode(master, "16MB", host=Host("::1"), env={"MC_USE_IPV6": "1"}),
+    ):
+        figures = read_figures("127.0.0.1", master.metrics_port, 30)
+    assert len(figures["nodes"]) == 2 and "IPv4 addresses and others IPv6" in figures["problem"]

@@ -15,6 +15,10 @@ from kvpool_backends.mooncake.settings import MooncakeSettings
 
 DEFAULT_METRICS_PORT = 9003
 NO_STORAGE = "The cluster has no storage: no node lends it memory. Run `kvpool serve --join` on one."
+MIXED_FAMILIES = (
+    "Some nodes have IPv4 addresses and others IPv6, and Mooncake moves nothing between the two. "
+    "Have them all join the same IP address of the master."
+)
 
 _READ_SECONDS = 3.0
 _FRESH_SECONDS = 60.0
@@ -68,7 +72,12 @@ def read_figures(host: str, port: int, timeout: float) -> dict[str, Any]:
         "objects": total("master_key_count"),
         "nodes": nodes,
     }
-    return figures if figures["capacity"] else figures | {"problem": NO_STORAGE}
+    if not figures["capacity"]:
+        return figures | {"problem": NO_STORAGE}
+    hosts = [str(node["address"]).rpartition(":")[0] for node in nodes]
+    if any(":" in host for host in hosts) and any(re.fullmatch(r"[\d.]+", host) for host in hosts):
+        return figures | {"problem": MIXED_FAMILIES}
+    return figures
 
 
 class ClusterFigures:
