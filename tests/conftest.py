@@ -10,11 +10,14 @@ import signal
 import socket
 import struct
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
 SYS_PIDFD_OPEN = 434  # conda's Python has no `os.pidfd_open`.
+TOGETHER = ("tests/ascend/", "tests/compat/", "tests/released/")
+"""Each of these needs fork servers of its own, which every further worker would start again."""
 
 
 def pytest_configure():
@@ -32,16 +35,30 @@ def pytest_collection():
         gc.enable()
 
 
+def _unit_of(nodeid):
+    """The tests that one worker runs together: those of a file, or of a directory in `TOGETHER`."""
+    return next(filter(nodeid.startswith, TOGETHER), nodeid.partition("::")[0])
+
+
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_make_scheduler(config, log):
-    """Keeps the Ascend tests on one worker. Each further one would import both releases again."""
     from xdist.scheduler import LoadFileScheduling
 
-    class AscendTogether(LoadFileScheduling):
+    class ByUnit(LoadFileScheduling):
         def _split_scope(self, nodeid):
-            return "tests/ascend" if nodeid.startswith("tests/ascend/") else super()._split_scope(nodeid)
+            return _unit_of(nodeid)
 
-    return AscendTogether(config, log) if config.getvalue("dist") == "loadfile" else None
+    return ByUnit(config, log) if config.getvalue("dist") == "loadfile" else None
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Hands out the units with the most slow tests first, so that the workers end together."""
+    if hasattr(config, "workerinput"):
+        slow = Counter(
+            _unit_of(item.nodeid) for item in items if any(map(item.get_closest_marker, ("engine", "slow")))
+        )
+        items.sort(key=lambda item: -slow[_unit_of(item.nodeid)])
 
 
 def servers_in(directory):

@@ -41,7 +41,8 @@ def run(*command, **options):
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     directory = tmp_path_factory.mktemp("dist")
-    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", directory, ROOT, cwd=directory)
+    plain = "-Ccmake.build-type=Plain"  # Half the time. Every other test runs the optimised code.
+    run(sys.executable, "-m", "build", "--no-isolation", plain, "--outdir", directory, ROOT, cwd=directory)
     (wheel,) = directory.glob("*.whl")
     return wheel
 
@@ -68,19 +69,21 @@ def test_the_wheel_has_every_module_and_no_test_platform(wheel):
     assert {name for name in names if name.endswith(".py")} == modules
     assert {name.split("/")[0] for name in names if ".dist-info/" not in name} == {p.name for p in packages}
     extensions = sorted(name.split(".")[0] for name in names if name.endswith(".so"))
-    assert extensions == ["kvpool_native/_copy", "kvpool_native/_index"]
+    stubs = sorted(f"kvpool_native/{stub.stem}" for stub in (ROOT / "csrc/kvpool_native").glob("_*.pyi"))
+    assert extensions == stubs != []
     assert b"vllm.platform_plugins" not in entry_points
 
 
 @pytest.mark.engine
 def test_an_engine_hits_with_the_installed_wheel(installed, runtime_dir, tmp_path):
     tokens = prompt(200)
+    expected = reference("llama", tokens)  # First, so that vLLM has cached what it finds out about the model.
     arguments = DEFAULTS | {"model": str(checkpoint("llama")), "kv_transfer_config": connector()}
     env = environment({"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "PYTHONPATH": ""})
     run(installed / "bin/python", "-c", ENGINE, json.dumps([arguments, tokens]), cwd=tmp_path, env=env)
 
     results, files = json.loads((tmp_path / "results.json").read_text())
-    assert results == [[0, reference("llama", tokens)], [192, reference("llama", tokens)]]
+    assert results == [[0, expected], [192, expected]]
     assert files and all(Path(file).is_relative_to(installed) for file in files)
     assert servers_in(runtime_dir)
     run(installed / "bin/kvpool", "stop", cwd=tmp_path, env=env)

@@ -50,7 +50,10 @@ def unpacked(package, version, *, also=(), setup_environment=None):
                 for member in source:
                     member.name = member.name.partition("/")[2]
                     if member.isfile() and wanted(member.name, package.replace("-", "_")):
-                        source.extract(member, directory, filter="data")
+                        file = (directory / member.name).resolve()
+                        assert file.is_relative_to(directory.resolve()), f"{member.name} leaves the archive"
+                        file.parent.mkdir(parents=True, exist_ok=True)
+                        file.write_bytes(source.extractfile(member).read())  # 3.11.2 has no `filter="data"`.
 
     recipe = hashlib.sha256(repr((SOURCE_FILES, also)).encode()).hexdigest()[:8]
     return cached_directory(f"{package}-{version}-{recipe}", fill)

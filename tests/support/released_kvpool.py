@@ -25,6 +25,7 @@ import fcntl
 import functools
 import hashlib
 import importlib.metadata
+import os
 import shutil
 import subprocess
 import sys
@@ -130,6 +131,6 @@ class ReleasedEngine(Engine, ReleasedProcess):
 
 
 class TimedReleasedEngine(ReleasedEngine):
-    """The same with optimised native code, for benchmarks."""
+    """The same with optimised native code, for benchmarks. The tests time nothing, and save that build."""
 
-    optimised = True
+    optimised = not os.environ.get("ENGINES_SAVE_CPU")
