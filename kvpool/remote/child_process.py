@@ -35,7 +35,7 @@ NO_GPUS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "-1"}
 
 
 class ChildProcess:
-    """Starts a child process, and forwards calls to the `ChildServer` that a script defines."""
+    """Starts a child process, and forwards calls to the `SERVER` that a script defines."""
 
     def __init__(
         self,

@@ -1,7 +1,7 @@
 """The main program of a `ChildProcess`: it answers the parent's calls, with a thread for each socket.
 
-The calls go to an instance of the class `ChildServer` in a backend's script. Both files are run by their
-paths and import next to nothing of kvpool, so that the process starts fast and stays small.
+The calls go to an instance of the class that a backend's script names `SERVER`. Both files are run by
+their paths and import next to nothing of kvpool, so that the process starts fast and stays small.
 """
 
 import os
@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 
 class ChildHooks(Protocol):
-    """What a script's `ChildServer` has besides the methods that the parent calls."""
+    """What a script's `SERVER` has besides the methods that the parent calls."""
 
     @property
     def tainted(self) -> bool:
@@ -41,7 +41,7 @@ def _answer(server: ChildHooks, channel: Connection, ended: threading.Event) -> 
 
 
 def main() -> None:
-    server: ChildHooks = runpy.run_path(sys.argv[1])["ChildServer"]()
+    server: ChildHooks = runpy.run_path(sys.argv[1])["SERVER"]()
     (parent, *descriptors), ended = map(int, sys.argv[2:]), threading.Event()
     for descriptor in descriptors:
         threading.Thread(target=_answer, args=(server, Connection(descriptor), ended), daemon=True).start()

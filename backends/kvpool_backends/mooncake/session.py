@@ -302,3 +302,7 @@ class ChildServer:
             # Closing holds the GIL and waits for the master, so only the kernel can cut it short.
             signal.alarm(2)
             self.session.close()
+
+
+SERVER = ChildServer
+"""What `kvpool.remote.child_server` runs."""

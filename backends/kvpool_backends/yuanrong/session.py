@@ -26,7 +26,7 @@ MAX_OPEN_TRANSFERS = 4
 ABSENT = -1
 
 
-class ChildServer:
+class YuanrongSession:
     """Copies objects between the parent's staging memory and the memory of a worker."""
 
     tainted = False
@@ -111,3 +111,7 @@ def _short_errors() -> Iterator[None]:
         if not (match := re.match(r"code: \[(.*?)\], msg: \[(?:Thread ID \d+ )?(.*)", str(error))):
             raise
         raise ConnectionError(f"{match[1]}: {re.split(r' Detail:|, traceId', match[2])[0]}") from None
+
+
+SERVER = YuanrongSession
+"""What `kvpool.remote.child_server` runs."""
