@@ -17,7 +17,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algori
 from numpy.typing import NDArray
 
 from kvpool.keys import FORMAT_VERSION, Key, size_of
-from kvpool.remote.envelope import HEADER_BYTES, Envelope, Placement
+from kvpool.remote.envelope import HEADER_BYTES, Envelope, Locations
 
 MAGIC = b"KVPENC" + FORMAT_VERSION.to_bytes(2)
 _ID_END, _SALT_END = 16, 48
@@ -36,7 +36,7 @@ class EncryptedEnvelope(Envelope):
         self._secrets = {MAGIC + hmac.digest(secret, b"id", "sha256")[:8]: secret for secret in secrets}
         """By the start of the headers that each one makes."""
 
-    def seal(self, keys: Sequence[Key], plain: Placement, stored: Placement) -> None:
+    def seal(self, keys: Sequence[Key], plain: Locations, stored: Locations) -> None:
         opening, secret = next(iter(self._secrets.items()))
         step = _step_buffer()
         for key, source, target in zip(keys, plain.starts.tolist(), stored.starts.tolist(), strict=True):
@@ -47,7 +47,7 @@ class EncryptedEnvelope(Envelope):
             cipher.finalize()
             stored.memory.data[target - HEADER_BYTES : target] = header + cipher.tag
 
-    def open(self, keys: Sequence[Key], plain: Placement, stored: Placement) -> bytes:
+    def open(self, keys: Sequence[Key], plain: Locations, stored: Locations) -> bytes:
         intact, step = bytearray(len(keys)), _step_buffer()
         starts = zip(keys, stored.starts.tolist(), plain.starts.tolist(), strict=True)
         for index, (key, source, target) in enumerate(starts):

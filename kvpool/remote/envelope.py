@@ -12,15 +12,15 @@ from kvpool.keys import Key
 HEADER_BYTES = 64
 
 
-class Placement(NamedTuple):
+class Locations(NamedTuple):
     """Where some objects lie. A stored one has its header just before its start."""
 
     memory: NDArray[np.uint8]
     starts: NDArray[np.int64]
     """Per object, the offset of its payload."""
 
-    def of(self, indices: NDArray[np.intp]) -> "Placement":
-        return Placement(self.memory, self.starts[indices])
+    def of(self, indices: NDArray[np.intp]) -> "Locations":
+        return Locations(self.memory, self.starts[indices])
 
     def stored_views(self, sizes: NDArray[np.int64]) -> list[memoryview]:
         """Returns each object's header and payload, as a backend takes them."""
@@ -37,9 +37,9 @@ class Envelope(ABC):
     changes_payloads: bool
 
     @abstractmethod
-    def seal(self, keys: Sequence[Key], plain: Placement, stored: Placement) -> None:
+    def seal(self, keys: Sequence[Key], plain: Locations, stored: Locations) -> None:
         """Writes the objects as they are to be stored."""
 
     @abstractmethod
-    def open(self, keys: Sequence[Key], plain: Placement, stored: Placement) -> bytes:
+    def open(self, keys: Sequence[Key], plain: Locations, stored: Locations) -> bytes:
         """Recovers the payloads. Returns a byte for each: 1 if it is what was sealed under its key."""

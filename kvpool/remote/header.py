@@ -14,7 +14,7 @@ from xxhash import _xxhash  # type: ignore[attr-defined]
 
 from kvpool.keys import FORMAT_VERSION, Key, size_of
 from kvpool.remote.envelope import HEADER_BYTES as HEADER_BYTES
-from kvpool.remote.envelope import Envelope, Placement
+from kvpool.remote.envelope import Envelope, Locations
 from kvpool_native._checksum import Checksummer
 
 MAGIC = b"KVPOOL" + FORMAT_VERSION.to_bytes(2)
@@ -39,10 +39,10 @@ class ChecksumEnvelope(Envelope):
 
     changes_payloads = False
 
-    def seal(self, keys: Sequence[Key], plain: Placement, stored: Placement) -> None:
+    def seal(self, keys: Sequence[Key], plain: Locations, stored: Locations) -> None:
         _checksummer.seal(stored.memory, b"".join(keys), stored.starts)
 
-    def open(self, keys: Sequence[Key], plain: Placement, stored: Placement) -> bytes:
+    def open(self, keys: Sequence[Key], plain: Locations, stored: Locations) -> bytes:
         return _checksummer.check(stored.memory, b"".join(keys), stored.starts)
 
 

@@ -23,7 +23,7 @@ from kvpool.keys import Key, sizes_of
 from kvpool.remote import arrival
 from kvpool.remote.bad_objects import BadObjects, ReadFault
 from kvpool.remote.batches import BatchedWork, BatchSizer
-from kvpool.remote.envelope import HEADER_BYTES, Envelope, Placement
+from kvpool.remote.envelope import HEADER_BYTES, Envelope, Locations
 from kvpool.remote.header import ChecksumEnvelope
 from kvpool.remote.masked_keys import MaskedKeys
 from kvpool.remote.staging import StagingAllocator, StagingBuffer
@@ -88,7 +88,7 @@ class RemoteStore(Store):
         lease = Lease(keys, self.staging.arena, np.full(len(keys), PRESENT, np.int64))
         lease.offsets[lacking] = MISSING
         if lacking and (buffer := self._allocate([keys[index] for index in lacking], for_writing=True)):
-            lease.offsets[lacking] = self._placement(buffer).starts
+            lease.offsets[lacking] = self._locations(buffer).starts
             with self._lock:
                 self._leases[lease] = buffer
         return lease
@@ -98,7 +98,7 @@ class RemoteStore(Store):
             buffer = self._leases.pop(loan, None)
         if buffer is None:
             return
-        keys, staged = list(compress(loan.keys, loan.offsets >= 0)), self._placement(buffer)
+        keys, staged = list(compress(loan.keys, loan.offsets >= 0)), self._locations(buffer)
         stored = self._through(buffer, partial(self._write, keys, staged, staged))
         self.staging.release(buffer)
         if not stored.all():
@@ -178,14 +178,14 @@ class RemoteStore(Store):
         # While the store is down, the memory may be in quarantine, and waiting would only delay the miss.
         return self.staging.allocate(sizes, for_writing, self._timeout if self.supervisor.up else 0)
 
-    def _stage(self, keys: Sequence[Key], for_writing: bool) -> tuple[StagingBuffer, Placement]:
+    def _stage(self, keys: Sequence[Key], for_writing: bool) -> tuple[StagingBuffer, Locations]:
         if (buffer := self._allocate(keys, for_writing)) is None:
             self._stats.count("store_errors", label="put" if for_writing else "get")
             raise StoreError("The staging memory is all leased. If this recurs, raise staging_memory.")
-        return buffer, self._placement(buffer)
+        return buffer, self._locations(buffer)
 
-    def _placement(self, buffer: StagingBuffer) -> Placement:
-        return Placement(self.staging.arena.memory, np.add(buffer.starts, HEADER_BYTES))
+    def _locations(self, buffer: StagingBuffer) -> Locations:
+        return Locations(self.staging.arena.memory, np.add(buffer.starts, HEADER_BYTES))
 
     def _through(self, buffer: StagingBuffer, transfer: Callable[[Callable[[], None]], T]) -> T:
         """Runs a read or a write. If that fails, `buffer` is released once no late transfer can reach it."""
@@ -214,7 +214,7 @@ class RemoteStore(Store):
         return [index for index, key in enumerate(keys) if not found[index] or key in bad]
 
     def _write(
-        self, keys: Sequence[Key], plain: Placement, stored: Placement, on_failure: Callable[[], None]
+        self, keys: Sequence[Key], plain: Locations, stored: Locations, on_failure: Callable[[], None]
     ) -> NDArray[np.bool_]:
         """Seals and puts the objects, and returns for each whether the store took it."""
         self._envelope.seal(keys, plain, stored)
@@ -234,7 +234,7 @@ class RemoteStore(Store):
         return taken
 
     def _read(
-        self, keys: Sequence[Key], plain: Placement, stored: Placement, on_failure: Callable[[], None]
+        self, keys: Sequence[Key], plain: Locations, stored: Locations, on_failure: Callable[[], None]
     ) -> NDArray[np.bool_]:
         """Gets and opens the objects, and returns for each whether its payload is in place."""
         sizes = sizes_of(keys)

@@ -15,13 +15,13 @@ from numpy.typing import NDArray
 from kvpool.backend import Backend
 from kvpool.errors import StoreError
 from kvpool.keys import Key
-from kvpool.remote.envelope import Placement
+from kvpool.remote.envelope import Locations
 from kvpool.remote.store import RemoteStore
 from kvpool.utils.log import RateLimitedLogger
 
 log = RateLimitedLogger(__name__)
 
-Transfer: TypeAlias = Callable[[Sequence[Key], Placement, Placement, Callable[[], None]], NDArray[np.bool_]]
+Transfer: TypeAlias = Callable[[Sequence[Key], Locations, Locations, Callable[[], None]], NDArray[np.bool_]]
 
 
 class ArenaInUseError(StoreError):
@@ -58,7 +58,7 @@ class TierStore(RemoteStore):
     def _move(
         self, transfer: Transfer, keys: Sequence[Key], starts: NDArray[np.int64], for_writing: bool
     ) -> NDArray[np.bool_]:
-        arena = Placement(self._node.memory, starts)
+        arena = Locations(self._node.memory, starts)
         if self._envelope.changes_payloads:
             buffer, staged = self._stage(keys, for_writing)
             moved = self._through(buffer, partial(transfer, keys, arena, staged))
