@@ -17,7 +17,13 @@ def warn_of_mistakes(settings: Settings) -> None:
             log.warning_once("%s", warning)
 
 
-def _unused_sections(settings: Settings) -> Iterator[str]:
+def warn_of_unused_cluster(settings: Settings) -> None:
+    """For a node server that starts without --join. Until then, a cluster's section may yet be used."""
+    for warning in _unused_sections(settings, may_join=False):
+        log.warning_once("%s", warning)
+
+
+def _unused_sections(settings: Settings, may_join: bool = True) -> Iterator[str]:
     backend = settings.backend
     in_use = [name for name in (backend, *settings.tiers_below) if name != "local"]
     for name in plugins.installed("stores"):
@@ -28,7 +34,9 @@ def _unused_sections(settings: Settings) -> Iterator[str]:
         tiers = in_use if name == "local" else [*in_use, name] if backend == "local" else [name, *in_use]
         remedy = "`backend: local` and " * (backend != "local") + f"`local: {{tiers: [{', '.join(tiers)}]}}`"
         if name in plugins.installed("clusters") and backend == "local":
-            remedy += ", unless the node server runs with --join"
+            if may_join:
+                continue
+            remedy += ", or run `kvpool serve --join HOST`"
         cause = "local.tiers does not name it" if backend == "local" else f"the backend is {backend}"
         yield f"The `{name}` section is not used, because {cause}. To use it, set {remedy}."
 

@@ -13,6 +13,7 @@ import sys
 from contextlib import suppress
 
 from kvpool.config import Settings, format_size
+from kvpool.config.mistakes import warn_of_unused_cluster
 from kvpool.errors import ConfigError, KVPoolError, StoreError
 from kvpool.server import arena, endpoint, host_memory, membership
 from kvpool.server.settings import LocalSettings, default_socket
@@ -53,6 +54,7 @@ def start(settings: Settings, by_tool: bool = False) -> bool:
     lock = endpoint.take_lock(local)
     if lock is None:
         return False
+    warn_of_unused_cluster(settings)
     log_path = endpoint.with_suffix_added(local.socket, ".log")
     with os.fdopen(lock):
         with suppress(FileNotFoundError):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from kvpool.config import Settings
+from kvpool.config.mistakes import warn_of_unused_cluster
 from kvpool.errors import StoreError
 from kvpool.server import arena, endpoint, host_memory, launch, membership
 from kvpool.server.client_socket import ClientSocket, NoServerError, ServerGoneError
@@ -44,6 +45,8 @@ def run_server(settings: Settings, joining: Membership | None = None) -> NoRetur
         arena.check(local, host_memory.huge_pages_free())
         for name in local.tiers:
             check_store(settings, name)
+    else:
+        warn_of_unused_cluster(settings)
     # A server keeps its lock while it flushes, and while the kernel takes its memory back.
     give_up = time.monotonic() + local.flush_timeout + _EXIT_SECONDS
     while (lock := endpoint.take_lock(local)) is None:

@@ -103,7 +103,8 @@ def client_on(machine):
 @pytest.mark.slow
 def test_a_joined_node_stays_joined_until_it_is_told_to_leave(tmp_path):
     local, disk = {"memory": "16MiB", "tiers": ["disk"]}, {"path": tmp_path, "capacity": "64MiB"}
-    with private_network(), Master() as master, Machine(local=local, disk=disk, **SMALL) as machine:
+    settings = {"local": local, "disk": disk, "mooncake": {"protocol": "tcp"}} | SMALL
+    with private_network(), Master() as master, Machine(**settings) as machine:
         machine.callback(lambda: [kill(pid) for pid in servers_in(machine.directory)])
         with client_on(machine) as store:
             (autostarted,) = servers_in(machine.directory)
@@ -115,6 +116,7 @@ def test_a_joined_node_stays_joined_until_it_is_told_to_leave(tmp_path):
             eventually(lambda: store.status()["pid"] == server.process.pid)
             assert (store.tiers, store.info().warnings) == (("memory", "disk", "mooncake"), ())
             assert "already" in machine.run("serve", "--join", "127.0.0.1:1", code=1)
+            assert "is not used" in machine.run("serve", code=1) and "is not used" not in server.log
 
             command = f"`kvpool serve --join {master.address}`"
             assert command in machine.run("stop")
