@@ -64,6 +64,12 @@ def test_a_vllm_config_keeps_its_tag_timeout_and_segment(cluster):
     assert (mooncake.preferred_segment, mooncake.replica_num) == ("node-a:12345", 2)
 
 
+def test_the_extra_config_of_vllms_recipes_loads(cluster, warnings):
+    inline = {"load_async": True, "lookup_async": True, "enable_offload": False}
+    assert load_settings(inline=inline).backend == "mooncake"
+    assert [message.split()[0] for message in warnings] == list(inline)
+
+
 def test_our_spelling_wins_over_theirs_and_their_new_over_their_old():
     assert load_settings(inline={"layerwise": False, "use_layerwise": True}).layerwise is False
     assert load_settings(inline={"enable_lookup": False, "consumer_is_to_load": True}).load is False

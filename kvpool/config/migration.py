@@ -71,6 +71,7 @@ _NO_EFFECT = {
         "shared_pool_prefetch",
         "memcache_dp_init_barrier",
     ),
+    "reads from a storage node's SSD need no switch": ("enable_offload",),
     "kvpool registers its own memory": ("register_buffer", "custom_mem_pool"),
     "kvpool does not use this feature of Mooncake": (
         "enable_group_semantics",
