@@ -1,5 +1,6 @@
 """Finds the credentials, region and endpoint as AWS's own tools do, and makes obstore's client with them."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,6 +30,9 @@ class Access:
         """It may ask a credential service, and raises `StoreError` if there are no credentials."""
         from botocore.session import Session
 
+        # It would say where it found the credentials at each attempt to connect, all through an outage.
+        if (botocore_log := logging.getLogger("botocore.credentials")).level == logging.NOTSET:
+            botocore_log.setLevel(logging.WARNING)
         self._settings, self._timeout = settings, timeout
         with _reading_aws_settings():
             session = Session()
