@@ -3,7 +3,6 @@
 backend: local
 local:
   tiers: [s3]
-  tier_wait: 1s
 s3:
   bucket: s3://my-bucket/kv       # it must exist; the prefix is optional
   region: us-east-1
