@@ -1,11 +1,15 @@
 """What a scheduler checks and logs once it has its workers' handshake."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from vllm.config import VllmConfig
 
 from kvpool.config import Settings, format_size
 from kvpool.connector.chunk_layout import ChunkLayout
 from kvpool.connector.config import ConnectorConfig
-from kvpool.connector.metadata import KVPoolHandshakeMetadata
+from kvpool.connector.hosts.channel import HostInvitation
+from kvpool.connector.metadata import KVPoolHandshakeMetadata, RankDirectory
 from kvpool.errors import UnsupportedError
 from kvpool.namespace import Namespace
 from kvpool.store import StoreInfo, capabilities_of
@@ -17,7 +21,7 @@ log = RateLimitedLogger(__name__)
 def check_store_is_shared(
     settings: Settings, own: StoreInfo, workers: Sequence[KVPoolHandshakeMetadata]
 ) -> None:
-    """Raises unless the scheduler and all ranks see the same objects, and logs the store's own warnings."""
+    """Raises unless the scheduler and these ranks see the same objects, as the encoder cache needs."""
     pool_ids = {own.place, *(worker.pool_id for worker in workers)} - {None}
     if len(pool_ids) > 1:
         raise UnsupportedError(
@@ -25,8 +29,23 @@ def check_store_is_shared(
             f"{settings.backend}, as happens when they span hosts, and the scheduler sees only its own. "
             "Use a shared backend: mooncake, valkey, or disk on a shared directory."
         )
-    for warning in own.warnings:
+    log_warnings(own)
+
+
+def log_warnings(info: StoreInfo) -> None:
+    for warning in info.warnings:
         log.warning("%s", warning)
+
+
+def rank_directory(
+    config: VllmConfig, workers: Sequence[KVPoolHandshakeMetadata], invitations: Mapping[int, HostInvitation]
+) -> RankDirectory:
+    """Returns what the ranks must know of one another."""
+    # vLLM's handshake leaves out ranks that differ only in their prefill context, whose pool is then unknown.
+    parallel = config.parallel_config
+    may_hide_a_pool = len(workers) < parallel.world_size and parallel.nnodes > 1 and workers[0].pool_id
+    ranks = [replace(worker, sections=[], weight_sources=None) for worker in workers]
+    return RankDirectory(ranks, bool(invitations or may_hide_a_pool), invitations)
 
 
 def log_pool(
@@ -37,6 +56,7 @@ def log_pool(
     device_blocks: int,
 ) -> None:
     """Logs the pool's size beside the device's cache, the namespace, and whatever will limit hits."""
+    log_warnings(info)
     settings, chunk_tokens = pool_config.settings, pool_config.cache_groups.chunk_tokens
     groups = list(pool_config.cache_groups.by_id.values())
     growing = [group for group in groups if group.window_tokens is None] or groups

@@ -1,5 +1,6 @@
 """What the scheduler's side and the workers' side of the connector tell each other."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,10 +10,13 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
+from kvpool.connector.hosts.channel import HostInvitation
+from kvpool.keys import ShardSuffix
 from kvpool.namespace import Namespace
 from kvpool.namespace.peers import PoolView
 from kvpool.namespace.verdicts import ComparedPair, Verdict
 from kvpool.transfer import CompareJob, JobResult, LoadJob, PrefetchJob, SaveJob
+from kvpool.transfer.shared_fetch import ReplicaOffer
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,22 @@ class KVPoolHandshakeMetadata(KVConnectorHandshakeMetadata):
     device: str = ""
     model_code: frozenset[str] = frozenset()
     """See `attention_code`."""
+    suffixes: tuple[ShardSuffix, ...] = ()
+    """The key endings of the rank's objects."""
+    capacity: int | None = None
+    """That of its pool."""
+    offers: tuple[ReplicaOffer, ...] = ()
+
+
+@dataclass(frozen=True)
+class RankDirectory:
+    """What the ranks learn of one another, with the first step after a handshake."""
+
+    ranks: Sequence[KVPoolHandshakeMetadata]
+    spans_pools: bool
+    """Not all of them may reach the same pool, so each pool needs its own copy of what replicas have."""
+    invitations: Mapping[int, HostInvitation]
+    """By the rank that answers for each pool other than the scheduler's."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +130,7 @@ class KVPoolConnectorMetadata(KVConnectorMetadata):
     """Counts from 1, so that a rank can tell when one never reached it."""
     computes: bool = True
     """The step has a forward pass."""
+    directory: RankDirectory | None = None
     prefetches: list[PrefetchJob] = field(default_factory=list)
     releases: list[int] = field(default_factory=list)
     """The prefetch jobs whose bytes no load will use."""
@@ -126,7 +147,7 @@ class KVPoolConnectorMetadata(KVConnectorMetadata):
     model_check: ModelCheck | None = None
     record: Namespace | None = None
     verdicts: list[tuple[ComparedPair, Verdict]] = field(default_factory=list)
-    """Both are for the first rank to record in the pool, where the scheduler's client cannot."""
+    """Both are for one rank to record in each pool where the scheduler's client cannot."""
 
 
 @dataclass

@@ -21,7 +21,7 @@ class _ComparisonProgress(BatchedJob):
     """A job whose result has the distance of each chunk that could be compared."""
 
     def __init__(self, sender: SendingThreads, job: CompareJob) -> None:
-        parts = split_for_save(sender.shares, chunk_keys_of(job.chunks), job.id)
+        parts = split_for_save(sender.shares, chunk_keys_of(job.chunks), job.id, sender.turns)
         super().__init__(job.id, sender.timeout, parts, sender.comparison_pace, sender.store.batch_bytes)
         self._distances: dict[ChunkKey, float] = {}
 

@@ -8,7 +8,7 @@ from kvpool.keys import ChunkKey
 from kvpool.sharing.translation import ChunkOrigin
 from kvpool.transfer.batches import BatchedJob
 from kvpool.transfer.jobs import TOO_SLOW, FetchPlan
-from kvpool.transfer.split import KeyBatch
+from kvpool.transfer.split import KeyBatch, SectionShare
 from kvpool.utils.log import RateLimitedLogger
 from kvpool.utils.pace import LinkPace
 
@@ -27,6 +27,8 @@ class FetchLimits(NamedTuple):
     """How far it may always fall behind computing, since a link needs time to get going."""
     smallest_batch: int
     largest_batch: int
+    largest_shared_batch: Mapping[SectionShare, int]
+    """In its place, for each section whose batches the replicas divide among them."""
 
 
 class FetchJob(BatchedJob):
@@ -43,7 +45,7 @@ class FetchJob(BatchedJob):
     ) -> None:
         super().__init__(job, limits.timeout, parts, pace, limits.largest_batch)
         self.plan, self._nearest_pace = plan, nearest_pace
-        self._smallest_batch = limits.smallest_batch
+        self._limits = limits
         self._link_bytes -= sum(self._nearer_chunks(part) * part.share.chunk_bytes for part in parts)
         self._allowed_lag = max(limits.lag_seconds, LAG_SHARE * plan.compute_seconds)
 
@@ -84,9 +86,10 @@ class FetchJob(BatchedJob):
         return max(self.plan.nearer_chunks.get(part.share.group, 0) - part.rows.start, 0)
 
     def _batch_bytes(self, part: KeyBatch) -> int:
-        size = self.pace_of(part).batch_bytes(self._largest_batch)
+        largest = self._limits.largest_shared_batch.get(part.share, self._largest_batch)
+        size = self.pace_of(part).batch_bytes(largest)
         if self.plan.compute_seconds < math.inf and not self._nearer_chunks(part):
             # Bytes under way count as moved, so a large batch would hide a slow link for too long.
             size = min(size, int(self._link_bytes * self._allowed_lag / (2 * self.plan.compute_seconds)))
-        size = min(max(size, self._smallest_batch), self._largest_batch)
+        size = min(max(size, self._limits.smallest_batch), largest)
         return min(size, self._nearer_chunks(part) * part.share.chunk_bytes or size)

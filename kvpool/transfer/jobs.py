@@ -61,6 +61,8 @@ class FetchPlan:
     keeps_part: bool = False
     """The engine can use the first chunks even if the rest never come."""
     origins: ChunkOrigins = field(default_factory=dict)
+    bytes_before: int = 0
+    """How much a rank had to fetch for the jobs that had ended when this one was planned."""
 
 
 @dataclass(frozen=True, slots=True)

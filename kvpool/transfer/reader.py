@@ -16,7 +16,7 @@ from kvpool.store import MISSING, Arena, Lease, Store, reading
 from kvpool.transfer.split import KeyBatch
 from kvpool.utils.rounding import round_up
 
-_OBJECT_ALIGNMENT = 64
+OBJECT_ALIGNMENT = 64
 
 
 class ObjectReader:
@@ -64,7 +64,7 @@ class ObjectReader:
 
 def private_lease(keys: Sequence[Key]) -> Lease:
     """Returns room for these objects in memory that no store knows. Closing its arena ends it."""
-    *offsets, size = 0, *accumulate(round_up(size_of(key), _OBJECT_ALIGNMENT) for key in keys)
-    memory = np.empty(size + _OBJECT_ALIGNMENT, np.uint8)
-    arena = Arena(memory[-memory.ctypes.data % _OBJECT_ALIGNMENT :][:size], is_transient=True)
+    *offsets, size = 0, *accumulate(round_up(size_of(key), OBJECT_ALIGNMENT) for key in keys)
+    memory = np.empty(size + OBJECT_ALIGNMENT, np.uint8)
+    arena = Arena(memory[-memory.ctypes.data % OBJECT_ALIGNMENT :][:size], is_transient=True)
     return Lease(keys, arena, np.array(offsets, np.int64))

@@ -7,7 +7,7 @@ another copies: that is all the pipelining there is.
 
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -21,10 +21,11 @@ from kvpool.store import MEMORY_TIER, MISSING, Lease, Store
 from kvpool.transfer.batches import BATCH_SECONDS
 from kvpool.transfer.direct import DirectPath
 from kvpool.transfer.fetch import FetchJob, FetchLimits
-from kvpool.transfer.jobs import FetchPlan, LoadJob, PrefetchJob, chunk_keys_of
+from kvpool.transfer.jobs import FetchPlan, JobResult, LoadJob, PrefetchJob, chunk_keys_of
 from kvpool.transfer.layerwise import LayerwiseLoad
 from kvpool.transfer.progress import JobProgress
 from kvpool.transfer.reader import ObjectReader
+from kvpool.transfer.shared_fetch import SharedFetch
 from kvpool.transfer.split import KeyBatch, KeysByGroup, SectionShare, split_for_load
 from kvpool.utils.log import RateLimitedLogger
 from kvpool.utils.pace import LinkPace
@@ -45,8 +46,8 @@ class PrefetchedData:
     Receiving threads add leases, and any thread may release. The lock guards the leases and the flag.
     """
 
-    def __init__(self, reader: ObjectReader) -> None:
-        self._reader = reader
+    def __init__(self, release: Callable[[KeyBatch, Lease], None]) -> None:
+        self._release = release
         self._leases: dict[KeyBatch, Lease] = {}
         self._is_released = False
         self._lock = threading.Lock()
@@ -56,7 +57,7 @@ class PrefetchedData:
             if not self._is_released:
                 self._leases[batch] = lease
                 return
-        self._reader.release(lease)
+        self._release(batch, lease)
 
     def copies_for(self, job: LoadJob) -> list[Copy]:
         """Returns the copies that fill the job's blocks. It may have fewer chunks than were prefetched."""
@@ -69,8 +70,8 @@ class PrefetchedData:
         with self._lock:
             self._is_released = True
             leases, self._leases = self._leases, {}
-        for lease in leases.values():
-            self._reader.release(lease)
+        for batch, lease in leases.items():
+            self._release(batch, lease)
 
 
 @dataclass(frozen=True)
@@ -102,8 +103,8 @@ class ReceivingThreads:
         self._shares, self._stats, self._settings = shares, stats, settings
         self._reader = ObjectReader(store)
         self._links: dict[str, _TierLink] = {}
-        self._bytes_received = 0
-        self._count_lock = threading.Lock()
+        self.shared: Mapping[SectionShare, SharedFetch] = {}
+        """The sections that this rank fetches together with its replicas. It is set before the first job."""
 
     @property
     def pools(self) -> list[PriorityThreadPool]:
@@ -117,7 +118,7 @@ class ReceivingThreads:
     def prefetch(self, job: PrefetchJob) -> None:
         timeout, leases = self._settings.hold_timeout, math.inf if job.is_probe else PREFETCH_LEASES
         fetch = self._new_fetch(job.id, job.chunk_keys, job.plan, timeout, leases)
-        data = None if job.is_probe else PrefetchedData(self._reader)
+        data = None if job.is_probe else PrefetchedData(self._release)
         if data:
             self.prefetched[job.id] = data
         self._submit(fetch, partial(self._prefetch_batch, fetch, data))
@@ -157,7 +158,8 @@ class ReceivingThreads:
         parts = split_for_load(self._shares, chunk_keys)
         smallest = int(sum(part.size for part in parts) / leases)
         lag = LAG_PER_TIMEOUT * self._settings.timeout
-        limits = FetchLimits(timeout, lag, smallest, self._store.batch_bytes)
+        largest_shared = {share: shared.largest_batch for share, shared in self.shared.items()}
+        limits = FetchLimits(timeout, lag, smallest, self._store.batch_bytes, largest_shared)
         fetch = FetchJob(job, parts, plan, limits, self._link(plan.tier).pace, self._link(None).pace)
         fetch.start_clock()
         self._on_opened(fetch)
@@ -166,8 +168,10 @@ class ReceivingThreads:
     def _submit(self, fetch: FetchJob, move: Callable[[KeyBatch], None]) -> None:
         # Jobs go in the order in which they would end if each had the link to itself from its arrival.
         # So a small one overtakes a huge one, and the huge one's turn still comes. The id breaks ties.
-        order = self._bytes_received + fetch.size + fetch.job
-        fetch.before_result(lambda _: self._count_received(fetch.size))
+        # The order is the same on all replicas, which therefore want the same chunks at the same time.
+        order = fetch.plan.bytes_before + fetch.size + fetch.job
+        for shared in self.shared.values():
+            fetch.before_result(partial(_end_shared_job, self._copy_pool, shared))
         fetch.submit_batches(self._link(fetch.plan.tier).pool, move, order)
         fetch.end_task()
 
@@ -206,7 +210,7 @@ class ReceivingThreads:
         if data:
             data.keep(batch, lease)
         else:
-            self._reader.release(lease)
+            self._release(batch, lease)
         fetch.note_finished(batch)
 
     def _load_batch(self, fetch: FetchJob, job: LoadJob, fence: object, batch: KeyBatch) -> None:
@@ -218,7 +222,7 @@ class ReceivingThreads:
                 if batch.rows:
                     self._scatter(fetch, batch.copy(job.chunks, lease), fence)
             finally:
-                self._reader.release(lease)
+                self._release(batch, lease)
         self._stats.count("bytes", batch.size, "load")
         fetch.note_finished(batch)
 
@@ -228,16 +232,22 @@ class ReceivingThreads:
 
     def _acquire(self, fetch: FetchJob, batch: KeyBatch) -> tuple[KeyBatch, Lease]:
         """Leases a batch's objects. Returns the batch as far as its chunks are there and finite."""
-        with fetch.pace_of(batch).moving(batch.size):
-            lease = self._reader.acquire(batch, fetch.origins_of(batch))
+        if shared := self.shared.get(batch.share):
+            lease = shared.acquire(fetch, batch)
+        else:
+            with fetch.pace_of(batch).moving(batch.size):
+                lease = self._reader.acquire(batch, fetch.origins_of(batch))
         try:
             missing = np.flatnonzero(lease.offsets == MISSING) // len(batch.share.suffixes)
             check = batch.share.check
             not_finite = check.bad_chunks(lease.arena, lease.offsets) if check else []
             return self._usable_part(fetch, batch, missing[:1].tolist(), not_finite), lease
         except BaseException:
-            self._reader.release(lease)
+            self._release(batch, lease)
             raise
+
+    def _release(self, batch: KeyBatch, lease: Lease) -> None:
+        self.shared.get(batch.share, self._reader).release(lease)
 
     def _get_direct(
         self, direct: DirectPath, fetch: FetchJob, job: LoadJob, fence: object, batch: KeyBatch
@@ -272,6 +282,7 @@ class ReceivingThreads:
         fetch.note_lost(batch, first_bad := min([*missing, *not_finite]))
         return batch.cut(first_bad)[0]
 
-    def _count_received(self, size: int) -> None:
-        with self._count_lock:
-            self._bytes_received += size
+
+def _end_shared_job(pool: PriorityThreadPool, shared: SharedFetch, result: JobResult) -> None:
+    """A job may end on the model's thread, which must not wait for the replicas' lock."""
+    pool.submit(partial(shared.end_job, result.job))

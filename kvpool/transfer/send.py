@@ -7,7 +7,7 @@ that one thread at a time advances it. No sending thread ever waits for the mode
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import compress
@@ -21,7 +21,7 @@ from kvpool.store import Lease, Store
 from kvpool.transfer.batches import BATCH_SECONDS, BatchedJob
 from kvpool.transfer.direct import DirectPath
 from kvpool.transfer.jobs import SaveJob, chunk_keys_of
-from kvpool.transfer.split import KeyBatch, SectionShare, split_for_save
+from kvpool.transfer.split import KeyBatch, ReplicaTurn, SectionShare, split_for_save
 from kvpool.utils.pace import LinkPace
 from kvpool.utils.rounding import cdiv
 from kvpool.utils.stats import StatsRecorder
@@ -42,6 +42,7 @@ class SendingThreads:
     ) -> None:
         self.store, self.device, self.direct = store, device, direct
         self.shares, self.stats = shares, stats
+        self.turns: Mapping[SectionShare, ReplicaTurn] = {}
         self.pool = PriorityThreadPool("send", settings.threads)
         self.fence_pool = PriorityThreadPool("fence", 1)
         """One thread that only waits for the device. A save's clock starts when that wait ends, so it runs
@@ -51,7 +52,7 @@ class SendingThreads:
         self.timeout = settings.job_timeout
 
     def save(self, job: SaveJob) -> "SaveOperation":
-        parts = split_for_save(self.shares, chunk_keys_of(job.chunks), job.id)
+        parts = split_for_save(self.shares, chunk_keys_of(job.chunks), job.id, self.turns)
         progress = BatchedJob(job.id, self.timeout, parts, self.pace, self.store.batch_bytes)
         return SaveOperation(self, job, progress)
 

@@ -2,13 +2,14 @@
 
 Every rank gets the same job. Ranks with different KV heads each move their own objects of every chunk, which
 `SectionShare.suffixes` names. Ranks with the same bytes, as under MLA, are replicas: they divide a save's
-chunks between them, and each loads all of them. Chunks move in prompt order, so that a job which ends early
-has moved a prefix.
+chunks between them, and each loads all of them, from one shared fetch. Chunks move in prompt order, so that a
+job which ends early has moved a prefix.
 """
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -96,16 +97,29 @@ class KeyBatch:
         return [self.chunk_keys[self.rows[chunk]] for chunk in chunks]
 
 
-def split_for_save(shares: Sequence[SectionShare], chunk_keys: KeysByGroup, turn: int) -> list[KeyBatch]:
+class ReplicaTurn(NamedTuple):
+    """A rank's place among the replicas that save into the same pool."""
+
+    replica: int
+    replicas: int
+
+
+def split_for_save(
+    shares: Sequence[SectionShare],
+    chunk_keys: KeysByGroup,
+    job: int,
+    turns: Mapping[SectionShare, ReplicaTurn],
+) -> list[KeyBatch]:
     """Returns this rank's part of a save, by section. Replicas take turns, chunk by chunk.
 
-    `turn` moves on with each job, so that jobs of one chunk do not all fall to one rank.
+    The first turn moves on with each job, so that jobs of one chunk do not all fall to one rank. A section
+    that is not in `turns` is divided among all its replicas.
     """
     parts = []
     for share in shares:
         keys = chunk_keys.get(share.group, ())
-        first = (share.replica + turn) % share.replicas
-        parts.append(KeyBatch(share, keys, range(first, len(keys), share.replicas)))
+        replica, replicas = turns.get(share, (share.replica, share.replicas))
+        parts.append(KeyBatch(share, keys, range((replica + job) % replicas, len(keys), replicas)))
     return parts
 
 

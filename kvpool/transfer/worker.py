@@ -5,7 +5,7 @@ One thread, the model's, makes every call here and owns the table of open jobs.
 
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Self
 
@@ -20,7 +20,8 @@ from kvpool.transfer.layerwise import LayerwiseLoad
 from kvpool.transfer.progress import JobProgress
 from kvpool.transfer.receive import ReceivingThreads
 from kvpool.transfer.send import SaveOperation, SendingThreads
-from kvpool.transfer.split import SectionShare
+from kvpool.transfer.shared_fetch import SharedFetch
+from kvpool.transfer.split import ReplicaTurn, SectionShare
 from kvpool.utils.stats import StatsRecorder
 from kvpool.utils.threads import PriorityThreadPool
 
@@ -86,6 +87,16 @@ class TransferWorker:
     def idle(self) -> bool:
         """Whether every job's result has been taken, and no prefetched bytes are left."""
         return not (self._open_jobs or self._receiving.prefetched)
+
+    def share_fetches(self, shared: Mapping[SectionShare, SharedFetch]) -> None:
+        """Has these sections fetched together with their replicas, from the first job on."""
+        self._receiving.shared = shared
+        for each in shared.values():
+            self.device.attach(each.arena)
+
+    def divide_saves(self, turns: Mapping[SectionShare, ReplicaTurn]) -> None:
+        """Divides these sections' saves and comparisons among only some of their replicas."""
+        self._sending.turns = turns
 
     def save(self, job: SaveJob) -> SaveOperation:
         """Registers a save. Copying starts when the caller tells the operation what has been computed."""
@@ -161,6 +172,7 @@ class TransferWorker:
         for pool in self._pools:
             pool.close()
         self.device.close()
+        self._receiving.shared = {}
 
     @property
     def _pools(self) -> list[PriorityThreadPool]:

@@ -70,14 +70,18 @@ class Result:
 
 
 class Engine:
-    def __init__(self, setup, connector=None, *, model=True, stream=Stream):
+    def __init__(self, setup, connector=None, *, model=True, stream=Stream, hosts=None):
+        """`hosts` has, for each rank, the settings of kvpool's in which its host differs."""
         self.setup, planned = setup, plan(setup)
         transfer = KVTransferConfig(**copy.deepcopy(connector)) if connector else None
         config = self.config = altered(planned.config, kv_transfer_config=transfer)
         # Each process of a real engine has its own copy, and a connector may change it.
+        transfers = [copy.copy(transfer) for _ in range(setup.ranks)]
+        for own, settings in zip(transfers, hosts or (), strict=bool(hosts)):
+            own.kv_connector_extra_config = own.kv_connector_extra_config | settings
         self.ranks = [
-            Rank(setup, planned, altered(config, kv_transfer_config=copy.copy(transfer)), n, stream(), model)
-            for n in range(setup.ranks)
+            Rank(setup, planned, altered(config, kv_transfer_config=own), n, stream(), model)
+            for n, own in enumerate(transfers)
         ]
         self.scheduler = (AsyncScheduler if setup.async_scheduling else Scheduler)(
             config,

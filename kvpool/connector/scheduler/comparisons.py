@@ -89,6 +89,8 @@ class ComparisonPlanner:
         self._under_way: dict[str, _Comparison] = {}
         """By request that has more to compare."""
         self._for_a_rank: list[tuple[ComparedPair, Verdict]] = []
+        self.has_other_pools = False
+        """Other hosts have pools of their own, where a rank records each verdict too."""
 
     @property
     def has_verdicts_to_send(self) -> bool:
@@ -212,7 +214,7 @@ class ComparisonPlanner:
         comparison.lookup.directory.note_verdict(hit.peer.pair, verdict.kind, verdict.is_match)
         if self._store.moves_objects:
             self._threads.submit(partial(write_verdict, self._store, hit.peer.pair, verdict))
-        else:
+        if self.has_other_pools or not self._store.moves_objects:
             self._for_a_rank.append((hit.peer.pair, verdict))
         self._stats.count("comparisons", label="match" if verdict.is_match else "mismatch")
         report = log.info if verdict.is_match else log.warning

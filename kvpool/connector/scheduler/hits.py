@@ -34,6 +34,7 @@ class HitChooser:
         self._trial: RequestLookup | None = None
         """That of the request which last computed a part of its hit, so that a prefill could be timed."""
         self._last_trial = -math.inf
+        self._bytes_fetched = 0
 
     def choose(
         self,
@@ -91,9 +92,11 @@ class HitChooser:
         seconds = (
             self.cost_model.compute_seconds(self._tier_tokens(hit)) if self._is_judged(hit) else math.inf
         )
-        return FetchPlan(hit.tier, nearer, seconds, keeps_part, lookup.origins(hit.start, hit.end))
+        origins = lookup.origins(hit.start, hit.end)
+        return FetchPlan(hit.tier, nearer, seconds, keeps_part, origins, self._bytes_fetched)
 
     def on_fetch_ended(self, lookup: RequestLookup, hit: HitOffer, result: JobResult) -> None:
+        self._bytes_fetched += lookup.layout.load_bytes(hit.start, hit.end)
         if self._is_judged(hit):
             self.cost_model.on_fetch_ended(hit.tier, _tier_bytes(lookup, hit), result)
 

@@ -5,6 +5,7 @@ and after start-up none waits for the store for longer than `AsyncLookup.wait_br
 """
 
 import time
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,11 +20,17 @@ from kvpool.connector import compat
 from kvpool.connector.base import LOOKUP_THREADS, waiting_for_encodings
 from kvpool.connector.chunk_layout import ChunkLayout
 from kvpool.connector.config import ConnectorConfig
-from kvpool.connector.handshake import check_store_is_shared, log_pool
+from kvpool.connector.handshake import log_pool, rank_directory
+from kvpool.connector.hosts.engine_store import EngineStore
 from kvpool.connector.identity.namespace import engine_namespace, with_other_weights
 from kvpool.connector.identity.sharing import shared_namespace
 from kvpool.connector.job_tracker import JobTracker
-from kvpool.connector.metadata import KVPoolConnectorMetadata, KVPoolHandshakeMetadata, KVPoolWorkerMetadata
+from kvpool.connector.metadata import (
+    KVPoolConnectorMetadata,
+    KVPoolHandshakeMetadata,
+    KVPoolWorkerMetadata,
+    RankDirectory,
+)
 from kvpool.connector.metrics import DropReason, MissReason
 from kvpool.connector.model.content import ContentReader
 from kvpool.connector.model.engine_caches import EngineCaches
@@ -77,8 +84,12 @@ class ConnectorScheduler:
         settings, cache_groups = pool_config.settings, pool_config.cache_groups
         ranks = config.parallel_config.world_size
         self._namespace_before_handshake = engine_namespace(config, settings, pool_config.format_1_groups)
-        self.store = open_store(StoreContext(settings, Role.LOOKUP, stats, ranks=ranks))
+        own_store = open_store(StoreContext(settings, Role.LOOKUP, stats, ranks=ranks))
+        self.store = EngineStore(own_store, settings.timeout)
         self._place: str | None = None
+        self._directory_to_send: RankDirectory | None = None
+        self._records_to_send: deque[Namespace] = deque(maxlen=1)
+        """For the pools of other hosts. A lookup thread adds to it."""
         self._threads = PriorityThreadPool("lookup", LOOKUP_THREADS)
         self.jobs = JobTracker(ranks)
         self.model = LoadedModel(config, ranks, self)
@@ -136,11 +147,13 @@ class ConnectorScheduler:
 
     def set_xfer_handshake_metadata(self, workers: Sequence[KVPoolHandshakeMetadata]) -> None:
         """Learns what the workers' caches are made of. vLLM repeats this when the engine wakes."""
+        if not self.namespace:
+            self.store.span(workers)
+        self._directory_to_send = rank_directory(self._config, workers, self.store.invitations)
         if self.namespace:
             return self.reset_cache()
         settings, info = self._pool_config.settings, self.store.info()
-        check_store_is_shared(settings, info, workers)
-        self._place = info.place
+        self._place, self.comparisons.has_other_pools = info.place, bool(self.store.invitations)
         base = with_other_weights(self._namespace_before_handshake, self._config, settings, workers)
         self.model.start(namespace := shared_namespace(base, self._config, self._pool_config, workers))
         layout = self.loads.layout = ChunkLayout.of(self._pool_config.cache_groups, workers)
@@ -197,7 +210,10 @@ class ConnectorScheduler:
             self._step, metadata.computes or self._has_deferred_for_doubt
         )
         self._has_deferred_for_doubt = False
-        metadata.record = self._publisher.take_for_a_rank()
+        metadata.directory, self._directory_to_send = self._directory_to_send, None
+        metadata.record = (
+            self._records_to_send.pop() if self._records_to_send else self._publisher.take_for_a_rank()
+        )
         self.loads.add_jobs(metadata)
         # Where steps overlap, the device computes while the scheduler waits.
         self.loads.lookups.renew_wait(metadata.computes and self._config.max_concurrent_batches == 1)
@@ -297,11 +313,13 @@ class ConnectorScheduler:
     # The namespace and its peers.
 
     def _enter_namespace(self) -> None:
-        self.loads.directory = PeerDirectory(self.store, self.model.namespace)
+        self.loads.directory = self.store.directory = PeerDirectory(self.store, self.model.namespace)
         self._publisher.refresh(self.model.namespace, time.monotonic())
 
     def _read_pool(self, namespace: Namespace) -> None:
         """Reads the records of the namespace's peers anew. It runs on a lookup thread."""
+        if self.store.invitations:
+            self._records_to_send.append(namespace)
         directory = self.loads.directory
         directory.adopt(directory.read())
 

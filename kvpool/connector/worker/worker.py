@@ -17,6 +17,7 @@ from kvpool.connector.config import ConnectorConfig
 from kvpool.connector.metadata import KVPoolConnectorMetadata, KVPoolHandshakeMetadata, KVPoolWorkerMetadata
 from kvpool.connector.metrics import DropReason
 from kvpool.connector.model.monitor import ModelMonitor
+from kvpool.connector.worker.neighbours import RankNeighbours
 from kvpool.connector.worker.register import Caches, describe_caches
 from kvpool.connector.worker.sharding import RankSharding
 from kvpool.errors import KVPoolError, UnsupportedError
@@ -82,13 +83,18 @@ class ConnectorWorker:
         self.transfers = TransferWorker.open(
             self.store, self.shares, settings, stats, direct=pool_config.direct
         )
+        self._neighbours = RankNeighbours(self.rank, self.shares, self.store, context, self.transfers)
+        info = self.store.info()
         self.handshake = KVPoolHandshakeMetadata(
             self.rank,
             sections,
-            self.store.info().place,
+            info.place,
             monitor.weight_sources,
             self.shares[0].section.device.type,
             monitor.attention_code,
+            tuple(suffix for share in self.shares for suffix in share.suffixes),
+            info.capacity,
+            self._neighbours.offers,
         )
 
         self._loads: dict[int, tuple[str, LoadJob]] = {}
@@ -119,9 +125,11 @@ class ConnectorWorker:
             self._abandon_step(step.step - 1)
         self._step, self._open_step = step, compat.StepWatch()
         self._monitor.begin_step(step.step, step.model_check)
-        if step.record and self.rank == 0:
+        if step.directory:
+            self._neighbours.meet(step.directory, self.handshake.pool_id)
+        if step.record and self._neighbours.keeps_records:
             self._publisher.refresh(step.record, time.monotonic())
-        for pair, verdict in step.verdicts if self.rank == 0 else ():
+        for pair, verdict in step.verdicts if self._neighbours.keeps_records else ():
             run_in_thread(partial(write_verdict, self.store, pair, verdict), "verdict")
         for prefetch in step.prefetches:
             self.transfers.prefetch(prefetch)
@@ -208,12 +216,15 @@ class ConnectorWorker:
         return KVPoolWorkerMetadata(results, models, view) if results or models or view else None
 
     def shutdown(self) -> None:
+        self._neighbours.close()
         self.transfers.close()
         self.store.close()
 
     def _read_pool(self, namespace: Namespace) -> None:
         """Reads the pool's records for a scheduler that cannot. It runs on the publisher's thread."""
-        self._pool_views.append(PeerDirectory(self.store, namespace).read())
+        view = PeerDirectory(self.store, namespace).read()  # That also keeps them from eviction.
+        if not self._neighbours.spans_pools:
+            self._pool_views.append(view)
 
     def _start_step_operations(self, reason_to_drop: DropReason | None) -> None:
         operations, self._step_operations, self._save = self._step_operations, [], None
