@@ -152,6 +152,7 @@ def against_fio(directory: Path, case: str, block: int, size: int, rounds: int, 
     """A pool that `is_full` evicts as much as it writes."""
     size = max(size // (8 * block), 1) * 8 * block
     costs: dict[tuple[str, str], list[Cost]] = defaultdict(list)
+    ways = ("write",) if is_full else ("write", "read")
     checksums: list[float] = []
     with tempfile.TemporaryDirectory(dir=directory) as name:
         flat = Path(name, "flat")
@@ -162,15 +163,15 @@ def against_fio(directory: Path, case: str, block: int, size: int, rounds: int, 
             for counts, _, who in in_turns(["kvpool", "fio"], rounds, warm_up=int(rounds > 1)):
                 if who == "fio":
                     flat.unlink(missing_ok=True)
-                    write, read = (_fio(flat, pattern, block, size) for pattern in ("write", "read"))
+                    found = [_fio(flat, way, block, size) for way in ways]
                 else:
-                    write, read = rank.write(), rank.read()
+                    found = [rank.write() if way == "write" else rank.read() for way in ways]
                     checksums += [rank.checksum().cpu] * counts
                     if not is_full:
                         store.clear(b"disk-vs-fio-")
-                costs[who, "write"] += [write] * counts
-                costs[who, "read"] += [read] * counts
-    for way in ("write",) if is_full else ("read", "write"):
+                for way, cost in zip(ways, found, strict=True):
+                    costs[who, way] += [cost] * counts
+    for way in ways:
         ours, theirs = (list(zip(*costs[who, way], strict=True)) for who in ("kvpool", "fio"))
         case_now = f"{case}, pool full" if is_full else case
         report(f"disk {way}, against fio", case_now, ours[0], theirs[0], SPEED_GOAL)
