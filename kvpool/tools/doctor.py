@@ -15,6 +15,7 @@ from kvpool.config import Settings, format_size, load_settings
 from kvpool.connector import compat
 from kvpool.errors import ConfigError, KVPoolError
 from kvpool.store import Role, capabilities_of
+from kvpool.tools.cluster import with_joined_cluster
 from kvpool.tools.store_probe import RoundTripError, StoreFullError, device_probe, host_probe
 from kvpool.utils import plugins
 
@@ -42,7 +43,7 @@ def run_checks(
     yield _check_versions()
     try:
         with _collected_warnings() as warnings:
-            settings = load_settings(file)
+            settings = with_joined_cluster(load_settings(file))
     except ConfigError as error:
         yield DoctorCheck("settings", "failed", str(error), MEND_SETTINGS)
         return

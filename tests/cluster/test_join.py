@@ -115,6 +115,8 @@ def test_a_joined_node_stays_joined_until_it_is_told_to_leave(tmp_path):
             cluster_of(machine, has_nodes(1))
             eventually(lambda: store.status()["pid"] == server.process.pid)
             assert (store.tiers, store.info().warnings) == (("memory", "disk", "mooncake"), ())
+            with mock.patch.dict(os.environ, machine.env):
+                assert "ok      mooncake:" in kvpool("doctor", "--device", "cpu").out
             assert "already" in machine.run("serve", "--join", "127.0.0.1:1", code=1)
             assert "is not used" in machine.run("serve", code=1) and "is not used" not in server.log
 
