@@ -8,8 +8,7 @@ from vllm.config import VllmConfig
 from kvpool.config import Settings, format_size
 from kvpool.connector.chunk_layout import ChunkLayout
 from kvpool.connector.config import ConnectorConfig
-from kvpool.connector.hosts.channel import HostInvitation
-from kvpool.connector.metadata import KVPoolHandshakeMetadata, RankDirectory
+from kvpool.connector.metadata import HostInvitation, KVPoolHandshakeMetadata, RankDirectory
 from kvpool.errors import UnsupportedError
 from kvpool.namespace import Namespace
 from kvpool.store import StoreInfo, capabilities_of

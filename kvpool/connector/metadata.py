@@ -10,7 +10,6 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
-from kvpool.connector.hosts.channel import HostInvitation
 from kvpool.keys import ShardSuffix
 from kvpool.namespace import Namespace
 from kvpool.namespace.peers import PoolView
@@ -78,6 +77,19 @@ class KVPoolHandshakeMetadata(KVConnectorHandshakeMetadata):
     capacity: int | None = None
     """That of its pool."""
     offers: tuple[ReplicaOffer, ...] = ()
+
+
+@dataclass(frozen=True, repr=False)
+class HostInvitation:
+    """What a rank needs in order to connect to its scheduler."""
+
+    address: str
+    key: bytes
+    name: bytes
+
+    def anon_repr(self) -> str:
+        """vLLM logs this in place of the fields when a step fails."""
+        return f"HostInvitation({self.address})"
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ from functools import partial
 import msgspec
 
 from kvpool.connector.base import LOOKUP_THREADS
-from kvpool.connector.hosts.channel import HostAnswer, HostCall, HostInvitation, HostQuestion, connect
+from kvpool.connector.hosts.channel import HostAnswer, HostCall, HostQuestion, connect
+from kvpool.connector.metadata import HostInvitation
 from kvpool.errors import StoreError
 from kvpool.store import Store
 from kvpool.utils.threads import PriorityThreadPool

@@ -13,13 +13,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from enum import Enum
 
 import msgspec
 import zmq
 from vllm.utils.network_utils import get_ip
 
+from kvpool.connector.metadata import HostInvitation
 from kvpool.errors import UnsupportedError
 
 GREETING_SECONDS = 0.5
@@ -52,19 +52,6 @@ class HostAnswer(msgspec.Struct, array_like=True):
     result: bytes
     tiers: Sequence[str]
     problem: str | None = None
-
-
-@dataclass(frozen=True, repr=False)
-class HostInvitation:
-    """What a rank needs in order to connect to its scheduler."""
-
-    address: str
-    key: bytes
-    name: bytes
-
-    def anon_repr(self) -> str:
-        """vLLM logs this in place of the fields when a step fails."""
-        return f"HostInvitation({self.address})"
 
 
 class HostChannel:

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kvpool.connector.hosts.channel import HostCall, HostInvitation
+from kvpool.connector.hosts.channel import HostCall
 from kvpool.connector.hosts.other_hosts import OtherHost, OtherHosts
-from kvpool.connector.metadata import KVPoolHandshakeMetadata
+from kvpool.connector.metadata import HostInvitation, KVPoolHandshakeMetadata
 from kvpool.errors import StoreError
 from kvpool.keys import CHUNK_KEY, NAMESPACE, Key, ShardSuffix, size_of, split_keys
 from kvpool.namespace.peers import PeerDirectory

@@ -14,10 +14,10 @@ from kvpool.connector.hosts.channel import (
     GREETING_SECONDS,
     HostAnswer,
     HostCall,
-    HostInvitation,
     HostQuestion,
     listen,
 )
+from kvpool.connector.metadata import HostInvitation
 from kvpool.errors import StoreError
 from kvpool.keys import Key
 
