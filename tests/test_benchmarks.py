@@ -30,7 +30,8 @@ RESULTS = page.read(command.ROOT / "benchmarks/results.json")
 def test_a_benchmark_runs_and_publishes(name, tmp_path, monkeypatch):
     monkeypatch.setenv(RESULTS_VARIABLE, str(tmp_path / "figures"))
     with private_network():
-        if name in ("scatter_lists", "estimate"):  # Mooncake's threads would stay in this network for good.
+        # Mooncake's threads would stay in this network for good, and a plug-in on this process's path.
+        if name in ("scatter_lists", "estimate", "tiers"):
             program = f"from benchmarks.{name} import main; main(small=True)"
             subprocess.run([sys.executable, "-c", program], cwd=command.ROOT, check=True)
         else:
