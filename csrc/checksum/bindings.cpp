@@ -7,6 +7,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "../released_gil.h"
+
 namespace nb = nanobind;
 using namespace nb::literals;
 
@@ -64,7 +66,7 @@ class Checksummer {
   }
 
   void seal(const Batch& batch) const {
-    nb::gil_scoped_release released;
+    kvpool::ReleasedGil released;
     for (size_t index = 0; index < batch.size(); ++index) {
       const Object object = batch[index];
       std::memcpy(object.header + kKeyAt, object.key, kKeyBytes);
@@ -73,7 +75,7 @@ class Checksummer {
   }
 
   std::string check(const Batch& batch) const {
-    nb::gil_scoped_release released;
+    kvpool::ReleasedGil released;
     std::string intact(batch.size(), 0);
     for (size_t index = 0; index < batch.size(); ++index) {
       const Object object = batch[index];

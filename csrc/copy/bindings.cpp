@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "../released_gil.h"
 #include "finite.h"
 #include "plan.h"
 
@@ -66,7 +67,7 @@ std::vector<int64_t> run(const OwningPlan& self, bool to_cache, Table blocks, Me
                             threads,
                             stores,
                             types};
-    nb::gil_scoped_release unlocked;
+    kvpool::ReleasedGil unlocked;
     return self.plan.run(transfer);
 }
 
@@ -75,7 +76,7 @@ std::vector<int64_t> scan(Memory arena, Offsets offsets, const Spans& given) {
     std::vector<FloatSpan> spans;
     for (const auto& [offset, size, value_bytes, mask, pattern] : given)
         spans.push_back({offset, size, {value_bytes, mask, pattern}});
-    nb::gil_scoped_release unlocked;
+    kvpool::ReleasedGil unlocked;
     return find_non_finite(arena.data(), static_cast<int64_t>(arena.size()), objects, spans);
 }
 

@@ -9,6 +9,7 @@
 #include <mutex>
 #include <optional>
 
+#include "../released_gil.h"
 #include "table.h"
 #include "transfer.h"
 
@@ -21,23 +22,7 @@ namespace {
 // Getting the GIL back can take 5 ms, so it is kept for work on fewer records, which takes microseconds.
 constexpr size_t kManyRecords = 1024;
 
-// Before 3.14, Python ends a thread that asks for the GIL during its exit by unwinding it, which would abort the
-// process here. Such a thread sleeps instead.
-class ReleasedGil {
- public:
-  ReleasedGil() : state_(PyEval_SaveThread()) {}
-  ReleasedGil(const ReleasedGil&) = delete;
-  ~ReleasedGil() {
-    try {
-      PyEval_RestoreThread(state_);
-    } catch (...) {
-      while (true) pause();
-    }
-  }
-
- private:
-  PyThreadState* state_;
-};
+using kvpool::ReleasedGil;
 
 class Buffer {
  public:

@@ -3,6 +3,8 @@
 import ctypes
 import itertools
 import runpy
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -116,6 +118,20 @@ def test_the_checksum_is_the_xxhash_librarys(exported, monkeypatch):
         assert stored[8:16] == xxhash.xxh3_64_digest(key + payload_of(key)) and header["is_intact"](
             key, stored
         )
+
+
+@pytest.mark.slow
+def test_a_process_ends_cleanly_while_a_thread_is_in_native_code():
+    program = """
+import threading, time
+from kvpool.remote.header import seal
+from kvpool.testing.objects import make_keys
+(key,), stored = make_keys(1, 2**20), memoryview(bytearray(64 + 2**20))
+for _ in range(4):
+    threading.Thread(target=lambda: any(seal(key, stored) for _ in iter(int, 1)), daemon=True).start()
+time.sleep(0.1)
+"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 
 
 def test_a_lone_error_fails_one_call_and_leaves_the_breaker_shut(adapted):
