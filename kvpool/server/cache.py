@@ -14,6 +14,7 @@ from itertools import compress
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvpool.config import Settings
 from kvpool.errors import StoreError
@@ -28,7 +29,7 @@ from kvpool.server.rules import NamespaceRules
 from kvpool.server.settings import LocalSettings
 from kvpool.server.tiers import TierChain
 from kvpool.server.writeback import MAX_BACKLOG_OBJECTS
-from kvpool.store import MEMORY_TIER, MISSING, NodeMemory
+from kvpool.store import MEMORY_TIER, MISSING
 from kvpool.utils.memory import PAGED_BYTES
 from kvpool_native._index import Index
 
@@ -52,15 +53,16 @@ class TierWait:
 class TieredCache:
     """Answers clients' requests from memory, and from the lower tiers where memory misses."""
 
-    def __init__(self, settings: Settings, node: NodeMemory) -> None:
+    def __init__(self, settings: Settings, memory: NDArray[np.uint8], descriptor: int | None = None) -> None:
+        """Without the `descriptor` of the memory's file, tiers cannot work in place."""
         self._local: LocalSettings = settings.section("local")
         # A tier moves each object with its header, straight from and to where it lies.
         room_for_tiers = (HEADER_BYTES, PAGED_BYTES) if self._local.tiers else ()
-        self.index = Index.over(node.memory, *room_for_tiers)
-        self._rules = NamespaceRules(self._local, self.index, node.memory)
+        self.index = Index.over(memory, *room_for_tiers)
+        self._rules = NamespaceRules(self._local, self.index, memory)
         self.capacity = self.index.usage()["capacity"]
         self.removed = RemovalLog()
-        self._chain = TierChain(settings, self.index, node, self._reserve_for_fetch)
+        self._chain = TierChain(settings, self.index, memory, self._reserve_for_fetch, descriptor)
         self._promoter = Promoter(self._chain, self.index, settings.timeout)
         self._tiers, self._writebacks = self._chain.tiers, self._chain.writebacks
         self._tier_names = [MEMORY_TIER, *self._local.tiers]

@@ -23,7 +23,6 @@ from kvpool.server.cache import TieredCache
 from kvpool.server.connection import ClientConnection
 from kvpool.server.protocol import VERSION, Opcode, WelcomeMessage
 from kvpool.server.settings import LocalSettings
-from kvpool.store import NodeMemory
 from kvpool.utils.log import RateLimitedLogger
 from kvpool.utils.memory import collapse, populate
 
@@ -66,7 +65,7 @@ class NodeServer:
         self._started = time.monotonic()
         self._namespaces_by_client: dict[str, set[bytes]] = defaultdict(set)
         self.arena_fd, self._memory, self._huge_pages = arena.create(self._local)
-        self.cache = TieredCache(settings, NodeMemory(self._memory, self.arena_fd))
+        self.cache = TieredCache(settings, self._memory, self.arena_fd)
         self.connections: set[ClientConnection] = set()
         self.stopping = asyncio.Event()
         self._listening = self.warm = False

@@ -72,7 +72,9 @@ class BatchOutcome:
 class LowerTier:
     """Lets the event loop await calls to one store, and moves objects between that store and the arena."""
 
-    def __init__(self, name: str, settings: Settings, node: NodeMemory) -> None:
+    def __init__(
+        self, name: str, settings: Settings, memory: NDArray[np.uint8], descriptor: int | None = None
+    ) -> None:
         local: LocalSettings = settings.section("local")
         self.name = name
         self.slow = False
@@ -83,14 +85,13 @@ class LowerTier:
         self.writes = TransferWindow(partial(self._limits, calls=1 / 2, memory=1 / 4 / len(local.tiers)))
         # A `Store` of another kind may pass its context on to a backend, and then lease from that.
         is_backend = issubclass(plugins.load("stores", name), Backend)
-        self._context = StoreContext(
-            settings, Role.WORKER, node_memory=node if is_backend else None, may_shrink=local.shrink_tiers
-        )
+        node = NodeMemory(memory, descriptor) if is_backend and descriptor is not None else None
+        self._context = StoreContext(settings, Role.WORKER, node_memory=node, may_shrink=local.shrink_tiers)
         declared = (
             0 if "tier_wait" in local.model_fields_set else capabilities_of(settings, name).lookup_seconds
         )
         self.tier_wait = max(local.tier_wait, declared)
-        self._memory = node.memory
+        self._memory = memory
         self._store: Store | None = None
         self._lookup_pool = PriorityThreadPool(f"{name}-lookup", LOOKUP_THREADS)
         self._fetch_pool = PriorityThreadPool(f"{name}-fetch", MAX_WIDTH, on_demand=True)

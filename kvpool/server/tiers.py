@@ -13,6 +13,7 @@ from itertools import compress, filterfalse
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvpool.config import Settings
 from kvpool.errors import StoreError
@@ -21,7 +22,7 @@ from kvpool.server.fetch import FetchQueue, LeaseObjects, Reservation, Urgency
 from kvpool.server.settings import LocalSettings
 from kvpool.server.tier import LOOKUP_KEYS, LOOKUP_THREADS, BatchOutcome, LowerTier
 from kvpool.server.writeback import WritebackQueue
-from kvpool.store import MISSING, PRESENT, NodeMemory, Store
+from kvpool.store import MISSING, PRESENT, Store
 from kvpool_native._index import Index
 
 T = TypeVar("T")
@@ -47,13 +48,13 @@ class TierChain:
         self,
         settings: Settings,
         index: Index,
-        node: NodeMemory,
+        memory: NDArray[np.uint8],
         reserve: Callable[[bytes, Urgency], tuple[bytes, bytes]],
+        descriptor: int | None = None,
     ) -> None:
         """`reserve` makes room in memory for a fetch, and returns the offsets and the ticket."""
         local: LocalSettings = settings.section("local")
-        memory = node.memory
-        self.tiers = [LowerTier(name, settings, node) for name in local.tiers]
+        self.tiers = [LowerTier(name, settings, memory, descriptor) for name in local.tiers]
         max_backlog_bytes = len(memory) if local.backlog is None else local.backlog
         # Together, the queues pin at most a quarter of memory.
         self.writebacks = [

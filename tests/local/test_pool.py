@@ -13,6 +13,7 @@ import pytest
 from kvpool.config import Settings
 from kvpool.keys import CHUNK_KEY, split_keys
 from kvpool.remote import RemoteStore
+from kvpool.remote.header import HEADER_BYTES
 from kvpool.server import tier, writeback
 from kvpool.server.cache import TieredCache, TierWait
 from kvpool.server.lease import LeaseHandle
@@ -33,7 +34,10 @@ def run(backend, monkeypatch):
 
     def run(scenario, **local):
         async def main():
-            cache = TieredCache(Settings.of({"local": {"tiers": "disk"} | local}), np.zeros(2**16, np.uint8))
+            cache = TieredCache(
+                Settings.of({"local": {"tiers": "disk"} | local}),
+                np.zeros(16 * (4096 + HEADER_BYTES), np.uint8),
+            )
             await cache.open()
             await asyncio.wait_for(scenario(cache), 120)
 
@@ -122,13 +126,14 @@ def test_a_chunk_that_the_last_tier_never_got_is_reported_when_memory_evicts_it(
         if drop == "failed":
             backend.before["put"] = refuse
         elif drop == "in part":
+            cache._tiers[0]._store.concurrency = 1
             backend.before["put"] = lambda: backend.before.update(put=refuse)
         # Too large to be pinned while it waits.
         keys = save(cache, make_keys(1, 12 * 1024, shards=2))
         if drop in ("failed", "in part"):
             await until(cache, dropped=2 if drop == "failed" else 1, backlog_objects=0)
         assert not cache.removed.cursor
-        cache.reserve(make_keys(1, cache.capacity)[0], LeaseHandle())
+        cache.reserve(make_keys(1, cache.capacity - HEADER_BYTES)[0], LeaseHandle())
         await until(cache, backlog_objects=0)
         assert [key[CHUNK_KEY] for key in split_keys(cache.removed.since(0)[CURSOR.size :])] == [
             keys[0][CHUNK_KEY]
