@@ -3,6 +3,7 @@
 import base64
 import binascii
 from contextlib import suppress
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -18,8 +19,8 @@ _REMEDY = "Make one with `openssl rand -hex 32`."
 
 def read_secrets(path: str) -> list[bytes]:
     """Returns the file's keys, the one to write with first. No error message shows any of its content."""
-    if not find_spec("cryptography"):
-        raise ConfigError("encryption.key_file needs the cryptography package: pip install cryptography.")
+    if not find_spec("cryptography") or int(version("cryptography").partition(".")[0]) < 47:
+        raise ConfigError("encryption.key_file needs a recent library: pip install 'cryptography>=47'.")
     where = f"Bad kvpool setting: encryption.key_file: {path}"
     try:
         data = read_capped(Path(path), _MAX_FILE_BYTES)

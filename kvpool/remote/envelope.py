@@ -32,14 +32,15 @@ class Envelope(ABC):
     """Turns payloads into stored objects, and back. Any thread may call.
 
     `plain` and `stored` may be the same place. They must be, unless the envelope `changes_payloads`.
+    Where they are, objects of one size may swap places.
     """
 
     changes_payloads: bool
 
     @abstractmethod
-    def seal(self, keys: Sequence[Key], plain: Locations, stored: Locations) -> None:
-        """Writes the objects as they are to be stored."""
+    def seal(self, keys: Sequence[Key], plain: Locations, stored: Locations) -> Locations:
+        """Writes the objects as they are to be stored, and returns where they lie."""
 
     @abstractmethod
-    def open(self, keys: Sequence[Key], plain: Locations, stored: Locations) -> bytes:
-        """Recovers the payloads. Returns a byte for each: 1 if it is what was sealed under its key."""
+    def open(self, keys: Sequence[Key], plain: Locations, stored: Locations) -> NDArray[np.int64]:
+        """Returns where each payload lies, or `MISSING` if it is not what was sealed under its key."""

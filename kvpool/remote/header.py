@@ -10,11 +10,13 @@ from collections.abc import Sequence
 
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 from xxhash import _xxhash  # type: ignore[attr-defined]
 
 from kvpool.keys import FORMAT_VERSION, Key, size_of
 from kvpool.remote.envelope import HEADER_BYTES as HEADER_BYTES
 from kvpool.remote.envelope import Envelope, Locations
+from kvpool.store import MISSING
 from kvpool_native._checksum import Checksummer
 
 MAGIC = b"KVPOOL" + FORMAT_VERSION.to_bytes(2)
@@ -39,11 +41,13 @@ class ChecksumEnvelope(Envelope):
 
     changes_payloads = False
 
-    def seal(self, keys: Sequence[Key], plain: Locations, stored: Locations) -> None:
+    def seal(self, keys: Sequence[Key], plain: Locations, stored: Locations) -> Locations:
         _checksummer.seal(stored.memory, b"".join(keys), stored.starts)
+        return stored
 
-    def open(self, keys: Sequence[Key], plain: Locations, stored: Locations) -> bytes:
-        return _checksummer.check(stored.memory, b"".join(keys), stored.starts)
+    def open(self, keys: Sequence[Key], plain: Locations, stored: Locations) -> NDArray[np.int64]:
+        intact = _checksummer.check(stored.memory, b"".join(keys), stored.starts)
+        return np.where(np.frombuffer(intact, np.bool_), stored.starts, MISSING)
 
 
 def seal(key: Key, stored: memoryview) -> None:

@@ -108,8 +108,8 @@ class RemoteStore(Store):
         if not keys:
             return Lease(keys, self.staging.arena, np.empty(0, np.int64))
         buffer, staged = self._stage(keys, for_writing=False)
-        arrived = self._through(buffer, partial(self._read, keys, staged, staged))
-        lease = Lease(keys, self.staging.arena, np.where(arrived, staged.starts, MISSING))
+        offsets = self._through(buffer, partial(self._read, keys, staged, staged))
+        lease = Lease(keys, self.staging.arena, offsets)
         with self._lock:
             self._leases[lease] = buffer
         return lease
@@ -217,9 +217,8 @@ class RemoteStore(Store):
         self, keys: Sequence[Key], plain: Locations, stored: Locations, on_failure: Callable[[], None]
     ) -> NDArray[np.bool_]:
         """Seals and puts the objects, and returns for each whether the store took it."""
-        self._envelope.seal(keys, plain, stored)
         sizes = sizes_of(keys)
-        buffers = stored.stored_views(sizes)
+        buffers = self._envelope.seal(keys, plain, stored).stored_views(sizes)
 
         def put(batch: slice) -> list[bool]:
             if damaged := self._bad_objects.damaged(keys[batch]):
@@ -235,8 +234,8 @@ class RemoteStore(Store):
 
     def _read(
         self, keys: Sequence[Key], plain: Locations, stored: Locations, on_failure: Callable[[], None]
-    ) -> NDArray[np.bool_]:
-        """Gets and opens the objects, and returns for each whether its payload is in place."""
+    ) -> NDArray[np.int64]:
+        """Gets and opens the objects, and returns where each payload starts, or `MISSING`."""
         sizes = sizes_of(keys)
         buffers = stored.stored_views(sizes)
         work = BatchedWork(
@@ -252,16 +251,16 @@ class RemoteStore(Store):
         except BackendCallError:
             self._bad_objects.add(work.batch_keys, ReadFault.SUSPECT)
             raise
-        arrived = np.array([outcome is GetResult.FILLED for outcome in outcomes])
-        filled = np.flatnonzero(arrived)
-        intact = self._envelope.open(
-            list(compress(keys, arrived.tolist())), plain.of(filled), stored.of(filled)
+        is_filled = [outcome is GetResult.FILLED for outcome in outcomes]
+        filled, offsets = np.flatnonzero(is_filled), np.full(len(keys), MISSING)
+        offsets[filled] = self._envelope.open(
+            list(compress(keys, is_filled)), plain.of(filled), stored.of(filled)
         )
-        arrived[filled] = np.frombuffer(intact, np.bool_)
+        arrived = offsets >= 0
         self._bad_objects.discard(compress(keys, arrived))
         if not arrived.all():
             self._note_faults({keys[index]: outcomes[index] for index in np.flatnonzero(~arrived).tolist()})
-        return arrived
+        return offsets
 
     def _get(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[GetResult]:
         """Gets one batch, and tries the objects that failed once more."""

@@ -7,7 +7,7 @@ encrypted objects pass through staging memory, since clients read the arena and 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +21,8 @@ from kvpool.utils.log import RateLimitedLogger
 
 log = RateLimitedLogger(__name__)
 
-Transfer: TypeAlias = Callable[[Sequence[Key], Locations, Locations, Callable[[], None]], NDArray[np.bool_]]
+T = TypeVar("T")
+Transfer: TypeAlias = Callable[[Sequence[Key], Locations, Locations, Callable[[], None]], T]
 
 
 class ArenaInUseError(StoreError):
@@ -43,7 +44,7 @@ class TierStore(RemoteStore):
 
     def read_into(self, keys: Sequence[Key], starts: NDArray[np.int64]) -> NDArray[np.bool_]:
         """Reads verified objects to these offsets in the arena, and returns for each whether it arrived."""
-        return self._move(self._read, keys, starts, for_writing=False)
+        return self._move(self._read, keys, starts, for_writing=False) >= 0
 
     def write_from(self, keys: Sequence[Key], starts: NDArray[np.int64]) -> NDArray[np.bool_]:
         """Stores the objects at these offsets in the arena, and returns for each whether the store has it."""
@@ -56,8 +57,8 @@ class TierStore(RemoteStore):
         return has
 
     def _move(
-        self, transfer: Transfer, keys: Sequence[Key], starts: NDArray[np.int64], for_writing: bool
-    ) -> NDArray[np.bool_]:
+        self, transfer: Transfer[T], keys: Sequence[Key], starts: NDArray[np.int64], for_writing: bool
+    ) -> T:
         arena = Locations(self._node.memory, starts)
         if self._envelope.changes_payloads:
             buffer, staged = self._stage(keys, for_writing)

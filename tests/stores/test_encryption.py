@@ -56,7 +56,10 @@ def objects(values):
 
 
 def test_nothing_stored_is_plain_text_and_equal_payloads_are_stored_unlike(client):
-    store, keys = client(NEW), [key for size in (1, 31, 4096, 2**18 + 5) for key in make_keys(1, size)]
+    store, keys = (
+        client(NEW),
+        [key for size in (1, 31, 4096, 31, 2**18 + 5, 31) for key in make_keys(1, size)],
+    )
     save(store, keys)
     first = objects(client.values)
     store.remove(keys)
