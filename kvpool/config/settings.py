@@ -117,7 +117,8 @@ class Settings(SettingsSection):
         description="Host memory per rank for prefetched hits. The `fail` policy needs none with `local`.",
     )
     staging_memory: Annotated[Size, Field(ge=2**20)] = Field(
-        2**28, description="Host memory per rank for transfers to and from a remote store."
+        2**28,
+        description="Host memory per rank for a remote store. Ranks that share fetches use up to twice more.",
     )
     max_held_fraction: float = Field(
         0.5, gt=0, le=1, description="No save starts while saves hold this share of the engine's blocks."
