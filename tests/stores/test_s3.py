@@ -182,6 +182,19 @@ def test_the_few_states_of_a_hybrid_are_found_with_its_attention(client, proxy):
 
 
 @on_one_server
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_state_that_another_engine_adds_to_a_prompt_is_found(client, ranks):
+    """That engine had no state to resume from, so it has loaded nothing, and the attention is there."""
+    states = [make_shard_suffix(500, section=1, shard=rank, key_format=KEY_FORMAT) for rank in range(ranks)]
+    save_prompt([client() for _ in range(ranks)], chunks := new_chunks(24))
+    for state in states:
+        save(client(), keys_of(chunks[19:20], [state]))
+    keys = keys_of(chunks, [*SUFFIXES, *states])
+    expected = [key[40:] not in states or key[:40] == chunks[19] for key in keys]
+    assert list(map(bool, client(Role.LOOKUP).exists(keys))) == expected
+
+
+@on_one_server
 def test_a_client_that_remembers_little_still_finds_everything(client, proxy, monkeypatch):
     monkeypatch.setattr(catalog, "MAX_ENTRIES", 8)
     monkeypatch.setattr(catalog, "KEEP_SECONDS", 0)

@@ -55,6 +55,8 @@ class PackedObjects:
             may_exist=lambda key: not is_saving(chunk_of(key)),
             may_lack_link=lambda key: not is_saving(parent_of(key)),
         )
+        for key, folder in search.sibling_folders():
+            self._placement.note_sibling(key, folder)
         return [pack is not None for pack in search.holders()]
 
     def put(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[bool]:

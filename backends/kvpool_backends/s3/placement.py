@@ -1,7 +1,7 @@
 """Chooses the folder for each chunk that this client writes, and the links that must lead there.
 
-A chunk goes where its parent is, so that a prompt lies in few folders. Only the links matter for finding it:
-a poor choice of folder costs readers requests, and no hit. Any thread may call; one lock guards all state.
+A chunk goes where its parent is, so that a prompt lies in few folders. Its links lead to it in any folder, so
+a poor choice mostly costs readers requests. Any thread may call; one lock guards all state.
 """
 
 import math
@@ -90,6 +90,15 @@ class Placement:
         with self._lock:
             place = self._places.get(chunk)
             self._remember(chunk, place if place and place.folder == folder else ChunkPlace(folder, chunk))
+
+    def note_sibling(self, key: Key, folder: str) -> None:
+        """Sends an object to the folder that has the rest of its chunk, whoever wrote that.
+
+        A hybrid's states are few, so a lookup finds them only in the folders of the prompt's attention.
+        """
+        chunk = chunk_of(key)
+        with self._lock:
+            self._remember(chunk, self._places.get(chunk) or ChunkPlace(folder, chunk))
 
     def has_written(self, chunk: ChunkName | None, since: float) -> bool:
         place = self._places.get(chunk) if chunk else None

@@ -8,13 +8,14 @@ that key is absent, the rest of its gap counts as absent too, since a prefix end
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from kvpool.keys import CHUNK, NAMESPACE, PARENT, PARENT_BYTES, Key, ShardSuffix
 from kvpool_backends.s3.bucket import REQUESTS_PER_CALL, Bucket
 from kvpool_backends.s3.catalog import Catalog
 from kvpool_backends.s3.names import (
+    DIGEST_BYTES,
     FIRST_SHARD,
     ChunkName,
     Link,
@@ -46,10 +47,21 @@ class PackSearch:
         self._found: dict[Key, Pack] = {}
         """Kept here, since the catalog may forget a folder before the search ends."""
         self._links: dict[ChunkName, list[Link]] = {}
+        self._searched: dict[Key, list[str]] = {}
+        """For each key whose links were followed, the folders to which they led."""
 
     def holders(self) -> list[Pack | None]:
         """Returns for each key the pack that is known to hold it."""
         return [self._catalog.holder(entry) or self._found.get(key) for key, entry in self._entries.items()]
+
+    def sibling_folders(self) -> Iterator[tuple[Key, str]]:
+        """Yields absent keys, each with a searched folder that has other objects of its chunk."""
+        for key in self._missing(list(self._searched)):
+            digest = self._entries[key][:DIGEST_BYTES]
+            for folder in self._searched[key]:
+                if any(digest in pack.digests for pack in self._catalog.packs(folder)):
+                    yield key, folder
+                    break
 
     def confirm(self, trust_seconds: float) -> None:
         """Lists again those folders with any of the keys that were last listed longer ago than that."""
@@ -113,6 +125,7 @@ class PackSearch:
                 for link in self._links[chunk]:
                     if link.mask & shard_bit(key):
                         expected.setdefault(link.folder, []).append(key)
+                        self._searched.setdefault(key, []).append(link.folder)
             self._bucket.each(lambda item: self._list(*item, still_wanted), expected.items())
             folders.update(expected)
             steps = [
