@@ -15,6 +15,7 @@ from kvpool.config import load_settings
 from kvpool.testing import eventually
 from kvpool_backends.mooncake.address import DEFAULT_PORTS
 from kvpool_backends.mooncake.cluster.figures import DEFAULT_METRICS_PORT
+from kvpool_backends.mooncake.settings import VARIABLES
 from tests.ops.commands import WITHOUT_TORCH, kvpool
 from tests.support.machines import Machine
 from tests.support.servers import free_port, private_network
@@ -99,6 +100,8 @@ def test_the_pods_meet_at_the_socket():
     assert size(server["resources"]["limits"]["memory"]) > local.memory + lent
     assert node["securityContext"]["runAsGroup"] in engine["securityContext"]["supplementalGroups"]
     assert node["nodeSelector"] == engine["nodeSelector"]
+    given = {VARIABLES[each["name"]]: each["valueFrom"]["fieldRef"]["fieldPath"] for each in server["env"]}
+    assert node["hostNetwork"] and given == {"local_hostname": "status.hostIP"}
 
     def host_directory(spec, container):
         (name,) = [m["name"] for m in container["volumeMounts"] if m["mountPath"] == str(local.socket.parent)]

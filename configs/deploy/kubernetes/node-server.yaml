@@ -51,6 +51,11 @@ spec:
         - name: server
           image: kvpool-pool:0.1.0
           command: [kvpool, serve, --join, kvpool-master, -c, /etc/kvpool/kvpool.yaml]
+          env:
+            # The address for the other nodes. Under IPVS, the one that faces a Service is the Service's own.
+            - name: MOONCAKE_REQUESTER_LOCAL_HOSTNAME
+              valueFrom:
+                fieldRef: {fieldPath: status.hostIP}
           securityContext:
             allowPrivilegeEscalation: false
             # A pod cannot set a ulimit. IPC_LOCK lifts the one on the memory that RDMA locks.
