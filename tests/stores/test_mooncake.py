@@ -19,6 +19,7 @@ from kvpool.store import NodeMemory, Role, StoreContext
 from kvpool.testing import eventually, load, make_keys, payload_of, save
 from kvpool.utils.memory import create_memory_file, map_file
 from kvpool_backends.mooncake import MooncakeBackend, options
+from kvpool_backends.mooncake.child_process import ChildProcessClient
 from tests.stores.conftest import counted, works
 from tests.support.servers import Master, Network, StorageNode, free_port, is_alive
 
@@ -189,6 +190,36 @@ def test_clear_tenant_removes_that_tenants_objects_in_every_namespace(connect, c
     save(store, gone + kept)
     assert all(store.exists(gone)) and store.clear_tenant(tenant_id("a")) == 3
     assert not any(store.exists(gone)) and all(load(store, kept))
+
+
+def test_a_clear_may_take_the_master_longer_than_timeout(connect, cluster, monkeypatch):
+    store, keys = connect(cluster, timeout=1), make_keys(3, namespace=(namespace := os.urandom(12)))
+    eventually(lambda: save(store, keys) == 0)
+    call = ChildProcessClient.call
+
+    def keep_the_master_busy(client, method, *arguments, **options):
+        if method == "clear":
+            cluster.freeze()
+            threading.Timer(1.5, cluster.resume).start()
+        return call(client, method, *arguments, **options)
+
+    monkeypatch.setattr(ChildProcessClient, "call", keep_the_master_busy)
+    assert store.clear(namespace) == 3
+
+
+def test_a_get_never_goes_on_with_a_later_connection(connect, cluster, monkeypatch):
+    """Its buffers are reused once its own connection has ended, and the later one could still fill them."""
+    store, keys = connect(cluster, global_segment_size="16MB"), make_keys(1)
+    backend = store.backend
+
+    def reconnect(*_):
+        backend.disconnect()
+        backend.connect()
+        return {}
+
+    monkeypatch.setattr(backend._segment_client, "call", reconnect)
+    with pytest.raises(StoreError, match="client ended"):
+        backend.get(keys, [store.staging.memory[:4160]])
 
 
 def test_children_see_no_gpu(connect, cluster, monkeypatch):

@@ -1,6 +1,7 @@
 """`mooncake.json` and Mooncake's variables, as people write them."""
 
 import json
+import socket
 
 import pytest
 
@@ -8,6 +9,8 @@ from kvpool.config import load_settings
 from kvpool.errors import ConfigError
 from kvpool.store import Role, StoreContext
 from kvpool_backends.mooncake import options, settings
+from kvpool_backends.mooncake.address import own_address
+from tests.support.servers import private_network
 
 
 @pytest.fixture
@@ -114,3 +117,19 @@ def test_each_rank_passes_mooncake_the_rdma_device_of_its_physical_gpu(read, mon
     assert {"protocol": "rdma", "tenant_id": "team"}.items() <= arguments("cuda:0").items()
     with pytest.raises(ConfigError, match="no entry for GPU 5"):
         arguments("cuda:2")
+
+
+@pytest.mark.parametrize(("listens_on", "facing"), [("::", "127.0.0.1"), ("::1", "::1")])
+def test_a_master_whose_name_has_both_families_is_tried_over_ipv4_first(listens_on, facing, monkeypatch):
+    resolve = socket.getaddrinfo
+
+    def ipv6_first(host, *arguments, **options):
+        hosts = ("::1", "127.0.0.1") if host == "localhost" else (host,)
+        return [found for each in hosts for found in resolve(each, *arguments, **options)]
+
+    monkeypatch.setattr(socket, "getaddrinfo", ipv6_first)
+    with (
+        private_network(),
+        socket.create_server((listens_on, 0), family=socket.AF_INET6, dualstack_ipv6=True) as master,
+    ):
+        assert own_address(f"localhost:{master.getsockname()[1]}", "", False, 30) == facing

@@ -52,11 +52,21 @@ def _address_facing(master: str, timeout: float) -> str:
         if not port:  # A coordinator that is found by name, such as Kubernetes.
             return _outside_address() or "127.0.0.1"
         try:
-            with socket.create_connection((host, port), timeout) as probe:
+            with _connect(host, port, timeout) as probe:
                 return str(probe.getsockname()[0])
         except (OSError, UnicodeError) as error:
             problem = f"no master answers at {host}:{port} ({error})"
     raise StoreError(problem)
+
+
+def _connect(host: str, port: int, timeout: float) -> socket.socket:
+    """Tries IPv4 first where a name has both, as `localhost` may. Mooncake moves nothing between the two."""
+    found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    *others, last = (str(each[4][0]) for each in sorted(found, key=lambda each: each[0] != socket.AF_INET))
+    for address in others:
+        with suppress(OSError):
+            return socket.create_connection((address, port), timeout)
+    return socket.create_connection((last, port), timeout)
 
 
 def _is_usable(address: str, facing: str) -> bool:

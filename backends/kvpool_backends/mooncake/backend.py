@@ -12,6 +12,7 @@ import glob
 import os
 from collections import deque
 from collections.abc import Iterable, Sequence
+from contextlib import closing
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
@@ -49,8 +50,10 @@ TAINT_SECONDS = 1.0
 FAILED_PUTS_KEPT = 16
 NODE_SERVER_CONCURRENCY = 32
 STATUS_SECONDS = 0.25
+CLEAR_SECONDS = 600.0
 START_SECONDS = 60.0
 START_SECONDS_PER_GIB = 2.0
+MASTER_ONLY = {"protocol": "rpc_only", "rdma_devices": ""}
 RDMA_DEVICES = "/dev/infiniband/uverbs*"
 NO_RDMA = (
     "mooncake.protocol is rdma, but there is no RDMA device in /dev/infiniband, so Mooncake falls back to "
@@ -137,7 +140,7 @@ class MooncakeBackend(Backend):
     def connect(self) -> None:
         settings, lends = self.settings, bool(self._segment_bytes)
         address = own_address(settings.master_server_address, settings.local_hostname, lends, self._timeout)
-        setup = self._setup | {"local_hostname": address}
+        self._setup = setup = self._setup | {"local_hostname": address}
         if lends and not self._on_ascend:
             self._start_segment_client(setup)
         placement = options.placement(settings, self._segment_client.name if self._segment_client else lends)
@@ -195,6 +198,8 @@ class MooncakeBackend(Backend):
     def get(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[GetResult]:
         if not self.moves_objects:
             return [GetResult.ABSENT] * len(keys)
+        # Taken first: the supervisor frees a failed call's buffers once the call's own connection has ended.
+        client = self._connected_client()
         names, codes = list(map(name_of, keys)), dict[int, int]()
         if (own := self._segment_client) and self.settings.protocol == "tcp":  # It copies without a socket.
             codes = own.call("get_own", names, *_places(own, buffers))
@@ -205,7 +210,6 @@ class MooncakeBackend(Backend):
             )
             codes = {i: TRANSFER_FAILED for i, name in enumerate(names) if nodes.get(name) in avoided} | codes
         if rest := [index for index in range(len(keys)) if index not in codes]:
-            client = self._connected_client()
             places = _places(client, [buffers[i] for i in rest])
             codes.update(
                 zip(rest, self._transfer(client, "get", [names[i] for i in rest], *places), strict=True)
@@ -220,7 +224,7 @@ class MooncakeBackend(Backend):
         self.call("remove", list(map(name_of, keys)))
 
     def clear(self, namespace: bytes) -> int:
-        return int(self.call("clear", prefix_of(namespace)))
+        return self._clear(prefix_of(namespace))
 
     def clear_tenant(self, tenant: bytes) -> int:
         start = prefix_of(bytes(NAMESPACE_BYTES)).replace(
@@ -228,7 +232,7 @@ class MooncakeBackend(Backend):
         )
         before, after = TENANT.start - AFTER_NAMESPACE.start, CHUNK_KEY.stop + 1 - TENANT.stop
         # After the stage comes the section, whose top bit marks a key that has a tenant.
-        return int(self.call("clear", f"{start}.{{{2 * before}}}{tenant.hex()}.{{{2 * after}}}[89a-f]"))
+        return self._clear(f"{start}.{{{2 * before}}}{tenant.hex()}.{{{2 * after}}}[89a-f]")
 
     def why_refused(self) -> str:
         return self._refusal or super().why_refused()
@@ -290,6 +294,12 @@ class MooncakeBackend(Backend):
             self._nodes.suspect(nodes)
         return codes
 
+    def _clear(self, pattern: str) -> int:
+        """Uses a client that waits longer than `timeout`, because the master goes through all its keys."""
+        self.call("exists", [prefix_of(b"")])
+        with closing(self._spawn(self._setup | MASTER_ONLY, {}, CLEAR_SECONDS)) as client:
+            return int(client.call("clear", pattern))
+
     def _start_segment_client(self, setup: dict[str, Any]) -> None:
         """Starts the process that holds this rank's segment, unless it is running."""
         if self._segment_client:
@@ -304,7 +314,7 @@ class MooncakeBackend(Backend):
         self, client: InProcessClient, setup: dict[str, Any], placement: dict[str, Any]
     ) -> None:
         # Mooncake's setup holds the GIL while the master is silent, so a child process tries it first.
-        self._spawn(setup | {"protocol": "rpc_only", "rdma_devices": ""}, {}).close()
+        self._spawn(setup | MASTER_ONLY, {}).close()
         if self._on_ascend:
             # This client also holds the rank's segment, so only a transfer that timed out taints it.
             client.start(setup | self._segment_setup, placement, TAINT_SECONDS, self._staging)
@@ -312,9 +322,11 @@ class MooncakeBackend(Backend):
             # One failed piece can end a direct call while others are under way, so any failure taints it.
             client.start(setup, placement, 0.0, self._staging)
 
-    def _spawn(self, setup: dict[str, Any], placement: dict[str, Any]) -> ChildProcessClient:
+    def _spawn(
+        self, setup: dict[str, Any], placement: dict[str, Any], rpc_seconds: float = 0
+    ) -> ChildProcessClient:
         """Starts a client in a child process, and has it map the staging memory if it moves objects."""
-        environment = options.child_environment(setup, self._timeout)
+        environment = options.child_environment(setup, rpc_seconds or self._timeout)
         process = ChildProcessClient(environment, (*self._ssd_locks, self._staging_file), self.concurrency)
         start, size = self._staging
         timeout = START_SECONDS + START_SECONDS_PER_GIB * (setup["global_segment_size"] + size) / 2**30

@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import partial
 
 from kvpool.errors import ConfigError, KVPoolError, StoreError
+from kvpool.remote.child_process import NO_GPUS
 from kvpool.utils.log import RateLimitedLogger
 from kvpool.utils.memory import libc
 from kvpool.utils.threads import Backoff
@@ -74,6 +75,7 @@ class MasterSupervisor:
         try:
             return subprocess.Popen(
                 self._command.arguments,
+                env=os.environ | NO_GPUS,
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,  # Or Ctrl-C would reach it first, and look like a crash.
                 preexec_fn=partial(_die_with, os.getpid()),
