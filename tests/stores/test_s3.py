@@ -133,6 +133,18 @@ def test_replicas_that_take_turns_are_found_in_few_requests(client, proxy):
 
 
 @on_one_server
+def test_prompts_whose_batches_overtake_each_other_have_a_folder_each(client, proxy):
+    writer, prompts = client(), [new_chunks(12) for _ in range(3)]
+    leases = [writer.reserve(keys_of(each[at : at + 2])) for at in range(0, 12, 2) for each in prompts]
+    for lease in reversed(leases):
+        writer.commit(lease)
+    for each in prompts:
+        reader = client(Role.LOOKUP)
+        proxy.requests.clear()
+        assert hit_of(reader, each) == 12 and len(proxy.requests) == 2
+
+
+@on_one_server
 def test_a_conversation_that_moves_between_engines_stays_in_one_folder(client, proxy):
     engines, chunks = [client() for _ in range(3)], []
     for engine in engines * 4:

@@ -42,10 +42,13 @@ class PackedObjects:
         self._bucket, self._catalog, self._sweeper = bucket, catalog, sweeper
         self._placement = Placement(catalog, has_every_shard=client.node_memory is not None)
         self._evicts = client.role is not Role.TOOL
+        self._saves = client.role is not Role.LOOKUP
         self._search_seconds = client.settings.timeout / 2
         self._removing = threading.Lock()
 
     def exists(self, keys: Sequence[Key]) -> list[bool]:
+        if self._saves:
+            self._placement.note_parents(keys)
         search = PackSearch(self._bucket, self._catalog, keys)
         search.confirm(TRUST_SECONDS)
         # Each save asks first. For a prompt that this client is saving, nobody else is likely to be ahead.
@@ -55,7 +58,7 @@ class PackedObjects:
             may_exist=lambda key: not is_saving(chunk_of(key)),
             may_lack_link=lambda key: not is_saving(parent_of(key)),
         )
-        for key, folder in search.sibling_folders():
+        for key, folder in search.sibling_folders() if self._saves else ():
             self._placement.note_sibling(key, folder)
         return [pack is not None for pack in search.holders()]
 

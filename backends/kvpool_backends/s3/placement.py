@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from functools import reduce
 from operator import or_
 
-from kvpool.keys import Key, ShardSuffix, size_of
+from kvpool.keys import CHUNK_KEY, Key, ShardSuffix, size_of
 from kvpool_backends.s3.catalog import Catalog
 from kvpool_backends.s3.names import (
     ALL_SHARDS,
@@ -58,6 +58,8 @@ class Placement:
         self._catalog = catalog
         self._lock = threading.Lock()
         self._places = OrderedDict[ChunkName, ChunkPlace]()
+        self._parents = OrderedDict[ChunkName, ChunkName | None]()
+        """Those of the chunks that were last asked for, and may be about to be written."""
         self._latest_folder = ""
         self._mask = ALL_SHARDS if has_every_shard else 0
         """The shards that this client writes."""
@@ -72,17 +74,26 @@ class Placement:
         with self._lock:
             self._mask |= reduce(or_, map(shard_bit, keys), 0)
             for chunk, own in by_chunk.items():
-                if chunk not in self._places:
-                    folder = self._folder_to_join(chunk, parent_of(own[0]), folder_bytes - planned_bytes)
+                for each, parent in self._unplaced_down_to(chunk, parent_of(own[0])):
+                    folder = self._folder_to_join(each, parent, folder_bytes - planned_bytes)
                     if folder is None and planned_bytes >= folder_bytes:
                         new_name, planned_bytes = secrets.token_hex(8), 0
                     self._latest_folder = folder or f"{chunk.scope}/{new_name}"
-                    self._remember(chunk, ChunkPlace(self._latest_folder, chunk))
+                    self._remember(each, ChunkPlace(self._latest_folder, each))
                 by_folder.setdefault(self._places[chunk].folder, []).extend(own)
                 planned_bytes += sum(map(size_of, own))
                 if link := self._link(chunk, own):
                     links.append(link)
         return by_folder, links
+
+    def note_parents(self, keys: Sequence[Key]) -> None:
+        """Learns which chunk follows which. Each save asks first, and may then overtake the one before."""
+        one_per_chunk = {key[CHUNK_KEY]: key for key in keys}.values()
+        parents = {chunk_of(key): parent_of(key) for key in one_per_chunk}
+        with self._lock:
+            self._parents.update(parents)
+            while len(self._parents) > MAX_CHUNKS:
+                self._parents.popitem(last=False)
 
     def note_read(self, key: Key, folder: str) -> None:
         """Lets a prompt go on in the folder from which it was loaded, whoever wrote that."""
@@ -98,11 +109,23 @@ class Placement:
         """
         chunk = chunk_of(key)
         with self._lock:
-            self._remember(chunk, self._places.get(chunk) or ChunkPlace(folder, chunk))
+            place = self._places.get(chunk)
+            self._remember(chunk, place if place and place.suffixes else ChunkPlace(folder, chunk))
 
     def has_written(self, chunk: ChunkName | None, since: float) -> bool:
         place = self._places.get(chunk) if chunk else None
         return place is not None and place.written >= since
+
+    def _unplaced_down_to(
+        self, chunk: ChunkName, parent: ChunkName | None
+    ) -> list[tuple[ChunkName, ChunkName | None]]:
+        """Returns the chunks that need a place, up to this one in prompt order, each with its parent."""
+        if chunk in self._places:
+            return []
+        line = [(chunk, parent)]
+        while (above := line[-1][1]) and above not in self._places and above in self._parents:
+            line.append((above, self._parents.pop(above)))
+        return line[::-1]
 
     def _folder_to_join(self, chunk: ChunkName, parent: ChunkName | None, room: int) -> str | None:
         if parent is None:
@@ -110,7 +133,7 @@ class Placement:
         if above := self._places.get(parent):
             above.children += 1
             folder = above.folder if above.children <= FOLDER_CHILDREN else ""
-        else:  # Batches overtake each other, and replicas take turns, so it may well be the latest prompt's.
+        else:  # Replicas take turns, so it may well be the latest prompt's.
             folder = self._latest_folder
         packs, size = self._catalog.extent(folder)
         return folder if folder.startswith(chunk.scope) and packs < FOLDER_PACKS and size < room else None
