@@ -47,6 +47,8 @@ CHUNK_KEY = slice(0, 40)
 AFTER_NAMESPACE = slice(12, 48)
 TABLE = b"kvpool-table"
 """The namespace of the pool's own records."""
+PROBE_PREFIX = b"probe-"
+"""The start of the namespaces in which commands try a store."""
 NO_PARENT = bytes(PARENT_BYTES)
 NO_TENANT = bytes(TENANT_BYTES)
 _FORMAT_2_MARK = 0x80

@@ -8,9 +8,8 @@ import secrets
 from collections.abc import Mapping
 from typing import Any
 
-from kvpool.keys import NAMESPACE_BYTES
+from kvpool.keys import NAMESPACE_BYTES, PROBE_PREFIX
 
-PROBE_PREFIX = b"probe-"
 PROBE_SECONDS = 3600.0
 """An older object in such a namespace was left by a command that was killed."""
 HIGH_WATER = 0.9

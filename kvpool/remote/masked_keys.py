@@ -23,6 +23,7 @@ from kvpool.keys import (
     KEY_BYTES,
     PARENT,
     PARENT_BYTES,
+    PROBE_PREFIX,
     TABLE,
     Key,
     make_chunk_key,
@@ -61,8 +62,9 @@ class MaskedKeys:
         return found
 
     def put(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> Sequence[bool]:
-        # A command that tries a wrong secret must leave the warning for the engines.
-        if time.monotonic() - self._marked_at > _RENEW_SECONDS and self._backend.client.role is not Role.TOOL:
+        # A command that tries a wrong secret must leave the warning for the engines, also through a tier.
+        is_trial = self._backend.client.role is Role.TOOL or keys[0].startswith(PROBE_PREFIX)
+        if time.monotonic() - self._marked_at > _RENEW_SECONDS and not is_trial:
             # Nobody reads a marker, so any bytes do that lie in the backend's memory and give nothing away.
             value = buffers[0][: HEADER_BYTES + 1]
             if all(self._backend.put([*_masked([_MARKER], self._masks[0]), _MARKER], [value, value])):

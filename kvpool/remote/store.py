@@ -136,12 +136,17 @@ class RemoteStore(Store):
     def info(self) -> StoreInfo:
         info = self.backend.info()
         if isinstance(self._objects, MaskedKeys):
-            described, warnings = f"{info.description}, encrypted", (*info.warnings, *self._objects.warnings)
+            described, warnings = f"{info.description}, encrypted", (*info.warnings, *self.key_warnings)
             info = replace(info, description=described, warnings=warnings)
         if self.supervisor.up:
             return info
         down = f"The {self.backend.name} store is unavailable: {self.supervisor.problem}"
         return replace(info, warnings=(*info.warnings, down))
+
+    @property
+    def key_warnings(self) -> tuple[str, ...]:
+        """Says that the encryption key is wrong, once a lookup has shown it."""
+        return self._objects.warnings if isinstance(self._objects, MaskedKeys) else ()
 
     @property
     def moves_objects(self) -> bool:

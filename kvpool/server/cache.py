@@ -76,6 +76,9 @@ class TieredCache:
         self._promoter.drop_stale(clients=())
         await self._chain.close(flush_timeout)
 
+    def key_warnings(self) -> list[str]:
+        return [warning for tier in self._tiers for warning in tier.key_warnings]
+
     def tick(self, now: float, clients: Container[str]) -> None:
         """Does the periodic work: expiry, write-back, and asking the last tier what it has evicted."""
         self._promoter.drop_stale(clients)

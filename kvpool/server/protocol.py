@@ -91,6 +91,8 @@ class WelcomeMessage(msgspec.Struct):
     """The present end of the log of removed chunks."""
     takes_hints: bool = False
     """Whether it knows `PROMOTE`. A server of release 0.1.0 does not, and promotes what is looked up."""
+    warnings: list[str] = []
+    """What its clients should show, since few people read a server's log."""
 
 
 def frame(op: Opcode, body: bytes = b"") -> bytes:

@@ -112,7 +112,14 @@ class NodeServer:
     def welcome(self) -> WelcomeMessage:
         capacity, tiers, cursor = self.cache.capacity, list(self._local.tiers), self.cache.removed.cursor
         return WelcomeMessage(
-            self._id, os.getpid(), capacity, tiers, self._shown_settings, cursor, takes_hints=True
+            self._id,
+            os.getpid(),
+            capacity,
+            tiers,
+            self._shown_settings,
+            cursor,
+            takes_hints=True,
+            warnings=self.cache.key_warnings(),
         )
 
     def note_use(self, client: str, namespace: bytes) -> None:

@@ -25,7 +25,7 @@ from kvpool.backend import Backend
 from kvpool.config import Settings
 from kvpool.errors import ConfigError, StoreError
 from kvpool.keys import NAMESPACE_BYTES, Key, make_chunk_key, make_shard_suffix, sizes_of
-from kvpool.remote.tier_store import ArenaInUseError
+from kvpool.remote.tier_store import ArenaInUseError, TierStore
 from kvpool.server import transfers
 from kvpool.server.settings import LocalSettings
 from kvpool.server.window import MAX_WIDTH, TransferWindow, WindowLimits
@@ -118,6 +118,12 @@ class LowerTier:
                 await asyncio.sleep(_REOPEN_SECONDS)
         for warning in self._store.info().warnings:
             log.warning("%s", warning)
+        if self._context.settings.encryption.key_file:
+            await self.query(lambda store: store.exists([_PROBE]))  # A miss has the key checked.
+
+    @property
+    def key_warnings(self) -> tuple[str, ...]:
+        return self._store.key_warnings if isinstance(self._store, TierStore) else ()
 
     async def close(self) -> None:
         with suppress(StoreError, TimeoutError):

@@ -52,10 +52,12 @@ def run_checks(
     with working("Checking the device"):
         check, device = _check_device(device)
     yield check
+    warned = set[str]()  # A node server passes on a warning that its tier's own check gives too.
     for name in (settings.backend, *settings.tiers_below):
         with working(f"Making a round trip through {name}"):
             checks = _check_store(settings, name, device if name == settings.backend else None)
-        yield from checks
+        yield from (each for each in checks if each.detail not in warned)
+        warned.update(each.detail for each in checks if each.status == "warning" and not each.remedy)
 
 
 def _check_versions() -> DoctorCheck:

@@ -3,17 +3,20 @@
 import base64
 import itertools
 import os
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from kvpool.config import Settings
 from kvpool.errors import ConfigError
-from kvpool.keys import CHUNK, NAMESPACE, PARENT, TABLE, TENANT, size_of
+from kvpool.eviction.probes import make_probe_namespace
+from kvpool.keys import AFTER_NAMESPACE, CHUNK, NAMESPACE, PARENT, TABLE, TENANT, size_of
 from kvpool.remote import masked_keys
 from kvpool.remote.header import HEADER_BYTES
 from kvpool.store import Role, StoreContext, check_store, open_store
 from kvpool.testing import StoreConformance, eventually, load, make_keys, payload_of, save
+from kvpool.tools.doctor import run_checks
 from kvpool.utils import plugins
 from kvpool.utils.log import RateLimitedLogger
 from tests.stores.conftest import counted
@@ -199,6 +202,24 @@ def test_a_node_server_encrypts_its_disk_and_a_plain_server_is_refused(key_file,
         assert NEW.hex() not in kvpool("status", "--json", "-c", server.config).stdout
     with node_server("4MiB", **disk) as server, pytest.raises(ConfigError, match="writes plain text to disk"):
         server.open(Role.WORKER, **key_file(NEW))
+
+
+@pytest.mark.slow
+def test_a_node_servers_wrong_key_reaches_its_clients_and_outlasts_a_commands_trial(key_file, tmp_path):
+    disk = {"disk": {"path": str(tmp_path / "disk")}}
+    with closing(
+        open_store(StoreContext(Settings.of({"backend": "disk"} | disk | key_file(OLD)), Role.WORKER))
+    ) as store:
+        save(store, make_keys(1))
+    with node_server("4MiB", local={"tiers": ["disk"]}, **disk, **key_file(NEW)) as server:
+        save(server.open(Role.TOOL), [make_probe_namespace() + make_keys(1)[0][AFTER_NAMESPACE]])
+        server.close_clients()
+        server.stop()
+        server.start()
+        assert [WRONG_KEY in warning for warning in server.open().info().warnings] == [True]
+        assert server.log.read_text().count(WRONG_KEY) == 2  # Once for each start.
+        checks = [each for each in run_checks(server.config, "cpu") if WRONG_KEY in each.detail]
+        assert [each.status for each in checks] == ["warning"]
 
 
 class TestEncryptedDisk(StoreConformance):

@@ -8,8 +8,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from kvpool.eviction.probes import PROBE_PREFIX
-from kvpool.keys import KEY_BYTES, Key
+from kvpool.keys import KEY_BYTES, PROBE_PREFIX, Key
 from kvpool.remote.header import HEADER_BYTES
 from kvpool.utils.memory import PAGE
 

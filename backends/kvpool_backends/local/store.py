@@ -206,7 +206,7 @@ class LocalStore(Store):
             f"the node server at {path} (pid {welcome.pid}): {size} of memory{below}",
             welcome.capacity,
             endpoint.pool_id(path),
-            tuple(self._setting_differences(welcome.settings)),
+            (*self._setting_differences(welcome.settings), *welcome.warnings),
         )
 
     def close(self) -> None:
