@@ -1,8 +1,15 @@
 """A prefix that vLLM serves from its own cache stays whole in the store, and no request waits for that."""
 
+from concurrent.futures import Future
+
 import pytest
 
-from kvpool.connector.scheduler.cached_prefixes import BURST_SECONDS, KEYS_PER_SECOND, ROUND_SECONDS
+from kvpool.connector.scheduler.cached_prefixes import (
+    BURST_SECONDS,
+    KEYS_PER_SECOND,
+    MAX_WAITING_CHECKS,
+    ROUND_SECONDS,
+)
 from kvpool.keys import CHUNK
 from tests.rig import Setup, prompt
 from tests.simulation.world import simulated
@@ -69,6 +76,19 @@ def test_checks_of_long_prefixes_keep_to_their_allowance(world):
         world.advance(ROUND_SECONDS)
     allowance = (world.now - started + BURST_SECONDS) * KEYS_PER_SECOND + one_check
     assert allowance / 2 < len(keys_of(world, "exists")) <= allowance < 12 * one_check
+
+
+def test_checks_do_not_pile_up_behind_a_store_that_is_slower_than_the_requests(world):
+    engine = world.engine(Setup(heads=1, blocks=2048))
+    prompts = [prompt(257, seed) for seed in range(2 * MAX_WAITING_CHECKS)]
+    middles = {engine.generate(tokens).chunk_ids[1] for tokens in prompts}
+    world.pool.calls.clear()
+    engine.connector.scheduler.loads.lookups._cached_prefixes._waiting.append(slow := Future())
+    for tokens in prompts:
+        assert engine.generate(tokens, 2).local == 256
+    slow.set_result(None)
+    world.advance(ROUND_SECONDS)
+    assert len(middles & {key[CHUNK] for key in keys_of(world, "exists")}) == MAX_WAITING_CHECKS - 1
 
 
 def test_a_request_that_may_not_save_leaves_the_gap(world):

@@ -29,6 +29,8 @@ BURST_SECONDS = 4.0
 """All checks together ask for `KEYS_PER_SECOND`, and may save up that allowance for this long."""
 MIN_KEYS_PER_CHECK = 256
 """What a smaller check counts as, since each is a call."""
+MAX_WAITING_CHECKS = 16
+"""A store may answer more slowly than requests come, and each check that waits keeps a whole prompt."""
 MAX_GAPS = 64
 
 
@@ -47,13 +49,16 @@ class CachedPrefixChecker:
         self._checked: set[ChunkKey] = set()
         """In this round. With each chunk it has all that come before."""
         self._round_ends = self._allowed_from = -math.inf
-        self._last_check: Future[_Gap | None] = completed(None)
+        self._waiting: deque[Future[_Gap | None]] = deque()
+        """The checks that have not ended, oldest first."""
         self._results: CompletionQueue[_Gap | None] = CompletionQueue()
         self._gaps: deque[_Gap] = deque(maxlen=MAX_GAPS)
 
     def check(self, search: PoolSearch, chunk_keys: Sequence[ChunkKey]) -> None:
         """Starts to check a prefix, unless that was done a moment ago or the allowance is used up."""
-        if (now := time.monotonic()) < self._allowed_from:
+        while self._waiting and self._waiting[0].done():
+            self._waiting.popleft()
+        if (now := time.monotonic()) < self._allowed_from or len(self._waiting) >= MAX_WAITING_CHECKS:
             return
         if now >= self._round_ends:
             self._checked, self._round_ends = set(), now + ROUND_SECONDS
@@ -64,12 +69,11 @@ class CachedPrefixChecker:
         objects = sum(len(each.suffixes) for each in search.layout.requirements.values())
         cost = max((len(chunk_keys) - start) * objects, MIN_KEYS_PER_CHECK) / KEYS_PER_SECOND
         self._allowed_from = max(self._allowed_from, now - BURST_SECONDS) + cost
-        if self._last_check.done():  # One that failed must not fail the next.
-            self._last_check = completed(None)
-        self._last_check = self._threads.submit_after(
-            self._last_check, lambda _: _find_gap(search, start, chunk_keys)
+        before: Future[_Gap | None] = self._waiting[-1] if self._waiting else completed(None)
+        self._waiting.append(
+            self._threads.submit_after(before, lambda _: _find_gap(search, start, chunk_keys))
         )
-        self._results.watch(self._last_check)
+        self._results.watch(self._waiting[-1])
 
     def take_gap(self, chunk_keys: Sequence[ChunkKey], end: int) -> int | None:
         """Returns the first chunk before `end` that a check found missing. The caller must save from it."""
