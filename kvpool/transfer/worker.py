@@ -172,7 +172,10 @@ class TransferWorker:
         for pool in self._pools:
             pool.close()
         self.device.close()
-        self._receiving.shared = {}
+        shared, self._receiving.shared = self._receiving.shared, {}
+        if self.wait_idle(0):  # Otherwise a copy may be under way, and the memory waits for the collector.
+            for each in shared.values():
+                each.arena.close()
 
     @property
     def _pools(self) -> list[PriorityThreadPool]:

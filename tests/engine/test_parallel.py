@@ -3,8 +3,10 @@
 import json
 
 import pytest
+import valkey
 
 from tests.support.harness import Engine, Server, check, connector, prompt, saved
+from tests.support.servers import Valkey
 
 pytestmark = pytest.mark.engine
 
@@ -49,6 +51,23 @@ def test_more_ranks_than_heads_store_each_head_once(runtime_dir):
         exchange(one, four)
         stored = [engine.metric("vllm:kvpool_bytes", direction="save") for engine in (one, four)]
         assert stored[0] == stored[1] > 0
+
+
+def test_two_mla_ranks_fetch_a_hit_once_between_them():
+    with (
+        Valkey() as server,
+        valkey.Valkey(server.host.address, server.port) as admin,
+        Engine(
+            "mla",
+            kv_transfer_config=connector(backend="valkey", valkey={"url": server.url}),
+            tensor_parallel_size=2,
+        ) as engine,
+    ):
+        tokens = saved(engine, prompt(1100))
+        before = admin.info("stats")["total_net_output_bytes"]
+        check(engine.generate(tokens), 1088, tokens, "mla")
+        sent = admin.info("stats")["total_net_output_bytes"] - before
+        assert 1 <= sent / engine.metric("vllm:kvpool_bytes", direction="save") < 1.1
 
 
 def test_each_cache_layout_reads_what_the_one_before_wrote(runtime_dir):

@@ -1,11 +1,13 @@
 """Replicas with real threads and a real store that share their fetches, while some are slow or stopped."""
 
 import fcntl
+import gc
 import os
 import random
 import time
 from collections import Counter
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ from kvpool.store import Role, StoreContext, open_store
 from kvpool.testing import eventually, make_keys
 from kvpool.transfer import ChunkBlocks, LoadJob, PrefetchJob, SaveJob, shared_fetch
 from kvpool.transfer.shared_fetch import ReplicaGroups
+from tests.devices.simulated import SimulatedDevice
 from tests.transfer.ranks import Gate, Rank, new_chunk_keys, pages, placed
 
 CHUNKS, LEAD = 32, 4
@@ -187,6 +190,26 @@ def test_ranks_fetch_alone_when_the_offered_descriptor_is_another_file(host):
     host.load(1)
     host.assert_loaded(1)
     assert host.take_fetches() == [CHUNKS] * 4
+
+
+def test_an_accelerator_loads_from_the_pinned_memory_which_ends_with_the_ranks(host, monkeypatch, request):
+    monkeypatch.setattr("tests.transfer.ranks.open_device", SimulatedDevice)
+    host = host(PATIENT)
+    gc.disable()  # An engine makes new memory each time it wakes, and may seldom collect cycles.
+    request.addfinalizer(gc.enable)
+    for rank, shared in zip(host.ranks, host.shared, strict=True):
+        assert rank.device.settle(shared[rank.share].arena) > 0.9
+    host.load(1)
+    host.assert_loaded(1)
+    assert sum(host.take_fetches()) == CHUNKS
+    name, maps = host.offers[0].file.name, Path("/proc/self/maps")
+    assert name in maps.read_text()
+    for rank in host.ranks:
+        rank.transfers.close()
+        assert not (rank.device.module.violations or rank.device.module.pinned)
+        rank.device.calls.clear()
+    del shared, host.shared
+    assert name not in maps.read_text()
 
 
 @pytest.mark.parametrize("timeout", [PATIENT, 0.004])
