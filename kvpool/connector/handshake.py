@@ -20,13 +20,13 @@ log = RateLimitedLogger(__name__)
 def check_store_is_shared(
     settings: Settings, own: StoreInfo, workers: Sequence[KVPoolHandshakeMetadata]
 ) -> None:
-    """Raises unless the scheduler and these ranks see the same objects, as the encoder cache needs."""
+    """Raises unless the scheduler and these ranks see the same objects, as a consumer of encodings needs."""
     pool_ids = {own.place, *(worker.pool_id for worker in workers)} - {None}
     if len(pool_ids) > 1:
         raise UnsupportedError(
             f"The ranks of this engine reach {len(pool_ids)} different pools through backend: "
             f"{settings.backend}, as happens when they span hosts, and the scheduler sees only its own. "
-            "Use a shared backend: mooncake, valkey, or disk on a shared directory."
+            "Use a shared backend for the encoder cache: mooncake, valkey, or disk on a shared directory."
         )
     log_warnings(own)
 

@@ -4,7 +4,9 @@ from copy import copy
 
 import pytest
 
+from tests.conftest import servers_in
 from tests.encoder.instances import Instance, ec_connector
+from tests.encoder.models import about, image
 from tests.support.harness import EngineError, connector
 
 pytestmark = pytest.mark.engine
@@ -60,10 +62,20 @@ def test_what_cannot_work_is_refused_with_its_remedy(engine, part, values, remed
     assert remedy in engine.run(refusal)
 
 
-def test_ranks_that_reach_different_pools_are_refused(runtime_dir):
+def test_a_consumer_whose_ranks_reach_different_pools_is_refused(runtime_dir):
     config = ec_connector("ec_consumer", local={"autostart": False})
     with pytest.raises(EngineError, match="Use a shared backend"):
         Instance(config, tensor_parallel_size=2, worker_cls="tests.encoder.apart_worker.Worker").close()
+
+
+def test_an_engine_that_encodes_for_itself_hits_although_its_ranks_reach_different_pools(runtime_dir):
+    apart = {"tensor_parallel_size": 2, "worker_cls": "tests.encoder.apart_worker.Worker"}
+    with Instance(ec_connector("ec_both"), **apart) as instance:
+        for encoded in 1, 0:
+            instance.check(about(image(1)), encoded=encoded)
+            instance.drain()
+            instance.reset()
+        assert len(servers_in(runtime_dir)) == 2
 
 
 def test_a_rank_lends_memory_through_one_connector_only(engine):

@@ -44,6 +44,8 @@ class EncoderConnectorMetadata(ECConnectorMetadata):
     prefetches: list[PrefetchEncodingJob] = field(default_factory=list)
     finds: list[FindEncodingJob] = field(default_factory=list)
     saves: list[SaveEncodingJob] = field(default_factory=list)
+    savers: frozenset[int] = frozenset({0})
+    """The first rank of each pool. Every rank has the same encodings, so only these store them."""
     model_check: ModelCheck | None = None
     record: Namespace | None = None
     """For the first rank to record in the pool, where the scheduler's client cannot."""

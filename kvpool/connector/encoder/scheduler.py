@@ -34,7 +34,7 @@ from kvpool.connector.encoder.metadata import (
     SaveEncodingJob,
 )
 from kvpool.connector.encoder.state import EncoderRequestState, MediaItem
-from kvpool.connector.handshake import check_store_is_shared
+from kvpool.connector.handshake import check_store_is_shared, log_warnings
 from kvpool.connector.job_tracker import JobTracker
 from kvpool.connector.metadata import AdapterUse, KVPoolHandshakeMetadata
 from kvpool.connector.model.content import ContentReader
@@ -105,7 +105,13 @@ class EncoderScheduler:
         self._has_deferred_for_doubt = False
         self._failed: set[str] = set()
         info = self.store.info()
-        check_store_is_shared(settings, info, workers)
+        pools = {each.pool_id or info.place: each.rank for each in sorted(workers, key=lambda w: -w.rank)}
+        self._savers = frozenset({0, *pools.values()})
+        # A lookup sees one pool, and speaks for the others because this engine saves into them all.
+        if self._produces and info.place in pools:
+            log_warnings(info)
+        else:
+            check_store_is_shared(settings, info, workers)
         log.info(
             "kvpool encoder cache: namespace %s, in %s.", self.model.namespace.id.hex(), info.description
         )
@@ -205,7 +211,7 @@ class EncoderScheduler:
             jobs.loads.pop(identifier, None)  # Its request was preempted, and nothing would free it again.
         self._stats.count("hits", len(jobs.loads))
         jobs.releases, jobs.prefetches = self.lifecycle.take_jobs()
-        jobs.record = self._publisher.take_for_a_rank()
+        jobs.record, jobs.savers = self._publisher.take_for_a_rank(), self._savers
         return jobs
 
     def update_connector_output(self, reported: EncoderWorkerMetadata) -> None:

@@ -115,10 +115,10 @@ class EncoderWorker:
             )
 
     def save(self, jobs: EncoderConnectorMetadata, cache: EncoderCache) -> None:
-        """Starts the step's saves. Every rank has the same encodings, so only the first one stores them."""
+        """Starts the step's saves."""
         for job in jobs.saves:
             progress = self._start(job.id, is_save=True)
-            if self.rank == 0:
+            if self.rank in jobs.savers:
                 progress.run_if_active(partial(self._begin_save, job, cache.get(job.identifier), progress))
             progress.end_task()
 
