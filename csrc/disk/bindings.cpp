@@ -38,23 +38,38 @@ class Buffer {
   Py_buffer view_;
 };
 
+class RecordBuffer : Buffer {
+ public:
+  RecordBuffer(nb::handle object, bool writable) : Buffer(object, writable) {
+    if (size() % sizeof(Record)) throw std::invalid_argument("A record has 72 bytes.");
+  }
+  Record* records() const { return reinterpret_cast<Record*>(data()); }
+  size_t count() const { return size() / sizeof(Record); }
+};
+
 // Returns work(records, count).
 template <class Work>
 auto on_records(nb::handle object, bool writable, Work work) {
-  Buffer buffer(object, writable);
-  if (buffer.size() % sizeof(Record)) throw std::invalid_argument("A record has 72 bytes.");
+  RecordBuffer buffer(object, writable);
   std::optional<ReleasedGil> released;
-  if (buffer.size() >= kManyRecords * sizeof(Record)) released.emplace();
-  return work(reinterpret_cast<Record*>(buffer.data()), buffer.size() / sizeof(Record));
+  if (buffer.count() >= kManyRecords) released.emplace();
+  return work(buffer.records(), buffer.count());
 }
 
 struct SharedTable {
   Table table;
   std::mutex mutex;
 
-  // Returns work(table). No Python code may run under the mutex, whose holder could then wait for the GIL.
+  // Returns work(table), which takes `records` records and may add `added` objects. It keeps the GIL only if it
+  // neither waits nor takes long, since the whole process would stand still meanwhile.
+  // No Python code may run under the mutex, whose holder could then wait for the GIL.
   template <class Work>
-  auto locked(Work work) {
+  auto locked(Work work, size_t records = 0, size_t added = 0) {
+    if (records < kManyRecords) {
+      std::unique_lock guard(mutex, std::try_to_lock);
+      if (guard && !(added && table.grows_with(added))) return work(table);
+    }
+    ReleasedGil released;
     std::lock_guard guard(mutex);
     return work(table);
   }
@@ -141,23 +156,25 @@ NB_MODULE(_disk, module) {
       .def(nb::init<>())
       .def("apply",
            [](SharedTable& self, nb::handle object) {
-             return pack(on_records(object, false, [&](Record* records, size_t count) {
-               return self.locked([&](Table& table) { return table.apply(records, count); });
-             }));
+             RecordBuffer buffer(object, false);
+             auto apply = [&](Table& table) { return table.apply(buffer.records(), buffer.count()); };
+             return pack(self.locked(apply, buffer.count(), buffer.count()));
            })
       .def(
           "locate",
           [](SharedTable& self, nb::handle object, uint8_t directory, bool with_reserved) {
-            on_records(object, true, [&](Record* records, size_t count) {
-              self.locked([&](Table& table) { table.locate(records, count, directory, with_reserved); });
-            });
+            RecordBuffer buffer(object, true);
+            auto locate = [&](Table& table) {
+              table.locate(buffer.records(), buffer.count(), directory, with_reserved);
+            };
+            self.locked(locate, buffer.count());
           },
           "records"_a, "directory"_a = 0, "with_reserved"_a = false)
       .def("states",
            [](SharedTable& self, nb::handle object) {
-             return pack(on_records(object, false, [&](Record* records, size_t count) {
-               return self.locked([&](Table& table) { return table.states(records, count); });
-             }));
+             RecordBuffer buffer(object, false);
+             auto states = [&](Table& table) { return table.states(buffer.records(), buffer.count()); };
+             return pack(self.locked(states, buffer.count()));
            })
       .def("totals",
            [](SharedTable& self) {

@@ -24,7 +24,7 @@ std::string Table::apply(const Record* records, size_t count) {
   for_each(records, count, [&](size_t index, uint64_t fingerprint) {
     const Record& record = records[index];
     if (!record.payload_bytes()) return;
-    if (4 * totals_.objects >= 3 * entries_.size()) grow();
+    if (grows_with(0)) grow();
     size_t position = find(fingerprint);
     Entry& entry = entries_[position];
     if (record.event == kReserved || record.event == kStored) {

@@ -29,6 +29,9 @@ class Table {
   // Per record: kStored or kReserved if its object is at the record's place, and otherwise kNoEvent.
   std::string states(const Record* records, size_t count) const;
 
+  // Whether so many more objects make it rehash all, which takes long in a large table.
+  bool grows_with(size_t more) const { return 4 * (totals_.objects + more) >= 3 * entries_.size(); }
+
   // Reserved objects count here and in `segments`, but not in `namespaces`.
   const Totals& totals() const { return totals_; }
   const std::map<Namespace, Totals>& namespaces() const { return namespaces_; }

@@ -252,7 +252,10 @@ class TieredCache:
     async def _log_last_tier_removals(self) -> None:
         """Logs as removed the chunks that the last tier has evicted and memory does not have."""
         tier = self._tiers[-1]
-        if keys := await tier.query(lambda store: store.take_removed()):
+        removed = await tier.query(lambda store: store.take_removed()) or []
+        for start in range(0, len(removed), _CLEAR_STEP):
+            keys = removed[start : start + _CLEAR_STEP]
             in_memory = self.index.peek(b"".join(keys))
             self.removed.add(b"".join(key for key, hit in zip(keys, in_memory, strict=True) if not hit))
             self._note_only_in_memory(compress(keys, in_memory))
+            await asyncio.sleep(0)

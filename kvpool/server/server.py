@@ -10,6 +10,7 @@ import os
 import resource
 import secrets
 import signal
+import sys
 import threading
 import time
 from collections import Counter, defaultdict
@@ -29,6 +30,8 @@ from kvpool.utils.memory import collapse, populate
 log = RateLimitedLogger(__name__)
 
 _TICK_SECONDS = 0.25
+_GIL_SECONDS = 0.0005
+"""How long a tier's thread may keep the GIL from the event loop, which needs it after each system call."""
 _MAX_NAMESPACES_PER_CLIENT = 64
 
 
@@ -36,6 +39,7 @@ def run(
     settings: Settings, lock: int, autostarted: bool = False, ready: Callable[[], None] = lambda: None
 ) -> NoReturn:
     """Serves until stopped, then ends the process. The caller has taken `lock`."""
+    sys.setswitchinterval(_GIL_SECONDS)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
