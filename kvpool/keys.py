@@ -108,9 +108,9 @@ def tenant_of(key: Key) -> bytes | None:
     return key[TENANT] if key[41] & _FORMAT_2_MARK else None
 
 
-def is_first_stage_and_shard(key: Key) -> bool:
-    """Returns whether the object belongs to pipeline stage 0 and shard 0, in any section."""
-    return not (key[40] or key[42] or key[43])
+def stage_and_shard(key: Key) -> tuple[int, int]:
+    """Returns the object's pipeline stage and shard, which say what rank loads it."""
+    return key[40], key[42] << 8 | key[43]
 
 
 def size_of(key: Key | ShardSuffix) -> int:

@@ -12,6 +12,7 @@ import pytest
 from kvpool.backend import GetResult
 from kvpool.config import Settings
 from kvpool.errors import ConfigError, StoreError
+from kvpool.eviction import EvictionPolicy
 from kvpool.keys import KEY_FORMAT, make_chunk_keys, make_shard_suffix, tenant_id
 from kvpool.remote.header import seal
 from kvpool.store import Role
@@ -184,6 +185,29 @@ def test_eviction_takes_tails_first_and_spares_a_prompt_that_is_reused(disk, dri
     assert found[0] and not found[-1] and found == bytes(sorted(found, reverse=True))
 
 
+@pytest.mark.parametrize("shards", [(0, 1), (2, 3), (3, 2)], ids=str)
+def test_a_request_counts_as_one_reuse_whichever_shards_a_host_has(disk, monkeypatch, shards):
+    store, whole = disk("5MiB"), make_keys(4, MIB // 8, shards=4)
+    save(store, prompt := [whole[4 * chunk + shard] for chunk in range(4) for shard in shards])
+    write(store, 3)
+    looked_up, lookup = [], EvictionPolicy.lookup
+    monkeypatch.setattr(EvictionPolicy, "lookup", lambda *call: looked_up.extend(call[1]) or lookup(*call))
+    store.backend.get(prompt, [memoryview(bytearray(64 + MIB // 8)) for _ in prompt])
+    assert all(load(store, prompt[shards.index(max(shards)) :: 2]))  # The host's other rank.
+    write(store, 2)
+    assert looked_up == whole[min(shards) :: 4]
+
+
+def test_the_policy_is_built_before_the_pool_is_full(disk, monkeypatch):
+    inserted, insert = [], EvictionPolicy.insert
+    monkeypatch.setattr(EvictionPolicy, "insert", lambda *call: inserted.extend(call[1]) or insert(*call))
+    prompts = write(store := disk(), 8)
+    assert not inserted
+    prompts += write(store, 1)
+    eventually(lambda: inserted == list(chain(*prompts)))
+    assert all(store.exists(inserted))
+
+
 def test_what_was_read_is_remembered_through_a_compaction_and_a_restart(disk, drives):
     oldest, second, *_ = write(store := disk(path=drives), 9)
     for _ in range(3):
@@ -324,6 +348,15 @@ def test_a_copy_gives_the_same_hits(disk, tmp_path, sparse):
     assert all(load(copy, write(copy, 3)[-1])) and disk_usage(tmp_path) <= 4 * MIB
 
 
+@pytest.mark.parametrize("option", ["-r", "-a"])
+def test_a_copy_is_another_pool_and_a_second_path_is_not(disk, tmp_path, option):
+    place = disk(path=tmp_path / "pool").info().place
+    time.sleep(0.02)  # A file's times move in ticks.
+    subprocess.run(["cp", option, tmp_path / "pool", tmp_path / "copy"], check=True)
+    (tmp_path / "link").symlink_to(tmp_path / "pool")
+    assert disk(path=tmp_path / "link").info().place == place != disk(path=tmp_path / "copy").info().place
+
+
 # Direct I/O
 
 
@@ -345,14 +378,9 @@ def test_values_of_any_length_move_without_touching_their_neighbours(disk, direc
     assert backend.get(keys, buffers) == [GetResult.FILLED] * len(keys) and bytes(memory) == before
 
 
-@pytest.mark.parametrize(
-    ("replicas", "setting", "is_direct"),
-    [(1, None, True), (2, None, False), (2, True, True), (1, False, False)],
-)
-def test_ranks_that_read_the_same_objects_go_through_the_page_cache(
-    disk, monkeypatch, replicas, setting, is_direct
-):
-    store, seen = disk(client={"replicas": replicas}, direct_reads=setting), []
+@pytest.mark.parametrize(("setting", "is_direct"), [(None, True), (True, True), (False, False)])
+def test_reads_are_direct_by_default_since_replicas_share_one_fetch(disk, monkeypatch, setting, is_direct):
+    store, seen = disk(client={"replicas": 2}, direct_reads=setting), []
     read = store.backend.directories.read
     monkeypatch.setattr(store.backend.directories, "read", lambda *call: seen.append(call[2]) or read(*call))
     assert works(store, 2**18) and set(seen) == {is_direct}

@@ -17,7 +17,7 @@ from kvpool import config
 from kvpool.backend import Backend, GetResult
 from kvpool.config import format_size
 from kvpool.errors import ConfigError
-from kvpool.keys import CHUNK_KEY, NAMESPACE, TENANT, Key, tenant_of
+from kvpool.keys import CHUNK_KEY, NAMESPACE, TENANT, Key, stage_and_shard, tenant_of
 from kvpool.store import Medium, Role, StoreCapabilities, StoreContext, StoreInfo
 from kvpool_backends.disk.capacity import DiskCapacity
 from kvpool_backends.disk.directories import PoolDirectories
@@ -72,8 +72,7 @@ class DiskBackend(Backend):
         self._evictor = DiskEvictor(self.directories, self._capacity)
         self._writer = DiskWriter(client, self.directories, self._capacity, self._evictor, self._patience)
         self._maintenance = DiskMaintenance(self.directories, self._evictor, client.settings.timeout)
-        direct = self.settings.direct_reads
-        self._reads_directly = client.replicas == 1 if direct is None else direct
+        self._reads_directly = self.settings.direct_reads is not False
         self._has_connected = False
         self._pool_id: str | None = None
         self._reads_recorded_at = 0.0
@@ -88,6 +87,8 @@ class DiskBackend(Backend):
             self._has_connected = True
             is_worker = self.client.role is Role.WORKER
             self._maintenance.on_open(is_worker, is_worker and self._capacity.may_shrink, self._patience / 3)
+            if self.client.node_memory is not None:
+                self._evictor.prepare_if_due()
 
     def close(self) -> None:
         self._record_reads()
@@ -104,6 +105,8 @@ class DiskBackend(Backend):
         self._record_reads()
         stored: list[bool] = self._writer.put(keys, buffers).tolist()
         self._maintenance.run_if_due(min(self._patience, UPKEEP_WAIT_SECONDS))
+        if self.client.role is Role.WORKER:
+            self._evictor.prepare_if_due()
         return stored
 
     def why_refused(self) -> str:
@@ -119,8 +122,7 @@ class DiskBackend(Backend):
             for row, result in zip(failed, again, strict=True):
                 results[row] = result
             filled = [key for key, result in zip(keys, results, strict=True) if result is GetResult.FILLED]
-        first_of_each_chunk = {key[CHUNK_KEY]: key for key in reversed(filled)}
-        self._reads.append(make_records(list(reversed(first_of_each_chunk.values())), JournalEvent.READ))
+        self._reads.append(make_records(_first_of_each_chunk(filled), JournalEvent.READ))
         if time.monotonic() - self._reads_recorded_at > RECORD_READS_SECONDS:
             self._record_reads()
             self._maintenance.run_if_due(0)
@@ -206,3 +208,13 @@ class DiskBackend(Backend):
         if self._reads and (drives := self.directories.writable_drives()):
             with suppress(DirectoryLockedError, OSError), drives[0].locked(0):
                 drives[0].record(join(*(self._reads.popleft() for _ in range(len(self._reads)))))
+
+
+def _first_of_each_chunk(keys: Sequence[Key]) -> list[Key]:
+    """Returns each chunk's key of the lowest stage and shard. A node server's batch mixes several ranks."""
+    firsts: dict[bytes, Key] = {}
+    for key in keys:
+        first = firsts.setdefault(key[CHUNK_KEY], key)
+        if first is not key and stage_and_shard(key) < stage_and_shard(first):
+            firsts[key[CHUNK_KEY]] = key
+    return list(firsts.values())

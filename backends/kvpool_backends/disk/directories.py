@@ -143,16 +143,16 @@ class PoolDirectories:
             directory.hide(places)
 
     def pool_id(self) -> str | None:
-        """Returns a random id that is equal for clients of the same directories. The first writes it."""
+        """Returns a random id that is equal for clients of the same directories, and not for their copies."""
         ids = []
         for each in self.all:
             path = each.path / "id"
-            if each in self.drives and each.is_writable and not _text_of(path):
+            if each in self.drives and each.is_writable and not _id_in(path):
                 with suppress(DirectoryLockedError, OSError), each.locked(self._lock_timeout):
-                    if not _text_of(path):
+                    if not _id_in(path):
                         path.with_suffix(".new").write_text(os.urandom(16).hex())
                         path.with_suffix(".new").replace(path)
-            ids.append(_text_of(path))
+            ids.append(_id_in(path))
         of_drives = ids[: len(self.drives)]
         return min(filter(None, of_drives if any(of_drives) else ids), default=None)
 
@@ -174,7 +174,9 @@ class PoolDirectories:
         self._retry_at = time.monotonic() + RETRY_SECONDS
 
 
-def _text_of(path: Path) -> str:
+def _id_in(path: Path) -> str:
+    """Returns the file's text and its change time, which all hosts see alike and no copy can keep."""
     with suppress(OSError), path.open("rb") as file:
-        return file.read(32).decode(errors="replace")
+        if text := file.read(32).decode(errors="replace"):
+            return f"{text}-{os.fstat(file.fileno()).st_ctime_ns}"
     return ""

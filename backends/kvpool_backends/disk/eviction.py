@@ -1,19 +1,22 @@
 """Keeps a pool within its capacity.
 
 Each process that must evict replays the journals into an `EvictionPolicy` of its own, so all choose nearly
-the same victims. A process that never fills the pool never builds one. One thread at a time evicts.
+the same victims. In a large pool that takes long, so it starts in the background once that is nearly full.
+One thread at a time evicts or replays.
 """
 
 import threading
 import time
 from collections import OrderedDict
 from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import Future
 from itertools import pairwise
 
 import numpy as np
 
 from kvpool.eviction import EvictionPolicy
-from kvpool.keys import CHUNK_KEY, MAX_BATCH_OBJECTS, Key, is_first_stage_and_shard, size_of
+from kvpool.keys import CHUNK_KEY, MAX_BATCH_OBJECTS, NAMESPACE, Key, size_of, stage_and_shard
+from kvpool.utils.threads import completed, run_in_thread
 from kvpool_backends.disk.capacity import DiskCapacity
 from kvpool_backends.disk.directories import PoolDirectories
 from kvpool_backends.disk.index import OBJECT_OVERHEAD, DiskIndex
@@ -28,6 +31,9 @@ from kvpool_backends.disk.records import (
     keys_of,
 )
 
+NEARLY_FULL = 0.9
+PREPARE_SECONDS = 1.0
+"""How often the replay of a nearly full pool is brought up to date, and how long it keeps the lock."""
 _SEEN_BY_POLICY = JournalEvent.RESERVED, JournalEvent.STORED, JournalEvent.READ, JournalEvent.DROPPED
 
 
@@ -39,6 +45,9 @@ class DiskEvictor:
         self._capacity = capacity
         self._lock = threading.Lock()
         self._replay: _JournalReplay | None = None
+        self._preparing: Future[None] = completed(None)
+        self._prepare_at = 0.0
+        self._is_closed = False
 
     def excess(self, slack: int = 0) -> int:
         """Returns by how many bytes the pool is over its capacity and `slack`."""
@@ -47,6 +56,13 @@ class DiskEvictor:
         self._capacity.refresh()
         allowed = self._capacity.for_objects + slack + self._directories.probe_bytes
         return max(self._directories.used - allowed, 0)
+
+    def prepare_if_due(self) -> None:
+        """Starts the replay for a pool that is nearly full, so that no save has to wait for it."""
+        is_due = time.monotonic() >= self._prepare_at and self._preparing.done()
+        if is_due and self._directories.used > NEARLY_FULL * self._capacity.for_objects:
+            self._prepare_at = time.monotonic() + PREPARE_SECONDS
+            self._preparing = run_in_thread(self._prepare, "disk-policy")
 
     def make_room(self, seconds: float, more: int = 0) -> bool:
         """Evicts whole chunks to keep within the capacity, and to free at least `more` bytes.
@@ -74,8 +90,15 @@ class DiskEvictor:
             self._lock.release()
 
     def close(self) -> None:
+        self._is_closed = True
         with self._lock:
             self._discard_replay()
+
+    def _prepare(self) -> None:
+        while True:
+            with self._lock:
+                if self._is_closed or self._caught_up(time.monotonic() + PREPARE_SECONDS):
+                    return
 
     def _caught_up(self, deadline: float) -> "_JournalReplay | None":
         """Returns the replay, unless time ran out before the ends of the journals."""
@@ -108,6 +131,8 @@ class _JournalReplay:
         self._victims: OrderedDict[Key, None] = OrderedDict()
         """The policy's victims. Other processes choose their own, so these are evicted only for room."""
         self._pieces: Generator[Records, None, None] | None = None
+        self._first_ranks: dict[bytes, tuple[int, int]] = {}
+        """For each namespace, the lowest stage and shard that was read from this pool."""
 
     def advance(self, deadline: float) -> bool:
         """Returns whether it has reached what are now the ends of the journals."""
@@ -156,12 +181,19 @@ class _JournalReplay:
             self._policy.remove(keys)
         elif event == JournalEvent.READ:
             self._insert([key for key in keys if key in self._victims])
-            # The policy counts a reuse for each lookup that is followed by a load. Every rank reads, so only
-            # the one with the first stage and shard stands for the request.
-            self._policy.lookup([key for key in keys if is_first_stage_and_shard(key)])
+            # The policy counts a reuse for each lookup that is followed by a load.
+            self._policy.lookup(list(filter(self._stands_for_request, keys)))
             self._policy.touch(keys)
         else:
             self._insert(keys)
+
+    def _stands_for_request(self, key: Key) -> bool:
+        """Every rank reads, so only the first counts. On an engine's second host that is not rank 0."""
+        rank = stage_and_shard(key)
+        if rank > self._first_ranks.get(key[NAMESPACE], rank):
+            return False
+        self._first_ranks[key[NAMESPACE]] = rank
+        return True
 
     def _insert(self, keys: Sequence[Key]) -> None:
         if keys:

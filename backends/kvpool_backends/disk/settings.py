@@ -28,9 +28,7 @@ class DiskSettings(SettingsSection):
     daily_write_limit: Annotated[Size, Field(ge=2**20)] | None = Field(
         None, description="The most that all processes together write in a UTC day. Unset: no limit."
     )
-    direct_reads: bool | None = Field(
-        None, description="Read past the page cache. Unset: unless several ranks load the same."
-    )
+    direct_reads: bool | None = Field(None, description="Read past the page cache. Unset: true.")
 
     @property
     def paths(self) -> tuple[str, ...]:
