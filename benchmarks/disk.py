@@ -154,6 +154,7 @@ def against_fio(directory: Path, case: str, block: int, size: int, rounds: int, 
     costs: dict[tuple[str, str], list[Cost]] = defaultdict(list)
     ways = ("write",) if is_full else ("write", "read")
     checksums: list[float] = []
+    deletions: list[float] = []
     with tempfile.TemporaryDirectory(dir=directory) as name:
         flat = Path(name, "flat")
         with _open(Path(name), **({"capacity": 2 * size} if is_full else {})) as store:
@@ -162,8 +163,8 @@ def against_fio(directory: Path, case: str, block: int, size: int, rounds: int, 
                 rank.write()
             for counts, _, who in in_turns(["kvpool", "fio"], rounds, warm_up=int(rounds > 1)):
                 if who == "fio":
-                    flat.unlink(missing_ok=True)
                     found = [_fio(flat, way, block, size) for way in ways]
+                    deletions += [_measured(flat.unlink).wall] * counts
                 else:
                     found = [rank.write() if way == "write" else rank.read() for way in ways]
                     checksums += [rank.checksum().cpu] * counts
@@ -175,6 +176,9 @@ def against_fio(directory: Path, case: str, block: int, size: int, rounds: int, 
         ours, theirs = (list(zip(*costs[who, way], strict=True)) for who in ("kvpool", "fio"))
         case_now = f"{case}, pool full" if is_full else case
         report(f"disk {way}, against fio", case_now, ours[0], theirs[0], SPEED_GOAL)
+        if is_full:  # The pool frees as much as it writes, and fio frees nothing.
+            with_deletion = [wall + deletion for wall, deletion in zip(theirs[0], deletions, strict=True)]
+            report("disk write, against fio and deleting its file", case_now, ours[0], with_deletion)
         report(f"disk {way} CPU, against fio", case_now, ours[1], theirs[1], CPU_GOAL)
         with_checksum = [cpu + checksum for cpu, checksum in zip(theirs[1], checksums, strict=True)]
         report(f"disk {way} CPU, against fio and XXH3", case_now, ours[1], with_checksum)
