@@ -194,7 +194,7 @@ def _two_heads(admin: valkey.Valkey, section: dict[str, str], model: _Model, rou
 
 
 def main(small: bool = False) -> None:
-    layers, chunks, rounds = (4, 8, 1) if small else (61, 80, 3)
+    layers, chunks, rounds = (4, 8, 1) if small else (61, 48, 3)
     with Valkey() as server, valkey.Valkey(server.host.address, server.port) as admin:
         section = {"url": server.url}
         _mla(admin, section, _Model(1, layers, chunks), rounds, small)
