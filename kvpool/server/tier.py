@@ -80,17 +80,16 @@ class LowerTier:
         self.slow = False
         """Whether the last lookup was late or failed. Lookups with a hit in memory skip a slow tier."""
         self.counts = Counter(dict.fromkeys(("written", "dropped", "lost", "fetched", "errors", "late"), 0))
+        lookup_seconds = capabilities_of(settings, name).lookup_seconds
+        window = partial(TransferWindow, is_distant=lookup_seconds > 0)
         # What is under way is pinned in memory, so each direction gets only a share of that.
-        self.reads = TransferWindow(partial(self._limits, calls=3 / 4, memory=3 / 8))
-        self.writes = TransferWindow(partial(self._limits, calls=1 / 2, memory=1 / 4 / len(local.tiers)))
+        self.reads = window(partial(self._limits, calls=3 / 4, memory=3 / 8))
+        self.writes = window(partial(self._limits, calls=1 / 2, memory=1 / 4 / len(local.tiers)))
         # A `Store` of another kind may pass its context on to a backend, and then lease from that.
         is_backend = issubclass(plugins.load("stores", name), Backend)
         node = NodeMemory(memory, descriptor) if is_backend and descriptor is not None else None
         self._context = StoreContext(settings, Role.WORKER, node_memory=node, may_shrink=local.shrink_tiers)
-        declared = (
-            0 if "tier_wait" in local.model_fields_set else capabilities_of(settings, name).lookup_seconds
-        )
-        self.tier_wait = max(local.tier_wait, declared)
+        self.tier_wait = max(local.tier_wait, 0 if "tier_wait" in local.model_fields_set else lookup_seconds)
         self._memory = memory
         self._store: Store | None = None
         self._lookup_pool = PriorityThreadPool(f"{name}-lookup", LOOKUP_THREADS)

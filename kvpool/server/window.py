@@ -14,8 +14,9 @@ MAX_WIDTH = 32
 FIRST_WIDTH = 3
 BATCH_SECONDS = 0.1
 """How long a batch should take, so that the order of the waiting ones is decided anew that often."""
-QUICK_SECONDS = 4 * BATCH_SECONDS
-"""`LinkPace` lets the batches of a distant store take this long."""
+DISTANT_BATCH_SECONDS = 0.3
+"""A distant store would spend shorter batches on round trips."""
+QUICK_SECONDS = 0.4
 SLOW_SECONDS = 2 * QUICK_SECONDS
 
 
@@ -30,8 +31,8 @@ class WindowLimits(NamedTuple):
 class TransferWindow:
     """Counts the batches under way, and says whether another may start and how large it may be."""
 
-    def __init__(self, limits: Callable[[], WindowLimits]) -> None:
-        self.pace = LinkPace(BATCH_SECONDS)
+    def __init__(self, limits: Callable[[], WindowLimits], is_distant: bool = False) -> None:
+        self.pace = LinkPace(DISTANT_BATCH_SECONDS if is_distant else BATCH_SECONDS)
         self._limits = limits
         self._earned_width = FIRST_WIDTH
         self.batches = self._bytes = 0

@@ -76,7 +76,7 @@ class LinkPace:
                     self._batch_bytes = SMALLEST_BATCH_BYTES
 
     def _resize(self, size: int, seconds: float) -> None:
-        if min(size, self._batch_bytes) <= SMALLEST_BATCH_BYTES:  # The smallest may be one large object.
+        if size <= SMALLEST_BATCH_BYTES:
             self._latency = seconds
         # A distant store gets longer batches, or it would spend most of its time on round trips.
         target = min(max(self._batch_seconds, 3 * self._latency), 4 * self._batch_seconds)

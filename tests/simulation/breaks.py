@@ -17,7 +17,7 @@ from kvpool.connector.scheduler.state import RequestPhase
 from kvpool.connector.worker import worker as worker_module
 from kvpool.connector.worker.sharding import LayerSlice, RankSharding
 from kvpool.connector.worker.worker import ConnectorWorker
-from kvpool.remote import store
+from kvpool.remote.header import ChecksumEnvelope
 from kvpool.sharing.translation import LayoutTranslation
 from kvpool.transfer.progress import JobProgress
 from kvpool.transfer.receive import ReceivingThreads
@@ -62,9 +62,9 @@ def a_failed_get_is_ignored(original, threads, fetch, batch, *_):
     return batch
 
 
-@breaks(store, "is_intact")
-def checksums_are_not_checked(original, key, stored):
-    return True
+@breaks(ChecksumEnvelope, "open")
+def checksums_are_not_checked(original, envelope, keys, plain, stored):
+    return stored.starts
 
 
 @breaks(ConnectorWorker, "get_transfer_results")

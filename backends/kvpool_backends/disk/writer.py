@@ -106,7 +106,7 @@ class DiskWriter:
                 if errors := set(outcomes[rows[~is_stored[rows]]].tolist()) - {_disk.MOVED, _disk.SKIPPED}:
                     raise OSError(error := min(errors), os.strerror(error))
         if not faults and not is_stored.all():
-            self.why_refused = "disk.capacity has no room for them."
+            self.why_refused = "disk.capacity has no room for them, or they were cleared meanwhile."
         return is_stored
 
     @contextmanager
