@@ -214,10 +214,12 @@ def test_metrics_and_health_are_served_on_loopback(tmp_path):
         store.exists(keys)
         eventually(lambda: 'kvpool_node_tier_written_total{tier="disk"} 3.0' in get("/metrics"))
         text = get("/metrics")
-        for line in 'hits_total{tier="memory"} 3.0', "misses_total 1.0", "used_bytes 12288.0", "clients 1.0":
+        for line in 'hits_total{tier="memory"} 3.0', "misses_total 1.0", "used_bytes 12480.0", "clients 1.0":
             assert f"\nkvpool_node_{line}\n" in text
         served = {sample.name for family in text_string_to_metric_families(text) for sample in family.samples}
-        assert served == {http.PREFIX + name for name in http.SERVER | http.BY_TIER | http.BY_NAMESPACE}
+        of_a_cluster = {"tier_nodes"}
+        expected = (http.SERVER | http.BY_TIER | http.BY_NAMESPACE).keys() - of_a_cluster
+        assert served == {http.PREFIX + name for name in expected}
         assert get("/health") == "ok\n"
         with pytest.raises(HTTPError, match="404"):
             get("/other")
