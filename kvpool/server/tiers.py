@@ -20,6 +20,7 @@ from kvpool.errors import StoreError
 from kvpool.keys import KEY_BYTES, NAMESPACE, Key, split_keys
 from kvpool.server.fetch import FetchQueue, LeaseObjects, Reservation, Urgency
 from kvpool.server.settings import LocalSettings
+from kvpool.server.sightings import Sightings
 from kvpool.server.tier import LOOKUP_KEYS, LOOKUP_THREADS, BatchOutcome, LowerTier
 from kvpool.server.writeback import WritebackQueue
 from kvpool.store import MISSING, PRESENT, Store
@@ -64,6 +65,7 @@ class TierChain:
         self._queues = [FetchQueue(tier, self, settings.timeout) for tier in self.tiers]
         self._index, self._reserve = index, reserve
         self._tasks: set[asyncio.Task[Any]] = set()
+        self._sightings = Sightings()
         self._awaited_fetches = 0
         self._awaited_until = -math.inf
         self._being_removed: list[frozenset[bytes]] = []
@@ -92,13 +94,14 @@ class TierChain:
         return await asyncio.gather(*map(status_of, self.tiers, self.writebacks))
 
     async def locate(
-        self, keys: bytes, found: bytearray, patience: float, has_hits: bool = False
+        self, keys: bytes, found: bytearray, patience: float, has_hits: bool = False, remember: bool = True
     ) -> StoreError | None:
         """Fills in the nearest tier of each key that `found` has as a miss, slice by slice in prompt order.
 
         A tier that fails, or answers nobody for `patience`, counts as a miss from there on, and its error is
         returned. A lookup that `has_hits` has something to lose by waiting. Until a tier has answered it, it
-        waits only `tier_wait`, and not at all for a slow tier.
+        waits only `tier_wait`, and not at all for a slow tier. With `remember`, the next fetch of these
+        objects need not ask again.
         """
         waits = {
             tier: (0 if tier.slow else min(patience, tier.tier_wait)) if has_hits else patience
@@ -116,7 +119,10 @@ class TierChain:
                     absent = absent[[not self._is_being_removed(in_slice[at]) for at in absent]]
                 if tier in waits and absent.size:
                     try:
-                        answer = await tier.exists([in_slice[at] for at in absent.tolist()], waits[tier])
+                        asked = [in_slice[at] for at in absent.tolist()]
+                        answer = await tier.exists(asked, waits[tier])
+                        if remember:
+                            self._sightings.add(compress(asked, answer), place)
                         in_slice_found[absent[np.frombuffer(answer, np.uint8) > 0]] = place
                         waits[tier] = patience
                     except StoreError as error:
@@ -138,9 +144,9 @@ class TierChain:
                 missing.difference_update(set(batch).difference(rest))
             return rest
 
-        found = bytearray(len(keys))
+        found = self._sightings.take(keys)
         with self._ahead_of_promotions() if urgency is Urgency.AWAITED else nullcontext():
-            problem = await self.locate(b"".join(keys), found, patience)
+            problem = await self.locate(b"".join(keys), found, patience, remember=False)
             for place, queue in enumerate(self._queues, FIRST_TIER):
                 located = zip(keys, found, strict=True)
                 if wanted := [key for key, nearest in located if 0 < nearest <= place and key in missing]:

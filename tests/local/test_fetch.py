@@ -181,6 +181,16 @@ def test_a_client_that_takes_no_heartbeats_gets_what_has_come_when_its_wait_ends
     assert kind == Opcode.OK and sum(np.frombuffer(offsets, np.int64) != MISSING) == BATCH
 
 
+def test_a_load_after_its_lookup_asks_the_tier_no_second_time_and_misses_what_has_gone(node):
+    keys = node.stored(4)
+    assert node.client.exists(keys) == TIER * 4
+    node.tier.remove(keys[3:])
+    assert load(node.client, keys) == [True, True, True, False]
+    assert node.lookups.calls == [keys]
+    assert load(node.client, keys[3:]) == [False]
+    assert node.lookups.calls == [keys, keys[3:]] and node.fetches.keys == keys
+
+
 def long_prompt(node, slices):
     """Returns the keys of a prompt in the tier, whose first object is in memory too."""
     keys = node.stored(1 + slices * LOOKUP_KEYS, 64)
