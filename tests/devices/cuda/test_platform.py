@@ -10,7 +10,7 @@ from tests.devices.cuda.helpers import DEVICE, PAGE, in_thread, paged_arena
 
 
 @triton.jit
-def store_word(address):
+def store_word(address: tl.int64):
     tl.store(address.to(tl.pointer_type(tl.int32)), 7)
 
 
