@@ -133,10 +133,10 @@ _ports = _own_ports()
 def free_port():
     """It stays free while its server has yet to start, or is down."""
     for _ in range(len(_ports)):
-        _ports.rotate()
+        _ports.append(port := _ports.popleft())  # Threads that ask at once get different ones.
         with contextlib.suppress(OSError), socket.socket() as probe:
-            probe.bind(("127.0.0.1", _ports[0]))
-            return probe.getsockname()[1]
+            probe.bind(("127.0.0.1", port))
+            return port
     raise RuntimeError("No port is free.")
 
 
