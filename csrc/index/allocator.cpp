@@ -4,6 +4,8 @@ namespace kvpool {
 
 namespace {
 constexpr int kHolesTried = 16;
+// Passing a block takes about as long as zeroing this many bytes.
+constexpr uint64_t kBlockWork = 1024;
 
 uint64_t padding(uint64_t offset, uint32_t alignment) { return -offset % alignment; }
 }  // namespace
@@ -58,7 +60,7 @@ bool Allocator::widen(const std::function<bool(Id)>& may_move) {
       vacate(id);
       block.offset = offset(target);
       order_.insert(blocks_, target, id);
-      order_.erase(blocks_, target);
+      unlink(target);
       blocks_.drop(target);
       return true;
     }
@@ -84,10 +86,11 @@ void Allocator::carve(Id from, Id block) {
   rest.offset += blocks_[block].size;
   rest.size -= blocks_[block].size;
   free_bytes_ -= blocks_[block].size;
+  untouched_ = std::max(untouched_, rest.offset);
   if (rest.size) {
     holes_.insert(hole(from));
   } else {
-    order_.erase(blocks_, from);
+    unlink(from);
     blocks_.drop(from);
   }
 }
@@ -100,16 +103,46 @@ void Allocator::vacate(Id block) {
   gap.size = blocks_[block].size;
   free_bytes_ += gap.size;
   order_.insert(blocks_, block, id);
-  order_.erase(blocks_, block);
+  unlink(block);
   for (Id other : {gap.by_address.prev, gap.by_address.next}) {
     if (!other || blocks_[other].owner) continue;
     holes_.erase(hole(other));
     gap.offset = std::min(gap.offset, blocks_[other].offset);
     gap.size += blocks_[other].size;
-    order_.erase(blocks_, other);
+    unlink(other);
     blocks_.drop(other);
   }
   holes_.insert(hole(id));
+}
+
+void Allocator::unlink(Id id) {
+  if (near_wipe_ == id) near_wipe_ = blocks_[id].by_address.prev;
+  order_.erase(blocks_, id);
+}
+
+void Allocator::zero_around(Id block, uint64_t skip, uint64_t size) {
+  uint8_t* start = memory_ + offset(block);
+  std::memset(start, 0, skip);
+  std::memset(start + skip + size, 0, blocks_[block].size - skip - size);
+}
+
+uint64_t Allocator::wipe_some(uint64_t next, uint64_t work, const std::function<void(Id)>& passed) {
+  Id& id = near_wipe_;
+  if (!id || !next) id = order_.first;
+  while (blocks_[id].offset > next) id = blocks_[id].by_address.prev;
+  for (uint64_t done = 0; next < untouched_; done += kBlockWork) {
+    if (done >= work && next) return next;
+    while (blocks_[id].offset + blocks_[id].size <= next) id = blocks_[id].by_address.next;
+    uint64_t length = std::min(blocks_[id].offset + blocks_[id].size, untouched_) - next;
+    if (blocks_[id].owner) {
+      passed(blocks_[id].owner);
+    } else {
+      done += length = std::min(length, std::max(work, kAlignment));
+      std::memset(memory_ + next, 0, length);
+    }
+    next += length;
+  }
+  return 0;
 }
 
 size_t Allocator::bytes() const {

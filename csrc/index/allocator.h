@@ -28,6 +28,12 @@ class Allocator {
   // repeating it ends.
   bool widen(const std::function<bool(Id owner)>& may_move);
 
+  // Zeroes a block, all but `size` bytes that start `skip` bytes into it.
+  void zero_around(Id block, uint64_t skip, uint64_t size);
+  // Zeroes holes from the offset `next` on, about `work` bytes, and calls `passed` for the owner of each block
+  // between them. Returns the offset to go on from, or 0 at the end of what was ever allocated.
+  uint64_t wipe_some(uint64_t next, uint64_t work, const std::function<void(Id owner)>& passed);
+
   size_t bytes() const;
   // Throws unless blocks and holes tile the arena.
   void check() const;
@@ -45,9 +51,12 @@ class Allocator {
   std::set<Hole>::const_iterator best_fit(uint64_t size, uint32_t alignment) const;
   void carve(Id from, Id block);
   void vacate(Id block);
+  void unlink(Id id);
 
   uint8_t* memory_;
   uint64_t size_, free_bytes_;
+  uint64_t untouched_ = 0;  // no block has ever lain beyond this offset
+  Id near_wipe_ = kNone;    // a block or hole near where the last wipe stopped
   Slab<Block> blocks_;
   List<Block, &Block::by_address> order_;
   std::set<Hole> holes_;

@@ -54,6 +54,39 @@ nb::list namespaces(const Index& index) {
   return all;
 }
 
+nb::list tenants(const Index& index) {
+  nb::list all;
+  for (auto [name, id] : index.tenants().all()) {
+    const kvpool::Tenant& tenant = index.tenants()[id];
+    all.append(nb::make_tuple(nb::bytes(&tenant.name, kvpool::kTenantBytes), tenant.objects, tenant.bytes, tenant.quota));
+  }
+  return all;
+}
+
+void set_tenant_quotas(Index& index, uint64_t each, const nb::dict& named) {
+  kvpool::Tenants::Quotas quotas;
+  for (auto [key, quota] : named) {
+    auto name = nb::cast<nb::bytes>(key);
+    if (name.size() != kvpool::kTenantBytes) throw std::invalid_argument("A tenant has 6 bytes.");
+    quotas[kvpool::Tenants::name_of(name.c_str())] = nb::cast<uint64_t>(quota);
+  }
+  index.set_tenant_quotas(each, std::move(quotas));
+}
+
+void set_written_at(Index& index, const nb::bytes& keys, const nb::bytes& packed) {
+  std::vector<double> times(packed.size() / sizeof(double));
+  if (!times.empty()) std::memcpy(times.data(), packed.c_str(), times.size() * sizeof(double));
+  index.set_written_at(view(keys), times.data(), times.size());
+}
+
+nb::list buckets(const kvpool::AgeHistogram& ages) {
+  nb::list all;
+  for (int bucket = 0; bucket < ages.kBuckets; ++bucket) {
+    if (ages.bytes[bucket]) all.append(nb::make_tuple(ages.bound(bucket), ages.bytes[bucket]));
+  }
+  return all;
+}
+
 }  // namespace
 
 NB_MODULE(_index, module) {
@@ -70,6 +103,12 @@ NB_MODULE(_index, module) {
       .def("set_rule", [](Index& self, Bytes space, uint64_t quota, double expiry,
                           bool pinned) { self.set_rule(view(space), quota, expiry, pinned); })
       .def("set_expiry", &Index::set_expiry)
+      .def("set_tenant_quotas", &set_tenant_quotas)
+      .def("set_tenant_idle", &Index::set_tenant_idle)
+      .def("enforce_quotas", &Index::enforce_quotas)
+      .def("set_max_age", &Index::set_max_age)
+      .def("written_at", [](Index& self, Bytes keys) { return pack(self.written_at(view(keys))); })
+      .def("set_written_at", &set_written_at)
       .def("peek", [](Index& self, Bytes keys) { return pack(self.peek(view(keys))); })
       .def("lookup", [](Index& self, Bytes keys) { return pack(self.lookup(view(keys))); })
       .def(
@@ -89,6 +128,7 @@ NB_MODULE(_index, module) {
              uint64_t dropped = self.clear_some(view(space), next, work);
              return nb::make_tuple(dropped, next);
            })
+      .def("wipe_some", &Index::wipe_some)
       .def("evict", &Index::evict)
       .def("expire", &Index::expire)
       .def(
@@ -98,5 +138,8 @@ NB_MODULE(_index, module) {
       .def("tick", &Index::tick)
       .def("usage", &usage)
       .def("namespaces", &namespaces)
+      .def("tenants", &tenants)
+      .def("evicted_idle", [](Index& self) { return buckets(self.evicted_idle()); })
+      .def("evicted_age", [](Index& self) { return buckets(self.evicted_age()); })
       .def("check", &Index::check);
 }

@@ -1,6 +1,7 @@
 #include "index.h"
 
 #include <algorithm>
+#include <chrono>
 
 namespace kvpool {
 
@@ -10,6 +11,10 @@ namespace {
 constexpr uint64_t kSlackDivisor = 32;
 constexpr size_t kPrefetchKeys = 8;
 constexpr uint32_t kPageBytes = 4096;
+// One call of `expire` looks at this many chunks for their age, and drops about this many objects.
+constexpr Id kAgedChunks = 1 << 16;
+constexpr uint64_t kAgedObjects = 1 << 13;
+constexpr uint8_t kFormat2Mark = 0x80;
 
 std::string_view space_of(const uint8_t* stem) {
   return {reinterpret_cast<const char*>(stem), kNamespaceBytes};
@@ -28,10 +33,15 @@ uint64_t size_of(const uint8_t* part) {
   return uint64_t(part[4]) << 24 | part[5] << 16 | part[6] << 8 | part[7];
 }
 
+// Keys of format 1 name no tenant, and count with the requests that have no salt.
+uint64_t tenant_of(const uint8_t* key) {
+  return key[kStemBytes + 1] & kFormat2Mark ? Tenants::name_of(key + kTenantAt) : 0;
+}
+
 }  // namespace
 
 Index::Index(uint64_t capacity, uint64_t overhead)
-    : capacity_(capacity), overhead_(overhead), policy_(capacity) {}
+    : capacity_(capacity), overhead_(overhead), policy_(capacity), tenants_(capacity) {}
 
 Index::Index(uint8_t* memory, uint64_t size, uint64_t header, uint64_t paged_from)
     : Index(size - size % Allocator::kAlignment, header) {
@@ -40,8 +50,39 @@ Index::Index(uint8_t* memory, uint64_t size, uint64_t header, uint64_t paged_fro
 }
 
 void Index::set_rule(std::string_view space, uint64_t quota, double expiry, bool pinned) {
-  policy_.add_group(pinned);
-  rules_.push_back({std::string(space), quota, expiry, pinned});
+  uint16_t group = group_of(space);
+  if (!group) {
+    group = policy_.add_group();
+    rules_.emplace_back();
+    if (spaces_.count(space)) policy_.regroup(space.data(), group);
+  }
+  rules_[group] = {std::string(space), quota, expiry, pinned};
+  policy_.set_pinned(group, pinned);
+}
+
+bool Index::enforce_quotas(uint64_t chunks) {
+  read_clock();
+  policy_.begin();
+  for (int group = 1; group < int(rules_.size()); ++group) {
+    const Rule& rule = rules_[group];
+    while (chunks && rule.quota && bytes_of(rule.space) > rule.quota && evict_chunk(idle_victim({group}, group))) {
+      --chunks;
+    }
+  }
+  std::vector<Id> over;
+  auto is_over = [&](Id id) { return tenants_[id].quota && tenants_[id].bytes > tenants_[id].quota; };
+  for (auto [name, id] : tenants_.all()) {
+    if (is_over(id)) over.push_back(id);
+  }
+  for (Id id : over) {
+    while (chunks && is_over(id) && evict_chunk(idle_victim(Scope::of_tenant(id), 0))) --chunks;
+  }
+  policy_.trim_history(usage_.objects);
+  return !chunks;
+}
+
+void Index::read_clock() {
+  now_ = std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
 }
 
 // Finding
@@ -66,6 +107,7 @@ void Index::prefetch(Keys keys, size_t index) const {
 template <class Visit>
 void Index::for_each(Keys keys, Visit visit) {
   size_t total = count(keys);
+  read_clock();
   Id chunk = kNone, object = kNone;
   for (size_t i = 0; i < total; ++i) {
     const uint8_t *key = key_at(keys, i), *part = key + kStemBytes;
@@ -84,15 +126,29 @@ void Index::for_each(Keys keys, Visit visit) {
 
 std::string Index::peek(Keys keys) {
   std::string found(count(keys), 0);
-  for_each(keys, [&](size_t i, Id id) { found[i] = objects_[id].committed; });
+  for_each(keys, [&](size_t i, Id id) { found[i] = can_serve(id); });
   return found;
+}
+
+std::vector<double> Index::written_at(Keys keys) {
+  std::vector<double> times(count(keys));
+  for_each(keys, [&](size_t i, Id id) { times[i] = contents_[objects_[id].chunk].written_at; });
+  return times;
+}
+
+void Index::set_written_at(Keys keys, const double* times, size_t total) {
+  if (total != count(keys)) throw std::invalid_argument("Each key needs one time.");
+  for_each(keys, [&](size_t i, Id id) {
+    double& written_at = contents_[objects_[id].chunk].written_at;
+    written_at = std::min(written_at, times[i]);
+  });
 }
 
 std::string Index::lookup(Keys keys) {
   std::string found(count(keys), 0);
   policy_.begin();
   for_each(keys, [&](size_t i, Id id) {
-    if ((found[i] = objects_[id].committed)) policy_.looked_up(objects_[id].chunk);
+    if ((found[i] = can_serve(id))) policy_.looked_up(objects_[id].chunk);
   });
   policy_.refresh();
   return found;
@@ -105,7 +161,7 @@ Loan Index::acquire(Keys keys, bool is_use) {
   policy_.begin();
   for_each(keys, [&](size_t i, Id id) {
     Object& object = objects_[id];
-    if (!object.committed) return;
+    if (!can_serve(id)) return;
     if (!object.loans++) usage_.leased += cost(object.part);
     ++usage_.leases;
     loan.offsets[i] = offset(id);
@@ -119,10 +175,18 @@ Loan Index::acquire(Keys keys, bool is_use) {
 Loan Index::reserve(Keys keys, bool has_copies) {
   Loan loan{std::vector<int64_t>(count(keys), kMissing), {}};
   std::vector<Id> chunks(loan.offsets.size());
+  read_clock();
+  for (size_t i = 0; max_age_ && i < chunks.size(); ++i) {
+    Id chunk = policy_.find(key_at(keys, i));
+    if (is_too_old(chunk)) usage_.expired += drop_chunk(chunk);
+  }
   policy_.begin();
   for (size_t i = 0; i < chunks.size(); ++i) {
     prefetch(keys, i);
-    chunks[i] = policy_.to_write(key_at(keys, i), group_of(space_of(key_at(keys, i))));
+    const uint8_t* key = key_at(keys, i);
+    Id tenant = tenants_.find_or_add(tenant_of(key));
+    chunks[i] = policy_.to_write(key, group_of(space_of(key)), tenant);
+    if (policy_[chunks[i]].tenant != tenant && !policy_.latest_of(tenant)) tenants_.drop(tenant);
   }
   while (contents_.end() < policy_.end()) contents_.add();
   policy_.refresh();
@@ -141,7 +205,7 @@ Loan Index::reserve(Keys keys, bool has_copies) {
     }
   }
   for (Id chunk : chunks) {
-    if (policy_[chunk].resident && !contents_[chunk].bytes) policy_.emptied(chunk);
+    if (policy_[chunk].resident && !contents_[chunk].bytes) note_emptied(chunk);
   }
   usage_.refused += std::count(loan.offsets.begin(), loan.offsets.end(), kMissing);
   policy_.trim_history(usage_.objects);
@@ -158,7 +222,7 @@ std::string Index::commit(const Ticket& ticket) {
       continue;
     }
     object.committed = true;
-    object.loans = 0;
+    object.loans = object.to_wipe = 0;
     usage_.reserved -= cost(object.part);
     usage_.used += cost(object.part);
     ++usage_.objects;
@@ -208,6 +272,7 @@ Id Index::create(Id chunk, const uint8_t* part, bool has_copies) {
     if (rule.pinned && rule.space != space) pinned += bytes_of(rule.space);
   }
   if (!size_of(part) || (quota && size > quota)) return kNone;
+  if (const Tenant& tenant = tenants_[policy_[chunk].tenant]; tenant.quota && size > tenant.quota) return kNone;
   if (size + std::max(pinned, usage_.reserved + usage_.leased) > capacity_) return kNone;
   if (spaces_.size() >= kMaxNamespaces && !spaces_.count(space)) return kNone;
 
@@ -223,7 +288,11 @@ Id Index::create(Id chunk, const uint8_t* part, bool has_copies) {
   object.loans = 1;
   table_.insert(objects_, id);
   contents_[chunk].objects.append(objects_, id);
+  if (!contents_[chunk].bytes) contents_[chunk].written_at = now_;
   contents_[chunk].bytes += size;
+  tenants_.count(policy_[chunk].tenant, 1, size);
+  // The writer fills only the payload, and the rest must not keep an earlier object's bytes beyond an erasure.
+  if (allocator_) allocator_->zero_around(object.block, overhead_, size_of(part));
   usage_.reserved += size;
   Space& totals = spaces_[std::string(space)];
   ++totals.objects;
@@ -235,15 +304,24 @@ bool Index::make_room(Id id, const uint8_t* part, Id chunk, bool has_copies) {
   uint64_t size = cost(part);
   uint16_t group = policy_[chunk].group;
   const Rule& rule = rules_[group];
-  auto evict_own = [&] { return evict_one(group) || (has_copies && evict_ancestor(chunk)); };
-  auto evict_any = [&] { return evict_one(Policy::kAnyGroup) || evict_own(); };
+  const Id tenant = policy_[chunk].tenant;
+  auto evict_own = [&](Scope scope) {
+    return evict_chunk(idle_victim(scope, group)) || (has_copies && evict_ancestor(chunk));
+  };
+  // A pinned namespace is left out of the first choice, so it then evicts its own chunks.
+  auto evict_any = [&] {
+    return evict_fairly(chunk) || (rule.pinned ? evict_own({group}) : has_copies && evict_ancestor(chunk));
+  };
   auto widen = [&] {
     bool moved = allocator_->widen([&](Id owner) { return !objects_[owner].loans; });
     usage_.moved += moved;
     return moved;
   };
   while (rule.quota && bytes_of(rule.space) + size > rule.quota) {
-    if (!evict_own()) return false;
+    if (!evict_own({group})) return false;
+  }
+  while (tenants_[tenant].quota && tenants_[tenant].bytes + size > tenants_[tenant].quota) {
+    if (!evict_own(Scope::of_tenant(tenant))) return false;
   }
   while (free() < size || objects_.size() > kMaxObjects) {
     if (!evict_any()) return false;
@@ -255,15 +333,35 @@ bool Index::make_room(Id id, const uint8_t* part, Id chunk, bool has_copies) {
   return true;
 }
 
-bool Index::evict_one(int group) {
-  while (Id chunk = policy_.victim(group)) {
-    if (!is_busy(chunk)) {
-      usage_.evicted += drop_chunk(chunk);
-      return true;
-    }
+// The policy's first choice that is neither leased nor in a pinned namespace other than the writer's.
+Id Index::idle_victim(Scope scope, uint16_t writer_group) {
+  while (Id chunk = policy_.victim(scope)) {
+    uint16_t group = policy_[chunk].group;
+    if (!is_busy(chunk) && (!rules_[group].pinned || group == writer_group)) return chunk;
     policy_.spare(chunk);
   }
-  return false;
+  return kNone;
+}
+
+// Returns false for kNone.
+bool Index::evict_chunk(Id chunk) {
+  if (!chunk) return false;
+  evicted_idle_.add(policy_.idle_seconds(chunk), contents_[chunk].bytes);
+  evicted_age_.add(now_ - contents_[chunk].written_at, contents_[chunk].bytes);
+  usage_.evicted += drop_chunk(chunk);
+  return true;
+}
+
+// Makes room for the chunk `writer`. A tenant that has too much goes before one that is within its share.
+bool Index::evict_fairly(Id writer) {
+  Id chunk = idle_victim({}, 0), over = tenants_.most_over();
+  Id owner = policy_[chunk].tenant, writing = policy_[writer].tenant;
+  bool is_protected = chunk && over && tenants_[owner].bytes <= tenants_.share() &&
+                      policy_.idle_seconds(policy_.latest_of(owner)) < tenant_idle_;
+  if (!is_protected) return evict_chunk(chunk);
+  bool is_pinned = rules_[policy_[policy_.victim(Scope::of_tenant(over))].group].pinned;
+  if (!is_pinned && evict_chunk(idle_victim(Scope::of_tenant(over), 0))) return true;
+  return evict_chunk(tenants_.has_too_much(writing) ? idle_victim(Scope::of_tenant(writing), 0) : chunk);
 }
 
 // Takes the nearest, so that the prompt's head stays.
@@ -271,10 +369,7 @@ bool Index::evict_ancestor(Id chunk) {
   Id id = policy_.parent_of(chunk);
   // Made-up keys can link in a circle.
   for (Id steps = policy_.end(); id && id != chunk && steps; id = policy_.parent_of(id), --steps) {
-    if (contents_[id].bytes && !is_busy(id)) {
-      usage_.evicted += drop_chunk(id);
-      return true;
-    }
+    if (contents_[id].bytes && !is_busy(id)) return evict_chunk(id);
   }
   return false;
 }
@@ -297,15 +392,20 @@ void Index::remove(Keys keys) {
   policy_.trim_history(usage_.objects);
 }
 
-uint64_t Index::clear(std::string_view space) {
+uint64_t Index::clear(std::string_view whose) {
   Id next = 1;
-  return clear_some(space, next, UINT64_MAX);
+  return clear_some(whose, next, UINT64_MAX);
 }
 
-uint64_t Index::clear_some(std::string_view space, Id& next, uint64_t work) {
+uint64_t Index::clear_some(std::string_view whose, Id& next, uint64_t work) {
+  if (!whose.empty() && whose.size() != kNamespaceBytes && whose.size() != kTenantBytes) {
+    throw std::invalid_argument("A namespace has 12 bytes, and a tenant 6.");
+  }
+  size_t at = whose.size() == kTenantBytes ? kTenantAt : 0;
   uint64_t dropped = 0;
   for (uint64_t visited = 0; next < policy_.end() && visited + dropped < work; ++next, ++visited) {
-    if (!policy_[next].known || space_of(policy_[next].stem) != space) continue;
+    std::string_view field(reinterpret_cast<const char*>(policy_[next].stem) + at, whose.size());
+    if (!policy_[next].known || field != whose) continue;
     dropped += drop_chunk(next);
     policy_.forget(next);
   }
@@ -313,10 +413,16 @@ uint64_t Index::clear_some(std::string_view space, Id& next, uint64_t work) {
   return dropped;
 }
 
+uint64_t Index::wipe_some(uint64_t next, uint64_t work) {
+  auto mark = [&](Id id) { objects_[id].to_wipe = !objects_[id].chunk || !objects_[id].committed; };
+  return allocator_ ? allocator_->wipe_some(next, work, mark) : 0;
+}
+
 void Index::evict(uint64_t bytes) {
   uint64_t before = free();
+  read_clock();
   policy_.begin();
-  while (free() - before < bytes && evict_one(Policy::kAnyGroup)) continue;
+  while (free() - before < bytes && evict_chunk(idle_victim({}, 0))) continue;
   policy_.trim_history(usage_.objects);
 }
 
@@ -333,7 +439,24 @@ void Index::expire(double now) {
       }
     }
   }
+  if (max_age_) drop_old_chunks();
   policy_.trim_history(usage_.objects);
+}
+
+// A chunk that comes from a tier may be of any age, so no list is in order of age. This goes round all chunks.
+void Index::drop_old_chunks() {
+  read_clock();
+  uint64_t enough = usage_.expired + kAgedObjects;
+  for (Id left = std::min(kAgedChunks, contents_.end()); left && usage_.expired < enough; --left, ++next_to_age_) {
+    if (next_to_age_ >= contents_.end()) next_to_age_ = kNone;
+    if (is_too_old(next_to_age_)) usage_.expired += drop_chunk(next_to_age_);
+  }
+}
+
+void Index::note_emptied(Id chunk) {
+  Id tenant = policy_[chunk].tenant;
+  policy_.emptied(chunk);
+  if (!policy_.latest_of(tenant)) tenants_.drop(tenant);
 }
 
 // Returns how many committed objects the chunk had.
@@ -356,7 +479,8 @@ void Index::unlist(Id id) {
   if (!--space->second.objects) spaces_.erase(space);
   table_.erase(objects_, id);
   contents_[chunk].objects.erase(objects_, id);
-  if (!(contents_[chunk].bytes -= cost(object.part))) policy_.emptied(chunk);
+  tenants_.count(policy_[chunk].tenant, -1, cost(object.part));
+  if (!(contents_[chunk].bytes -= cost(object.part))) note_emptied(chunk);
   object.chunk = kNone;
   if (!object.loans) destroy(id);
 }
@@ -364,6 +488,7 @@ void Index::unlist(Id id) {
 void Index::destroy(Id id) {
   const Object& object = objects_[id];
   (object.committed ? usage_.used : usage_.reserved) -= cost(object.part);
+  if (object.to_wipe) allocator_->zero_around(object.block, 0, 0);
   if (allocator_) allocator_->free(object.block);
   objects_.drop(id);
 }
@@ -443,6 +568,12 @@ void Index::check() const {
   require(sum.used + sum.reserved <= capacity_, "the capacity is exceeded");
   require(free() + sum.used + sum.reserved == capacity_, "free, used and reserved do not add up");
   if (allocator_) allocator_->check();
+  uint64_t of_tenants = 0;
+  for (auto [name, id] : tenants_.all()) {
+    require(tenants_[id].bytes && policy_.latest_of(id), "a tenant without chunks is listed");
+    of_tenants += tenants_[id].bytes;
+  }
+  require(of_tenants == listed, "tenants are miscounted");
   for (const auto& space : spaces_) listed -= space.second.bytes;
   require(!listed, "namespaces are miscounted");
   for (Id chunk = 1; chunk < policy_.end(); ++chunk) {

@@ -7,8 +7,10 @@
 #include <string>
 #include <string_view>
 
+#include "ages.h"
 #include "allocator.h"
 #include "policy.h"
+#include "tenants.h"
 
 namespace kvpool {
 
@@ -48,9 +50,22 @@ class Index {
   // bytes or more with those, it starts on a page and owns the rest of its last one, as direct I/O needs.
   Index(uint8_t* memory, uint64_t size, uint64_t header = 0, uint64_t paged_from = UINT64_MAX);
 
-  // A rule governs the chunks first written after it. A quota or an expiry of 0 is none.
+  // Sets or replaces a namespace's rule. Here and below, a quota or a time of 0 is none.
   void set_rule(std::string_view space, uint64_t quota, double expiry, bool pinned);
   void set_expiry(double seconds) { rules_[0].expiry = seconds; }
+  // Sets the quota of each tenant that has a salt, and those of some by name.
+  void set_tenant_quotas(uint64_t each, Tenants::Quotas named) { tenants_.set_quotas(each, std::move(named)); }
+  // A tenant's share is protected until it has used nothing for this long.
+  void set_tenant_idle(double seconds) { tenant_idle_ = seconds; }
+  // Evicts up to `chunks` chunks of those who are over a quota that was lowered. Returns whether it stopped early.
+  bool enforce_quotas(uint64_t chunks);
+
+  // A chunk that was first written longer ago is not found, and `expire` drops it.
+  void set_max_age(double seconds) { max_age_ = seconds; }
+  // Per key, when its chunk was first written, in seconds since 1970; 0 if there is no such object.
+  std::vector<double> written_at(Keys keys);
+  // Makes the chunks of these objects, reserved or committed, as old as this. It makes none younger.
+  void set_written_at(Keys keys, const double* times, size_t count);
 
   // Per key, 1 if it can be acquired. The policy sees a lookup, but not a peek.
   std::string peek(Keys keys);
@@ -66,10 +81,14 @@ class Index {
   void disown(const Ticket& ticket);
 
   void remove(Keys keys);
-  // Drops a namespace's chunks and their history, and returns how many objects went.
-  uint64_t clear(std::string_view space);
+  // Drops chunks and their history, and returns how many objects went. `whose` is a namespace, a tenant, or
+  // empty for all.
+  uint64_t clear(std::string_view whose);
   // Does a part of that, of about `work` chunks and objects. `next` starts at 1, and is kNone after the last.
-  uint64_t clear_some(std::string_view space, Id& next, uint64_t work);
+  uint64_t clear_some(std::string_view whose, Id& next, uint64_t work);
+  // Zeroes about `work` bytes of the memory that no object has, from the offset `next`. Returns the offset to go
+  // on from, or 0 at the end. Memory that only a lease keeps is zeroed when that ends.
+  uint64_t wipe_some(uint64_t next, uint64_t work);
   void evict(uint64_t bytes);
   // Sets the clock, in seconds from any start near the first call, and drops what has expired.
   void expire(double now);
@@ -86,6 +105,10 @@ class Index {
   }
   const Usage& usage() const { return usage_; }
   const Spaces& spaces() const { return spaces_; }
+  const Tenants& tenants() const { return tenants_; }
+  // The bytes evicted so far, by the time since their last use and since their first writing.
+  const AgeHistogram& evicted_idle() const { return evicted_idle_; }
+  const AgeHistogram& evicted_age() const { return evicted_age_; }
   size_t history() const { return policy_.history(); }
   size_t bytes() const;
   // Throws unless every count agrees with the objects, and free plus used plus reserved is the capacity.
@@ -97,14 +120,16 @@ class Index {
     Id chunk = kNone;  // kNone once removed, while leases keep its memory
     Id chain = kNone, block = kNone;
     Link siblings;
-    uint32_t loans : 31, committed : 1;
+    uint32_t loans : 30, committed : 1;
+    uint32_t to_wipe : 1;  // a wipe passed it while it had no valid bytes
 
-    Object() : loans(0), committed(0) {}
+    Object() : loans(0), committed(0), to_wipe(0) {}
     uint64_t hash() const { return mix(mix(0, chunk), load64(part)); }
   };
   struct Contents {
     List<Object, &Object::siblings> objects;
     uint64_t bytes = 0;
+    double written_at = 0;
   };
   struct Rule {
     std::string space;
@@ -116,6 +141,9 @@ class Index {
   void prefetch(Keys keys, size_t index) const;
   template <class Visit>
   void for_each(Keys keys, Visit visit);
+  void read_clock();
+  bool is_too_old(Id chunk) const { return max_age_ && now_ - contents_[chunk].written_at > max_age_; }
+  bool can_serve(Id object) const { return objects_[object].committed && !is_too_old(objects_[object].chunk); }
   Id find(Id chunk, const uint8_t* part) const;
   std::string key_of(Id object) const;
   uint64_t cost(const uint8_t* part) const;
@@ -127,10 +155,14 @@ class Index {
 
   Id create(Id chunk, const uint8_t* part, bool has_copies);
   bool make_room(Id object, const uint8_t* part, Id chunk, bool has_copies);
-  bool evict_one(int group);
+  Id idle_victim(Scope scope, uint16_t writer_group);
+  bool evict_chunk(Id chunk);
+  bool evict_fairly(Id writer);
   bool evict_ancestor(Id chunk);
   bool is_busy(Id chunk) const;
   uint64_t drop_chunk(Id chunk);
+  void drop_old_chunks();
+  void note_emptied(Id chunk);
   void unlist(Id object);
   void end_loan(Id object);
   void destroy(Id object);
@@ -143,6 +175,11 @@ class Index {
   Slab<Contents> contents_;                         // by chunk
   std::vector<Rule> rules_ = std::vector<Rule>(1);  // by the policy's group
   Spaces spaces_;
+  Tenants tenants_;
+  double tenant_idle_ = 3600, max_age_ = 0;
+  double now_ = 0;       // seconds since 1970, as of the call under way
+  Id next_to_age_ = 1;  // where the search for old chunks goes on
+  AgeHistogram evicted_idle_, evicted_age_;
   Usage usage_;
   std::string gone_;
 };

@@ -40,14 +40,27 @@ uint64_t Chunk::name_hash() const { return hash_name(stem); }
 uint64_t Chunk::link_hash() const { return hash_link(stem, stem + kNamespaceBytes); }
 
 Policy::Policy(uint64_t capacity) : capacity_(capacity) {
-  add_group(false);
+  add_group();
   for (int rival = 0; rival < kRivals; ++rival) rivals_[rival].weights = kWeights[rival];
 }
 
-uint16_t Policy::add_group(bool pinned) {
+uint16_t Policy::add_group() {
   if (groups_.size() > UINT16_MAX) throw std::length_error("Too many namespaces have rules.");
-  groups_.push_back({pinned, {}});
+  groups_.push_back({false, {}});
   return uint16_t(groups_.size() - 1);
+}
+
+void Policy::regroup(const void* space, uint16_t group) {
+  for (int level = 0; level < kLevels; ++level) {
+    for (Id id = groups_[0].levels[level].first, next; id; id = next) {
+      Chunk& chunk = chunks_[id];
+      next = chunk.by_state.next;
+      if (std::memcmp(chunk.stem, space, kNamespaceBytes)) continue;
+      state_list(chunk).erase(chunks_, id);
+      chunk.group = group;
+      state_list(chunk).append(chunks_, id);
+    }
+  }
 }
 
 Id Policy::find(const uint8_t* stem) const {
@@ -102,13 +115,15 @@ void Policy::loaded(Id id) {
   add_path(id);
 }
 
-Id Policy::to_write(const uint8_t* stem, uint16_t group) {
+Id Policy::to_write(const uint8_t* stem, uint16_t group, Id tenant) {
+  if (tenant >= tenants_.size()) tenants_.resize(tenant + 1);
   Id id = find(stem);
   if (!id) {
     id = chunks_.add();
     Chunk& chunk = chunks_[id];
     std::memcpy(chunk.stem, stem, kStemBytes);
     chunk.group = group;
+    chunk.tenant = tenant;
     chunk.resident = true;
     by_name_.insert(chunks_, id);
     if (!find_link(stem, stem + kNamespaceBytes)) by_link_.insert(chunks_, id);
@@ -119,6 +134,8 @@ Id Policy::to_write(const uint8_t* stem, uint16_t group) {
     leave(id);
     if (!chunks_[id].fresh) count_reuse(chunks_[id]);
     chunks_[id].missed = 0;
+    chunks_[id].group = group;
+    chunks_[id].tenant = tenant;
     chunks_[id].resident = true;
     enter(id);
   }
@@ -212,6 +229,7 @@ void Policy::enter(Id id) {
   chunk.seconds = seconds_;
   levels_[chunk.level].append(chunks_, id);
   state_list(chunk).append(chunks_, id);
+  tenants_[chunk.tenant][chunk.level].append(chunks_, id);
   for (Rival& rival : rivals_) {
     rival.used += chunk.weight;
     if (!rival.oldest[chunk.level]) rival.oldest[chunk.level] = id;
@@ -221,7 +239,9 @@ void Policy::enter(Id id) {
 // Takes a chunk out of every list and every rival.
 void Policy::leave(Id id) {
   Chunk& chunk = chunks_[id];
-  if (!chunk.resident) {
+  if (chunk.resident) {
+    tenants_[chunk.tenant][chunk.level].erase(chunks_, id);
+  } else {
     --evicted_count_;
     evicted_bytes_ -= chunk.weight;
     if (!(chunk.missed & 1)) at_risk_ -= chunk.weight;
@@ -253,6 +273,8 @@ void Policy::trim_rivals() {
 void Policy::emptied(Id id) {
   Chunk& chunk = chunks_[id];
   state_list(chunk).erase(chunks_, id);
+  tenants_[chunk.tenant][chunk.level].erase(chunks_, id);
+  chunk.tenant = kNone;
   chunk.resident = false;
   evicted_.append(chunks_, id);
   ++evicted_count_;
@@ -278,17 +300,33 @@ double Policy::staleness(const Rival& rival, Id id) const {
   return id ? double(tick_ + 1 - chunks_[id].tick) / rival.weights[chunks_[id].level] : 0;
 }
 
-Id Policy::stalest(const Rival& rival, int only) const {
+Id Policy::stalest(const Rival& rival, Scope scope) const {
   Id best = kNone;
-  for (int group = 0; group < int(groups_.size()); ++group) {
-    if (only == kAnyGroup ? groups_[group].pinned : only != group) continue;
-    for (const StateList& level : groups_[group].levels) {
+  auto consider = [&](const auto& levels) {
+    for (const auto& level : levels) {
       if (!is_current(level.first) && staleness(rival, level.first) > staleness(rival, best)) {
         best = level.first;
       }
     }
+  };
+  if (scope.tenant) {
+    consider(tenants_[scope.tenant]);
+  } else if (scope.group != Scope::kAnyGroup) {
+    consider(groups_[scope.group].levels);
+  } else {
+    for (const Group& group : groups_) {
+      if (!group.pinned) consider(group.levels);
+    }
   }
   return best;
+}
+
+Id Policy::latest_of(Id tenant) const {
+  Id latest = kNone;
+  for (const auto& level : tenants_[tenant]) {
+    if (chunks_[level.last].tick > chunks_[latest].tick) latest = level.last;
+  }
+  return latest;
 }
 
 // Whether a chunk comes later in the prompt that is being written: another thread or rank got there first.
@@ -302,19 +340,19 @@ bool Policy::continues_write(Id id) {
   return continues;
 }
 
-Id Policy::victim(int group) {
+Id Policy::victim(Scope scope) {
   const Rival* leader = &rivals_[0];
   for (const Rival& rival : rivals_) {
     if (rival.hits >= leader->hits) leader = &rival;
   }
-  Id choice = stalest(*leader, group);
+  Id choice = stalest(*leader, scope);
   const Chunk& chunk = chunks_[choice];
   double opening = std::max(0.0, kOpeningChunks * chunk.weight - traffic_) * kTolerance;
   bool covered = (chunk.missed & 1) || double(at_risk_ + chunk.weight) <= credit_ + opening;
-  return covered && !continues_write(choice) ? choice : stalest(rivals_[0], group);
+  return covered && !continues_write(choice) ? choice : stalest(rivals_[0], scope);
 }
 
-Id Policy::oldest(uint16_t group) const { return stalest(rivals_[0], group); }
+Id Policy::oldest(uint16_t group) const { return stalest(rivals_[0], {group}); }
 
 std::vector<Id> Policy::used_since(uint64_t tick, size_t most) const {
   std::vector<Id> ends, used;

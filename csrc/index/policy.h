@@ -24,6 +24,8 @@ struct Chunk {
   uint64_t weight = 0;  // its bytes, remembered after eviction
   Link by_level;        // among all known chunks of its level
   Link by_state;        // among the resident chunks of its group and level, or among the evicted
+  Link by_tenant;       // among the resident chunks of its tenant and level
+  Id tenant = kNone;    // while it is resident
   Id name_chain = kNone, link_chain = kNone;
   Id parent = kNone;  // a guess, checked at each use
   float seconds = 0;  // when it was last used, for expiry
@@ -40,15 +42,27 @@ struct Chunk {
   uint64_t link_hash() const;
 };
 
+// The chunks among which to find a victim: those of one group, of one tenant, or else of any unpinned group.
+struct Scope {
+  static constexpr int kAnyGroup = -1;
+
+  int group = kAnyGroup;
+  Id tenant = kNone;
+
+  static Scope of_tenant(Id tenant) { return {kAnyGroup, tenant}; }
+};
+
 class Policy {
  public:
   static constexpr int kLevels = 4, kRivals = 8;
-  static constexpr int kAnyGroup = -1;
 
   explicit Policy(uint64_t capacity);
 
   // A group is a set of chunks that can be evicted on its own. Group 0 exists from the start.
-  uint16_t add_group(bool pinned);
+  uint16_t add_group();
+  void set_pinned(uint16_t group, bool pinned) { groups_[group].pinned = pinned; }
+  // Moves a namespace's resident chunks from group 0 into an empty group.
+  void regroup(const void* space, uint16_t group);
   const Chunk& operator[](Id id) const { return chunks_[id]; }
   Id end() const { return chunks_.end(); }
 
@@ -63,7 +77,7 @@ class Policy {
   void begin();
   void looked_up(Id id);
   void loaded(Id id);
-  Id to_write(const uint8_t* stem, uint16_t group);
+  Id to_write(const uint8_t* stem, uint16_t group, Id tenant);
   void refresh();
   // The chunk is busy, so it counts as used now, with its ancestors.
   void spare(Id id);
@@ -80,13 +94,17 @@ class Policy {
   // Bounds the history, given how many objects are resident.
   void trim_history(size_t objects);
 
-  // The next chunk to evict from a group, or from any that is not pinned. Never a current one.
-  Id victim(int group);
+  // The next chunk to evict. Never a current one.
+  Id victim(Scope scope);
   Id oldest(uint16_t group) const;
   // Up to `most` resident chunks that were used after `tick`, the latest first, and so heads before tails.
   std::vector<Id> used_since(uint64_t tick, size_t most) const;
   uint64_t tick() const { return tick_; }
   void set_time(float seconds) { seconds_ = seconds; }
+  // How long ago a chunk was last used.
+  float idle_seconds(Id id) const { return seconds_ - chunks_[id].seconds; }
+  // A tenant's most recently used chunk, or kNone if it has no resident one.
+  Id latest_of(Id tenant) const;
 
   size_t history() const { return evicted_count_; }
   size_t bytes() const { return chunks_.bytes() + by_name_.bytes() + by_link_.bytes(); }
@@ -94,6 +112,7 @@ class Policy {
 
  private:
   using StateList = List<Chunk, &Chunk::by_state>;
+  using TenantLists = std::array<List<Chunk, &Chunk::by_tenant>, kLevels>;
   using Fronts = std::array<Id, kLevels>;
   struct Group {
     bool pinned;
@@ -116,7 +135,7 @@ class Policy {
   StateList& state_list(const Chunk& chunk);
   bool holds(const Rival& rival, const Chunk& chunk) const;
   double staleness(const Rival& rival, Id id) const;
-  Id stalest(const Rival& rival, int group) const;
+  Id stalest(const Rival& rival, Scope scope) const;
   void trim_rivals();
   bool continues_write(Id id);
 
@@ -126,6 +145,7 @@ class Policy {
   Table<Chunk, &Chunk::link_chain, &Chunk::link_hash> by_link_;
   std::array<List<Chunk, &Chunk::by_level>, kLevels> levels_;
   std::vector<Group> groups_;
+  std::vector<TenantLists> tenants_;
   StateList evicted_;
   size_t evicted_count_ = 0;
   uint64_t evicted_bytes_ = 0;

@@ -42,6 +42,8 @@ class Run {
     for (int number = 0; number < 3; ++number) index_.clear(space(number));
     index_.check();
     require(index_.free() == memory_.size() && !index_.history(), "something outlived its namespace");
+    for (wiped_ = 0; (wiped_ = index_.wipe_some(wiped_, 500));) continue;
+    require(std::count(memory_.begin(), memory_.end(), 0) == int64_t(memory_.size()), "a wipe left bytes");
     return index_.usage();
   }
 
@@ -52,7 +54,7 @@ class Run {
   // A stretch of a path down a binary tree. A wild run also makes up parents and sizes, and repeats keys.
   std::string keys() {
     std::string all;
-    int number = below(3), skip = below(3) ? 0 : below(6);
+    int number = below(3), tenant = below(3), skip = below(3) ? 0 : below(6);
     for (uint64_t parent = 0, chunk = 1, left = 1 + below(9); left--; parent = chunk, chunk += chunk + below(2)) {
       if (wild_ && !below(8)) chunk = 1 + below(16);
       if (wild_ && !below(8)) parent = below(16);
@@ -63,6 +65,8 @@ class Run {
         std::string key = space(number) + std::string(kKeyBytes - kNamespaceBytes, 0);
         std::memcpy(&key[kNamespaceBytes], &chunk, 8);
         std::memcpy(&key[kNameBytes], &parent, 8);
+        key[kTenantAt] = char(tenant);
+        key[kStem + 1] = char(wild_ && !below(8) ? 0 : 0x80);
         key[kStem + 3] = char(shard);
         for (int byte = 0; byte < 4; ++byte) key[kKeyBytes - 1 - byte] = char(size >> 8 * byte);
         all += key;
@@ -116,15 +120,22 @@ class Run {
       index_.take_evicted(below(2));
     } else if (choice == 98) {
       index_.evict(below(2000));
-    } else if (!below(4)) {
-      index_.clear(space(below(3)));
+    } else if (!below(2)) {
+      index_.clear(below(2) ? space(below(3)) : std::string(1, char(below(3))) + std::string(kTenantBytes - 1, 0));
+    } else if (below(2)) {
+      index_.set_tenant_quotas(below(2) * below(memory_.size()), {{1, below(memory_.size())}});
+      index_.enforce_quotas(below(20));
+    } else {
+      index_.set_rule(space(below(3)), below(2) * below(memory_.size()), 0, !below(4));
     }
+    if (!below(4)) wiped_ = index_.wipe_some(wiped_, below(3000));
   }
 
   std::mt19937 random_;
   std::vector<uint8_t> memory_;
   Index index_;
   bool wild_;
+  uint64_t wiped_ = 0;
   std::vector<Lent> lent_;
 };
 
