@@ -73,6 +73,7 @@ def start(settings: Settings, by_tool: bool = False) -> bool:
     given = {
         **settings.given,
         "local": local.model_dump(mode="json", exclude={"tier_wait"} - local.model_fields_set)
+        | {"tenants": {salt: rule.quota for salt, rule in local.tenants.items()}}
         | ({"shrink_tiers": False} if by_tool else {}),
     }
     try:

@@ -1,4 +1,4 @@
-"""Gives the index each namespace's quota, expiry and pin. Everything here runs on the event loop.
+"""Gives the index the rules of namespaces and the quotas of tenants. Everything here runs on the event loop.
 
 A rule names a namespace by its id, and an engine's id changed with format 2. So a namespace without a rule of
 its own takes that of its predecessor, which its record names.
@@ -7,6 +7,7 @@ its own takes that of its predecessor, which its record names.
 import numpy as np
 from numpy.typing import NDArray
 
+from kvpool.keys import tenant_id
 from kvpool.namespace.registry import KEYS, RECORD_BYTES, TABLE, NamespaceRecord
 from kvpool.server.accounting import MAX_NAMESPACES
 from kvpool.server.settings import LocalSettings, NamespaceRule
@@ -19,12 +20,26 @@ class NamespaceRules:
     """The rules of the settings, and those that namespaces have inherited."""
 
     def __init__(self, settings: LocalSettings, index: Index, memory: NDArray[np.uint8]) -> None:
-        self._settings, self._index, self._memory = settings, index, memory
+        self._index, self._memory = index, memory
         self._ruled: set[bytes] = set()
         self._unruled: set[bytes] = set()
-        index.set_expiry(settings.expiry)
+        self.replace(settings)
+
+    def replace(self, settings: LocalSettings) -> None:
+        """Replaces all rules. What is over a lower quota stays until `Index.enforce_quotas`, or a write."""
+        self._settings = settings
+        self._index.set_expiry(settings.expiry)
+        self._index.set_tenant_idle(settings.tenant_idle)
+        named = {tenant_id(salt): rule.quota for salt, rule in settings.tenants.items()}
+        self._index.set_tenant_quotas(settings.tenant_quota or 0, named)
+        for namespace in self._ruled:
+            self._index.set_rule(namespace, 0, settings.expiry, False)
+        self._ruled.clear()
+        self._unruled.clear()
         for name, rule in settings.namespaces.items():
             self._apply(bytes.fromhex(name), rule)
+        for namespace, _, _ in self._index.namespaces():
+            self.before_write(namespace)
 
     def before_write(self, namespace: bytes) -> None:
         """Lets a namespace inherit its rule, once memory has its record."""

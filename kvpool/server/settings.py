@@ -6,16 +6,18 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, field_serializer, field_validator, model_validator
 
 from kvpool.config import Count, Name, Seconds, SettingsSection, Size
 from kvpool.config.values import spell, suggest
-from kvpool.keys import NAMESPACE_BYTES
+from kvpool.keys import NAMESPACE_BYTES, tenant_id
 from kvpool.server.host_memory import memory_available
 from kvpool.utils import plugins
 
 MIN_MEMORY = 2**12
 _MEMORY_STEP = 2**26
+
+Quota = Annotated[Size, Field(gt=0)]
 
 
 def default_socket() -> Path:
@@ -34,9 +36,20 @@ def _default_memory() -> int:
 class NamespaceRule(SettingsSection):
     """How the server's memory treats one namespace."""
 
-    quota: Annotated[Size, Field(gt=0)] | None = Field(None, description="The most memory that it may use.")
+    quota: Quota | None = Field(None, description="The most memory that it may use.")
     expiry: Seconds | None = Field(None, description="Overrides `local.expiry`.")
     pinned: bool = Field(False, description="Other namespaces never evict it, and `local.expiry` skips it.")
+
+
+class TenantRule(SettingsSection):
+    """How the server's memory treats one tenant."""
+
+    quota: Quota = Field(description="The most memory that it may use.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_size_is_a_quota(cls, given: Any) -> Any:
+        return {"quota": given} if isinstance(given, str | int) else given
 
 
 class LocalSettings(SettingsSection):
@@ -71,6 +84,16 @@ class LocalSettings(SettingsSection):
     expiry: Seconds = Field(0.0, description="Drop from memory what was not used for this long. 0: never.")
     namespaces: dict[str, NamespaceRule] = Field(
         {}, description="`quota`, `expiry` and `pinned`, by the namespace ids that `kvpool status` shows."
+    )
+    tenant_quota: Quota | None = Field(
+        None,
+        description="The most memory that each tenant may use, unless `tenants` names it. Unset: no limit.",
+    )
+    tenants: dict[str, TenantRule] = Field(
+        {}, description="A `quota` for each of some tenants, by `cache_salt`."
+    )
+    tenant_idle: Seconds = Field(
+        3600.0, description="A tenant's share is protected until it has been idle this long. 0: no shares."
     )
     huge_pages: Annotated[Literal["auto", "off"], Name] = Field(
         "auto", description="`auto` takes reserved huge pages if there are enough, else transparent ones."
@@ -144,6 +167,11 @@ class LocalSettings(SettingsSection):
             if not re.fullmatch(f"[0-9a-f]{{{2 * NAMESPACE_BYTES}}}", spell(name)):
                 raise ValueError(f"{name!r} is not a namespace id; `kvpool status` lists them")
         return {spell(name): rule for name, rule in rules.items()}
+
+    @field_serializer("tenants", when_used="json")
+    def _hide_salts(self, tenants: dict[str, TenantRule]) -> dict[str, TenantRule]:
+        """Whoever knows a salt can hit on that tenant's prompts, so only its id is shown."""
+        return {tenant_id(salt).hex(): rule for salt, rule in tenants.items()}
 
     @field_validator("socket_mode")
     @classmethod
