@@ -253,6 +253,16 @@ class Store(ABC):
         """Returns the store's use, hits and clients as JSON data, as far as it can tell."""
         return {}
 
+    def call(self, name: str, arguments: Any = None) -> Any:
+        """Asks a node server for something that is not on the data path, and returns its answer.
+
+        The arguments are a mapping or a msgspec structure, and the answer is plain data. The call lasts for
+        as long as the server works on it. Any other store, and an older server, raises `UnsupportedError`.
+        """
+        raise UnsupportedError(
+            "Only a node server can do that, and these settings use none. Set `backend: local`."
+        )
+
     def promote_ahead(self, hit: str, keys: Sequence[Key]) -> None:  # noqa: B027
         """Starts to bring these objects to the nearest tier, since a waiting request will load them.
 

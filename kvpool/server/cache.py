@@ -21,6 +21,7 @@ from kvpool.errors import StoreError
 from kvpool.keys import CHUNK_KEY, KEY_BYTES, NAMESPACE, Key, split_keys
 from kvpool.remote.envelope import HEADER_BYTES
 from kvpool.server.accounting import HitCounts, RemovalLog
+from kvpool.server.calls import Call
 from kvpool.server.fetch import Urgency
 from kvpool.server.lease import LeaseHandle
 from kvpool.server.promotion import HintName, Promoter
@@ -68,6 +69,8 @@ class TieredCache:
         self._tier_names = [MEMORY_TIER, *self._local.tiers]
         self._hits = HitCounts(self._tier_names)
         self._polling: asyncio.Task[None] | None = None
+        self.calls: dict[str, Call] = {}
+        """What clients can ask by name. Each part adds its own."""
 
     async def open(self) -> None:
         await self._chain.open()

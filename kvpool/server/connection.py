@@ -17,6 +17,7 @@ import msgspec
 from kvpool.errors import StoreError
 from kvpool.keys import KEY_BYTES, NAMESPACE_BYTES
 from kvpool.server.cache import Answer, TieredCache, TierWait
+from kvpool.server.calls import Call, answer_call
 from kvpool.server.lease import LeaseHandle
 from kvpool.server.promotion import HintName
 from kvpool.server.protocol import (
@@ -56,6 +57,9 @@ class ConnectionOwner(Protocol):
     warm: bool
     bad_requests: int
 
+    @property
+    def calls(self) -> dict[str, Call]: ...
+
     def welcome(self) -> WelcomeMessage: ...
 
     def note_use(self, client: str, namespace: bytes) -> None: ...
@@ -87,9 +91,10 @@ class ClientConnection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._socket = transport.get_extra_info("socket")
-        self.pid, self._uid, _ = _CREDENTIALS.unpack(
+        self.pid, uid, _ = _CREDENTIALS.unpack(
             self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
         )
+        self._is_owner = uid in (0, os.geteuid())
         self._server.connections.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -182,8 +187,10 @@ class ClientConnection(asyncio.Protocol):
                 return self._cache.removed.since(CURSOR.unpack(body)[0])
             case Opcode.STATUS:
                 return self._status()
+            case Opcode.CALL:
+                return answer_call(self._server.calls, body, self._is_owner)
             case Opcode.STOP:
-                if self._uid not in (0, os.geteuid()):
+                if not self._is_owner:
                     raise StoreError("only its own user may stop it")
                 self._server.stopping.set()
                 return b""

@@ -46,6 +46,7 @@ class Opcode(IntEnum):
     REMOVED = 10  # cursor -> cursor, keys
     STOP = 11
     PROMOTE = 12  # a hint's name, keys. Only if the welcome has `takes_hints`.
+    CALL = 13  # CallMessage -> msgpack. Only for a name in the welcome's `calls`.
     # Answers.
     OK = 128
     ERROR = 129  # text
@@ -93,6 +94,15 @@ class WelcomeMessage(msgspec.Struct):
     """Whether it knows `PROMOTE`. A server of release 0.1.0 does not, and promotes what is looked up."""
     warnings: list[str] = []
     """What its clients should show, since few people read a server's log."""
+    calls: list[str] = []
+    """The names that `CALL` takes. A server of release 0.1.0 has none."""
+
+
+class CallMessage(msgspec.Struct):
+    """A request by name, for all that is not on the data path. Its field names are part of the protocol."""
+
+    name: str
+    arguments: msgspec.Raw
 
 
 def frame(op: Opcode, body: bytes = b"") -> bytes:

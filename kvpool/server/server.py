@@ -21,6 +21,7 @@ from typing import Any, NoReturn
 from kvpool.config import Settings, format_size
 from kvpool.server import arena, endpoint, http
 from kvpool.server.cache import TieredCache
+from kvpool.server.calls import Call
 from kvpool.server.connection import ClientConnection
 from kvpool.server.protocol import VERSION, Opcode, WelcomeMessage
 from kvpool.server.settings import LocalSettings
@@ -113,6 +114,10 @@ class NodeServer:
     def serving(self) -> bool:
         return self._listening and not self.stopping.is_set()
 
+    @property
+    def calls(self) -> dict[str, Call]:
+        return self.cache.calls
+
     def welcome(self) -> WelcomeMessage:
         capacity, tiers, cursor = self.cache.capacity, list(self._local.tiers), self.cache.removed.cursor
         return WelcomeMessage(
@@ -124,6 +129,7 @@ class NodeServer:
             cursor,
             takes_hints=True,
             warnings=self.cache.key_warnings(),
+            calls=sorted(self.calls),
         )
 
     def note_use(self, client: str, namespace: bytes) -> None:

@@ -19,9 +19,10 @@ import numpy as np
 
 from kvpool import config
 from kvpool.config import format_size
-from kvpool.errors import ConfigError, StoreError
+from kvpool.errors import ConfigError, StoreError, UnsupportedError
 from kvpool.keys import KEY_BYTES, Key, split_keys
 from kvpool.server import endpoint, launch, membership
+from kvpool.server.calls import decode_answer, encode_call
 from kvpool.server.client_socket import ClientSocket, NoServerError
 from kvpool.server.protocol import (
     CURSOR,
@@ -158,6 +159,15 @@ class LocalStore(Store):
         session = self._wait_for_session(self._deadline())
         session.call(Opcode.EXISTS, b"", self._deadline())  # A frozen server fails here, and soon.
         return int(CURSOR.unpack(session.call(Opcode.CLEAR, namespace, time.monotonic() + _CLEAR_SECONDS))[0])
+
+    def call(self, name: str, arguments: Any = None) -> Any:
+        deadline = self._deadline()
+        session = self._wait_for_session(deadline)
+        if name not in session.welcome.calls:
+            raise UnsupportedError(
+                f"The node server at {self._local.socket} is too old for that. Restart it with this kvpool."
+            )
+        return decode_answer(session.call(Opcode.CALL, encode_call(name, arguments), deadline))
 
     def promote_ahead(self, hit: str, keys: Sequence[Key]) -> None:
         session = self._session
