@@ -7,7 +7,7 @@ were in memory already, so no promotion evicts what it or an earlier one has bro
 import asyncio
 import time
 from collections import deque
-from collections.abc import Container
+from collections.abc import Callable, Container
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -43,10 +43,13 @@ class _Hint:
 
 
 class Promoter:
-    """Keeps the clients' hints, and promotes them while less than half of memory is leased or reserved."""
+    """Keeps the clients' hints, and promotes them while less than half of unpinned memory is in use."""
 
-    def __init__(self, chain: TierChain, index: Index, timeout: float) -> None:
-        self._chain, self._index, self._timeout = chain, index, timeout
+    def __init__(
+        self, chain: TierChain, index: Index, timeout: float, pinned: Callable[[], int] = lambda: 0
+    ) -> None:
+        """`pinned` returns the bytes that are leased for pins."""
+        self._chain, self._index, self._timeout, self._pinned = chain, index, timeout, pinned
         self._capacity = index.usage()["capacity"]
         self._hints: dict[HintName, _Hint] = {}
         self._hinted_keys = 0
@@ -99,7 +102,7 @@ class Promoter:
 
     def _room(self) -> int:
         usage = self._index.usage()
-        return self._capacity // 2 - usage["leased"] - usage["reserved"]
+        return (self._capacity + self._pinned()) // 2 - usage["leased"] - usage["reserved"]
 
     def _next_keys(self, hint: _Hint) -> list[Key]:
         room = self._room()
