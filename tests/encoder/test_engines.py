@@ -280,3 +280,18 @@ def test_a_crowd_without_media_gets_through_preemptions_and_a_tight_budget(produ
         assert consumer.metric("vllm:num_preemptions") > 0
         assert (consumer.take_encoded(), consumer.states()) == (0, {"resident"})
         assert consumer.held_bytes() == [32 * ROW_BYTES]
+
+
+def test_a_request_that_opts_out_neither_saves_nor_loads_its_encodings(producer, consumer):
+    private, saves = about(image(71)), producer.count("saves")
+    producer.generate(private, max_tokens=1, extra_args={"lmcache.skip_save": "true"})
+    producer.drain()
+    assert (producer.take_encoded(), producer.count("saves")) == (1, saves)
+
+    producer.publish(shared := about(image(72)))
+    assert (producer.take_encoded(), producer.count("saves")) == (1, saves + 1)
+    consumer.take_encoded()
+    consumer.generate(shared, kv_transfer_params={"skip_load": True})
+    assert consumer.take_encoded() == 1
+    consumer.reset()
+    consumer.check(shared, encoded=0)

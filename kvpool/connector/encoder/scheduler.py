@@ -41,6 +41,7 @@ from kvpool.connector.model.content import ContentReader
 from kvpool.connector.model.engine_caches import EngineCaches
 from kvpool.connector.model.loaded_model import LoadedModel
 from kvpool.connector.model.worker_calls import CallEffect
+from kvpool.connector.request_options import RequestOptions
 from kvpool.errors import StoreError
 from kvpool.keys import ChunkKey
 from kvpool.namespace.registry import NamespacePublisher
@@ -120,7 +121,8 @@ class EncoderScheduler:
         """Starts the lookups, so that they overlap the request's time in the queue."""
         known, now = self._reader.known(request), time.monotonic()
         content = completed(known) if known else self._reader.read(request)
-        state = EncoderRequestState(request, content, reading_deadline=now + self._settings.job_timeout)
+        options = RequestOptions.of(request, None)
+        state = EncoderRequestState(request, content, options, now + self._settings.job_timeout)
         self.requests[request.request_id] = state
         state.catch_up(self.inspector)
         if state.content and self._consumes:
@@ -286,13 +288,15 @@ class EncoderScheduler:
         """
         request = state.request
         cached = self.cached_rows(request, item.last) is not None
-        if cached and not even_if_cached:
+        # An item that came without its media can only be loaded, whatever the request asks.
+        if (cached and not even_if_cached) or (state.options.skip_load and item.can_encode):
             if claim := state.claims.pop(item, None):
                 self.lifecycle.drop(claim)
         elif item not in state.claims and (chunk_key := self._chunk_key(state, item)):
             # An instance that encodes for itself expects a producer only if the request speaks of one.
             expected = not self._produces or not item.can_encode or bool(request.ec_transfer_params)
-            waits = expected and not cached and "private" not in self.model.namespace.facts
+            is_shared = state.may_save(item) and "private" not in self.model.namespace.facts
+            waits = expected and is_shared and not cached
             state.claims[item] = self.lifecycle.claim(
                 chunk_key, item.rows, now, waits=waits, can_encode=item.can_encode
             )
@@ -319,7 +323,7 @@ class EncoderScheduler:
             self._engine_caches.record(request, state.content, [item.last])
             if self.model.in_doubt or not self._engine_caches.encoding_is_sound(item.identifier):
                 continue
-            chunk_key = self._chunk_key(state, item)
+            chunk_key = self._chunk_key(state, item) if state.may_save(item) else None
             if chunk_key and chunk_key not in self._saving and item.identifier not in self._next_step.loads:
                 self._saving.add(chunk_key)
                 job = self.jobs.open(partial(self._saved, chunk_key))

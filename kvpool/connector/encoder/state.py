@@ -9,6 +9,7 @@ from vllm.v1.request import Request
 from kvpool.connector.compat import MediaInspector
 from kvpool.connector.encoder.lifecycle import EncodingClaim
 from kvpool.connector.model.content import RequestContent
+from kvpool.connector.request_options import RequestOptions
 from kvpool.utils.threads import result_so_far
 
 
@@ -34,6 +35,7 @@ class EncoderRequestState:
 
     request: Request
     content_future: Future[RequestContent]
+    options: RequestOptions
     reading_deadline: float
     """When the request stops waiting for its adapter and media to be read."""
     places: list[MediaItem] = field(default_factory=list)
@@ -48,6 +50,11 @@ class EncoderRequestState:
     def content(self) -> RequestContent | None:
         """The request's content. It is None while another thread reads the adapter or the media."""
         return result_so_far(self.content_future)
+
+    def may_save(self, item: MediaItem) -> bool:
+        """Returns whether the item lies within the tokens that the request lets the pool keep."""
+        limit, place = self.options.save_limit, self.request.mm_features[self.places.index(item)].mm_position
+        return limit is None or place.offset + place.length <= limit
 
     def catch_up(self, inspector: MediaInspector) -> None:
         """Adds the items that are new since the last call. A streaming session gains some as it goes."""

@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from itertools import groupby
 
 from vllm.distributed.kv_events import BlockRemoved, KVCacheEvent
+from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.kv_cache_utils import (
     ExternalBlockHash,
     generate_block_hash_extra_keys,
@@ -19,10 +20,14 @@ from vllm.v1.core.kv_cache_utils import (
 from vllm.v1.request import Request
 
 from kvpool.connector import compat
-from kvpool.connector.cache_groups import CacheGroups
+from kvpool.connector.chunk_layout import ChunkLayout
+from kvpool.connector.config import ConnectorConfig
+from kvpool.connector.model.loaded_model import LoadedModel
+from kvpool.connector.request_options import TierKind
+from kvpool.connector.scheduler.state import RequestState
 from kvpool.errors import StoreError
 from kvpool.keys import CHUNK_KEY, ChunkKey, Key
-from kvpool.store import Store
+from kvpool.store import Store, medium_of
 from kvpool.utils.threads import PriorityThreadPool, result_so_far
 
 MAX_ANNOUNCED = 2**18
@@ -34,8 +39,10 @@ class KVEventQueue:
     """Collects the events for what this engine has stored, and for what the store has removed of that."""
 
     def __init__(
-        self, cache_groups: CacheGroups, store: Store, threads: PriorityThreadPool, medium: str
+        self, pool_config: ConnectorConfig, store: Store, model: LoadedModel, manager: KVCacheManager
     ) -> None:
+        cache_groups, threads = pool_config.cache_groups, PriorityThreadPool("events", 1)
+        medium = TierKind.of(medium_of(pool_config.settings, store.tiers[0])).value[0]
         self._cache_groups, self._store, self._threads, self._medium = cache_groups, store, threads, medium
         # Routers follow the full-attention group, where the model has one.
         self._group = min(
@@ -53,8 +60,25 @@ class KVEventQueue:
         while len(self._announced) > MAX_ANNOUNCED:
             self._withdraw(next(iter(self._announced)))
 
-    def withdraw_all(self) -> None:
-        """Announces every chunk as removed, after a reset or a move to another namespace."""
+    def on_first_step(self, state: RequestState) -> None:
+        """Announces what the request's lookup has found."""
+        lookup = state.admission.lookup
+        if lookup and lookup.answer and (found := lookup.answer.found):
+            keys = lookup.all_chunk_keys
+            chunks = range(found.first, found.longest(found.first, len(keys)))
+            self.on_stored(state.request, {n: keys[n] for n in chunks if keys[n] not in self._announced})
+
+    def on_cleared(self) -> None:
+        """Follows a reset of vLLM's own cache, at which routers forget all that the engine has announced."""
+        self._withdraw_all()
+
+    def enter_namespace(self, layout: ChunkLayout) -> None:
+        self._withdraw_all()
+
+    def close(self) -> None:
+        self._threads.close()
+
+    def _withdraw_all(self) -> None:
         for chunk_key in list(self._announced):
             self._withdraw(chunk_key)
 

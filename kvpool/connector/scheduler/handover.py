@@ -10,14 +10,17 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
-from kvpool.connector.scheduler.lookup import AsyncLookup
-from kvpool.connector.scheduler.state import (
+from kvpool.connector.request_options import (
     HANDOVER,
+    HANDOVER_CACHED,
     HANDOVER_FORMAT_2,
     HANDOVER_PLACE,
     HANDOVER_REFUSED,
-    RequestState,
+    MAX_SAVE,
+    SKIP_SAVE,
 )
+from kvpool.connector.scheduler.lookup import AsyncLookup
+from kvpool.connector.scheduler.state import RequestState
 from kvpool.errors import StoreError
 from kvpool.keys import CHUNK_BYTES, make_chunk_key, make_shard_suffix
 from kvpool.namespace.registry import RECORD_BYTES, TABLE
@@ -29,6 +32,21 @@ log = RateLimitedLogger(__name__)
 
 TIER_CHECK_SECONDS = 1.0
 """A node server is asked at most this often whether its last tier takes writes."""
+
+
+def count_cached_tokens(state: RequestState, chunk_tokens: int) -> None:
+    """Notes how much of a prompt was reused, at the request's first step.
+
+    What a prefill instance has just computed is no reuse, so a decode instance reports that instance's
+    figure as `cached_tokens`. It trusts the figure only as far as it has itself been spared the work.
+    """
+    if state.cached_tokens is not None:
+        return
+    request, at_prefill = state.request, state.options.prefill_cached_tokens
+    own = state.cached_tokens = min(request.num_computed_tokens, request.num_prompt_tokens)
+    if at_prefill is not None and request.prefill_stats:
+        is_credible = at_prefill < min(own + chunk_tokens, request.num_prompt_tokens)
+        request.prefill_stats.num_cached_tokens = at_prefill if is_credible else own
 
 
 class HandoverPlanner:
@@ -61,6 +79,14 @@ class HandoverPlanner:
 
     def parameters(self, state: RequestState, tokens: int, last_failed_save: float) -> dict[str, Any]:
         """Returns the `kv_transfer_params` for a request of which `tokens` are stored or on their way."""
+        parameters, limit = self._promise(state, tokens, last_failed_save), state.options.save_limit
+        if state.cached_tokens:
+            parameters[HANDOVER_CACHED] = state.cached_tokens
+        if limit is not None:  # These parameters replace the client's own, whose opt-out must still hold.
+            parameters |= {MAX_SAVE: limit} if limit else {SKIP_SAVE: True}
+        return parameters
+
+    def _promise(self, state: RequestState, tokens: int, last_failed_save: float) -> dict[str, Any]:
         if self._trial:
             self._lookups.wait_briefly(self._trial)
         self._is_trying()

@@ -3,11 +3,9 @@
 import math
 import random
 import time
-from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +19,8 @@ from kvpool.connector.job_tracker import JobTracker
 from kvpool.connector.metadata import KVPoolConnectorMetadata
 from kvpool.connector.metrics import MissReason
 from kvpool.connector.model.content import ContentReader
+from kvpool.connector.request_options import TierKind
+from kvpool.connector.scheduler.hit_counts import HitCounter
 from kvpool.connector.scheduler.hits import HitChooser
 from kvpool.connector.scheduler.lookup import AsyncLookup, RequestLookup, StoreAnswer
 from kvpool.connector.scheduler.prefetch import PrefetchManager, PrefetchStatus
@@ -41,9 +41,10 @@ from kvpool.connector.scheduler.state import (
 from kvpool.errors import KVPoolError
 from kvpool.layout import SKIP
 from kvpool.namespace.peers import PeerDirectory
-from kvpool.store import Store
+from kvpool.store import Store, medium_of
 from kvpool.transfer import ChunkBlocks, JobResult, LoadJob
 from kvpool.transfer.jobs import STALLED, TOO_SLOW, chunks_before
+from kvpool.transfer.prefix import LookupResult
 from kvpool.utils.log import RateLimitedLogger
 from kvpool.utils.rounding import cdiv
 from kvpool.utils.stats import StatsRecorder
@@ -74,14 +75,6 @@ class _Load:
     wanted_tokens: int
 
 
-class _EarlyMiss(NamedTuple):
-    """A request that went ahead of its lookup, with the chunks and the tokens that it could have loaded."""
-
-    lookup: RequestLookup
-    chunks: range
-    wanted_tokens: int
-
-
 class LoadPlanner:
     """Decides what each waiting request loads, and builds the jobs that load it."""
 
@@ -95,20 +88,20 @@ class LoadPlanner:
         stats: StatsRecorder,
     ) -> None:
         self._pool_config, self._chunk_tokens = pool_config, pool_config.cache_groups.chunk_tokens
-        self._store, self._reader, self._jobs, self._stats = store, reader, jobs, stats
+        self._store, self._reader, self._jobs = store, reader, jobs
         self.layout: ChunkLayout | None = None
         """None until the workers' handshake. Nothing is looked up before that."""
         self.directory: PeerDirectory
         """That of the model's present namespace. It is set with the layout."""
         self.lookups = AsyncLookup(store, pool_config, reader, threads, stats)
         self.hits = HitChooser(pool_config, jobs)
+        self.counter = HitCounter(stats, self.hits, self._chunk_tokens)
         self.prefetches = PrefetchManager(pool_config, store, jobs)
         self._shared = SharedLoads(pool_config.has_prefix_cache)
         self._promotions = Promotions(store, threads)
         self._loads: list[tuple[str, LoadJob]] = []
         self._layerwise_loads: list[LoadJob] = []
         self._open_loads: dict[int, LoadJob] = {}
-        self.not_awaited: deque[_EarlyMiss] = deque()
 
     def start_lookup(self, state: RequestState, local_tokens: int) -> None:
         self.forget_lookup(state)
@@ -179,9 +172,9 @@ class LoadPlanner:
             wanted = self._wanted_tokens(state)
             if isinstance(answer, Miss) and answer.is_early and admission.lookup:
                 chunks = range(admission.local_tokens // self._chunk_tokens, self._last_boundary(state))
-                self.not_awaited.append(_EarlyMiss(admission.lookup, chunks, wanted))
+                self.counter.count_when_answered(wanted, admission.lookup, chunks)
             else:
-                self._count_lookup(wanted, answer.reason if isinstance(answer, Miss) else reason)
+                self.counter.count_miss(wanted, answer.reason if isinstance(answer, Miss) else reason)
             self.prefetches.release(admission)
             self.end_fetch(state)
             return state.move_to(RequestPhase.ADMITTED)
@@ -198,8 +191,7 @@ class LoadPlanner:
         """Hands the new load, prefetch and probe jobs to a step."""
         for state in self._promotions.take_answered():
             self._promote_ahead(state)
-        while self.not_awaited and self.not_awaited[0].lookup.answer:
-            self._on_late_answer(self.not_awaited.popleft())
+        self.counter.take_late_answers()
         metadata.loads, self._loads = self._loads, []
         metadata.layerwise_loads, self._layerwise_loads = self._layerwise_loads, []
         self.prefetches.add_jobs(metadata)
@@ -249,8 +241,25 @@ class LoadPlanner:
         """Returns the boundary up to which a prefill instance has promised this request's prompt."""
         return min(state.options.handover_tokens // self._chunk_tokens, self._last_boundary(state))
 
+    def _last_allowed(self, state: RequestState, local_tokens: int) -> int:
+        """Returns the last boundary up to which a request's `max_load_tokens` lets it load."""
+        if (most := state.options.load_limit) is None:
+            return self._last_boundary(state)
+        return min((local_tokens + most) // self._chunk_tokens, self._last_boundary(state))
+
+    def _in_allowed_tiers(self, state: RequestState, found: LookupResult) -> LookupResult:
+        """Returns what was found, less what lies in tiers that a request's `kv_load_tiers` leaves out."""
+        if len(allowed := state.options.load_tiers) == len(TierKind):
+            return found
+        kinds = [TierKind.of(medium_of(self._pool_config.settings, tier)) for tier in found.tier_names]
+        numbers = [number for number, kind in enumerate(kinds, 1) if kind in allowed]
+        tiers = {group: row * np.isin(row, numbers) for group, row in found.tiers.items()}
+        return replace(found, tiers=tiers)
+
     def _awaits_handover(self, state: RequestState, answer: StoreAnswer, now: float) -> bool:
-        start, promised = state.admission.local_tokens // self._chunk_tokens, self._handed_over(state)
+        local_tokens = state.admission.local_tokens
+        start = local_tokens // self._chunk_tokens
+        promised = min(self._handed_over(state), self._last_allowed(state, local_tokens))
         if promised <= start or state.limit or answer.found is None:
             return False
         unverified = answer.unverified.end if answer.unverified else 0
@@ -275,6 +284,9 @@ class LoadPlanner:
             rest = MissReason.UNVERIFIED
         elif state.options.handover_refused or end < self._handed_over(state):
             rest = MissReason.HANDOVER
+        found = self._in_allowed_tiers(state, found)
+        if (allowed := found.longest(start, min(end, self._last_allowed(state, local_tokens)))) < end:
+            end, rest = allowed, MissReason.SKIPPED
         if state.limit and state.limit.end <= end:
             end, rest = state.limit.end, state.limit.reason
         if self._pool_config.requires_prefetch and end > start:
@@ -388,7 +400,7 @@ class LoadPlanner:
             self.hits.on_fetch_ended(load.lookup, hit, result)
         self._promotions.withdraw(state)
         if admission.was_aborted:
-            return self._count_lookup(load.wanted_tokens, MissReason.ABORTED)
+            return self.counter.count_miss(load.wanted_tokens, MissReason.ABORTED)
         if not result.ok:
             end = self._end_of_part(load.lookup, hit, result) if load.keeps_part else hit.start
             rest = self._on_failure(state, load.lookup, hit, result, end)
@@ -398,9 +410,7 @@ class LoadPlanner:
             state.move_to(RequestPhase.ADMITTED if admission.loaded_tokens else RequestPhase.LOAD_FAILED)
         # After a load that brought nothing vLLM asks again, and that admission is the one that counts.
         if tokens := admission.loaded_tokens:
-            self._stats.count("hit_tokens", tokens, hit.tier)
-            self._stats.observe("load_seconds", seconds)
-            self._count_lookup(load.wanted_tokens, rest, tokens)
+            self.counter.count_hit(load.wanted_tokens, tokens, hit.tier, seconds, rest)
 
     def _end_of_part(self, lookup: RequestLookup, hit: HitOffer, result: JobResult) -> int:
         """Returns the boundary up to which every rank has fetched a hit, in a job that ended early."""
@@ -416,7 +426,7 @@ class LoadPlanner:
         reason = MissReason.DECLINED if result.reason == TOO_SLOW else MissReason.LOAD_FAILED
         if result.reason == STALLED and state.phase in WAITING:
             reason = MissReason.NOT_PREFETCHED
-        self._stats.count("failures", int(reason is MissReason.LOAD_FAILED), "load")
+        self.counter.count_failed_fetch(reason)
         failures = state.limit.failures + 1 if state.limit else 1
         if kept_end > hit.start:
             end = kept_end
@@ -429,24 +439,8 @@ class LoadPlanner:
         state.limit = HitLimit(end, reason, failures)
         return reason
 
-    def _on_late_answer(self, miss: _EarlyMiss) -> None:
-        """Counts a request that did not wait for its lookup, now that it is known what the store had."""
-        lookup, start = miss.lookup, miss.chunks.start
-        if (found := lookup.answer.found if lookup.answer else None) is None:
-            return self._count_lookup(miss.wanted_tokens, MissReason.STORE_ERROR)
-        if (end := found.longest(start, miss.chunks.stop)) > start:
-            self.hits.on_not_awaited(lookup, found.tier_names[0], start, end)
-        absent = min((miss.chunks.stop - end) * self._chunk_tokens, miss.wanted_tokens)
-        self._count_lookup(absent, MissReason.ABSENT)
-        self._count_lookup(miss.wanted_tokens - absent, MissReason.DECLINED)
-
     def _wanted_tokens(self, state: RequestState) -> int:
         return max(self._last_boundary(state) * self._chunk_tokens - state.admission.local_tokens, 0)
-
-    def _count_lookup(self, wanted: int, reason: MissReason, loaded: int = 0) -> None:
-        """Counts the tokens that a request could have loaded, and why it has not loaded them all."""
-        self._stats.count("lookup_tokens", wanted)
-        self._stats.count("missed_tokens", wanted - loaded, reason.value)
 
 
 def _target_blocks(

@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from vllm import envs
 from vllm.config import VllmConfig
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -17,7 +16,7 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
 from kvpool.connector import compat
-from kvpool.connector.base import LOOKUP_THREADS, waiting_for_encodings
+from kvpool.connector.base import LOOKUP_THREADS
 from kvpool.connector.chunk_layout import ChunkLayout
 from kvpool.connector.config import ConnectorConfig
 from kvpool.connector.handshake import log_pool, rank_directory
@@ -36,11 +35,14 @@ from kvpool.connector.model.content import ContentReader
 from kvpool.connector.model.engine_caches import EngineCaches
 from kvpool.connector.model.loaded_model import LoadedModel
 from kvpool.connector.model.worker_calls import CallEffect
+from kvpool.connector.request_options import RequestOptions
 from kvpool.connector.scheduler.comparisons import ComparisonPlanner
 from kvpool.connector.scheduler.computed import ComputedBlocks
 from kvpool.connector.scheduler.cost_model import PrefillTimer
 from kvpool.connector.scheduler.events import KVEventQueue
-from kvpool.connector.scheduler.handover import HandoverPlanner
+from kvpool.connector.scheduler.handover import HandoverPlanner, count_cached_tokens
+from kvpool.connector.scheduler.hints import RetentionHints
+from kvpool.connector.scheduler.idle_steps import MAX_IDLE_REFUSALS, PAUSE_SECONDS, IdleSteps  # noqa: F401
 from kvpool.connector.scheduler.load import LoadPlanner
 from kvpool.connector.scheduler.save import SavePlanner
 from kvpool.connector.scheduler.save_queue import SaveQueue
@@ -51,14 +53,13 @@ from kvpool.connector.scheduler.state import (
     HitOffer,
     MatchResult,
     Miss,
-    RequestOptions,
     RequestPhase,
     RequestState,
 )
 from kvpool.namespace import Namespace
 from kvpool.namespace.peers import PeerDirectory
 from kvpool.namespace.registry import NamespacePublisher
-from kvpool.store import Medium, Role, StoreContext, medium_of, open_store
+from kvpool.store import Role, StoreContext, open_store
 from kvpool.utils.log import RateLimitedLogger
 from kvpool.utils.stats import StatsRecorder
 from kvpool.utils.threads import PriorityThreadPool
@@ -66,10 +67,6 @@ from kvpool.utils.threads import PriorityThreadPool
 log = RateLimitedLogger(__name__)
 
 CONTENT_THREADS = 2
-MAX_IDLE_REFUSALS = 50
-"""A hit is withdrawn once vLLM has found no room for it in so many steps in a row that did nothing else."""
-PAUSE_SECONDS = 0.001
-"""vLLM's engine process pauses so long after a step with nothing to compute."""
 
 
 class ConnectorScheduler:
@@ -81,8 +78,7 @@ class ConnectorScheduler:
 
     def __init__(self, config: VllmConfig, pool_config: ConnectorConfig, stats: StatsRecorder) -> None:
         self._config, self._pool_config, self._stats = config, pool_config, stats
-        settings, cache_groups = pool_config.settings, pool_config.cache_groups
-        ranks = config.parallel_config.world_size
+        settings, ranks = pool_config.settings, config.parallel_config.world_size
         self._namespace_before_handshake = engine_namespace(config, settings, pool_config.format_1_groups)
         own_store = open_store(StoreContext(settings, Role.LOOKUP, stats, ranks=ranks))
         self.store = EngineStore(own_store, settings.timeout)
@@ -106,19 +102,13 @@ class ConnectorScheduler:
         if not pool_config.wrapped:
             is_producer = config.kv_transfer_config.kv_role == "kv_producer"
             self._handovers = HandoverPlanner(self.store, self._threads, self.loads.lookups, is_producer)
-        self.events = None
-        if config.kv_events_config and config.kv_events_config.enable_kv_cache_events:
-            medium = "CPU" if medium_of(settings, self.store.tiers[0]) is Medium.MEMORY else "STORAGE"
-            self.events = KVEventQueue(cache_groups, self.store, self._threads, medium)
+        self._hints = RetentionHints(self.store, self._threads)
+        self.events: KVEventQueue | None = None
         self.requests: dict[str, RequestState] = {}
         self._step = 0
         self._steps_without_saves = 0
         self._has_deferred_for_doubt = False
-        self._was_idle = False
-        """The last step computed nothing, and no job was open."""
-        self._keeps_waiting_order = compat.keeps_waiting_order()
-        self._is_in_callers_process = not envs.VLLM_ENABLE_V1_MULTIPROCESSING
-        self._last_empty_step = -PAUSE_SECONDS
+        self._idle_steps = IdleSteps()
 
     @property
     def namespace(self) -> Namespace | None:
@@ -129,6 +119,8 @@ class ConnectorScheduler:
 
     def bind_kv_cache_manager(self, manager: KVCacheManager) -> None:
         self._manager, self._release_reservation = manager, compat.reservation_release()
+        if (events := self._config.kv_events_config) and events.enable_kv_cache_events:
+            self.events = KVEventQueue(self._pool_config, self.store, self.model, manager)
         on_saved = self.events.on_stored if self.events else None
         queue = SaveQueue(
             self._pool_config,
@@ -163,12 +155,14 @@ class ConnectorScheduler:
     def on_new_request(self, request: Request) -> RequestState:
         """Starts a request's lookup, so that it overlaps the request's time in the queue."""
         state = RequestState(request, time.monotonic(), RequestOptions.of(request, self._place))
-        if state.options.skip_load or not self._pool_config.settings.load:
+        if state.options.loads_no_kv or not self._pool_config.settings.load:
             state.no_load = MissReason.SKIPPED
         self.requests[request.request_id] = state
         self.loads.start_lookup(state, compat.local_hit_tokens(self._manager, request))
         if self._handovers:
             self._handovers.on_new_request(state)
+        if self.namespace:
+            self._hints.on_new_request(state, self.namespace.id)
         self._publisher.refresh(self.namespace, state.arrived)
         return state
 
@@ -221,9 +215,7 @@ class ConnectorScheduler:
         self.comparisons.add_jobs(metadata)
         metadata.cancelled = self.jobs.take_cancelled()
 
-        self._was_idle = not (metadata.computes or len(self.jobs))
-        if self._is_in_callers_process and not metadata.computes:
-            self._pause_if_spinning(now)
+        self._idle_steps.on_step(metadata.computes, bool(len(self.jobs)), now)
         return metadata
 
     def update_connector_output(self, output: KVConnectorOutput) -> None:
@@ -244,6 +236,7 @@ class ConnectorScheduler:
         if (state := self.requests.pop(request.request_id, None)) is None:
             return None
         self._prefills.note_finished(request, time.monotonic())
+        self._hints.request_finished(state)
         if state.phase in WAITING:
             self.loads.forget_lookup(state)
         self.loads.end_fetch(state)
@@ -257,17 +250,17 @@ class ConnectorScheduler:
     def has_pending_push_work(self) -> bool:
         """Returns whether the engine must keep stepping, since jobs and results travel only with steps."""
         has_jobs = len(self.jobs) or self.saves.queue.held_blocks or self.loads.prefetches.has_releases
-        has_news = self.loads.not_awaited or self.comparisons.has_verdicts_to_send
+        has_news = self.loads.counter.awaits_answers or self.comparisons.has_verdicts_to_send
         return bool(has_jobs or has_news or self.model.is_being_checked)
 
     def reset_cache(self) -> None:
         """Has the weights checked before the pool is used again, since they may have changed."""
         if self.namespace:
             self.model.doubt()
-        if self.events:
-            self.events.withdraw_all()  # vLLM tells routers to forget the engine's blocks as well.
 
     def shutdown(self) -> None:
+        if self.events:
+            self.events.close()
         self._threads.close()
         self._reader.threads.close()
         self.store.close()
@@ -283,8 +276,6 @@ class ConnectorScheduler:
                 if state.phase in WAITING:
                     self.loads.forget_lookup(state)
             self._record_all_with_blocks()
-            if self.events:
-                self.events.withdraw_all()
             self._enter_namespace()
         self._engine_caches.on_weights_checked(have_changed)
 
@@ -309,12 +300,16 @@ class ConnectorScheduler:
             self._record_all_with_blocks()
         elif cache_manager is self._manager:
             self._engine_caches.forget_prefixes()
+            if self.events:
+                self.events.on_cleared()
 
     # The namespace and its peers.
 
     def _enter_namespace(self) -> None:
         self.loads.directory = self.store.directory = PeerDirectory(self.store, self.model.namespace)
         self._publisher.refresh(self.model.namespace, time.monotonic())
+        if self.events and self.loads.layout:
+            self.events.enter_namespace(self.loads.layout)
 
     def _read_pool(self, namespace: Namespace) -> None:
         """Reads the records of the namespace's peers anew. It runs on a lookup thread."""
@@ -334,9 +329,9 @@ class ConnectorScheduler:
         if self.model.in_doubt and not compat.skips_external_kv(state.request):
             self._has_deferred_for_doubt = True
             return Deferral.MODEL_CHECK
-        if self._blocks_loaded_requests(state):
+        if self._idle_steps.blocks_loaded_requests(state, self.requests.values()):
             return Deferral.YIELDING
-        self._withdraw_hit_without_room(state)
+        self._idle_steps.withdraw_hit_without_room(state)
         answer = self.loads.match(state, local_tokens)
         return Deferral.COMPARISON if self._awaits_verdict(state, answer) else answer
 
@@ -371,30 +366,6 @@ class ConnectorScheduler:
         self._prefills.forget(state.request)
         return cause
 
-    def _blocks_loaded_requests(self, state: RequestState) -> bool:
-        """Returns whether a request that found no room keeps vLLM from starting others that are loaded.
-
-        Nothing else would free blocks, so it must be deferred for a step to let those pass.
-        """
-        was_answered = state.phase in (RequestPhase.OFFERED, RequestPhase.MISSED)
-        if not (self._keeps_waiting_order and self._was_idle and was_answered):
-            return False
-        with_blocks = RequestPhase.LOADING, RequestPhase.ADMITTED, RequestPhase.LOAD_FAILED
-        return any(each.phase in with_blocks for each in self.requests.values())
-
-    def _withdraw_hit_without_room(self, state: RequestState) -> None:
-        """Avoids a deadlock, by withdrawing a hit after `MAX_IDLE_REFUSALS` idle steps without room for it.
-
-        vLLM retries an asynchronous load until its blocks fit, but the free blocks may be reserved for
-        requests that are queued behind it. A request that is computed can get past that.
-        """
-        admission = state.admission
-        if admission.offer and not admission.offer.layerwise:
-            was_refused = self._was_idle and state.request not in waiting_for_encodings
-            admission.idle_refusals = admission.idle_refusals + 1 if was_refused else 0
-            if admission.idle_refusals >= MAX_IDLE_REFUSALS:
-                state.no_load = MissReason.UNUSED
-
     # Saving.
 
     def _on_first_step(self, state: RequestState, now: float) -> None:
@@ -417,6 +388,9 @@ class ConnectorScheduler:
             )
         self.comparisons.on_first_step(state)
         self.saves.on_first_step(state)
+        count_cached_tokens(state, self._pool_config.cache_groups.chunk_tokens)
+        if self.events:
+            self.events.on_first_step(state)
         tokens = request.num_tokens - request.num_computed_tokens
         if self._pool_config.may_decline and tokens >= self._pool_config.cache_groups.chunk_tokens:
             self._prefills.note_started(request, tokens, now)
@@ -476,9 +450,3 @@ class ConnectorScheduler:
         if self.namespace:
             lookup = state.admission.lookup
             self._engine_caches.record(state.request, lookup.content if lookup else None)
-
-    def _pause_if_spinning(self, now: float) -> None:
-        """Sleeps between empty steps, or an engine in its caller's process would starve our threads."""
-        if now - self._last_empty_step < PAUSE_SECONDS:
-            time.sleep(PAUSE_SECONDS)
-        self._last_empty_step = time.monotonic()

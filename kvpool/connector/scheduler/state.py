@@ -2,25 +2,15 @@
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Annotated, Any, Self
 
-from pydantic import NonNegativeInt, Strict, TypeAdapter, ValidationError
 from vllm.v1.request import Request
 
 from kvpool.connector.metrics import MissReason
+from kvpool.connector.request_options import RequestOptions
 from kvpool.connector.scheduler.lookup import RequestLookup
 from kvpool.utils.log import RateLimitedLogger
 
 log = RateLimitedLogger(__name__)
-
-HANDOVER = "kvpool_tokens"
-"""In `kv_transfer_params`: the tokens that a prefill instance is saving, for the decode one to wait for."""
-HANDOVER_FORMAT_2 = "kvpool_format_2_tokens"
-"""The same, in a pool that released engines use too. They would wait for those tokens in vain."""
-HANDOVER_REFUSED = "kvpool_refused"
-"""In `kv_transfer_params`: the store refuses the prefill instance's saves, so nothing is on its way."""
-HANDOVER_PLACE = "kvpool_only_at"
-"""In `kv_transfer_params`: the saves stay in this node server's memory, since its last tier refuses them."""
 
 
 class RequestPhase(Enum):
@@ -177,28 +167,6 @@ class AdmissionState:
         return self.local_tokens + self.loaded_tokens
 
 
-@dataclass(frozen=True)
-class RequestOptions:
-    """What a request asks of the pool in its `kv_transfer_params`."""
-
-    skip_load: bool
-    save_limit: int | None
-    """Tokens past this are not saved."""
-    handover_tokens: int
-    handover_refused: bool
-
-    @classmethod
-    def of(cls, request: Request, place: str | None) -> Self:
-        """Reads them for an engine whose store has this `StoreInfo.place`."""
-        params = request.kv_transfer_params if isinstance(request.kv_transfer_params, dict) else {}
-        limit = 0 if _read(params, "skip_save", _FLAG) else _read(params, "max_offload_tokens", _LIMIT)
-        is_refused = (
-            bool(_read(params, HANDOVER_REFUSED, _FLAG)) or params.get(HANDOVER_PLACE, place) != place
-        )
-        promised = _read(params, HANDOVER, _COUNT) or _read(params, HANDOVER_FORMAT_2, _COUNT) or 0
-        return cls(bool(_read(params, "skip_load", _FLAG)), limit, 0 if is_refused else promised, is_refused)
-
-
 @dataclass(eq=False, slots=True)
 class RequestState:
     """What the scheduler's side remembers of one request. `SavePlanner` keeps how far it has been saved."""
@@ -211,6 +179,8 @@ class RequestState:
     no_load: MissReason | None = None
     """Why it must never load again, if it must not."""
     limit: HitLimit | None = None
+    cached_tokens: int | None = None
+    """How much of its prompt did not have to be computed. It is set at its first step."""
 
     def move_to(self, phase: RequestPhase) -> None:
         """Changes the phase. A move that the table lacks is logged, and the request loads no more."""
@@ -233,15 +203,3 @@ class RequestState:
 UNEXPECTED_MOVE = (
     "vLLM has moved a request from %s to %s, which kvpool does not expect. It loads nothing more."
 )
-
-_FLAG = TypeAdapter(bool)
-_COUNT = TypeAdapter(int)
-_LIMIT: TypeAdapter[int] = TypeAdapter(Annotated[NonNegativeInt, Strict()])
-
-
-def _read(params: dict[str, Any], name: str, kind: TypeAdapter[Any]) -> Any:
-    try:
-        return kind.validate_python(params[name]) if params.get(name) is not None else None
-    except ValidationError:
-        log.fault("A request's kv_transfer_params has a bad value for %s, which is ignored.", name)
-        return None

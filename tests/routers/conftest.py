@@ -1,0 +1,1 @@
+from tests.connector.conftest import world  # noqa: F401
