@@ -135,6 +135,9 @@ class EngineStore(Store):
     def status(self) -> dict[str, Any]:
         return self._own.status()
 
+    def call(self, name: str, arguments: Any = None) -> Any:
+        return self._own.call(name, arguments)
+
     def reserve(self, keys: Sequence[Key]) -> Lease:
         return self._own.reserve(keys)
 
