@@ -2,6 +2,7 @@
 
 import itertools
 from collections import defaultdict, deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import NamedTuple
@@ -141,8 +142,11 @@ class _Prefill:
 class PrefillTimer:
     """Times prefills for the cost model, from a request's first step to its next token."""
 
-    def __init__(self, cost_model: LoadCostModel) -> None:
-        self._cost_model = cost_model
+    def __init__(
+        self, cost_model: LoadCostModel, on_timed: Callable[[Request, int, float], None] = lambda *_: None
+    ) -> None:
+        """`on_timed` hears of each prefill: its request, its tokens, and its share of the engine's time."""
+        self._cost_model, self._on_timed = cost_model, on_timed
         self._prefills: dict[Request, _Prefill] = {}
 
     def note_started(self, request: Request, tokens: int, now: float) -> None:
@@ -163,7 +167,9 @@ class PrefillTimer:
         """Stops timing a request, and reports its prefill if that has given a token."""
         if request in self._prefills and self._has_ended(request):
             prefill = self._prefills[request]
-            self._cost_model.on_prefill_ended(prefill.tokens, (now - prefill.started) / prefill.engine_tokens)
+            seconds_per_token = (now - prefill.started) / prefill.engine_tokens
+            self._cost_model.on_prefill_ended(prefill.tokens, seconds_per_token)
+            self._on_timed(request, prefill.tokens, prefill.tokens * seconds_per_token)
         self.forget(request)
 
     def forget(self, request: Request) -> None:
