@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from kvpool.eviction.probes import is_probe
 from kvpool.keys import KEY_BYTES, NAMESPACE
 from kvpool.namespace.registry import TABLE
 from kvpool.server.protocol import CURSOR
@@ -42,9 +43,9 @@ class HitCounts:
         records = 0
         while keys.startswith(TABLE, records * KEY_BYTES):  # A lookup may first ask for the pool's records.
             records += 1
-        if not (found := found[records:]):
-            return
         namespace = keys[records * KEY_BYTES :][NAMESPACE]
+        if not (found := found[records:]) or is_probe(namespace):
+            return
         # Reinserting keeps the dict in LRU order, so the namespace looked up longest ago is dropped.
         counts = self.by_namespace[namespace] = self.by_namespace.pop(namespace, Counter())
         if len(self.by_namespace) > MAX_NAMESPACES:

@@ -147,7 +147,8 @@ def _probe_store(given: dict[str, Any], device: str | None, role: Role) -> list[
     checks += [DoctorCheck(name, "warning", warning) for warning in info.warnings]
     for tier, state in status.get("tiers", {}).items():
         if not state.get("healthy", True):
-            detail = f"The node server finds its tier {tier} slow or down. Its log has the cause."
+            fault = "refusing writes" if state.get("refuses_writes") else "slow or down"
+            detail = f"The node server finds its tier {tier} {fault}. Its log has the cause."
             checks.append(DoctorCheck(tier, "warning", detail, _remedy(settings, tier)))
     return checks
 
