@@ -128,6 +128,11 @@ NB_MODULE(_index, module) {
              uint64_t dropped = self.clear_some(view(space), next, work);
              return nb::make_tuple(dropped, next);
            })
+      .def("keys_some",
+           [](Index& self, Bytes whose, kvpool::Id next, uint64_t work) {
+             std::string keys = self.keys_some(view(whose), next, work);
+             return nb::make_tuple(pack(keys), next);
+           })
       .def("wipe_some", &Index::wipe_some)
       .def("evict", &Index::evict)
       .def("expire", &Index::expire)

@@ -15,6 +15,7 @@ constexpr uint32_t kPageBytes = 4096;
 constexpr Id kAgedChunks = 1 << 16;
 constexpr uint64_t kAgedObjects = 1 << 13;
 constexpr uint8_t kFormat2Mark = 0x80;
+constexpr std::string_view kRecords = "kvpool-table";
 
 std::string_view space_of(const uint8_t* stem) {
   return {reinterpret_cast<const char*>(stem), kNamespaceBytes};
@@ -36,6 +37,15 @@ uint64_t size_of(const uint8_t* part) {
 // Keys of format 1 name no tenant, and count with the requests that have no salt.
 uint64_t tenant_of(const uint8_t* key) {
   return key[kStemBytes + 1] & kFormat2Mark ? Tenants::name_of(key + kTenantAt) : 0;
+}
+
+bool belongs_to(const Chunk& chunk, std::string_view whose) {
+  std::string_view stem(reinterpret_cast<const char*>(chunk.stem), kStemBytes);
+  if (whose.size() == kNamespaceBytes) return chunk.known && space_of(chunk.stem) == whose;
+  if (!whose.empty() && whose.size() != kTenantBytes) {
+    throw std::invalid_argument("A namespace has 12 bytes, and a tenant 6.");
+  }
+  return chunk.known && space_of(chunk.stem) != kRecords && stem.substr(kTenantAt, whose.size()) == whose;
 }
 
 }  // namespace
@@ -83,6 +93,10 @@ bool Index::enforce_quotas(uint64_t chunks) {
 
 void Index::read_clock() {
   now_ = std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
+}
+
+bool Index::is_too_old(Id chunk) const {
+  return max_age_ && now_ - contents_[chunk].written_at > max_age_ && space_of(policy_[chunk].stem) != kRecords;
 }
 
 // Finding
@@ -398,14 +412,9 @@ uint64_t Index::clear(std::string_view whose) {
 }
 
 uint64_t Index::clear_some(std::string_view whose, Id& next, uint64_t work) {
-  if (!whose.empty() && whose.size() != kNamespaceBytes && whose.size() != kTenantBytes) {
-    throw std::invalid_argument("A namespace has 12 bytes, and a tenant 6.");
-  }
-  size_t at = whose.size() == kTenantBytes ? kTenantAt : 0;
   uint64_t dropped = 0;
   for (uint64_t visited = 0; next < policy_.end() && visited + dropped < work; ++next, ++visited) {
-    std::string_view field(reinterpret_cast<const char*>(policy_[next].stem) + at, whose.size());
-    if (!policy_[next].known || field != whose) continue;
+    if (!belongs_to(policy_[next], whose)) continue;
     dropped += drop_chunk(next);
     policy_.forget(next);
   }
@@ -422,7 +431,7 @@ void Index::evict(uint64_t bytes) {
   uint64_t before = free();
   read_clock();
   policy_.begin();
-  while (free() - before < bytes && evict_chunk(idle_victim({}, 0))) continue;
+  while (free() - before < bytes && evict_fairly(kNone)) continue;
   policy_.trim_history(usage_.objects);
 }
 
@@ -509,11 +518,24 @@ std::string Index::used_since(uint64_t tick, size_t most) const {
   std::string keys;
   for (Id chunk : policy_.used_since(tick, most)) {
     if (count(keys) >= most) break;
-    for (Id id = contents_[chunk].objects.first; id; id = objects_[id].siblings.next) {
-      if (objects_[id].committed) keys += key_of(id);
-    }
+    add_keys(chunk, keys);
   }
   return keys;
+}
+
+std::string Index::keys_some(std::string_view whose, Id& next, uint64_t work) const {
+  std::string keys;
+  for (uint64_t visited = 0; next < policy_.end() && visited + count(keys) < work; ++next, ++visited) {
+    if (belongs_to(policy_[next], whose)) add_keys(next, keys);
+  }
+  if (next >= policy_.end()) next = kNone;
+  return keys;
+}
+
+void Index::add_keys(Id chunk, std::string& keys) const {
+  for (Id id = contents_[chunk].objects.first; id; id = objects_[id].siblings.next) {
+    if (objects_[id].committed) keys += key_of(id);
+  }
 }
 
 std::string Index::key_of(Id id) const {

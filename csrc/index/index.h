@@ -60,7 +60,7 @@ class Index {
   // Evicts up to `chunks` chunks of those who are over a quota that was lowered. Returns whether it stopped early.
   bool enforce_quotas(uint64_t chunks);
 
-  // A chunk that was first written longer ago is not found, and `expire` drops it.
+  // A chunk that was first written longer ago is not found, and `expire` drops it. The pool's records stay.
   void set_max_age(double seconds) { max_age_ = seconds; }
   // Per key, when its chunk was first written, in seconds since 1970; 0 if there is no such object.
   std::vector<double> written_at(Keys keys);
@@ -82,10 +82,12 @@ class Index {
 
   void remove(Keys keys);
   // Drops chunks and their history, and returns how many objects went. `whose` is a namespace, a tenant, or
-  // empty for all.
+  // empty for all but the pool's own records.
   uint64_t clear(std::string_view whose);
   // Does a part of that, of about `work` chunks and objects. `next` starts at 1, and is kNone after the last.
   uint64_t clear_some(std::string_view whose, Id& next, uint64_t work);
+  // The keys of the committed objects in such a part.
+  std::string keys_some(std::string_view whose, Id& next, uint64_t work) const;
   // Zeroes about `work` bytes of the memory that no object has, from the offset `next`. Returns the offset to go
   // on from, or 0 at the end. Memory that only a lease keeps is zeroed when that ends.
   uint64_t wipe_some(uint64_t next, uint64_t work);
@@ -142,10 +144,11 @@ class Index {
   template <class Visit>
   void for_each(Keys keys, Visit visit);
   void read_clock();
-  bool is_too_old(Id chunk) const { return max_age_ && now_ - contents_[chunk].written_at > max_age_; }
+  bool is_too_old(Id chunk) const;
   bool can_serve(Id object) const { return objects_[object].committed && !is_too_old(objects_[object].chunk); }
   Id find(Id chunk, const uint8_t* part) const;
   std::string key_of(Id object) const;
+  void add_keys(Id chunk, std::string& keys) const;
   uint64_t cost(const uint8_t* part) const;
   uint32_t alignment(const uint8_t* part) const;
   int64_t offset(Id object) const;
