@@ -161,6 +161,8 @@ class StoreCapabilities:
     """A lease on an object in the nearest tier takes no further memory, so prefetches need no budget."""
     lookup_seconds: float = 0.0
     """How long a lookup may take while the store is healthy. An unset `tier_wait` is no shorter."""
+    directory: str | None = None
+    """A directory that lasts as long as the store's objects, in which a node server may keep its pins."""
 
 
 class Store(ABC):
@@ -248,6 +250,10 @@ class Store(ABC):
     def clear_tenant(self, tenant: bytes) -> int:
         """Removes every object whose `keys.tenant_of` is `tenant`, and returns how many went."""
         raise UnsupportedError("This store cannot remove a tenant.")
+
+    def list_keys(self, namespace: bytes) -> bytes:
+        """Returns the joined keys of a namespace's objects, in any order. It may take long."""
+        raise UnsupportedError("This store cannot list its keys.")
 
     def status(self) -> dict[str, Any]:
         """Returns the store's use, hits and clients as JSON data, as far as it can tell."""

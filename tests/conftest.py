@@ -87,6 +87,7 @@ def _private_runtime_dir():
     directory = Path(tempfile.mkdtemp(prefix="kvpool-"))  # Short, for a socket's path holds 107 bytes.
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_RUNTIME_DIR", str(directory))
+        patch.setenv("XDG_STATE_HOME", str(directory / "state"))
         patch.delenv("LD_PRELOAD", raising=False)  # vLLM sets it in this process, and ASan cannot follow it.
         patch.delenv("KVPOOL_CONFIG", raising=False)
         patch.delenv("MOONCAKE_CONFIG_PATH", raising=False)

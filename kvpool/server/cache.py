@@ -25,6 +25,7 @@ from kvpool.server.calls import Call
 from kvpool.server.fetch import Urgency
 from kvpool.server.lease import LeaseHandle
 from kvpool.server.promotion import HintName, Promoter
+from kvpool.server.prompts import PromptService
 from kvpool.server.protocol import CURSOR
 from kvpool.server.rules import NamespaceRules
 from kvpool.server.settings import LocalSettings
@@ -64,19 +65,24 @@ class TieredCache:
         self.capacity = self.index.usage()["capacity"]
         self.removed = RemovalLog()
         self._chain = TierChain(settings, self.index, memory, self._reserve_for_fetch, descriptor)
-        self._promoter = Promoter(self._chain, self.index, settings.timeout)
+        self.prompts = PromptService(settings, self.index, memory, self._chain, self.remove)
+        self._promoter = Promoter(self._chain, self.index, settings.timeout, self.prompts.held_bytes)
         self._tiers, self._writebacks = self._chain.tiers, self._chain.writebacks
         self._tier_names = [MEMORY_TIER, *self._local.tiers]
         self._hits = HitCounts(self._tier_names)
         self._polling: asyncio.Task[None] | None = None
         self.calls: dict[str, Call] = {}
         """What clients can ask by name. Each part adds its own."""
+        self.calls |= self.prompts.calls
 
     async def open(self) -> None:
+        await self.prompts.restore()
         await self._chain.open()
+        self.prompts.start_refill()
 
     async def close(self, flush_timeout: float) -> None:
         self._promoter.drop_stale(clients=())
+        await self.prompts.close()
         await self._chain.close(flush_timeout)
 
     def key_warnings(self) -> list[str]:
@@ -86,6 +92,7 @@ class TieredCache:
         """Does the periodic work: expiry, write-back, and asking the last tier what it has evicted."""
         self._promoter.drop_stale(clients)
         self.index.expire(now)
+        self.prompts.pins.tick()
         self._log_evictions()
         for writeback in self._writebacks:
             writeback.start_due_work()
@@ -122,11 +129,13 @@ class TieredCache:
         """Releases a lease, or commits it and queues its objects for the tiers."""
         if not commit:
             self.index.release(lease.end())
-        elif (committed := self.index.commit(lease.end())) and self._tiers:
-            keys = split_keys(committed)
-            self._note_only_in_memory(keys)
-            for writeback in self._writebacks:
-                writeback.add(keys)
+        elif committed := self.index.commit(lease.end()):
+            self.prompts.on_committed(committed)
+            if self._tiers:
+                keys = split_keys(committed)
+                self._note_only_in_memory(keys)
+                for writeback in self._writebacks:
+                    writeback.add(keys)
         self._promoter.resume()
 
     def remove(self, keys: bytes, wait: float) -> Answer:
@@ -140,6 +149,7 @@ class TieredCache:
 
     async def clear(self, namespace: bytes) -> bytes:
         """Removes a namespace, and returns the largest count of any tier, since the tiers hold copies."""
+        self.prompts.on_erased(namespace)
         in_memory = self._clear_memory(namespace)
         removal = self._chain.remove([namespace], lambda store: store.clear(namespace), first=in_memory)
         return CURSOR.pack(max(await asyncio.shield(removal)))

@@ -23,6 +23,8 @@ class NamespaceRules:
         self._index, self._memory = index, memory
         self._ruled: set[bytes] = set()
         self._unruled: set[bytes] = set()
+        # Commands name prompts by the records, which an idle engine would not write again.
+        index.set_rule(TABLE, max(len(memory) // 4, 16 * RECORD_BYTES), 0, True)
         self.replace(settings)
 
     def replace(self, settings: LocalSettings) -> None:

@@ -95,6 +95,15 @@ class LocalSettings(SettingsSection):
     tenant_idle: Seconds = Field(
         3600.0, description="A tenant's share is protected until it has been idle this long. 0: no shares."
     )
+    pin_memory: Size | None = Field(
+        None, description="The most memory that pins may keep, up to 3/4 of `memory`. Unset: a quarter."
+    )
+    refill: bool = Field(True, description="A server that starts fetches what its predecessor used last.")
+    state_dir: Path | None = Field(
+        None,
+        description="Where pins outlast a reboot. Unset: in a disk tier, or with other tiers under "
+        "`$XDG_STATE_HOME`.",
+    )
     huge_pages: Annotated[Literal["auto", "off"], Name] = Field(
         "auto", description="`auto` takes reserved huge pages if there are enough, else transparent ones."
     )
@@ -127,6 +136,13 @@ class LocalSettings(SettingsSection):
         if "\0" in text or not 0 < len(os.fsencode(Path(text).name)) <= 80:
             raise ValueError("it must be the path of a file whose name has at most 80 bytes")
         return Path(os.path.abspath(os.path.expanduser(text)))
+
+    @field_validator("state_dir", mode="before")
+    @classmethod
+    def _directory(cls, given: object) -> Path:
+        if not isinstance(given, str | Path) or not str(given).strip() or "\0" in str(given):
+            raise ValueError("it must be the path of a directory")
+        return Path(os.path.abspath(os.path.expanduser(given)))
 
     @field_validator("tiers", "numa", mode="before")
     @classmethod
