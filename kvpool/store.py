@@ -255,6 +255,10 @@ class Store(ABC):
         """Returns the joined keys of a namespace's objects, in any order. It may take long."""
         raise UnsupportedError("This store cannot list its keys.")
 
+    def clear_all(self) -> int:
+        """Removes every object but the pool's own records, and returns how many went."""
+        raise UnsupportedError("This store cannot remove everything.")
+
     def status(self) -> dict[str, Any]:
         """Returns the store's use, hits and clients as JSON data, as far as it can tell."""
         return {}
