@@ -21,10 +21,13 @@ from kvpool.api.engine_cache import EngineCache, record_by_checkpoint, record_by
 from kvpool.api.named_cache import NamedCache
 from kvpool.config import Settings, load_settings
 from kvpool.errors import ConfigError, KVPoolError, StoreError
-from kvpool.keys import ChunkKey
+from kvpool.keys import ChunkKey, size_of
 from kvpool.namespace import Namespace
 from kvpool.namespace.registry import NamespacePublisher
 from kvpool.store import Role, StoreContext, capabilities_of, open_store
+from kvpool.traffic import ReportedModel
+from kvpool.traffic.loads_and_saves import LoadAndSaveReports
+from kvpool.traffic.tiers import tokens_by_tier
 from kvpool.transfer import ChunkBlocks, FetchPlan, LoadJob, SaveJob, TransferWorker
 from kvpool.transfer.peer_prefix import PooledPrefix
 from kvpool.utils.log import RateLimitedLogger
@@ -130,6 +133,7 @@ class Pool:
             self._ready().save(job).step_computed()
             if not self._ready().finish(job.id):
                 return 0
+            self._reports.on_save(prompt.keys, len(prompt.tokens), prompt.salt)
             self._publisher.refresh(None if self._guest else self.namespace, time.monotonic())
             return count * self.chunk_tokens
 
@@ -142,14 +146,11 @@ class Pool:
         with self._lock:
             prompt = self._prompt(tokens, salt)
             table = self._table(blocks, len(prompt.keys))
-            prefix, count = self._stored(prompt)
-            if not (prefix and count):
-                return 0
-            chunks = {group: each.chunks(0, count) for group, each in prefix.found.requirements.items()}
-            plan = FetchPlan(origins=prefix.origins(prompt.keys, chunks))
-            job = LoadJob(next(self._jobs), self._chunk_blocks(prompt, table, chunks), plan=plan)
-            self._ready().load(job)
-            return count * self.chunk_tokens if self._ready().finish(job.id) else 0
+            started, hit = time.monotonic(), self._load(prompt, table)
+            self._reports.on_load(
+                prompt.keys, len(prompt.tokens), prompt.salt, hit, time.monotonic() - started
+            )
+            return sum(hit.values())
 
     def remove(self, tokens: Sequence[int], *, salt: str | None = None) -> None:
         """Drops every chunk of `tokens`. Only this call raises `StoreError` if the store fails."""
@@ -176,6 +177,25 @@ class Pool:
         )
         self._cleanup.callback(self._transfers.close)
         self._publisher = NamespacePublisher(self.store, lambda task: completed(task()))
+        chunk_bytes = sum(
+            size_of(suffix) for each in cache.requirements("").values() for suffix in each.suffixes
+        )
+        model = ReportedModel.of(cache.namespace, cache.chunk_tokens, chunk_bytes)
+        self._reports = LoadAndSaveReports(self.store, model)
+        self._cleanup.callback(self._reports.close)
+
+    def _load(self, prompt: _Prompt, table: NDArray[np.int64]) -> dict[str, int]:
+        """Returns the tokens that were loaded, by tier."""
+        prefix, count = self._stored(prompt)
+        if not (prefix and count):
+            return {}
+        chunks = {group: each.chunks(0, count) for group, each in prefix.found.requirements.items()}
+        plan = FetchPlan(origins=prefix.origins(prompt.keys, chunks))
+        job = LoadJob(next(self._jobs), self._chunk_blocks(prompt, table, chunks), plan=plan)
+        self._ready().load(job)
+        if not self._ready().finish(job.id):
+            return {}
+        return tokens_by_tier(prefix.found, range(count * self.chunk_tokens), self.chunk_tokens)
 
     def _ready(self) -> TransferWorker:
         if self._transfers is None:
