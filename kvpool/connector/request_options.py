@@ -23,6 +23,8 @@ HANDOVER = "kvpool_tokens"
 """In `kv_transfer_params`: the tokens that a prefill instance is saving, for the decode one to wait for."""
 HANDOVER_FORMAT_2 = "kvpool_format_2_tokens"
 """The same, in a pool that released engines use too. They would wait for those tokens in vain."""
+HANDOVER_TAIL = "kvpool_tail_tokens"
+"""In `kv_transfer_params`: the end of a further partial tail, which only an engine with tails can use."""
 HANDOVER_REFUSED = "kvpool_refused"
 """In `kv_transfer_params`: the store refuses the prefill instance's saves, so nothing is on its way."""
 HANDOVER_PLACE = "kvpool_only_at"
@@ -34,7 +36,7 @@ LOAD_TIERS, HINTS = "kv_load_tiers", "kv_hints"
 
 KEYS = (
     *(SKIP_SAVE, SKIP_LOAD, MAX_SAVE, MAX_LOAD, LOAD_TIERS, HINTS),
-    *(HANDOVER, HANDOVER_FORMAT_2, HANDOVER_REFUSED, HANDOVER_PLACE, HANDOVER_CACHED),
+    *(HANDOVER, HANDOVER_FORMAT_2, HANDOVER_TAIL, HANDOVER_REFUSED, HANDOVER_PLACE, HANDOVER_CACHED),
 )
 MAX_KEYS_EXAMINED = 256
 """How many different unknown keys a process compares with ours. Clients choose them."""
@@ -88,6 +90,7 @@ class RequestOptions:
     """What the prefill instance reused of the prompt. None unless one has handed this request over."""
     hints: object = None
     """The `kv_hints` of a client that reaches vLLM over HTTP, which has no field for them."""
+    handover_tail: int = 0
 
     @property
     def loads_no_kv(self) -> bool:
@@ -112,6 +115,7 @@ class RequestOptions:
             _allowed_tiers(params.get(LOAD_TIERS)),
             (_read(params, HANDOVER_CACHED, _LIMIT) or 0) if HANDOVER in params else None,
             params.get(HINTS),
+            0 if is_refused else _read(params, HANDOVER_TAIL, _COUNT) or 0,
         )
 
 

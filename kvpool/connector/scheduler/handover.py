@@ -16,6 +16,7 @@ from kvpool.connector.request_options import (
     HANDOVER_FORMAT_2,
     HANDOVER_PLACE,
     HANDOVER_REFUSED,
+    HANDOVER_TAIL,
     MAX_SAVE,
     SKIP_SAVE,
 )
@@ -77,9 +78,13 @@ class HandoverPlanner:
         if is_due and len(self._store.tiers) > 1 and not self._is_checking_tier():
             self._tier_check, self._tier_checked = self._threads.submit(self._check_last_tier), state.arrived
 
-    def parameters(self, state: RequestState, tokens: int, last_failed_save: float) -> dict[str, Any]:
+    def parameters(
+        self, state: RequestState, tokens: int, last_failed_save: float, lone_tail: int = 0
+    ) -> dict[str, Any]:
         """Returns the `kv_transfer_params` for a request of which `tokens` are stored or on their way."""
         parameters, limit = self._promise(state, tokens, last_failed_save), state.options.save_limit
+        if lone_tail and HANDOVER_REFUSED not in parameters:
+            parameters[HANDOVER_TAIL] = lone_tail
         if state.cached_tokens:
             parameters[HANDOVER_CACHED] = state.cached_tokens
         if limit is not None:  # These parameters replace the client's own, whose opt-out must still hold.
