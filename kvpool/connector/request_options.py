@@ -33,9 +33,10 @@ HANDOVER_CACHED = "kvpool_cached_tokens"
 """In `kv_transfer_params`: the tokens that the prefill instance did not have to compute, if any."""
 SKIP_SAVE, SKIP_LOAD, MAX_SAVE, MAX_LOAD = "skip_save", "skip_load", "max_offload_tokens", "max_load_tokens"
 LOAD_TIERS, HINTS = "kv_load_tiers", "kv_hints"
+WARMING = "kvpool_warming"
 
 KEYS = (
-    *(SKIP_SAVE, SKIP_LOAD, MAX_SAVE, MAX_LOAD, LOAD_TIERS, HINTS),
+    *(SKIP_SAVE, SKIP_LOAD, MAX_SAVE, MAX_LOAD, LOAD_TIERS, HINTS, WARMING),
     *(HANDOVER, HANDOVER_FORMAT_2, HANDOVER_TAIL, HANDOVER_REFUSED, HANDOVER_PLACE, HANDOVER_CACHED),
 )
 MAX_KEYS_EXAMINED = 256
@@ -91,6 +92,8 @@ class RequestOptions:
     hints: object = None
     """The `kv_hints` of a client that reaches vLLM over HTTP, which has no field for them."""
     handover_tail: int = 0
+    is_warming: bool = False
+    """It only fills the pool, and counts in no hit rate of `kvpool status`."""
 
     @property
     def loads_no_kv(self) -> bool:
@@ -116,6 +119,7 @@ class RequestOptions:
             (_read(params, HANDOVER_CACHED, _LIMIT) or 0) if HANDOVER in params else None,
             params.get(HINTS),
             0 if is_refused else _read(params, HANDOVER_TAIL, _COUNT) or 0,
+            _is_set(given, WARMING),
         )
 
 
