@@ -84,7 +84,13 @@ class Settings(SettingsSection):
     )
     load: bool = Field(True, description="Look prompts up and load the hits.")
     save_decode: bool | None = Field(
-        None, description="Save generated tokens too. Unset: for `kv_both` only, and without Mamba state."
+        None,
+        description="Save generated tokens too. Unset: for `kv_both` only, with one Mamba state per answer.",
+    )
+    window_interval: Count | None = Field(
+        None,
+        description="Tokens between the stored windows of a sliding-window hybrid, where no prompt ends or "
+        "forks. 1 stores all. Unset: it follows the model.",
     )
     trust_media_uuids: bool = Field(
         True, description="Take a client's media `uuid` to stand for its content, on every engine."
