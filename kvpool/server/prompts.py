@@ -15,16 +15,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvpool.config import Settings
-from kvpool.errors import StoreError, UnsupportedError
+from kvpool.errors import StoreError
 from kvpool.keys import split_keys
 from kvpool.server.calls import Call, NoArguments
 from kvpool.server.pins import JoinedKeys, PinId, PinnedPrompt, PinTable
 from kvpool.server.refill import Refiller
-from kvpool.server.removal_plan import StoredPrompt, plan_removal
+from kvpool.server.removal_plan import StoredPrompt, keys_in, plan_removal
 from kvpool.server.saved_state import SavedState
 from kvpool.server.settings import LocalSettings
 from kvpool.server.tiers import TierChain
-from kvpool.store import Store
 from kvpool.utils.log import RateLimitedLogger
 from kvpool_native._index import Index
 
@@ -52,8 +51,6 @@ class _Unpin(msgspec.Struct):
 
 class _Forget(msgspec.Struct):
     prompts: list[StoredPrompt]
-    pin: PinId
-    """The id that the prompt's own pin would have."""
     keep: Annotated[int, msgspec.Meta(ge=0)] | None = None
 
 
@@ -170,9 +167,8 @@ class PromptService:
 
     async def _forget(self, given: _Forget) -> dict[str, Any]:
         stored, unlisted = await self._list([prompt.namespace for prompt in given.prompts])
-        pinned = [prompt.keys for prompt in self.pins.prompts() if prompt.id != given.pin]
+        pinned = [prompt.keys for prompt in self.pins.prompts()]
         plan = await asyncio.to_thread(plan_removal, given.prompts, b"".join(stored), pinned, given.keep)
-        was_pinned = self.pins.unpin(given.pin)
         # Tails go first, so that a removal which is cut short leaves no orphan.
         for end in range(len(plan.keys), 0, -_STEP):
             keys = plan.keys[max(end - _STEP, 0) : end]
@@ -180,7 +176,7 @@ class PromptService:
             self.pins.check(keys)
             await (asyncio.sleep(0) if isinstance(removal, bytes) else removal)
         self._refiller.drop_list()
-        return plan.as_json() | {"unlisted": unlisted, "was_pinned": was_pinned}
+        return plan.as_json() | {"unlisted": unlisted}
 
     async def _list(self, namespaces: Sequence[bytes]) -> tuple[list[bytes], list[str]]:
         """Returns the keys of these namespaces, in pieces, and the tiers that cannot tell theirs."""
@@ -193,11 +189,3 @@ class PromptService:
             stored += [keys or b""]
             unlisted += [tier.name] if keys is None else []
         return stored, unlisted
-
-
-def keys_in(namespaces: Sequence[bytes], store: Store) -> bytes | None:
-    """Returns the joined keys that a store has in these namespaces, or None if it cannot list them."""
-    try:
-        return b"".join(map(store.list_keys, namespaces))
-    except UnsupportedError:
-        return None

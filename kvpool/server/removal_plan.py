@@ -12,7 +12,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from kvpool.errors import UnsupportedError
 from kvpool.keys import CHUNK, CHUNK_KEY, KEY_BYTES, NAMESPACE, PARENT, PARENT_BYTES, Key, split_keys
+from kvpool.store import Store
 
 _ChunkKey = Annotated[bytes, msgspec.Meta(min_length=40, max_length=40)]
 _LINK = slice(CHUNK.start, CHUNK.start + PARENT_BYTES)
@@ -38,12 +40,22 @@ class RemovalPlan(NamedTuple):
 
     keys: list[Key]
     kept_tokens: int
+    kept_whole: bool
+    """None of the prompt's chunks goes."""
     last_branch: int
     """The tokens before the last branch that certainly leads to another prompt."""
     continuation_tokens: int
 
     def as_json(self) -> dict[str, Any]:
         return {name: value for name, value in self._asdict().items() if name != "keys"}
+
+
+def keys_in(namespaces: Sequence[bytes], store: Store) -> bytes | None:
+    """Returns the joined keys that a store has in these namespaces, or None if it cannot list them."""
+    try:
+        return b"".join(map(store.list_keys, namespaces))
+    except UnsupportedError:
+        return None
 
 
 def plan_removal(
@@ -68,7 +80,9 @@ def plan_removal(
         # A tier that lists nothing may have more objects of a chunk than were seen.
         keys += [*(chunk + suffix for chunk in (*own, *chunks) for suffix in prompt.suffixes), *following]
         continuation_tokens = max(continuation_tokens, len(chunks) * prompt.chunk_tokens)
-    return RemovalPlan(list(dict.fromkeys(keys)), keep, last_branch, continuation_tokens)
+    return RemovalPlan(
+        list(dict.fromkeys(keys)), keep, bool(prompts and not keys), last_branch, continuation_tokens
+    )
 
 
 class _PrefixTree:
