@@ -74,6 +74,7 @@ class PinTable:
         self._tickets: dict[Key, bytes] = {}
         self.pinned_bytes = self.held_bytes = 0
         self._checks: Iterator[list[Key]] = iter(())
+        self._is_closed = False
 
     @property
     def pinned_objects(self) -> int:
@@ -144,7 +145,7 @@ class PinTable:
 
         It also finds those that were removed. Their memory stays out of use for as long as it is leased.
         """
-        if not (self._users and (keys := [key for key in dict.fromkeys(keys) if key in self._users])):
+        if self._is_closed or not (self._users and (keys := [key for key in dict.fromkeys(keys) if key in self._users])):
             return
         offsets, ticket = self._index.acquire(b"".join(keys), is_use=False)
         is_present = (np.frombuffer(offsets, np.int64) != MISSING).tolist()
@@ -157,6 +158,11 @@ class PinTable:
         self.held_bytes += _total(present)
         if gone:
             self._end_where(lambda pin: not gone.isdisjoint(pin.keys))
+
+    def close(self) -> None:
+        """Ends every lease and no pin, since another cache may take over the index and the pins on file."""
+        self._let_go(list(self._tickets))
+        self._is_closed = True
 
     def all_keys(self) -> list[Key]:
         """Returns the keys of the pinned prompts, heads first."""

@@ -96,6 +96,7 @@ class PromptService:
 
     async def close(self) -> None:
         self._refiller.stop()
+        self.pins.close()
         await self._state.close()
 
     def held_bytes(self) -> int:
@@ -168,7 +169,9 @@ class PromptService:
     async def _forget(self, given: _Forget) -> dict[str, Any]:
         stored, unlisted = await self._list([prompt.namespace for prompt in given.prompts])
         pinned = [prompt.keys for prompt in self.pins.prompts()]
-        plan = await asyncio.to_thread(plan_removal, given.prompts, b"".join(stored), pinned, given.keep)
+        plan = await asyncio.to_thread(
+            lambda: plan_removal(given.prompts, b"".join(stored), pinned, given.keep)
+        )
         # Tails go first, so that a removal which is cut short leaves no orphan.
         for end in range(len(plan.keys), 0, -_STEP):
             keys = plan.keys[max(end - _STEP, 0) : end]
@@ -180,7 +183,13 @@ class PromptService:
 
     async def _list(self, namespaces: Sequence[bytes]) -> tuple[list[bytes], list[str]]:
         """Returns the keys of these namespaces, in pieces, and the tiers that cannot tell theirs."""
-        stored, unlisted = [self._index.used_since(0, 2**26)], []
+        stored, unlisted = [], []
+        for namespace in namespaces:
+            position = 1
+            while position:
+                piece, position = self._index.keys_some(namespace, position, _STEP)
+                stored.append(piece)
+                await asyncio.sleep(0)
         for tier in self._chain.tiers:
             try:
                 keys = await tier.run_after_writes(partial(keys_in, namespaces))
