@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PrivateAttr, field_validator
 
+from kvpool.config.source import SettingsSource, merge
 from kvpool.config.values import Count, Name, Seconds, SettingsSection, Size, spell, suggest
 from kvpool.errors import ConfigError
 from kvpool.utils import plugins
@@ -137,6 +138,7 @@ class Settings(SettingsSection):
     encoder: EncoderSettings = EncoderSettings.parse({})
 
     _given: dict[str, Any] = PrivateAttr(default_factory=dict)
+    _source: SettingsSource = PrivateAttr(default_factory=SettingsSource)
     _sections: dict[str, SettingsSection] = PrivateAttr(default_factory=dict)
 
     @classmethod
@@ -153,7 +155,7 @@ class Settings(SettingsSection):
                 f"Bad kvpool setting: backend: {settings.backend!r} is not installed; "
                 f"{suggest(settings.backend, stores, others=True)}"
             )
-        settings._given = given
+        settings._given, settings._source = given, SettingsSource(inline=merge({}, given))
         in_use = {settings.backend, *settings.tiers_below}
         for name in stores:
             if name in in_use or given.get(name):
@@ -164,6 +166,10 @@ class Settings(SettingsSection):
     def given(self) -> Mapping[str, Any]:
         """What the user wrote, secrets included: `Settings.of` makes these settings from it again."""
         return self._given
+
+    @property
+    def source(self) -> SettingsSource:
+        return self._source
 
     @property
     def why_backend(self) -> str:
