@@ -19,6 +19,7 @@ COMMANDS = (
     explain.explain,
     master.master,
     migrate.migrate,
+    serve.reload,
     serve.serve,
     simulate.simulate,
     status.status,

@@ -1,4 +1,4 @@
-"""`kvpool serve` and `kvpool stop`."""
+"""`kvpool serve`, `kvpool reload` and `kvpool stop`."""
 
 import json
 import logging
@@ -8,13 +8,15 @@ from typing import Annotated
 import typer
 
 from kvpool.cli.options import AsJson, ConfigFile
+from kvpool.cli.output import working
 from kvpool.config import Settings, load_settings
 from kvpool.config.values import parse_size
 from kvpool.errors import ConfigError
 from kvpool.server import membership
+from kvpool.server.changes import ReloadReport
 from kvpool.server.launch import LOG_FORMAT, stop_command
 from kvpool.tools import cluster
-from kvpool.tools.node_server import run_server, stop_server
+from kvpool.tools.node_server import reload_server, run_server, stop_server
 
 Socket = Annotated[Path | None, typer.Option(help="Overrides local.socket.")]
 Memory = Annotated[str | None, typer.Option(metavar="SIZE", help="Overrides local.memory.")]
@@ -46,6 +48,17 @@ def serve(
     if lend is not None:
         raise ConfigError("--lend needs --join HOST, which names the cluster to lend to.")
     run_server(settings)
+
+
+def reload(file: ConfigFile = None, socket: Socket = None, as_json: AsJson = False) -> None:
+    """Apply the settings file to the running node server, and keep what still fits. SIGHUP does the same."""
+    settings = _settings(file, socket=socket)
+    path = settings.source.path
+    with working("Applying the settings"):
+        report = reload_server(
+            settings.section("local").socket, path, settings.source.from_file if path else None
+        )
+    print(json.dumps(report) if as_json else "\n".join(ReloadReport(**report).sentences()))
 
 
 def stop(

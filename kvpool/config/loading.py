@@ -12,6 +12,7 @@ from kvpool.config.files import bounded_copy, read_yaml
 from kvpool.config.migration import translate
 from kvpool.config.mistakes import warn_of_mistakes
 from kvpool.config.settings import Settings
+from kvpool.config.source import SettingsSource, merge
 from kvpool.config.values import spell
 from kvpool.config.variables import expand
 from kvpool.errors import ConfigError
@@ -25,26 +26,40 @@ def load_settings(path: str | Path | None = None, inline: Mapping[str, Any] | No
     keys = {spell(key): value for key, value in given.items()}
     named = keys.pop("config", None)
     path = path or named or os.environ.get("KVPOOL_CONFIG")
-    layers = [*translate(_read(Path(os.path.expanduser(str(path)))) if path else {}), *translate(keys)]
-    settings = Settings.of(reduce(_merge, layers))
+    path = os.path.abspath(os.path.expanduser(str(path))) if path else None
+    settings = settings_from(SettingsSource(path, read_file(path) if path else {}, _own_keys(keys)))
     warn_of_mistakes(settings)
     return settings
 
 
-def _read(path: Path) -> Any:
-    content = read_yaml(path, "kvpool settings file")
+def settings_from(source: SettingsSource) -> Settings:
+    given = merge(source.from_file, source.inline)
+    settings = Settings.of(given)
+    local: dict[str, Any] = {}
+    if source.last_tier and source.last_tier not in settings.section("local").tiers:
+        local["tiers"] = (*settings.section("local").tiers, source.last_tier)
+    if source.default_memory and "memory" not in settings.section("local").model_fields_set:
+        local["memory"] = source.default_memory
+    settings = Settings.of(merge(given, {"local": local})) if local else settings
+    settings._source = source
+    return settings
+
+
+def read_again(source: SettingsSource) -> SettingsSource:
+    """Returns the source with its file as that is now."""
+    return source.with_file(source.path, read_file(source.path)) if source.path else source
+
+
+def read_file(path: str) -> dict[str, Any]:
+    """Returns the keys of a settings file, with its variables replaced."""
+    content = read_yaml(Path(path), "kvpool settings file")
     if foreign := sorted(_LMCACHE_KEYS.intersection(map(spell, content))):
         raise ConfigError(
             f"Bad kvpool setting: {foreign[0]} is LMCache's. "
-            f"`kvpool migrate {shlex.quote(str(path))}` prints kvpool's settings for an LMCache file."
+            f"`kvpool migrate {shlex.quote(path)}` prints kvpool's settings for an LMCache file."
         )
-    return expand(content)
+    return _own_keys(expand(content))
 
 
-def _merge(weak: Mapping[str, Any], strong: Mapping[str, Any], depth: int = 0) -> dict[str, Any]:
-    merged = {(spell(key) if depth < 2 else key): value for key, value in weak.items()}
-    for key, value in strong.items():
-        key = spell(key) if depth < 2 else key
-        both = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
-        merged[key] = _merge(merged[key], value, depth + 1) if both else value
-    return merged
+def _own_keys(keys: Mapping[str, Any]) -> dict[str, Any]:
+    return reduce(merge, translate(keys), {})

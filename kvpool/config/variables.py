@@ -22,6 +22,8 @@ _IN_PATH = re.compile(f"{_IN_TEXT.pattern}|{_BARE.pattern}")
 _URL_WITH_PASSWORD = re.compile(rf"([^:]*://(?:{_BRACED.pattern}|[^:@/$]|\$(?!\{{))*:)(.*)(@.*)", re.DOTALL)
 _PATH_KEYS = ("path", "socket", "file", "config")
 _SECRET_KEYS = ("password", "token", "secret")
+_BY_SALT = "local.tenants"
+"""The one section whose keys are secrets."""
 _CURLY_QUOTES = "\u201c\u201d\u201e\u2018\u2019"
 
 log = RateLimitedLogger(__name__)
@@ -29,6 +31,8 @@ log = RateLimitedLogger(__name__)
 
 def expand(value: Any, key: str = "") -> Any:
     """Returns `value`, which stands at `key`, with variables replaced. What becomes empty is unset."""
+    if isinstance(value, Mapping) and key == _BY_SALT:
+        return {_expand_secret(str(salt), key): expand(item, f"{key}.SALT") for salt, item in value.items()}
     if isinstance(value, Mapping):
         return {name: expand(item, f"{key}.{spell(name)}".lstrip(".")) for name, item in value.items()}
     if type(value) in (list, tuple):

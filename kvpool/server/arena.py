@@ -4,9 +4,12 @@ It has no name in any file system, so the kernel frees it with the last process 
 """
 
 import ctypes
+import mmap
 import os
 import platform
 import re
+import threading
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,13 +21,68 @@ from kvpool.errors import ConfigError
 from kvpool.server import host_memory
 from kvpool.server.settings import LocalSettings
 from kvpool.utils.log import RateLimitedLogger
-from kvpool.utils.memory import claim_pages, create_memory_file, libc, map_file
+from kvpool.utils.memory import (
+    HUGE_PAGE_BYTES,
+    claim_pages,
+    collapse,
+    create_memory_file,
+    libc,
+    map_file,
+    populate,
+)
 
 log = RateLimitedLogger(__name__)
 
 NAME = "kvpool-arena"
+STEP_BYTES = 2**26
 _MPOL_INTERLEAVE = 3
 _MBIND = {"x86_64": 237, "aarch64": 235}
+
+
+class ServerArena:
+    """The server's own mapping of an arena, and the thread that allocates its pages."""
+
+    def __init__(self, settings: LocalSettings, replaces_bytes: int = 0) -> None:
+        """`replaces_bytes` is the size of an arena that will be freed as this one fills."""
+        self.fd, self.memory, self.has_reserved_pages = create(settings, replaces_bytes)
+        self.has_huge_pages = self.has_reserved_pages
+        # Collapsing would undo a NUMA placement, because a huge page lies where its first small page did.
+        self._collapses = settings.huge_pages == "auto" and not self.has_reserved_pages and not settings.numa
+        self.is_warm = self._is_retired = False
+        self._populating: threading.Thread | None = None
+
+    def populate(self, done: Callable[[], None]) -> None:
+        """Starts to allocate all pages, so that no request waits for a page fault. It then calls `done`."""
+
+        def work() -> None:
+            for start in range(0, len(self.memory), STEP_BYTES):
+                if self._is_retired:
+                    return
+                self.allocate(start, start + STEP_BYTES)
+            self.is_warm = True
+            done()
+
+        self._populating = threading.Thread(target=work, name="populate", daemon=True)
+        self._populating.start()
+
+    def allocate(self, start: int, end: int) -> None:
+        """Allocates the pages of a range that starts on a huge page."""
+        if self._collapses and len(self.memory) - start >= HUGE_PAGE_BYTES:
+            self._collapses = self.has_huge_pages = collapse(self.memory[start:end])
+        for _ in populate(self.memory[start:end], allocate=True):
+            pass
+
+    def retire(self) -> None:
+        """Stops allocating pages, and closes the descriptor. The mapping stays."""
+        self._is_retired = True
+        if self._populating:
+            self._populating.join()
+        os.close(self.fd)
+
+    def free(self, start: int, end: int) -> None:
+        """Gives a range's pages back to the kernel, in every process. They read as zeros from then on."""
+        if (part := self.memory[start:end]).size:
+            libc.madvise(part.ctypes.data, part.size, mmap.MADV_REMOVE)
 
 
 def check(settings: LocalSettings, huge_bytes: int) -> None:
@@ -38,9 +96,9 @@ def check(settings: LocalSettings, huge_bytes: int) -> None:
     _numa_nodes(settings)
 
 
-def create(settings: LocalSettings) -> tuple[int, NDArray[np.uint8], bool]:
+def create(settings: LocalSettings, replaces_bytes: int = 0) -> tuple[int, NDArray[np.uint8], bool]:
     """Returns the arena's descriptor, its mapping, and whether it has reserved huge pages."""
-    size, available = settings.memory, host_memory.memory_available()
+    size, available = settings.memory, host_memory.memory_available() + replaces_bytes
     if settings.huge_pages == "auto":
         with suppress(OSError):
             return *_create(settings, huge=True), True

@@ -52,16 +52,28 @@ class TierWait:
     """For a client that takes no heartbeats: when it gets what there is, before its own deadline passes."""
 
 
+def new_index(settings: LocalSettings, memory: NDArray[np.uint8]) -> Index:
+    # A tier moves each object with its header, straight from and to where it lies.
+    return Index.over(memory, HEADER_BYTES, PAGED_BYTES) if settings.tiers else Index.over(memory)
+
+
 class TieredCache:
     """Answers clients' requests from memory, and from the lower tiers where memory misses."""
 
-    def __init__(self, settings: Settings, memory: NDArray[np.uint8], descriptor: int | None = None) -> None:
-        """Without the `descriptor` of the memory's file, tiers cannot work in place."""
+    def __init__(
+        self,
+        settings: Settings,
+        memory: NDArray[np.uint8],
+        descriptor: int | None = None,
+        index: Index | None = None,
+    ) -> None:
+        """Without the `descriptor` of the memory's file, tiers cannot work in place.
+
+        `index` is that of the objects which the memory has already.
+        """
         self._local: LocalSettings = settings.section("local")
-        # A tier moves each object with its header, straight from and to where it lies.
-        room_for_tiers = (HEADER_BYTES, PAGED_BYTES) if self._local.tiers else ()
-        self.index = Index.over(memory, *room_for_tiers)
-        self._rules = NamespaceRules(self._local, self.index, memory)
+        self.index = index or new_index(self._local, memory)
+        self.rules = NamespaceRules(self._local, self.index, memory)
         self.capacity = self.index.usage()["capacity"]
         self.removed = RemovalLog()
         self._chain = TierChain(settings, self.index, memory, self._reserve_for_fetch, descriptor)
@@ -71,6 +83,7 @@ class TieredCache:
         self._tier_names = [MEMORY_TIER, *self._local.tiers]
         self._hits = HitCounts(self._tier_names)
         self._polling: asyncio.Task[None] | None = None
+        self.is_closed = False
         self.calls: dict[str, Call] = {}
         """What clients can ask by name. Each part adds its own."""
         self.calls |= self.prompts.calls
@@ -81,9 +94,14 @@ class TieredCache:
         self.prompts.start_refill()
 
     async def close(self, flush_timeout: float) -> None:
+        self.is_closed = True
         self._promoter.drop_stale(clients=())
         await self.prompts.close()
         await self._chain.close(flush_timeout)
+
+    def kept_keys(self) -> bytes:
+        """Returns the keys that a smaller pool must keep before any others."""
+        return b""
 
     def key_warnings(self) -> list[str]:
         return [warning for tier in self._tiers for warning in tier.key_warnings]
@@ -109,7 +127,7 @@ class TieredCache:
         return found
 
     def reserve(self, keys: bytes, lease: LeaseHandle) -> bytes:
-        self._rules.before_write(keys[NAMESPACE])
+        self.rules.before_write(keys[NAMESPACE])
         backed_by_tier = any(writeback.keeps_up for writeback in self._writebacks)
         offsets, lease.ticket = self._reserve_ahead_of_hints(keys, backed_by_tier)
         return offsets
@@ -207,7 +225,7 @@ class TieredCache:
 
     def _reserve_for_fetch(self, keys: bytes, urgency: Urgency) -> tuple[bytes, bytes]:
         """A load may evict the head of its own prompt, so one that is larger than memory streams through."""
-        self._rules.before_write(keys[NAMESPACE])
+        self.rules.before_write(keys[NAMESPACE])
         if urgency is Urgency.AWAITED:
             return self._reserve_ahead_of_hints(keys, has_copies=True)
         reserved = self.index.reserve(keys, False)

@@ -9,13 +9,14 @@ import resource
 import socket
 import struct
 import time
-from collections.abc import Coroutine
+from collections.abc import Container, Coroutine
 from typing import Any, Protocol, cast
 
 import msgspec
 
 from kvpool.errors import StoreError
 from kvpool.keys import KEY_BYTES, NAMESPACE_BYTES
+from kvpool.server.arena import ServerArena
 from kvpool.server.cache import Answer, TieredCache, TierWait
 from kvpool.server.calls import Call, answer_call
 from kvpool.server.lease import LeaseHandle
@@ -53,8 +54,8 @@ class ConnectionOwner(Protocol):
     cache: TieredCache
     connections: "set[ClientConnection]"
     stopping: asyncio.Event
-    arena_fd: int
-    warm: bool
+    arena: ServerArena
+    is_paused: bool
     bad_requests: int
 
     @property
@@ -82,7 +83,7 @@ class ClientConnection(asyncio.Protocol):
         self._input = bytearray()
         self._task: asyncio.Task[None] | None = None
         self._heartbeat: asyncio.TimerHandle | None = None
-        self._refused = False
+        self._refused = self.is_detached = False
         self._sends_arena_fd = False
         self._lease: LeaseHandle | None = None
         self._reserved_at: float | None = None
@@ -95,6 +96,7 @@ class ClientConnection(asyncio.Protocol):
             self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
         )
         self._is_owner = uid in (0, os.geteuid())
+        self.is_detached = self._server.is_paused
         self._server.connections.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -122,6 +124,17 @@ class ClientConnection(asyncio.Protocol):
         """Sends a notification, if this is a client's control connection."""
         if self.hello and self.hello.attach and not self._transport.is_closing():
             self._transport.write(frame(notification))
+
+    @property
+    def has_lease(self) -> bool:
+        return self._lease is not None
+
+    def detach(self, waiting: Container["asyncio.Task[Any]"]) -> None:
+        """Ends the connection for a reload, unless it is `waiting` for that or may still use the memory."""
+        self.is_detached = True
+        self.notify(Opcode.RELOADING)
+        if self._task not in waiting and (self._task or not self._lease):
+            self._transport.close()
 
     def disown_if_older(self, moment: float) -> None:
         """Lets others write the keys of a reservation made before `moment`. Its memory stays leased."""
@@ -156,8 +169,10 @@ class ClientConnection(asyncio.Protocol):
         if self._lease:
             if op not in (Opcode.COMMIT, Opcode.RELEASE):
                 raise BadRequestError("the connection's lease has not ended")
-            self._end_lease(commit=op == Opcode.COMMIT)
+            self._end_lease(commit=op == Opcode.COMMIT and not self._cache.is_closed)
             return b""
+        if self.is_detached:
+            raise StoreError("it is applying new settings")
         if self._server.stopping.is_set() and op not in (Opcode.STOP, Opcode.HELLO):
             raise StoreError("it is stopping")
         if op == Opcode.HELLO:
@@ -235,9 +250,9 @@ class ClientConnection(asyncio.Protocol):
             return self._transport.write(answer)
         self._sends_arena_fd = False
         with self._socket.dup() as raw:
-            sent = socket.send_fds(raw, [answer], [self._server.arena_fd])
+            sent = socket.send_fds(raw, [answer], [self._server.arena.fd])
         self._transport.write(answer[sent:])
-        if self._server.warm:
+        if self._server.arena.is_warm:
             self.notify(Opcode.WARM)
 
     async def _send_later(self, answer: Coroutine[Any, Any, bytes]) -> None:

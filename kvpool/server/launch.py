@@ -11,9 +11,12 @@ import shlex
 import subprocess
 import sys
 from contextlib import suppress
+from dataclasses import asdict, replace
 
 from kvpool.config import Settings, format_size
+from kvpool.config.loading import read_again, settings_from
 from kvpool.config.mistakes import warn_of_unused_cluster
+from kvpool.config.source import SettingsSource, merge
 from kvpool.errors import ConfigError, KVPoolError, StoreError
 from kvpool.server import arena, endpoint, host_memory, membership
 from kvpool.server.settings import LocalSettings, default_socket
@@ -24,12 +27,26 @@ log = RateLimitedLogger(__name__)
 
 START_SECONDS = 60.0
 LOG_FORMAT = "%(asctime)s %(levelname)s %(message)s"
+_SOURCE = "source"
+"""The one key of what a server reads at its start. Release 0.1.0 sends plain settings instead."""
 
 
 def stop_command(local: LocalSettings) -> str:
-    if local.socket == default_socket():
-        return "kvpool stop"
-    return f"kvpool stop --socket {shlex.quote(str(local.socket))}"
+    return f"kvpool stop{socket_option(local)}"
+
+
+def socket_option(local: LocalSettings) -> str:
+    return "" if local.socket == default_socket() else f" --socket {shlex.quote(str(local.socket))}"
+
+
+def as_they_are_now(settings: Settings) -> Settings:
+    """Returns the settings with their file read again, or unchanged if that can no longer be used."""
+    socket = {"local": {"socket": str(settings.section("local").socket)}}
+    try:
+        return settings_from(read_again(settings.source).with_inline(socket))
+    except ConfigError as error:
+        log.warning_once("%s kvpool keeps the settings that it read at its start.", error)
+        return settings_from(settings.source.with_inline(socket))
 
 
 def check(settings: Settings) -> None:
@@ -54,6 +71,7 @@ def start(settings: Settings, by_tool: bool = False) -> bool:
     lock = endpoint.take_lock(local)
     if lock is None:
         return False
+    settings = as_they_are_now(settings)
     warn_of_unused_cluster(settings)
     log_path = endpoint.with_suffix_added(local.socket, ".log")
     with os.fdopen(lock):
@@ -70,12 +88,10 @@ def start(settings: Settings, by_tool: bool = False) -> bool:
                 # A thread pool per core for linear algebra would be started and never used.
                 env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
             )
-    given = {
-        **settings.given,
-        "local": local.model_dump(mode="json", exclude={"tier_wait"} - local.model_fields_set)
-        | {"tenants": {salt: rule.quota for salt, rule in local.tenants.items()}}
-        | ({"shrink_tiers": False} if by_tool else {}),
-    }
+    source = settings.source
+    if by_tool:  # As if the file said so, which makes it last until the first reload.
+        source = replace(source, from_file=merge(source.from_file, {"local": {"shrink_tiers": False}}))
+    given = {_SOURCE: asdict(source)}
     try:
         answer, _ = process.communicate(json.dumps(given, default=str).encode(), START_SECONDS)
         outcome = json.loads(answer)
@@ -87,8 +103,10 @@ def start(settings: Settings, by_tool: bool = False) -> bool:
         "Started a kvpool node server (pid %d) with %s of memory. It outlives this process%s. "
         "To stop it, run `%s`. Its log is %s.",
         outcome["pid"],
-        format_size(local.memory),
-        f", and exits after {local.idle_timeout:g} s without a client" if local.idle_timeout else "",
+        format_size(outcome["memory"]),
+        f", and exits after {idle:g} s without a client"
+        if (idle := settings.section("local").idle_timeout)
+        else "",
         stop_command(local),
         log_path,
     )
@@ -110,7 +128,10 @@ def run_detached(lock: int) -> None:
             json.dump(fields, outcome)
 
     try:
-        run(Settings.of(json.load(sys.stdin)), lock, autostarted=True, ready=lambda: report(pid=os.getpid()))
+        given = json.load(sys.stdin)
+        settings = settings_from(SettingsSource(**given[_SOURCE])) if _SOURCE in given else Settings.of(given)
+        memory = settings.section("local").memory
+        run(settings, lock, autostarted=True, ready=lambda: report(pid=os.getpid(), memory=memory))
     except KVPoolError as error:
         log.error("%s", error)
         report(error=str(error), bad_settings=isinstance(error, ConfigError))

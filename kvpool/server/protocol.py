@@ -55,6 +55,8 @@ class Opcode(IntEnum):
     STOPPING = 131
     # Ahead of an answer, if the hello asked for it.
     HEARTBEAT = 132
+    # A notification, after which the server closes the connection and soon takes a new one.
+    RELOADING = 133
 
 
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]

@@ -11,7 +11,6 @@ import resource
 import secrets
 import signal
 import sys
-import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -19,14 +18,15 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from kvpool.config import Settings, format_size
-from kvpool.server import arena, endpoint, http
+from kvpool.server import endpoint, http
+from kvpool.server.arena import ServerArena
 from kvpool.server.cache import TieredCache
 from kvpool.server.calls import Call
 from kvpool.server.connection import ClientConnection
 from kvpool.server.protocol import VERSION, Opcode, WelcomeMessage
+from kvpool.server.reload import Reloader
 from kvpool.server.settings import LocalSettings
 from kvpool.utils.log import RateLimitedLogger
-from kvpool.utils.memory import collapse, populate
 
 log = RateLimitedLogger(__name__)
 
@@ -60,20 +60,17 @@ class NodeServer:
     """Owns the arena, the cache and the clients' connections, from the server's start to its end."""
 
     def __init__(self, settings: Settings, autostarted: bool) -> None:
-        self._settings = settings
-        self._local: LocalSettings = settings.section("local")
-        self._shown_settings = {
-            name: settings.section(name).model_dump(mode="json") for name in ("local", *self._local.tiers)
-        } | {"encryption": settings.encryption.model_dump(mode="json")}
+        self.settings = settings
         self._autostarted = autostarted
         self._id = secrets.token_hex(8)
         self._started = time.monotonic()
         self._namespaces_by_client: dict[str, set[bytes]] = defaultdict(set)
-        self.arena_fd, self._memory, self._huge_pages = arena.create(self._local)
-        self.cache = TieredCache(settings, self._memory, self.arena_fd)
+        self.arena = ServerArena(self._local)
+        self.cache = TieredCache(settings, self.arena.memory, self.arena.fd)
+        self._reloader = Reloader(self)
         self.connections: set[ClientConnection] = set()
         self.stopping = asyncio.Event()
-        self._listening = self.warm = False
+        self._listening = self.is_paused = False
         self.bad_requests = 0
 
     async def serve(self, ready: Callable[[], None]) -> bool:
@@ -81,7 +78,8 @@ class NodeServer:
         loop = asyncio.get_running_loop()
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, self.stopping.set)
-        threading.Thread(target=self._populate, args=[loop], name="populate", daemon=True).start()
+        loop.add_signal_handler(signal.SIGHUP, self._reloader.on_hangup)
+        self._populate()
         if self._local.metrics_port:
             http.serve(self._local.metrics_host, self._local.metrics_port, self, loop)
         await self.cache.open()
@@ -101,6 +99,7 @@ class NodeServer:
         await self._run_housekeeping(socket_inode)
 
         log.info("The node server is stopping.")
+        await self._reloader.finish()
         if reachable := endpoint.inode_of(self._local.socket) == socket_inode:
             with suppress(OSError):
                 self._local.socket.unlink()
@@ -111,21 +110,36 @@ class NodeServer:
         return reachable
 
     @property
+    def _local(self) -> LocalSettings:
+        local: LocalSettings = self.settings.section("local")
+        return local
+
+    @property
     def serving(self) -> bool:
         return self._listening and not self.stopping.is_set()
 
     @property
     def calls(self) -> dict[str, Call]:
-        return self.cache.calls
+        return self.cache.calls | self._reloader.calls
+
+    def resume(self, settings: Settings, memory: ServerArena, cache: TieredCache) -> None:
+        """Serves from another cache after a reload's pause. To clients, that is another run of the server."""
+        is_new = memory is not self.arena
+        self.settings, self.arena, self.cache = settings, memory, cache
+        self._id, self.is_paused = secrets.token_hex(8), False
+        if is_new:
+            self._populate()
 
     def welcome(self) -> WelcomeMessage:
         capacity, tiers, cursor = self.cache.capacity, list(self._local.tiers), self.cache.removed.cursor
+        shown = {name: self.settings.section(name) for name in ("local", *tiers)}
+        shown["encryption"] = self.settings.encryption
         return WelcomeMessage(
             self._id,
             os.getpid(),
             capacity,
             tiers,
-            self._shown_settings,
+            {name: section.model_dump(mode="json") for name, section in shown.items()},
             cursor,
             takes_hints=True,
             warnings=self.cache.key_warnings(),
@@ -151,8 +165,8 @@ class NodeServer:
             "protocol": VERSION,
             "uptime": round(time.monotonic() - self._started, 1),
             "autostarted": self._autostarted,
-            "warm": self.warm,
-            "huge_pages": self._huge_pages,
+            "warm": self.arena.is_warm,
+            "huge_pages": self.arena.has_huge_pages,
             "clients": len(clients),
             "clients_by_role": Counter(clients.values()),
             "bad_requests": self.bad_requests,
@@ -165,20 +179,21 @@ class NodeServer:
     async def _run_housekeeping(self, socket_inode: tuple[int, int] | None) -> None:
         """Does the periodic work until the server is stopping."""
         last_client = time.monotonic()
-        idle_timeout = self._local.idle_timeout if self._autostarted else 0
         while not self.stopping.is_set():
+            idle_timeout = self._local.idle_timeout if self._autostarted else 0
             now = time.monotonic()
             clients = self._clients()
-            self.cache.tick(now - self._started, clients)
+            if not self.is_paused:
+                self.cache.tick(now - self._started, clients)
             for connection in self.connections:
-                connection.disown_if_older(now - 2 * self._settings.job_timeout)
+                connection.disown_if_older(now - 2 * self.settings.job_timeout)
             for client in self._namespaces_by_client.keys() - clients.keys():
                 del self._namespaces_by_client[client]
             if endpoint.inode_of(self._local.socket) != socket_inode:
                 # Staying would keep a pool in memory that no new client can reach.
                 log.error("The socket %s was removed or replaced.", self._local.socket)
                 self.stopping.set()
-            if self.connections:
+            if self.connections or self.is_paused:
                 last_client = now
             elif idle_timeout and now - last_client > idle_timeout:
                 log.info("The node server has had no client for %g s.", idle_timeout)
@@ -186,17 +201,15 @@ class NodeServer:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.stopping.wait(), _TICK_SECONDS)
 
-    def _populate(self, loop: asyncio.AbstractEventLoop) -> None:
-        """Allocates the arena's pages, on a thread of its own, so that no request waits for a page fault."""
-        # Collapsing would undo a NUMA placement, because a huge page lies where its first small page did.
-        if self._local.huge_pages == "auto" and not self._huge_pages and not self._local.numa:
-            self._huge_pages = collapse(self._memory)
-        for _ in populate(self._memory, allocate=True):
-            pass
-        with suppress(RuntimeError):  # The start failed, and the loop is closed.
-            loop.call_soon_threadsafe(self._announce_warm)
+    def _populate(self) -> None:
+        loop = asyncio.get_running_loop()
+
+        def announce() -> None:
+            with suppress(RuntimeError):  # The start failed, and the loop is closed.
+                loop.call_soon_threadsafe(self._announce_warm)
+
+        self.arena.populate(announce)
 
     def _announce_warm(self) -> None:
-        self.warm = True
         for connection in self.connections:
             connection.notify(Opcode.WARM)

@@ -5,12 +5,12 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from kvpool.config import Settings, format_size
-from kvpool.config.values import spell
+from kvpool.config.loading import settings_from
 from kvpool.errors import ConfigError
 from kvpool.server import endpoint, host_memory, membership
 from kvpool.server.membership import Membership
@@ -136,14 +136,7 @@ def load_cluster(name: str) -> Cluster:
 
 
 def _with_tier(settings: Settings, name: str, role: NodeRole) -> Settings:
-    tiers = settings.section("local").tiers
-    given = dict(settings.given)
-    for section, keys in (
-        ("local", {"tiers": tiers if name in tiers else (*tiers, name)}),
-        (name, role.section),
-    ):
-        given[section] = {spell(key): value for key, value in (given.get(section) or {}).items()} | dict(keys)
-    return Settings.of(given)
+    return settings_from(replace(settings.source.with_inline({name: role.section}), last_tier=name))
 
 
 def _chosen_cluster(settings: Settings) -> tuple[str, Cluster]:

@@ -1,19 +1,20 @@
-"""What `kvpool serve` and `kvpool stop` do."""
+"""What `kvpool serve`, `kvpool reload` and `kvpool stop` do."""
 
 import json
 import time
 from contextlib import closing
 from enum import Enum, auto
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from kvpool.config import Settings
 from kvpool.config.mistakes import warn_of_unused_cluster
-from kvpool.errors import StoreError
+from kvpool.errors import StoreError, UnsupportedError
 from kvpool.server import arena, endpoint, host_memory, launch, membership
+from kvpool.server.calls import decode_answer, encode_call
 from kvpool.server.client_socket import ClientSocket, NoServerError, ServerGoneError
 from kvpool.server.membership import Membership
-from kvpool.server.protocol import HelloMessage, Opcode
+from kvpool.server.protocol import HEARTBEATS_PER_TIMEOUT, HelloMessage, Opcode
 from kvpool.server.settings import LocalSettings
 from kvpool.store import check_store
 from kvpool.utils.log import RateLimitedLogger
@@ -21,6 +22,7 @@ from kvpool.utils.log import RateLimitedLogger
 log = RateLimitedLogger(__name__)
 
 _EXIT_SECONDS = 30.0
+_RELOAD_SILENCE_SECONDS = 60.0
 
 
 class _ServerState(Enum):
@@ -64,6 +66,19 @@ def run_server(settings: Settings, joining: Membership | None = None) -> NoRetur
         log.warning("Without --join, this node leaves the cluster at %s.", earlier.master)
     membership.write(local.socket, joining)
     run(settings, lock)
+
+
+def reload_server(
+    socket: Path, path: str | None = None, content: dict[str, Any] | None = None
+) -> dict[str, Any]:
+    """Has the node server apply the keys of the settings file at `path`, or else read its own file again."""
+    hello = HelloMessage("reload", heartbeat=_RELOAD_SILENCE_SECONDS / HEARTBEATS_PER_TIMEOUT)
+    deadline = time.monotonic() + _RELOAD_SILENCE_SECONDS
+    with closing(ClientSocket(socket, hello, deadline)) as connection:
+        if "reload" not in connection.welcome.calls:
+            raise UnsupportedError(f"The node server at {socket} is too old to reload. Restart it instead.")
+        request = encode_call("reload", {"path": path, "content": content})
+        return dict(decode_answer(connection.call(Opcode.CALL, request, deadline)))
 
 
 def stop_server(settings: Settings) -> int | None:

@@ -135,7 +135,7 @@ class GatedNode(ExitStack):
         await self._server.serve(ready.set)
         for connection in list(self._server.connections):
             connection._transport.abort()
-        os.close(self._server.arena_fd)
+        os.close(self._server.arena.fd)
 
     def _stop(self):
         self.fetches.open()

@@ -34,8 +34,13 @@ class SessionEnd(Enum):
 
     STOPPED = auto()
     """The server announced that it is stopping."""
+    RELOADED = auto()
+    """The server is applying new settings, and will take a new session."""
     DISCONNECTED = auto()
     """The server died or was replaced, or the client was closed."""
+
+
+_ENDS: dict[int, SessionEnd] = {Opcode.STOPPING: SessionEnd.STOPPED, Opcode.RELOADING: SessionEnd.RELOADED}
 
 
 class ServerSession:
@@ -74,8 +79,8 @@ class ServerSession:
                     notification = self._receive_notification()
                     if notification == Opcode.WARM:
                         notification = self._prefault(prefault)
-                    if notification == Opcode.STOPPING:
-                        return SessionEnd.STOPPED
+                    if notification in _ENDS:
+                        return _ENDS[notification]
             return SessionEnd.DISCONNECTED
         finally:
             with self._lock:
@@ -93,10 +98,10 @@ class ServerSession:
                 self._answering.set()
         return notification
 
-    def _prefault(self, prefault: bool) -> Opcode:
+    def _prefault(self, prefault: bool) -> int:
         for _ in populate(self.arena.memory, allocate=False) if prefault else ():
-            if self._control.poll() and self._receive_notification() == Opcode.STOPPING:
-                return Opcode.STOPPING
+            if self._control.poll() and (notification := self._receive_notification()) in _ENDS:
+                return notification
         self.warm.set()
         return Opcode.WARM
 

@@ -7,6 +7,7 @@ server's end. Callers' threads use the session that it publishes under `_changed
 import hashlib
 import os
 import secrets
+import shlex
 import threading
 import time
 import weakref
@@ -31,6 +32,7 @@ from kvpool.server.protocol import (
     MAX_KEYS,
     HelloMessage,
     Opcode,
+    WelcomeMessage,
 )
 from kvpool.server.settings import LocalSettings
 from kvpool.store import (
@@ -216,7 +218,7 @@ class LocalStore(Store):
             f"the node server at {path} (pid {welcome.pid}): {size} of memory{below}",
             welcome.capacity,
             endpoint.pool_id(path),
-            (*self._setting_differences(welcome.settings), *welcome.warnings),
+            (*self._setting_differences(welcome), *welcome.warnings),
         )
 
     def close(self) -> None:
@@ -229,19 +231,24 @@ class LocalStore(Store):
         if self._watcher:
             self._watcher.join(self._timeout)
 
-    def _setting_differences(self, running: dict[str, Any]) -> Iterator[str]:
+    def _setting_differences(self, welcome: WelcomeMessage) -> Iterator[str]:
         """Yields a warning for each setting given here that differs on the server. Defaults are ignored."""
         joined = membership.read(self._local.socket)
-        for name in ("local", *self._local.tiers):
-            section = self._context.settings.section(name)
+        settings = launch.as_they_are_now(self._context.settings)
+        remedy = f"restart it: `{launch.stop_command(self._local)}`"
+        if settings.source.path and "reload" in welcome.calls:
+            file = shlex.quote(settings.source.path)
+            remedy = f"run `kvpool reload -c {file}{launch.socket_option(self._local)}`"
+        for name in ("local", *settings.section("local").tiers):
+            section = settings.section(name)
             for key, ours in section.model_dump(mode="json", exclude=_CLIENT_KEYS).items():
-                theirs = running.get(name, {}).get(key, ours)
+                theirs = welcome.settings.get(name, {}).get(key, ours)
                 if joined and (name, key) == ("local", "tiers") and theirs == [*ours, joined.tier]:
                     continue  # `kvpool serve --join` has added the cluster to these very settings.
                 if key in section.model_fields_set and theirs != ours:
                     yield (
                         f"The running node server has {name}.{key} = {theirs}, not {ours}. To apply "
-                        f"yours, restart it: `{launch.stop_command(self._local)}`."
+                        f"yours, {remedy}."
                     )
 
     def _deadline(self) -> float:
@@ -284,17 +291,23 @@ class LocalStore(Store):
     # The watcher thread
 
     def _watch(self) -> None:
-        stopped = False  # After `kvpool stop`, only a caller's need starts another server.
+        end = SessionEnd.DISCONNECTED
         while not self._closed:
             with self._changed:
                 requested = self._attempts_requested
             session = None
             try:
-                session = self._connect(may_start=not stopped or requested > self._attempts_made)
+                # After `kvpool stop`, only a caller's need starts another server.
+                session = self._connect(
+                    may_start=end is not SessionEnd.STOPPED or requested > self._attempts_made
+                )
                 self._set_limits(session.welcome.capacity, session.welcome.tiers)
             except (StoreError, ConfigError) as error:
                 self._problem = error.with_traceback(None)
-                if self._context.role is not Role.TOOL:
+                is_expected = end is SessionEnd.RELOADED and not isinstance(
+                    error, NoServerError | ConfigError
+                )
+                if self._context.role is not Role.TOOL and not is_expected:
                     log.fault("kvpool has no pool, so every lookup misses. %s", error)
             self._context.stats.set("breaker_open", int(session is None))
             with self._changed:
@@ -308,12 +321,13 @@ class LocalStore(Store):
                 if self._closed:
                     session.interrupt()
             end = session.watch(self._context.role is not Role.LOOKUP and self._context.start_server)
-            stopped = end is SessionEnd.STOPPED
             with self._changed:
                 self._session, self._attempts_made = None, self._attempts_requested
                 self._problem = StoreError(f"The node server at {self._local.socket} has gone.")
                 self._changed.notify_all()
-            if not self._closed:
+            if end is SessionEnd.RELOADED:
+                log.info("The node server is applying new settings. Lookups miss until it has finished.")
+            elif not self._closed:
                 log.fault("%s Lookups miss until another is running.", self._problem)
 
     def _connect(self, may_start: bool) -> ServerSession:
