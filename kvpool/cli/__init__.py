@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from kvpool.cli import bench, clear, config, doctor, explain, master, migrate, serve, simulate, status
+from kvpool.cli import bench, clear, config, doctor, explain, master, migrate, record, serve, simulate, status
 from kvpool.errors import ConfigError, KVPoolError
 from kvpool.utils import plugins
 
@@ -19,6 +19,7 @@ COMMANDS = (
     explain.explain,
     master.master,
     migrate.migrate,
+    record.record,
     serve.reload,
     serve.serve,
     simulate.simulate,

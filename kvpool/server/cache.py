@@ -101,7 +101,7 @@ class TieredCache:
 
     def kept_keys(self) -> bytes:
         """Returns the keys that a smaller pool must keep before any others."""
-        return b""
+        return b"".join(self.prompts.pins.all_keys())
 
     def key_warnings(self) -> list[str]:
         return [warning for tier in self._tiers for warning in tier.key_warnings]

@@ -18,6 +18,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from kvpool.errors import ConfigError
+from kvpool.server.traffic import TrafficMonitor
+from kvpool.server.traffic.metrics import TrafficCollector
 
 PREFIX = "kvpool_node_"
 _ANSWER_SECONDS = 3.0
@@ -71,6 +73,8 @@ BY_NAMESPACE = {
 class StatusSource(Protocol):
     """What the HTTP endpoints need from the server. They use it only on the event loop."""
 
+    traffic: TrafficMonitor
+
     @property
     def serving(self) -> bool: ...
 
@@ -109,6 +113,7 @@ def serve(host: str, port: int, server: StatusSource, loop: asyncio.AbstractEven
             return HTTPStatus.NOT_FOUND, b"The paths are /metrics and /health.\n"
         registry = CollectorRegistry()
         registry.register(_StatusCollector(await server.status()))
+        registry.register(TrafficCollector(PREFIX, server.traffic.status()))
         return HTTPStatus.OK, generate_latest(registry)
 
     class Handler(BaseHTTPRequestHandler):

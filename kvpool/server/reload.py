@@ -53,6 +53,8 @@ class Reloadable(Protocol):
     stopping: asyncio.Event
     is_paused: bool
 
+    def adopt(self, settings: Settings) -> None: ...
+
     def resume(self, settings: Settings, memory: ServerArena, cache: TieredCache) -> None: ...
 
 
@@ -133,7 +135,8 @@ class Reloader:
         warnings = []
         if {Effort.REOPEN, Effort.NEW_ARENA} & set(changes.values()):
             warnings = await self._rebuild(settings, Effort.NEW_ARENA in changes.values())
-        server.settings, self._secrets = settings, secrets
+        self._secrets = secrets
+        server.adopt(settings)
         await _apply_rules(server.cache, local)
         kept, since_start = (
             server.cache.index.usage()["objects"],

@@ -26,6 +26,7 @@ from kvpool.server.connection import ClientConnection
 from kvpool.server.protocol import VERSION, Opcode, WelcomeMessage
 from kvpool.server.reload import Reloader
 from kvpool.server.settings import LocalSettings
+from kvpool.server.traffic import TrafficMonitor
 from kvpool.utils.log import RateLimitedLogger
 
 log = RateLimitedLogger(__name__)
@@ -68,6 +69,7 @@ class NodeServer:
         self.arena = ServerArena(self._local)
         self.cache = TieredCache(settings, self.arena.memory, self.arena.fd)
         self._reloader = Reloader(self)
+        self.traffic = TrafficMonitor(self.cache.index, self._local)
         self.connections: set[ClientConnection] = set()
         self.stopping = asyncio.Event()
         self._listening = self.is_paused = False
@@ -120,12 +122,17 @@ class NodeServer:
 
     @property
     def calls(self) -> dict[str, Call]:
-        return self.cache.calls | self._reloader.calls
+        return self.cache.calls | self.traffic.calls | self._reloader.calls
+
+    def adopt(self, settings: Settings) -> None:
+        self.settings = settings
+        self.traffic.watch(self.cache.index, self._local)
 
     def resume(self, settings: Settings, memory: ServerArena, cache: TieredCache) -> None:
         """Serves from another cache after a reload's pause. To clients, that is another run of the server."""
         is_new = memory is not self.arena
-        self.settings, self.arena, self.cache = settings, memory, cache
+        self.arena, self.cache = memory, cache
+        self.adopt(settings)
         self._id, self.is_paused = secrets.token_hex(8), False
         if is_new:
             self._populate()

@@ -16,6 +16,7 @@ from kvpool.errors import ConfigError
 from kvpool.namespace.registry import TABLE
 from kvpool.server import arena as server_arena
 from kvpool.server import host_memory, http
+from kvpool.server.traffic import metrics as traffic_metrics
 from kvpool.testing import eventually, load, make_keys, save
 from kvpool.utils import memory as pages
 from tests.support.node_server import kvpool, node_server, settled
@@ -219,6 +220,9 @@ def test_metrics_and_health_are_served_on_loopback(tmp_path):
         served = {sample.name for family in text_string_to_metric_families(text) for sample in family.samples}
         of_a_cluster = {"tier_nodes"}
         expected = (http.SERVER | http.BY_TIER | http.BY_NAMESPACE).keys() - of_a_cluster
+        expected |= (
+            traffic_metrics.OF_TRAFFIC | traffic_metrics.OF_ESTIMATE | traffic_metrics.BY_FACTOR
+        ).keys()
         assert served == {http.PREFIX + name for name in expected}
         assert get("/health") == "ok\n"
         with pytest.raises(HTTPError, match="404"):
