@@ -79,7 +79,7 @@ def test_sizes_quotas_and_tiers_change_under_a_client_and_keep_what_fits(tmp_pat
         assert reload(server, disk=disk | {"path": str(tmp_path / "two")})["applied"] == ["disk.path"]
         assert arenas(server.pid) == before and all(is_whole(store, prompt(number)) for number in range(8))
 
-        save(store, tenant := prompt(0, 8, "acme"))
+        save(store, tenant := prompt(99, 8, "acme"))
         report = reload(server, {"tenants": {"acme": "1100KiB"}, "metrics_port": 9})
         assert (report["evicted"], report["need_restart"]) == (4, ["local.metrics_port"])
         assert store.exists(tenant)[:4] == b"\1" * 4 and "acme" not in server.log.read_text()
