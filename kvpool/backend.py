@@ -99,6 +99,10 @@ class Backend(ABC):
         """Removes the keys whose `keys.tenant_of` is `tenant`, and returns how many there were."""
         raise UnsupportedError(f"The {self.name} store cannot remove a tenant.")
 
+    def list_keys(self, namespace: bytes) -> bytes:
+        """Returns the joined keys that start with `namespace`. They show `kvpool forget` what is shared."""
+        raise UnsupportedError(f"The {self.name} store cannot list its keys.")
+
     def why_refused(self) -> str:
         """Returns a sentence on why the latest `put` refused objects. It must not wait for the store."""
         return "It may be full."

@@ -85,6 +85,11 @@ class MaskedKeys:
         removed = self._backend.take_removed()
         return [key for mask in self._masks for key in _masked(removed, mask)]
 
+    def list_keys(self, namespace: bytes) -> bytes:
+        """As for removed keys, it returns each under every mask."""
+        listed = self._backend.list_keys(namespace)
+        return b"".join(key for mask in self._masks for key in _masked([listed], mask))
+
     def _check_markers(self) -> None:
         ours = [_masked([_MARKER], mask)[0] for mask in self._masks]
         is_encrypted, *has_ours = self._backend.exists([_MARKER, *ours])

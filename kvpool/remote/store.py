@@ -133,6 +133,11 @@ class RemoteStore(Store):
     def clear_tenant(self, tenant: bytes) -> int:
         return self.supervisor.call("clear", lambda: self.backend.clear_tenant(tenant), timeout=CLEAR_SECONDS)
 
+    def list_keys(self, namespace: bytes) -> bytes:
+        return self.supervisor.call(
+            "clear", partial(self._objects.list_keys, namespace), timeout=CLEAR_SECONDS
+        )
+
     def info(self) -> StoreInfo:
         info = self.backend.info()
         if isinstance(self._objects, MaskedKeys):

@@ -58,7 +58,8 @@ class DiskBackend(Backend):
 
     @classmethod
     def capabilities(cls, settings: config.Settings) -> StoreCapabilities:
-        return StoreCapabilities(medium=Medium.DISK, remedy=REMEDY)
+        directory = next(iter(settings.section(cls.name).paths), None)
+        return StoreCapabilities(medium=Medium.DISK, remedy=REMEDY, directory=directory)
 
     def __init__(self, client: StoreContext) -> None:
         super().__init__(client)
@@ -154,6 +155,11 @@ class DiskBackend(Backend):
             else:
                 times.append(nanoseconds / 1e9 if event else None)
         return times
+
+    def list_keys(self, namespace: bytes) -> bytes:
+        self.directories.catch_up()
+        pieces = (piece for directory in self.directories.all for piece in directory.scan())
+        return b"".join(piece["key"][key_field_is(piece, NAMESPACE, namespace)].tobytes() for piece in pieces)
 
     def info(self) -> StoreInfo:
         limit, problems = self._capacity.limit, list(self.directories.problems.items())

@@ -8,7 +8,7 @@ from kvpool import config
 from kvpool.backend import Backend, GetResult, hide_secrets, prefix_of
 from kvpool.config import format_size
 from kvpool.keys import NAMESPACE_BYTES, Key, size_of, tenant_of
-from kvpool.store import StoreCapabilities, StoreContext, StoreInfo
+from kvpool.store import Role, StoreCapabilities, StoreContext, StoreInfo
 from kvpool_backends.valkey.dialer import Dialer
 from kvpool_backends.valkey.forms import body_length, is_rest, key_in, piece_names, whole_name
 from kvpool_backends.valkey.resp import Command, ErrorReply, ValueTooLongError, checked, encode, info_fields
@@ -63,7 +63,8 @@ class ValkeyBackend(Backend):
     def exists(self, keys: Sequence[Key]) -> list[bool]:
         # TOUCH counts as a use. Otherwise the objects behind a gap, which are neither loaded nor saved again,
         # would be evicted just after the gap is filled, and so would a prefix that a faster cache serves.
-        verb = b"EXISTS" if b"TOUCH" in self._survey.denied else b"TOUCH"
+        is_use = self.client.role is not Role.TOOL and b"TOUCH" not in self._survey.denied
+        verb = b"TOUCH" if is_use else b"EXISTS"
         names, reads_split = list(map(whole_name, keys)), self._survey.reads_split
         may_be_split = [reads_split and body_length(HEADER_BYTES + size_of(key)) for key in keys]
         commands = [
@@ -126,6 +127,17 @@ class ValkeyBackend(Backend):
             f"{any_namespace}*{tenant.hex()}*",
             lambda name: (key := key_in(name)) is not None and tenant_of(key) == tenant,
         )
+
+    def list_keys(self, namespace: bytes) -> bytes:
+        keys: set[Key | None] = set()
+        for node in self._topology.nodes:
+            cursor, pattern = None, f"{prefix_of(namespace)}*".encode()
+            while cursor != b"0":
+                cursor, names = checked(
+                    node.ask(b"SCAN", cursor or b"0", b"MATCH", pattern, b"COUNT", b"2000")
+                )
+                keys.update(map(key_in, names))
+        return b"".join(filter(None, keys))
 
     def info(self) -> StoreInfo:
         description = f"Valkey at {hide_secrets(self.settings.url)}"
