@@ -12,6 +12,7 @@ from __future__ import annotations
 import inspect
 import re
 import sys
+import time
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
@@ -479,6 +480,23 @@ def block_stored(
     return import_module("vllm.distributed.kv_events").BlockStored(extra_keys=for_events(extra_keys), **rest)
 
 
+def event_extra_keys(extra_keys: Sequence[object]) -> list[Any]:
+    """Returns blocks' extra keys as events have them, which from 0.31 is not as vLLM hashes them."""
+    return list(getattr(import_module(_CACHE_UTILS), "to_event_extra_keys", list)(extra_keys))
+
+
+def stored_event(lookahead_token_ids: list[list[int]], **rest: object) -> BlockStored:
+    """Returns the event. It has a field for lookahead tokens only in the releases that hash them."""
+    if lookahead_token_ids:
+        rest["lookahead_token_ids"] = lookahead_token_ids
+    return import_module("vllm.distributed.kv_events").BlockStored(**rest)
+
+
+def kv_hints(request: Request) -> object:
+    """Returns a request's envelope of hints, or None. There are none before 0.31."""
+    return getattr(request, "kv_hints", None)
+
+
 # Media.
 
 
@@ -588,6 +606,15 @@ def reservation_release() -> Callable[[Request], None] | None:
             scheduler._unreserve_parked(request)
 
     return release
+
+
+def event_publisher() -> Callable[[list[Any]], None] | None:
+    """Returns a call with which any thread can publish KV events. vLLM asks for them only in a step."""
+    if (scheduler := _calling_scheduler()) is None:
+        log.warning("kvpool cannot find the scheduler, so an idle engine publishes no KV events.")
+        return None
+    batch = import_module("vllm.distributed.kv_events").KVEventBatch
+    return lambda events: scheduler.kv_event_publisher.publish(batch(ts=time.time(), events=events))
 
 
 def configs_being_built() -> list[VllmConfig]:
