@@ -29,7 +29,7 @@ from kvpool.utils.rounding import cdiv
 from kvpool_native._index import Index
 
 FACTORS = (0.5, 1, 2, 4)
-MAX_SHADOW_CHUNKS = 2**16
+MAX_SHADOW_CHUNKS = 2**15
 """What the largest shadow holds at most, whatever the pool's size."""
 MAX_EXACT_CHUNKS = 2**17
 """A sample of little traffic is noise, so new chunks are counted exactly until there have been so many."""
