@@ -38,9 +38,9 @@ def record(
     signals: list[int] = []
     with closing(open_store(StoreContext(load_settings(file), start_server=False))) as store:
         recording = _Recording(store)
-        for number in signal.SIGINT, signal.SIGTERM:
-            signal.signal(number, lambda number, _: signals.append(number))
         with closing(_TraceFile(trace, overwrite)) as output:
+            for number in signal.SIGINT, signal.SIGTERM:
+                signal.signal(number, lambda number, _: signals.append(number))
             print(f"Recording to {trace}. Ctrl-C ends it.", file=sys.stderr, flush=True)
             with working("Recording"):
                 is_last = False

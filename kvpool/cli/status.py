@@ -13,7 +13,6 @@ from kvpool.cli.options import AsJson, ConfigFile
 from kvpool.cli.status_internals import print_internals
 from kvpool.config import format_size, load_settings
 from kvpool.keys import NO_TENANT
-from kvpool.store import MEMORY_TIER
 from kvpool.tools.status import PoolStatus, read_status
 
 _SHOWN_TENANTS = 10
@@ -59,7 +58,7 @@ def _print_pool(console: Console, found: PoolStatus) -> None:
         _print_models(console, traffic["models"], list(facts["tiers"]))
         _print_estimate(console, traffic["estimate"])
     if tiers := facts.get("tiers"):
-        rows = ([name, _use(tier), _health(name, tier)] for name, tier in tiers.items())
+        rows = ([name, _use(tier), _health(tier)] for name, tier in tiers.items())
         _print_table(console, ["tier", "used", "state"], rows)
     if found.cluster:
         _print_cluster(console, found.cluster)
@@ -222,11 +221,9 @@ def _use(store: Mapping[str, Any]) -> str:
     return used if store.get("capacity") is None else f"{used} of {format_size(store['capacity'])}"
 
 
-def _health(name: str, tier: Mapping[str, Any]) -> str:
-    if name == MEMORY_TIER or (tier["healthy"] and not tier.get("refuses_writes")):
-        return "healthy"
+def _health(tier: Mapping[str, Any]) -> str:
     return (
-        f"failing: {tier.get('problem', 'It refuses writes.' if tier['healthy'] else 'It does not answer.')}"
+        "healthy" if tier.get("healthy", True) else f"failing: {tier.get('problem', 'It does not answer.')}"
     )
 
 

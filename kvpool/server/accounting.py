@@ -1,15 +1,20 @@
 """The server's hit counts, and its log of removed chunks. Both are bounded."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from kvpool.eviction.probes import is_probe
-from kvpool.keys import KEY_BYTES, NAMESPACE
+from kvpool.keys import KEY_BYTES, NAMESPACE, Key
 from kvpool.namespace.registry import TABLE
 from kvpool.server.protocol import CURSOR
 
 MAX_REMOVED_KEYS = 2**16
 MAX_NAMESPACES = 4096
+
+
+def count_without_probes(keys: Iterable[Key]) -> int:
+    """Returns how many of these objects count. Those with which a command tries the store do not."""
+    return sum(not is_probe(key) for key in keys)
 
 
 class RemovalLog:

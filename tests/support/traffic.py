@@ -1,6 +1,8 @@
 """Made-up requests for a node server's counts, and `kvpool record` in a process of its own."""
 
 import hashlib
+import itertools
+import random
 import signal
 import subprocess
 from contextlib import contextmanager
@@ -21,6 +23,22 @@ def report(model, blocks, prompt_tokens=None, **fields):
     )
     tokens = len(blocks) * model.chunk_tokens if prompt_tokens is None else prompt_tokens
     return RequestReport(model, ids, tokens, **fields)
+
+
+def conversations(requests, live, turn_chunks, seed=0):
+    """Yields the turns of so many live conversations: its number, and the chunks of its prompt and answer."""
+    rng, names, numbers = random.Random(seed), itertools.count(), itertools.count()
+
+    def new(most):
+        return list(itertools.islice(names, rng.randint(1, most)))
+
+    system = [*new(turn_chunks), *new(turn_chunks)]
+    talks = [(next(numbers), system) for _ in range(live)]
+    for _ in range(requests):
+        number, earlier = talks[at := rng.randrange(live)]
+        prompt, answer = earlier + new(turn_chunks), new(2)
+        yield number, prompt, answer
+        talks[at] = (next(numbers), system) if rng.random() < 0.1 else (number, prompt + answer)
 
 
 def send(store, reports):
