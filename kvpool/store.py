@@ -186,6 +186,8 @@ class Store(ABC):
     """How many transfers it is worth running at once, in both directions together."""
     can_encrypt: ClassVar[bool] = False
     """Whether it honours `encryption`. With that setting, any other store is refused."""
+    keeps_max_age: ClassVar[bool] = False
+    """The same for `max_age`."""
 
     @classmethod  # noqa: B027
     def check(cls, settings: config.Settings) -> None:
@@ -395,6 +397,12 @@ def open_store(client: StoreContext, name: str | None = None) -> Store:
     if client.settings.encryption.key_file and (isinstance(store, DirectStore) or not store.can_encrypt):
         store.close()
         raise _cannot_encrypt(name or client.settings.backend)
+    if client.settings.max_age and not store.keeps_max_age:
+        store.close()
+        raise ConfigError(
+            f"max_age is set, but the {name or client.settings.backend} store cannot tell how old its "
+            "objects are. Use another store, or leave max_age out."
+        )
     return store
 
 

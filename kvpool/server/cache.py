@@ -22,6 +22,7 @@ from kvpool.keys import CHUNK_KEY, KEY_BYTES, NAMESPACE, Key, split_keys
 from kvpool.remote.envelope import HEADER_BYTES
 from kvpool.server.accounting import HitCounts, RemovalLog
 from kvpool.server.calls import Call
+from kvpool.server.eraser import Eraser
 from kvpool.server.fetch import Urgency
 from kvpool.server.lease import LeaseHandle
 from kvpool.server.promotion import HintName, Promoter
@@ -80,6 +81,8 @@ class TieredCache:
         self.prompts = PromptService(settings, self.index, memory, self._chain, self.remove)
         self._promoter = Promoter(self._chain, self.index, settings.timeout, self.prompts.held_bytes)
         self._tiers, self._writebacks = self._chain.tiers, self._chain.writebacks
+        self.eraser = Eraser(settings, self.index, self._tiers, self._clear_memory)
+        self.eraser.listeners.append(lambda erasure, before: self.prompts.on_erased(erasure.scope, before))
         self._tier_names = [MEMORY_TIER, *self._local.tiers]
         self._hits = HitCounts(self._tier_names)
         self._polling: asyncio.Task[None] | None = None
@@ -87,10 +90,12 @@ class TieredCache:
         self.calls: dict[str, Call] = {}
         """What clients can ask by name. Each part adds its own."""
         self.calls |= self.prompts.calls
+        self.calls |= self.eraser.calls
 
     async def open(self) -> None:
         await self.prompts.restore()
         await self._chain.open()
+        await self.eraser.open()
         self.prompts.start_refill()
 
     async def close(self, flush_timeout: float) -> None:
@@ -98,6 +103,7 @@ class TieredCache:
         self._promoter.drop_stale(clients=())
         await self.prompts.close()
         await self._chain.close(flush_timeout)
+        await self.eraser.close()
 
     def kept_keys(self) -> bytes:
         """Returns the keys that a smaller pool must keep before any others."""

@@ -98,6 +98,7 @@ class WelcomeMessage(msgspec.Struct):
     """What its clients should show, since few people read a server's log."""
     calls: list[str] = []
     """The names that `CALL` takes. A server of release 0.1.0 has none."""
+    max_age: float | None = None
 
 
 class CallMessage(msgspec.Struct):

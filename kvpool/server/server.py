@@ -151,6 +151,7 @@ class NodeServer:
             takes_hints=True,
             warnings=self.cache.key_warnings(),
             calls=sorted(self.calls),
+            max_age=self.settings.max_age,
         )
 
     def note_use(self, client: str, namespace: bytes) -> None:

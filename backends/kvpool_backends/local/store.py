@@ -5,6 +5,7 @@ server's end. Callers' threads use the session that it publishes under `_changed
 """
 
 import hashlib
+import math
 import os
 import secrets
 import shlex
@@ -79,7 +80,7 @@ class LocalStore(Store):
     """A client of the node server. Its leases lie in the server's shared memory, so a hit is one copy."""
 
     Settings = LocalSettings
-    can_encrypt = True
+    can_encrypt = keeps_max_age = True
 
     @classmethod
     def check(cls, settings: config.Settings) -> None:
@@ -348,7 +349,7 @@ class LocalStore(Store):
             raise StoreError(f"Cannot reach or start the node server at {path}: {error.strerror}.") from None
 
     def _checked(self, session: ServerSession) -> ServerSession:
-        """Refuses a server that would write in plain text what the settings here want encrypted."""
+        """Refuses a server that would not encrypt what the settings here want to, or would keep it longer."""
         welcome = session.welcome
         is_plain = welcome.tiers and not welcome.settings.get("encryption", {}).get("key_file")
         if is_plain and self._context.settings.encryption.key_file:
@@ -358,6 +359,14 @@ class LocalStore(Store):
                 f"encryption.key_file is set, but the node server at {self._local.socket} writes plain text "
                 f"to {' and '.join(welcome.tiers)}. Stop it with `{launch.stop_command(self._local)}`, and "
                 "start it with that setting."
+            )
+        is_engine = self._context.role is not Role.TOOL
+        if is_engine and (most := self._context.settings.max_age) and (welcome.max_age or math.inf) > most:
+            session.interrupt()
+            session.watch(prefault=False)
+            raise ConfigError(
+                f"max_age is {most:g} s, but the node server at {self._local.socket} keeps objects longer. "
+                "Give it that setting, with `kvpool reload` or a restart."
             )
         return session
 
