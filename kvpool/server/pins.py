@@ -145,7 +145,8 @@ class PinTable:
 
         It also finds those that were removed. Their memory stays out of use for as long as it is leased.
         """
-        if self._is_closed or not (self._users and (keys := [key for key in dict.fromkeys(keys) if key in self._users])):
+        keys = [key for key in dict.fromkeys(keys) if key in self._users]
+        if self._is_closed or not keys:
             return
         offsets, ticket = self._index.acquire(b"".join(keys), is_use=False)
         is_present = (np.frombuffer(offsets, np.int64) != MISSING).tolist()
