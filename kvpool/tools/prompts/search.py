@@ -1,0 +1,122 @@
+"""Makes a prompt's keys from a namespace's record, and searches the pool as that namespace's engine would."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvpool.errors import ConfigError, UnsupportedError
+from kvpool.keys import ChunkKey, Key
+from kvpool.namespace.registry import NamespaceRecord
+from kvpool.sharing.chunk_ids import TOKEN, ChunkChain, PromptContext
+from kvpool.sharing.translation import PeerPrompt, stored_keys
+from kvpool.store import Store
+from kvpool.tools.prompts.model import PooledModel
+from kvpool.transfer.peer_prefix import PeerSearch, PooledPrefix
+from kvpool.transfer.prefix import ANY_TIER, GroupRequirement, look_up
+from kvpool.utils.rounding import cdiv
+
+MAX_TOKENS = 2**24
+
+Tokens = NDArray[np.uint32]
+
+
+def checked_tokens(tokens: Sequence[int] | Tokens) -> Tokens:
+    """Returns token ids as an array, or raises if they are anything else."""
+    if isinstance(tokens, np.ndarray) and tokens.dtype == TOKEN and tokens.ndim == 1:
+        return tokens
+    if not 0 < len(tokens) <= MAX_TOKENS:
+        raise ConfigError(f"A prompt has from 1 to {MAX_TOKENS:,} tokens, and this one has {len(tokens):,}.")
+    for place, token in enumerate(tokens, 1):
+        if isinstance(token, bool) or not isinstance(token, int | np.integer) or not 0 <= token < 2**32:
+            raise ConfigError(f"Item {place:,} of the prompt is not a token id: a whole number from 0 up.")
+    return np.array(tokens, TOKEN)
+
+
+class PromptSearch:
+    """One prompt in one namespace. It asks the pool when it first needs to, and keeps the answer."""
+
+    def __init__(self, model: PooledModel, record: NamespaceRecord, tokens: Tokens, salt: str) -> None:
+        assert record.sharing is not None
+        self.record, self._model, self._tokens = record, model, tokens
+        self._store = cast(Store, model.peeking)
+        self._context = PromptContext(salt, lookahead=_lookahead(record))
+        layout = record.sharing.layout
+        self.chunk_tokens = size = layout.chunk_tokens
+        self.chunk_keys = self._chunk_keys(bytes.fromhex(record.id), size)
+        self._groups = {
+            number: GroupRequirement(layout.suffixes(section), section.window and cdiv(section.window, size))
+            for number, section in enumerate(layout.sections)
+        }
+        self.suffixes = [suffix for group in self._groups.values() for suffix in group.suffixes]
+        self.keyed_tokens = max(len(tokens) - self._context.lookahead, 0)
+        """A drafter's KV depends on the tokens that follow, so the last few cannot end a chunk."""
+        self._loadable_tokens = min(self.keyed_tokens, len(tokens) - 1)
+        """An engine computes the last token itself."""
+
+    def hit(self, tiers: int = ANY_TIER) -> int:
+        """Returns the tokens that an engine would load for this prompt from the nearest `tiers` tiers."""
+        return self._longest(self._loadable_tokens, tiers)
+
+    def prefix_hit(self) -> int:
+        """Returns the tokens that it would load for a longer prompt which starts with this one."""
+        return self._longest(self.keyed_tokens)
+
+    @property
+    def is_pooled(self) -> bool:
+        """Whether the pool has all that computing this prompt would put there."""
+        return self.prefix_hit() >= max(self._loadable_tokens // self.chunk_tokens, 1) * self.chunk_tokens
+
+    def keys_to_load(self) -> list[Key]:
+        """Returns the objects of those two hits."""
+        ends = {hit // self.chunk_tokens for hit in (self.hit(), self.prefix_hit())}
+        chunks = {n: {c for end in ends for c in each.chunks(0, end)} for n, each in self._groups.items()}
+        return self._object_keys(chunks)
+
+    def keys_to_pin(self) -> list[Key]:
+        """Returns the objects that the pool has of the prompt, and those that its hit still lacks."""
+        ends = {len(self.chunk_keys), self._loadable_tokens // self.chunk_tokens}
+        chunks = {}
+        for number, group in self._groups.items():
+            chunks[number] = set(np.flatnonzero(self._prefix.found.tiers[number]).tolist())
+            if group.window is None or not self.is_pooled:
+                chunks[number].update(chunk for end in ends for chunk in group.chunks(0, end))
+        return self._object_keys(chunks)
+
+    @cached_property
+    def _prefix(self) -> PooledPrefix:
+        own = look_up(self._store, self._groups, 0, self.chunk_keys, ())
+        peers = [
+            PeerPrompt(peer.translation, self._chunk_keys(peer.id, peer.translation.theirs.chunk_tokens))
+            for peer in self._model.peers_of(self.record)
+        ]
+        limits = dict.fromkeys(peers, len(self.chunk_keys))
+        return PeerSearch(self._store, own, self.chunk_keys).extend(PooledPrefix(own), limits)
+
+    def _longest(self, most_tokens: int, tiers: int = ANY_TIER) -> int:
+        found = self._prefix.found
+        return found.longest(0, most_tokens // self.chunk_tokens, tiers) * self.chunk_tokens
+
+    def _chunk_keys(self, namespace: bytes, chunk_tokens: int) -> list[ChunkKey]:
+        return ChunkChain(namespace, chunk_tokens, self._context).extend(self._tokens)
+
+    def _object_keys(self, chunks: Mapping[int, set[int]]) -> list[Key]:
+        """Returns the keys of these chunks, by group, in prompt order and wherever the pool has them."""
+        origins = self._prefix.origins(self.chunk_keys, {n: sorted(each) for n, each in chunks.items()})
+        return [
+            key
+            for chunk, chunk_key in enumerate(self.chunk_keys)
+            for number, group in self._groups.items()
+            if chunk in chunks[number]
+            for key in stored_keys([chunk_key], group.suffixes, origins.get(number, {}))
+        ]
+
+
+def _lookahead(record: NamespaceRecord) -> int:
+    """Reads the second word of the `drafter` fact."""
+    try:
+        return max(int(record.facts["drafter"].split()[1]), 0) if "drafter" in record.facts else 0
+    except (IndexError, ValueError):
+        raise UnsupportedError(f"The record of {record.id} does not say how far its drafter reads.") from None
