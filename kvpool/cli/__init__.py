@@ -7,7 +7,20 @@ from typing import Annotated
 
 import typer
 
-from kvpool.cli import bench, clear, config, doctor, explain, master, migrate, record, serve, simulate, status
+from kvpool.cli import (
+    bench,
+    clear,
+    config,
+    doctor,
+    explain,
+    master,
+    migrate,
+    prompts,
+    record,
+    serve,
+    simulate,
+    status,
+)
 from kvpool.errors import ConfigError, KVPoolError
 from kvpool.utils import plugins
 
@@ -25,6 +38,12 @@ COMMANDS = (
     simulate.simulate,
     status.status,
     serve.stop,
+    prompts.lookup,
+    prompts.prefetch,
+    prompts.pin,
+    prompts.unpin,
+    prompts.forget,
+    prompts.warm,
 )
 
 
