@@ -89,7 +89,10 @@ class TierChain:
         """Returns the status of each tier and its write-back queue."""
 
         async def status_of(tier: LowerTier, writeback: WritebackQueue) -> dict[str, Any]:
-            return await tier.status(timeout) | writeback.status()
+            status = await tier.status(timeout) | writeback.status()
+            if status["healthy"] and status["refuses_writes"]:
+                status |= {"healthy": False, "problem": "It refuses writes."}
+            return status
 
         return await asyncio.gather(*map(status_of, self.tiers, self.writebacks))
 

@@ -24,6 +24,7 @@ import numpy as np
 
 from kvpool.errors import StoreError
 from kvpool.keys import MAX_BATCH_OBJECTS, Key, pop_keys, size_of, sizes_of, split_keys
+from kvpool.server.accounting import count_without_probes
 from kvpool.server.tier import BatchOutcome, LowerTier
 from kvpool.store import MISSING, Store
 from kvpool.utils.log import RateLimitedLogger
@@ -99,7 +100,7 @@ class WritebackQueue:
         fitting = int(np.searchsorted(totals, self._max_backlog_bytes - self._backlog_bytes, "right"))
         accepted = min(fitting, MAX_BACKLOG_OBJECTS - len(self._backlog))
         if accepted < len(keys):
-            self._tier.counts["dropped"] += len(keys) - accepted
+            self._tier.counts["dropped"] += count_without_probes(keys[accepted:])
             self._retry_queue.extend(keys[accepted:])
             log.fault("The tier %s is behind, so writes to it are dropped.", self._tier.name)
         size = int(totals[accepted - 1]) if accepted else 0
@@ -174,7 +175,7 @@ class WritebackQueue:
         present = list(compress(keys, (starts != MISSING).tolist()))
         if is_first_try:
             self._backlog_bytes -= int(sizes_of(batch).sum())
-            self._tier.counts["dropped"] += len(keys) - len(present)
+            self._tier.counts["dropped"] += count_without_probes(compress(keys, starts == MISSING))
             self._release_finished_pins()
         if present:
             self._objects_in_flight += len(present)
@@ -192,10 +193,10 @@ class WritebackQueue:
         for key in written if self.only_in_memory else ():
             self.only_in_memory.pop(key, None)
         if written:
-            self._tier.counts["written"] += len(written)
+            self._tier.counts["written"] += count_without_probes(written)
             self._set_health(_TierHealth.WORKING)
         if refused := list(compress(keys, (~outcome.moved).tolist())):
-            self._tier.counts["dropped"] += len(refused) if is_first_try else 0
+            self._tier.counts["dropped"] += count_without_probes(refused) if is_first_try else 0
             self._retry_queue.extend(refused)
             self._postpone_retries()
         self.start_due_work()
@@ -245,7 +246,7 @@ class WritebackQueue:
                 self._audit_state, self._audit_at = _AuditState.FINAL_DUE, self._retry_at
             return
         self._retry_queue.extend(lost)
-        self._tier.counts["lost"] += len(lost)
+        self._tier.counts["lost"] += count_without_probes(lost)
         self._audited_tick = tick
         self._set_health(_TierHealth.WORKING)
 
