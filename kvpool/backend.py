@@ -16,7 +16,7 @@ from pydantic import BeforeValidator, PlainSerializer
 
 from kvpool import config
 from kvpool.config import SettingsSection
-from kvpool.errors import UnsupportedError
+from kvpool.errors import ConfigError, UnsupportedError
 from kvpool.keys import AFTER_NAMESPACE, FORMAT_VERSION, NAMESPACE, Key
 from kvpool.store import Role, Store, StoreCapabilities, StoreContext, StoreInfo, chooses_direct_in_open
 
@@ -46,6 +46,8 @@ class Backend(ABC):
     """The size of a `put` or `get`, in bytes, that transfers fastest. A slow link gets smaller ones."""
     concurrency = 4
     """How many calls to `put` and `get` may run at once, even if given up on. Others never wait for those."""
+    keeps_dates: ClassVar[bool] = False
+    """Whether it has `put_dated`, `written_at` and `remove_older`. Without those, `max_age` is refused."""
 
     def __init__(self, client: StoreContext) -> None:
         """Reads the settings, and must not wait for the store.
@@ -58,7 +60,7 @@ class Backend(ABC):
     @classmethod
     def check(cls, settings: config.Settings) -> None:
         """Raises `ConfigError` for settings that can never work, and opens nothing."""
-        cls(StoreContext(settings, Role.LOOKUP))
+        check_max_age(cls(StoreContext(settings, Role.LOOKUP)))
 
     @classmethod
     def capabilities(cls, settings: config.Settings) -> StoreCapabilities:
@@ -103,6 +105,27 @@ class Backend(ABC):
         """Returns the joined keys that start with `namespace`. They show `kvpool forget` what is shared."""
         raise UnsupportedError(f"The {self.name} store cannot list its keys.")
 
+    def clear_all(self) -> int:
+        """Removes every key of kvpool's that is not in `keys.TABLE`, and returns how many there were."""
+        raise UnsupportedError(f"The {self.name} store cannot remove everything.")
+
+    def put_dated(
+        self, keys: Sequence[Key], buffers: Sequence[memoryview], written: Sequence[float]
+    ) -> Sequence[bool]:
+        """Is `put` under `max_age`. It also keeps when each object was first written, in seconds since 1970.
+
+        An existing value may be kept, but only with its own date.
+        """
+        raise NotImplementedError
+
+    def written_at(self, keys: Sequence[Key]) -> Sequence[float | None]:
+        """Returns each object's date, or an earlier time. None means that it is absent, or has no date."""
+        raise NotImplementedError
+
+    def remove_older(self, cutoff: float) -> None:
+        """Removes the objects that have no date after `cutoff`, other than those in `keys.TABLE`."""
+        raise NotImplementedError
+
     def why_refused(self) -> str:
         """Returns a sentence on why the latest `put` refused objects. It must not wait for the store."""
         return "It may be full."
@@ -143,6 +166,14 @@ class Backend(ABC):
     def take_removed(self) -> list[Key]:
         """Returns a key of each chunk seen to leave since the last call. It must not wait for the store."""
         return []
+
+
+def check_max_age(backend: Backend) -> None:
+    if backend.client.settings.max_age and not backend.keeps_dates:
+        raise ConfigError(
+            f"max_age is set, but the {backend.name} store cannot tell how old its objects are. Use another "
+            "store, or leave max_age out."
+        )
 
 
 def prefix_of(namespace: bytes) -> str:

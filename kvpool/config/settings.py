@@ -1,15 +1,20 @@
 """Every setting of the core. A store's own settings are a section that its plug-in defines."""
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PrivateAttr, field_validator
 
+from kvpool.config.retention import Retention
 from kvpool.config.source import SettingsSource, merge
 from kvpool.config.values import Count, Name, Seconds, SettingsSection, Size, spell, suggest
 from kvpool.errors import ConfigError
 from kvpool.utils import plugins
+from kvpool.utils.log import RateLimitedLogger
+
+log = RateLimitedLogger(__name__)
 
 Deadline = Annotated[Seconds, Field(gt=0)]
 
@@ -133,6 +138,11 @@ class Settings(SettingsSection):
     threads: Annotated[Count, Field(le=64)] = Field(
         2, description="Threads per rank for saves, and for the loads from each tier."
     )
+    max_age: Seconds | None = Field(
+        None,
+        description="Nothing is served or kept this long after it was first written, such as `30d`. Unset: "
+        "no limit.",
+    )
     encryption: EncryptionSettings = EncryptionSettings.parse({})
     device: DeviceSettings = DeviceSettings.parse({})
     encoder: EncoderSettings = EncoderSettings.parse({})
@@ -140,6 +150,24 @@ class Settings(SettingsSection):
     _given: dict[str, Any] = PrivateAttr(default_factory=dict)
     _source: SettingsSource = PrivateAttr(default_factory=SettingsSource)
     _sections: dict[str, SettingsSection] = PrivateAttr(default_factory=dict)
+
+    @field_validator("max_age", mode="wrap")
+    @classmethod
+    def _one_meaning(cls, given: object, parse: Callable[[object], float | None]) -> float | None:
+        text = str(given).strip() if isinstance(given, str | int | float) else ""
+        if spell(text) in ("never", "none", "off", "false"):
+            return None
+        if re.fullmatch(r"[\d.]+ ?M", text):
+            raise ValueError(f"{text} may be minutes or months; write the unit out")
+        if (seconds := parse(given)) is not None and seconds < 1:
+            raise ValueError("it must be at least 1s; for no limit, leave it out")
+        if text.isdecimal() and int(text) <= 365:
+            log.warning_once("max_age: %s is a number of seconds; did you mean %sd?", text, text)
+        return seconds
+
+    @property
+    def retention(self) -> Retention | None:
+        return Retention(self.max_age) if self.max_age else None
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Self:

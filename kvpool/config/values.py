@@ -4,6 +4,7 @@ import difflib
 import re
 import reprlib
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from decimal import Decimal
 from typing import Annotated, Any, Self
 
@@ -22,8 +23,23 @@ from kvpool.utils.log import RateLimitedLogger
 from kvpool.utils.released_paths import keep_released_names
 
 _SIZE = re.compile(r"(\d+(?:_\d+)*(?:\.\d+)?(?:e\+?\d{1,2})?)\s*(?:([kmgtp])i?)?b?", re.IGNORECASE | re.ASCII)
-_SECONDS = re.compile(r"(.*?)\s*(ms|s|min|m|h|d)", re.IGNORECASE)
-_UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_TIME_PART = re.compile(
+    r"([+-]?[\d_.]+(?:e[+-]?\d+)?) ?([a-z]+)(?:,? (?:and )?|,)?", re.IGNORECASE | re.ASCII
+)
+_UNIT_SECONDS = {
+    name: seconds
+    for names, seconds in {
+        "ms msec millisecond milliseconds": 0.001,
+        "s sec secs second seconds": 1,
+        "m min mins minute minutes": 60,
+        "h hr hrs hour hours": 3600,
+        "d day days": 86400,
+        "w wk wks week weeks": 7 * 86400,
+        "mo month months": 30 * 86400,
+        "y yr yrs year years": 365 * 86400,
+    }.items()
+    for name in names.split()
+}
 _PLAINER = {
     "model_type": "it must be a mapping of keys to values",
     "tuple_type": "it must be a list",
@@ -90,13 +106,16 @@ def _size(value: object, info: ValidationInfo) -> int:
 
 def _seconds(value: object) -> object:
     text = _number_text(_number(value))
-    match = _SECONDS.fullmatch(text)
-    try:
-        return float(match[1]) * _UNIT_SECONDS[match[2].lower()] if match else float(text)
-    except ValueError:
-        raise ValueError(
-            f"{_quoted(value)} is not a time; write seconds or a number with a unit, such as 500ms"
-        ) from None
+    with suppress(ValueError):
+        return float(text)
+    with suppress(ValueError, KeyError):
+        if text and not _TIME_PART.sub("", text):
+            parts = _TIME_PART.findall(text)
+            if "-" not in "".join(number[0] for number, _ in parts[1:]):
+                return sum(float(number) * _UNIT_SECONDS[unit.lower()] for number, unit in parts)
+    raise ValueError(
+        f"{_quoted(value)} is not a time; write seconds or a number with a unit, such as 500ms or 30d"
+    )
 
 
 def _name(value: object) -> object:

@@ -31,6 +31,7 @@ from kvpool.keys import (
     split_keys,
 )
 from kvpool.remote.envelope import HEADER_BYTES
+from kvpool.remote.max_age import YoungObjects
 from kvpool.store import Role
 from kvpool.utils.log import RateLimitedLogger
 
@@ -48,32 +49,37 @@ _RENEW_SECONDS = 600.0
 class MaskedKeys:
     """A backend's calls that take keys. It writes under the first secret's mask, and reads under each."""
 
-    def __init__(self, backend: Backend, secrets: Sequence[bytes]) -> None:
-        self._backend = backend
+    def __init__(self, backend: Backend, secrets: Sequence[bytes], objects: Backend | YoungObjects) -> None:
+        self._backend, self._objects = backend, objects
         self._masks = [hmac.digest(secret, b"mask", "sha256")[:PARENT_BYTES] for secret in secrets]
         self._has_checked = False
         self._marked_at = -math.inf
         self.warnings: tuple[str, ...] = ()
 
     def exists(self, keys: Sequence[Key]) -> Sequence[bool]:
-        found = self._under_each_mask(keys, False, lambda masked, _: self._backend.exists(masked))
+        found = self._under_each_mask(keys, False, lambda masked, _: self._objects.exists(masked))
         if not (self._has_checked or all(found)):
             self._check_markers()
         return found
 
+    def written_at(self, keys: Sequence[Key]) -> Sequence[float | None]:
+        return self._under_each_mask(
+            keys, 0.0, lambda masked, _: [date or 0.0 for date in self._objects.written_at(masked)]
+        )
+
     def put(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> Sequence[bool]:
-        # A command that tries a wrong secret must leave the warning for the engines, also through a tier.
-        is_trial = self._backend.client.role is Role.TOOL or keys[0].startswith(PROBE_PREFIX)
-        if time.monotonic() - self._marked_at > _RENEW_SECONDS and not is_trial:
-            # Nobody reads a marker, so any bytes do that lie in the backend's memory and give nothing away.
-            value = buffers[0][: HEADER_BYTES + 1]
-            if all(self._backend.put([*_masked([_MARKER], self._masks[0]), _MARKER], [value, value])):
-                self._marked_at = time.monotonic()
-        return self._backend.put(_masked(keys, self._masks[0]), buffers)
+        self._renew_markers(keys[0], buffers[0])
+        return self._objects.put(_masked(keys, self._masks[0]), buffers)
+
+    def put_dated(
+        self, keys: Sequence[Key], buffers: Sequence[memoryview], written: Sequence[float]
+    ) -> Sequence[bool]:
+        self._renew_markers(keys[0], buffers[0])
+        return self._objects.put_dated(_masked(keys, self._masks[0]), buffers, written)
 
     def get(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> Sequence[GetResult]:
         return self._under_each_mask(
-            keys, GetResult.ABSENT, lambda masked, at: self._backend.get(masked, [buffers[i] for i in at])
+            keys, GetResult.ABSENT, lambda masked, at: self._objects.get(masked, [buffers[i] for i in at])
         )
 
     def remove(self, keys: Sequence[Key]) -> None:
@@ -89,6 +95,15 @@ class MaskedKeys:
         """As for removed keys, it returns each under every mask."""
         listed = self._backend.list_keys(namespace)
         return b"".join(key for mask in self._masks for key in _masked([listed], mask))
+
+    def _renew_markers(self, key: Key, buffer: memoryview) -> None:
+        # A command that tries a wrong secret must leave the warning for the engines, also through a tier.
+        is_trial = self._backend.client.role is Role.TOOL or key.startswith(PROBE_PREFIX)
+        if time.monotonic() - self._marked_at > _RENEW_SECONDS and not is_trial:
+            # Nobody reads a marker, so any bytes do that lie in the backend's memory and give nothing away.
+            value = buffer[: HEADER_BYTES + 1]
+            if all(self._backend.put([*_masked([_MARKER], self._masks[0]), _MARKER], [value, value])):
+                self._marked_at = time.monotonic()
 
     def _check_markers(self) -> None:
         ours = [_masked([_MARKER], mask)[0] for mask in self._masks]

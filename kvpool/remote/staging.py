@@ -1,10 +1,12 @@
 """The host memory that objects pass through on their way to and from a remote store.
 
-Any thread may allocate and release; one lock guards the free list. A short-lived thread prefaults the pages.
+Any thread may allocate and release; one lock guards the free list. Short-lived threads prefault the pages,
+and zero what transfers have left behind.
 """
 
 import os
 import threading
+import time
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,6 +19,7 @@ from numpy.typing import NDArray
 
 from kvpool.config import format_size
 from kvpool.errors import StoreError
+from kvpool.remote.leftovers import WIPE_SECONDS, LeftoverMap
 from kvpool.store import Arena
 from kvpool.utils.memory import HUGE_PAGE_BYTES, PAGE, PAGED_BYTES, create_memory_file, map_file, prefault
 from kvpool.utils.released_paths import keep_released_names
@@ -59,7 +62,8 @@ class StagingAllocator:
         self._free = [(0, self.size)]
         self._write_bytes = 0
         self._in_transfer: set[StagingBuffer] = set()
-        self._closed = False
+        self._leftovers = LeftoverMap(self.size)
+        self._closed = self._is_wiping = False
 
     @property
     def free_bytes(self) -> int:
@@ -128,6 +132,10 @@ class StagingAllocator:
                     last += 1
                 self._free[first:last] = [(start, end)]
             self._write_bytes -= buffer.size * buffer.for_writing
+            self._leftovers.add(buffer.extents)
+            if not (self._is_wiping or self._closed):
+                self._is_wiping = True
+                run_in_thread(self._wipe_leftovers, "wipe")
             self._changed.notify_all()
             self._unmap_if_unused()
 
@@ -136,6 +144,21 @@ class StagingAllocator:
         with self._changed:
             self._closed = True
             self._unmap_if_unused()
+
+    def _wipe_leftovers(self) -> None:
+        """Zeroes free memory that has held objects, until there is none."""
+        while True:
+            with self._changed:
+                self._is_wiping = bool(self._leftovers) and not self._closed
+                if not self._is_wiping:
+                    return
+                units = self._leftovers.next_round()
+            for unit in units:
+                with self._changed:
+                    for start, end in self._leftovers.take(unit, self._free):
+                        self.arena.memory[start:end] = 0
+                time.sleep(0)  # A transfer that waits for the lock gets it now.
+            time.sleep(WIPE_SECONDS)
 
     def _transfer_pages(self, memory: NDArray[np.uint8]) -> Iterator[NDArray[np.uint8]]:
         """Yields huge pages from both ends inwards, the order in which they are used, until the close."""

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from kvpool.backend import Backend, GetResult
+from kvpool.backend import Backend, GetResult, check_max_age
 from kvpool.config.key_file import read_secrets
 from kvpool.errors import StoreError
 from kvpool.keys import Key, sizes_of
@@ -26,6 +26,7 @@ from kvpool.remote.batches import BatchedWork, BatchSizer
 from kvpool.remote.envelope import HEADER_BYTES, Envelope, Locations
 from kvpool.remote.header import ChecksumEnvelope
 from kvpool.remote.masked_keys import MaskedKeys
+from kvpool.remote.max_age import AgeSweeper, YoungObjects
 from kvpool.remote.staging import StagingAllocator, StagingBuffer
 from kvpool.remote.supervisor import BackendCallError, BackendSupervisor
 from kvpool.remote.turns import CallKind
@@ -51,11 +52,12 @@ class RemoteStore(Store):
     and a supervisor that bounds every call.
     """
 
-    can_encrypt = True
+    can_encrypt = keeps_max_age = True
 
     def __init__(self, backend: Backend) -> None:
         context = backend.client
         self.backend = backend
+        check_max_age(backend)
         self._envelope, self._objects = _protection(backend)
         self._stats = context.stats
         self._timeout = context.settings.timeout
@@ -78,6 +80,11 @@ class RemoteStore(Store):
         self._leases: dict[Lease, StagingBuffer] = {}
         self._bad_objects = BadObjects()
         self.supervisor = BackendSupervisor(backend)
+        self._age_sweeper = None
+        # An engine of several ranks leaves this to its scheduler.
+        sweeps = context.role is Role.LOOKUP or (context.role is Role.WORKER and context.ranks == 1)
+        if sweeps and (retention := context.settings.retention):
+            self._age_sweeper = AgeSweeper(backend, self.supervisor, retention)
 
     def exists(self, keys: Sequence[Key]) -> bytes:
         found = bytes(self._ask("exists", keys, lambda batch: bytes(map(bool, self._objects.exists(batch)))))
@@ -138,6 +145,9 @@ class RemoteStore(Store):
             "clear", partial(self._objects.list_keys, namespace), timeout=CLEAR_SECONDS
         )
 
+    def clear_all(self) -> int:
+        return self.supervisor.call("clear", self.backend.clear_all, timeout=CLEAR_SECONDS)
+
     def info(self) -> StoreInfo:
         info = self.backend.info()
         if isinstance(self._objects, MaskedKeys):
@@ -167,6 +177,8 @@ class RemoteStore(Store):
         return self.staging.arena
 
     def close(self) -> None:
+        if self._age_sweeper:
+            self._age_sweeper.close()
         self.supervisor.close()
         self.staging.close()
 
@@ -224,16 +236,26 @@ class RemoteStore(Store):
         return [index for index, key in enumerate(keys) if not found[index] or key in bad]
 
     def _write(
-        self, keys: Sequence[Key], plain: Locations, stored: Locations, on_failure: Callable[[], None]
+        self,
+        keys: Sequence[Key],
+        plain: Locations,
+        stored: Locations,
+        on_failure: Callable[[], None],
+        written: Sequence[float] | None = None,
     ) -> NDArray[np.bool_]:
-        """Seals and puts the objects, and returns for each whether the store took it."""
+        """Seals and puts the objects, and returns for each whether the store took it.
+
+        `written` has the dates of objects that are not new.
+        """
         sizes = sizes_of(keys)
         buffers = self._envelope.seal(keys, plain, stored).stored_views(sizes)
 
         def put(batch: slice) -> list[bool]:
             if damaged := self._bad_objects.damaged(keys[batch]):
                 self._objects.remove(damaged)
-            return list(self._objects.put(keys[batch], buffers[batch]))
+            if written is None:
+                return list(self._objects.put(keys[batch], buffers[batch]))
+            return list(self._objects.put_dated(keys[batch], buffers[batch], written[batch]))
 
         work = BatchedWork(self._sizers["put"], keys, _ends(sizes), put, bool)
         taken = np.array(self._call_in_batches("put", work, CallKind.WRITE, on_failure), np.bool_)
@@ -297,14 +319,16 @@ class RemoteStore(Store):
                 self.remove(damaged)
 
 
-def _protection(backend: Backend) -> tuple[Envelope, Backend | MaskedKeys]:
+def _protection(backend: Backend) -> tuple[Envelope, Backend | YoungObjects | MaskedKeys]:
     """Returns the envelope that the settings ask for, and the backend's calls under the keys that suit it."""
+    retention = backend.client.settings.retention
+    objects = YoungObjects(backend, retention) if retention else backend
     if not (path := backend.client.settings.encryption.key_file):
-        return ChecksumEnvelope(), backend
+        return ChecksumEnvelope(), objects
     secrets = read_secrets(path)
     from kvpool.remote.encryption import EncryptedEnvelope
 
-    return EncryptedEnvelope(secrets), MaskedKeys(backend, secrets)
+    return EncryptedEnvelope(secrets), MaskedKeys(backend, secrets, objects)
 
 
 def _get_results(outcomes: Sequence[GetResult]) -> list[GetResult]:

@@ -46,12 +46,22 @@ class TierStore(RemoteStore):
         """Reads verified objects to these offsets in the arena, and returns for each whether it arrived."""
         return self._move(self._read, keys, starts, for_writing=False) >= 0
 
-    def write_from(self, keys: Sequence[Key], starts: NDArray[np.int64]) -> NDArray[np.bool_]:
-        """Stores the objects at these offsets in the arena, and returns for each whether the store has it."""
+    def written_at(self, keys: Sequence[Key]) -> NDArray[np.float64]:
+        """Under `max_age`, returns when each object was first written, or 0 if it is absent."""
+        return np.array(self._ask("exists", keys, self._objects.written_at), np.float64)
+
+    def write_from(
+        self, keys: Sequence[Key], starts: NDArray[np.int64], written: NDArray[np.float64] | None = None
+    ) -> NDArray[np.bool_]:
+        """Stores the objects at these offsets in the arena, and returns for each whether the store has it.
+
+        Under `max_age`, `written` has their dates.
+        """
         has = np.ones(len(keys), np.bool_)
         if lacking := self._lacking(keys):
             new = [keys[index] for index in lacking]
-            has[lacking] = self._move(self._write, new, starts[lacking], for_writing=True)
+            write = partial(self._write, written=None if written is None else written[lacking].tolist())
+            has[lacking] = self._move(write, new, starts[lacking], for_writing=True)
             if refused := np.count_nonzero(~has):
                 log.fault("%s", self.refusal(int(refused), len(new)), subject=self.backend.name)
         return has

@@ -29,6 +29,7 @@ from kvpool_backends.disk.records import (
     JournalEvent,
     Mask,
     Records,
+    are_records,
     join,
     key_field_is,
     keys_of,
@@ -55,6 +56,7 @@ class DiskBackend(Backend):
 
     batch_bytes = 32 * 2**20
     concurrency = 8
+    keeps_dates = True
 
     @classmethod
     def capabilities(cls, settings: config.Settings) -> StoreCapabilities:
@@ -103,8 +105,13 @@ class DiskBackend(Backend):
         return found
 
     def put(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[bool]:
+        return self.put_dated(keys, buffers, None)
+
+    def put_dated(
+        self, keys: Sequence[Key], buffers: Sequence[memoryview], written: Sequence[float] | None
+    ) -> list[bool]:
         self._record_reads()
-        stored: list[bool] = self._writer.put(keys, buffers).tolist()
+        stored: list[bool] = self._writer.put(keys, buffers, written).tolist()
         self._maintenance.run_if_due(min(self._patience, UPKEEP_WAIT_SECONDS))
         if self.client.role is Role.WORKER:
             self._evictor.prepare_if_due()
@@ -144,8 +151,13 @@ class DiskBackend(Backend):
 
         return self._maintenance.clear(matches)
 
+    def clear_all(self) -> int:
+        return self._maintenance.clear(lambda places: ~are_records(places))
+
+    def remove_older(self, cutoff: float) -> None:
+        self._maintenance.drop_older(cutoff)
+
     def written_at(self, keys: Sequence[Key]) -> list[float | None]:
-        """Returns when each stored object was first written, in seconds since 1970."""
         self.directories.catch_up()
         places = self.directories.locate(keys)[["event", "directory", "time"]].tolist()
         times: list[float | None] = []

@@ -25,6 +25,7 @@ from kvpool_backends.disk.records import (
     BATCH_GAP,
     JournalEvent,
     Records,
+    are_erasure_logs,
     are_probes,
     is_any,
     join,
@@ -204,7 +205,8 @@ class _JournalReplay:
 
 def _news_for_policy(reader: DiskJournal) -> Iterator[Records]:
     for piece in reader.read_new():
-        if len(seen := piece[is_any(piece, *_SEEN_BY_POLICY) & ~are_probes(piece)]):
+        is_never_evicted = are_probes(piece) | are_erasure_logs(piece)
+        if len(seen := piece[is_any(piece, *_SEEN_BY_POLICY) & ~is_never_evicted]):
             yield seen
 
 

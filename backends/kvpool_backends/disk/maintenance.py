@@ -5,6 +5,9 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from functools import partial
+
+import numpy as np
 
 from kvpool.errors import StoreBusyError, StoreError
 from kvpool.utils.log import RateLimitedLogger
@@ -14,7 +17,7 @@ from kvpool_backends.disk.drive import DiskDrive
 from kvpool_backends.disk.eviction import DiskEvictor
 from kvpool_backends.disk.files import ReleasedDirectory
 from kvpool_backends.disk.index import DirectoryLockedError, DiskIndex
-from kvpool_backends.disk.records import JournalEvent, Mask, Records, keys_of
+from kvpool_backends.disk.records import JournalEvent, Mask, Records, are_records, keys_of
 from kvpool_backends.disk.segments import sync_path
 from kvpool_backends.disk.upkeep import DriveUpkeep
 
@@ -85,6 +88,15 @@ class DiskMaintenance:
             raise StoreBusyError("; ".join(problems))
         return count
 
+    def drop_older(self, cutoff: float) -> None:
+        """Drops the objects that were first written by `cutoff`. It goes on past a directory that fails."""
+        self._directories.catch_up()
+        for each in self._directories.all:
+            try:
+                self._drop_matching(each, partial(_are_old, each, cutoff))
+            except (OSError, StoreError) as error:
+                log.fault("%s keeps objects past max_age: %s", each.path, error, subject=each.path)
+
     def close(self) -> None:
         self._is_closed = True
         wait([self._work])
@@ -151,3 +163,11 @@ class DiskMaintenance:
                         upkeep.erase_unused_space()
                     if self._needs_compaction(drive):
                         upkeep.compact()
+
+
+def _are_old(directory: DiskIndex, cutoff: float, places: Records) -> Mask:
+    times = places["time"] / 1e9
+    if isinstance(directory, ReleasedDirectory):
+        times = np.array(list(map(directory.written_at, keys_of(places))))
+    is_stored = places["event"] == JournalEvent.STORED
+    return np.asarray((times <= cutoff) & is_stored & ~are_records(places))

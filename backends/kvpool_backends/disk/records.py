@@ -8,7 +8,8 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from kvpool.keys import KEY_BYTES, PROBE_PREFIX, Key
+from kvpool.erasure.log import SLOTS
+from kvpool.keys import KEY_BYTES, NAMESPACE, PROBE_PREFIX, TABLE, Key
 from kvpool.remote.header import HEADER_BYTES
 from kvpool.utils.memory import PAGE
 
@@ -89,6 +90,15 @@ def key_field_is(records: Records, field: slice, value: bytes) -> Mask:
 
 def are_probes(records: Records) -> Mask:
     return key_field_is(records, slice(len(PROBE_PREFIX)), PROBE_PREFIX)
+
+
+def are_records(records: Records) -> Mask:
+    return key_field_is(records, NAMESPACE, TABLE)
+
+
+def are_erasure_logs(records: Records) -> Mask:
+    """Tells them by their shard suffix, since encryption masks a key's chunk."""
+    return are_records(records) & key_field_is(records, slice(-8, None), SLOTS[0][-8:])
 
 
 def pages_of(records: Records) -> NDArray[np.int64]:

@@ -16,7 +16,7 @@ from kvpool_backends.disk.directories import PoolDirectories
 from kvpool_backends.disk.drive import DailyLimitError, DiskDrive
 from kvpool_backends.disk.eviction import DiskEvictor
 from kvpool_backends.disk.index import DirectoryLockedError
-from kvpool_backends.disk.records import JournalEvent, Mask, make_records, pages_of
+from kvpool_backends.disk.records import JournalEvent, Mask, are_records, make_records, pages_of
 from kvpool_backends.disk.segments import FULL
 from kvpool_native import _disk
 
@@ -47,7 +47,9 @@ class DiskWriter:
         limit = client.settings.section("disk").daily_write_limit
         self._daily_bytes = limit // len(directories.drives) if limit and not is_scheduler else None
 
-    def put(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> Mask:
+    def put(
+        self, keys: Sequence[Key], buffers: Sequence[memoryview], written: Sequence[float] | None = None
+    ) -> Mask:
         """Returns for each object whether it is stored. What a fault of a drive stopped is tried again."""
         may_evict = not all(map(is_probe, keys))
         self._directories.catch_up()
@@ -56,7 +58,7 @@ class DiskWriter:
             if is_stored.all():
                 break
             faults: list[Exception] = []
-            is_stored |= self._write(keys, buffers, ~is_stored, may_evict, faults)
+            is_stored |= self._write(keys, buffers, written, ~is_stored, may_evict, faults)
             if is_last or not any(isinstance(fault, OSError) for fault in faults):
                 break
             if may_evict and any(isinstance(fault, OSError) and fault.errno in FULL for fault in faults):
@@ -68,6 +70,7 @@ class DiskWriter:
         self,
         keys: Sequence[Key],
         buffers: Sequence[memoryview],
+        written: Sequence[float] | None,
         is_wanted: Mask,
         may_evict: bool,
         faults: list[Exception],
@@ -78,6 +81,10 @@ class DiskWriter:
             self.why_refused = f"disk.path cannot be written: {problem}"
             return is_stored
         places = make_records(keys, JournalEvent.RESERVED)
+        if written is not None:
+            places["time"] = np.multiply(written, 1e9).astype(np.int64) + np.arange(len(keys))
+        # An erasure must get through to the directory's other users, however much they have written.
+        daily_bytes = None if are_records(places).all() else self._daily_bytes
         if may_evict:
             is_wanted = is_wanted & (pages_of(places) * PAGE <= self._capacity.for_objects)
         # By the key, so that writers who race for an object meet on one drive.
@@ -87,7 +94,7 @@ class DiskWriter:
             if len(rows := np.flatnonzero(is_wanted & (choices == number))):
                 with self._noting(drive, faults):
                     share = places[rows]
-                    drive.reserve(share, self._capacity.segment_bytes, self._daily_bytes, self._lock_timeout)
+                    drive.reserve(share, self._capacity.segment_bytes, daily_bytes, self._lock_timeout)
                     share["directory"] = self._directories.all.index(drive)
                     places[rows], shares[drive] = share, rows
 

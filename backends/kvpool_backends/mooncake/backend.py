@@ -21,8 +21,9 @@ from kvpool import config
 from kvpool.backend import Backend, GetResult, hide_secrets, name_of, prefix_of
 from kvpool.config import format_size
 from kvpool.errors import ConfigError, StoreError
-from kvpool.keys import AFTER_NAMESPACE, CHUNK_KEY, NAMESPACE_BYTES, TENANT, Key
+from kvpool.keys import AFTER_NAMESPACE, CHUNK_KEY, NAMESPACE_BYTES, TABLE, TENANT, Key
 from kvpool.remote.child_process import address_of
+from kvpool.remote.periods import PERIODS, PeriodNames, ending_of
 from kvpool.store import Role, Store, StoreCapabilities, StoreContext, StoreInfo
 from kvpool.utils.log import RateLimitedLogger
 from kvpool_backends.mooncake import options
@@ -53,6 +54,13 @@ STATUS_SECONDS = 0.25
 CLEAR_SECONDS = 600.0
 START_SECONDS = 60.0
 START_SECONDS_PER_GIB = 2.0
+ANY_NAMESPACE = prefix_of(bytes(NAMESPACE_BYTES)).replace(
+    "00" * NAMESPACE_BYTES, f".{{{2 * NAMESPACE_BYTES}}}"
+)
+ANY_OBJECT = (
+    f"(?!{prefix_of(TABLE)}){ANY_NAMESPACE}[0-9a-f]{{{2 * (AFTER_NAMESPACE.stop - AFTER_NAMESPACE.start)}}}"
+)
+"""Regular expressions for the start of a name. The second leaves out the pool's own records."""
 MASTER_ONLY = {"protocol": "rpc_only", "rdma_devices": ""}
 RDMA_DEVICES = "/dev/infiniband/uverbs*"
 NO_RDMA = (
@@ -78,6 +86,7 @@ class MooncakeBackend(Backend):
 
     batch_bytes = 32 * 2**20
     concurrency = 4
+    keeps_dates = True
 
     def __init__(self, client: StoreContext) -> None:
         super().__init__(client)
@@ -95,6 +104,8 @@ class MooncakeBackend(Backend):
         self._figures = ClusterFigures(settings)
         self._nodes = NodeWatch(settings, self._timeout)
         self._refusal = ""
+        self._names = PeriodNames(client.settings.retention, lambda names: self.call("exists", names))
+        self._oldest_kept = 0
         self._setup = options.setup_arguments(settings, client)
         self._segment_bytes = settings.global_segment_size if client.role is Role.WORKER else 0
         self._segment_setup: dict[str, Any] = {"global_segment_size": self._segment_bytes}
@@ -131,7 +142,9 @@ class MooncakeBackend(Backend):
         if not cls.capabilities(client.settings).direct:
             return super().open(client)
         backend = cls(client)
-        return DirectMooncakeStore(backend, backend.call, backend.explain_refusal, backend.in_process_client)
+        return DirectMooncakeStore(
+            backend, backend._names, backend.call, backend.explain_refusal, backend.in_process_client
+        )
 
     def register(self, memory: memoryview, descriptor: int) -> None:
         self._staging = address_of(memory), len(memory)
@@ -173,6 +186,11 @@ class MooncakeBackend(Backend):
         return found
 
     def put(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[bool]:
+        return self.put_dated(keys, buffers, None)
+
+    def put_dated(
+        self, keys: Sequence[Key], buffers: Sequence[memoryview], written: Sequence[float] | None
+    ) -> list[bool]:
         if not self.moves_objects:
             return [False] * len(keys)
         client = self._connected_client()
@@ -183,7 +201,7 @@ class MooncakeBackend(Backend):
         preferred = self.settings.preferred_segment
         if preferred is True and self._segment_client:
             preferred = self._segment_client.name
-        names, segments = list(map(name_of, keys)), self._nodes.live_segments(str(preferred))
+        names, segments = self._names.to_write(keys, written), self._nodes.live_segments(str(preferred))
         try:
             codes = self._transfer(client, "put", names, addresses, sizes, bool(unfinished), segments)
         except Exception:
@@ -200,7 +218,7 @@ class MooncakeBackend(Backend):
             return [GetResult.ABSENT] * len(keys)
         # Taken first: the supervisor frees a failed call's buffers once the call's own connection has ended.
         client = self._connected_client()
-        names, codes = list(map(name_of, keys)), dict[int, int]()
+        names, codes = self._names.to_read(keys), dict[int, int]()
         if (own := self._segment_client) and self.settings.protocol == "tcp":  # It copies without a socket.
             codes = own.call("get_own", names, *_places(own, buffers))
         if down := self._nodes.down:
@@ -221,18 +239,28 @@ class MooncakeBackend(Backend):
         return results
 
     def remove(self, keys: Sequence[Key]) -> None:
-        self.call("remove", list(map(name_of, keys)))
+        self.call("remove", self._names.to_remove(keys))
 
     def clear(self, namespace: bytes) -> int:
         return self._clear(prefix_of(namespace))
 
     def clear_tenant(self, tenant: bytes) -> int:
-        start = prefix_of(bytes(NAMESPACE_BYTES)).replace(
-            "00" * NAMESPACE_BYTES, f".{{{2 * NAMESPACE_BYTES}}}"
-        )
         before, after = TENANT.start - AFTER_NAMESPACE.start, CHUNK_KEY.stop + 1 - TENANT.stop
         # After the stage comes the section, whose top bit marks a key that has a tenant.
-        return self._clear(f"{start}.{{{2 * before}}}{tenant.hex()}.{{{2 * after}}}[89a-f]")
+        return self._clear(f"{ANY_NAMESPACE}.{{{2 * before}}}{tenant.hex()}.{{{2 * after}}}[89a-f]")
+
+    def clear_all(self) -> int:
+        return self._clear(ANY_OBJECT)
+
+    def written_at(self, keys: Sequence[Key]) -> list[float | None]:
+        return self._names.written_at(keys)
+
+    def remove_older(self, cutoff: float) -> None:
+        # The periods ahead are those of writers whose clocks are, and of writes during a long sweep.
+        kept = self._names.young_periods(ahead=PERIODS)
+        if kept[-1] != self._oldest_kept:
+            self._clear(f"{ANY_OBJECT}(?!({'|'.join(map(ending_of, kept))})$)")
+            self._oldest_kept = kept[-1]
 
     def why_refused(self) -> str:
         return self._refusal or super().why_refused()

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kvpool.backend import Backend, name_of
+from kvpool.backend import Backend
 from kvpool.errors import StoreError
 from kvpool.keys import Key
 from kvpool.remote import RemoteStore
 from kvpool.remote.batches import BatchedWork
+from kvpool.remote.periods import PeriodNames
 from kvpool.remote.turns import CallKind
 from kvpool.store import DirectStore
 from kvpool_backends.mooncake.codes import NOT_FOUND, NOT_READY, describe
@@ -25,12 +26,14 @@ class DirectMooncakeStore(RemoteStore, DirectStore):
     def __init__(
         self,
         backend: Backend,
+        names: PeriodNames,
         call: Callable[..., Any],
         explain_refusal: Callable[[Sequence[int]], str],
         client: InProcessClient | None,
     ) -> None:
         """`call` reaches the backend's session. A scheduler moves no pages, and so has no `client`."""
         super().__init__(backend)
+        self._names = names
         self._call, self._explain_refusal = call, explain_refusal
         self._in_process_client = client
 
@@ -81,11 +84,12 @@ class DirectMooncakeStore(RemoteStore, DirectStore):
             if scratch is None:
                 raise StoreError("The staging memory is all leased. If this recurs, raise staging_memory.")
             addresses = np.where(addresses == 0, self.staging.arena.address + scratch.starts[0], addresses)
-        names, piece_sizes, size = list(map(name_of, keys)), sizes.tolist(), int(sizes.sum())
+        names_of = self._names.to_read if method == "get" else self._names.to_write
+        piece_sizes, size = sizes.tolist(), int(sizes.sum())
 
         def move(batch: slice) -> list[int]:
             pieces = addresses[batch].tolist()
-            codes: list[int] = self._call(method, names[batch], pieces, [piece_sizes] * len(pieces))
+            codes: list[int] = self._call(method, names_of(keys[batch]), pieces, [piece_sizes] * len(pieces))
             return codes
 
         ends = range(0, (len(keys) + 1) * size, size)

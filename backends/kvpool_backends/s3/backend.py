@@ -33,6 +33,7 @@ class S3Backend(Backend):
     batch_bytes = 64 * 2**20
     """Four packs, which move side by side: one connection to S3 carries only about 100 MB/s."""
     concurrency = 8
+    keeps_dates = True
 
     def __init__(self, client: StoreContext) -> None:
         super().__init__(client)
@@ -72,6 +73,21 @@ class S3Backend(Backend):
             self._refusal = str(error)
             return [False] * len(keys)
 
+    def put_dated(
+        self, keys: Sequence[Key], buffers: Sequence[memoryview], written: Sequence[float]
+    ) -> list[bool]:
+        try:
+            return self._packs.put(keys, buffers, written)
+        except WriteRefusedError as error:
+            self._refusal = str(error)
+            return [False] * len(keys)
+
+    def written_at(self, keys: Sequence[Key]) -> list[float | None]:
+        return [pack.written if pack else None for pack in self._packs.holders(keys)]
+
+    def remove_older(self, cutoff: float) -> None:
+        self._sweeper.delete_older(cutoff)
+
     def get(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[GetResult]:
         return self._route(keys, lambda objects, own, at: objects.get(own, [buffers[i] for i in at]))
 
@@ -83,9 +99,10 @@ class S3Backend(Backend):
         return self._records.clear() if namespace == TABLE else self._sweeper.clear(namespace.hex())
 
     def clear_tenant(self, tenant: bytes) -> int:
-        paths = [*self._bucket.subfolders(PACKS), *self._bucket.subfolders(LINKS)]
-        namespaces = {path.rpartition("/")[2] for path in paths}
-        return sum(self._sweeper.clear(f"{namespace}/{tenant.hex()}") for namespace in namespaces)
+        return sum(self._sweeper.clear(f"{namespace}/{tenant.hex()}") for namespace in self._namespaces())
+
+    def clear_all(self) -> int:
+        return sum(map(self._sweeper.clear, self._namespaces()))
 
     def why_refused(self) -> str:
         return f"{self._refusal[:1].upper()}{self._refusal[1:]}."
@@ -98,6 +115,10 @@ class S3Backend(Backend):
         usage = self._sweeper.read_usage()
         used = {"used": usage.used} if usage else {}
         return {"capacity": self._sweeper.capacity, **used, "requests": self._bucket.request_counts()}
+
+    def _namespaces(self) -> set[str]:
+        paths = [*self._bucket.subfolders(PACKS), *self._bucket.subfolders(LINKS)]
+        return {path.rpartition("/")[2] for path in paths}
 
     def _split(self, keys: Sequence[Key]) -> list[tuple[PackedObjects | RecordObjects, list[int]]]:
         indices: dict[PackedObjects | RecordObjects, list[int]] = {}

@@ -127,7 +127,9 @@ class Catalog:
         for pack in packs:
             known.size += 0 if pack in known.packs else pack.size
             known.packs[pack] = now
-            self._holders.update(dict.fromkeys(pack.entries(), pack))
+            for entry in pack.entries():  # Under `max_age`, an old pack must not hide its successor.
+                if (holder := self._holders.get(entry)) is None or holder.written <= pack.written:
+                    self._holders[entry] = pack
 
     def _drop(self, packs: Iterable[Pack]) -> None:
         for pack in packs:

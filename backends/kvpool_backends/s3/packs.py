@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvpool.backend import GetResult
-from kvpool.errors import StoreError
+from kvpool.errors import StoreBusyError, StoreError
 from kvpool.keys import Key
 from kvpool.store import Role, StoreContext
 from kvpool_backends.s3.bucket import Bucket
@@ -23,6 +23,7 @@ from kvpool_backends.s3.sweeper import Sweeper
 
 TRUST_SECONDS = 5.0
 """A lookup takes a listing's word for this long that a pack is there. It never takes it that one is not."""
+REMOVAL_ROUNDS = 8
 FOLDERS_PER_CAPACITY = 16
 """A folder is evicted whole, so it may take only so small a share of the capacity."""
 
@@ -45,8 +46,13 @@ class PackedObjects:
         self._saves = client.role is not Role.LOOKUP
         self._search_seconds = client.settings.timeout / 2
         self._removing = threading.Lock()
+        retention = client.settings.retention
+        self._date_step = retention.sweep_seconds if retention else 1.0
 
     def exists(self, keys: Sequence[Key]) -> list[bool]:
+        return [pack is not None for pack in self.holders(keys)]
+
+    def holders(self, keys: Sequence[Key]) -> list[Pack | None]:
         if self._saves:
             self._placement.note_parents(keys)
         search = PackSearch(self._bucket, self._catalog, keys)
@@ -60,15 +66,23 @@ class PackedObjects:
         )
         for key, folder in search.sibling_folders() if self._saves else ():
             self._placement.note_sibling(key, folder)
-        return [pack is not None for pack in search.holders()]
+        return search.holders()
 
-    def put(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[bool]:
+    def put(
+        self, keys: Sequence[Key], buffers: Sequence[memoryview], written: Sequence[float] | None = None
+    ) -> list[bool]:
+        """Objects of about one age share a pack, which has the date of the oldest."""
+        dates = dict(zip(keys, written or [time.time()] * len(keys), strict=True))
         values = dict(zip(map(entry_of, keys), buffers, strict=True))
         by_folder, links = self._placement.plan(keys, self._sweeper.capacity // FOLDERS_PER_CAPACITY)
+        alike: dict[tuple[str, float], list[Key]] = {}
+        for folder, own in by_folder.items():
+            for key in own:
+                alike.setdefault((folder, dates[key] // self._date_step), []).append(key)
         packs = [
             pack
-            for folder, own in by_folder.items()
-            for pack in make_packs(folder, int(time.time()), list(map(entry_of, own)))
+            for (folder, _), own in alike.items()
+            for pack in make_packs(folder, int(min(map(dates.__getitem__, own))), list(map(entry_of, own)))
         ]
         try:
             self._bucket.each(self._bucket.write, (link.name for link in links))
@@ -97,12 +111,27 @@ class PackedObjects:
         return list(outcomes.values())
 
     def remove(self, keys: Sequence[Key]) -> None:
+        """Replaces each pack that has any of the keys with one of its other values, until none has.
+
+        Another client may do the same to that pack for other keys, and so write ours back. If it finds the
+        pack still there afterwards, our next round finds what it wrote. If not, it deletes that itself.
+        """
         with self._removing:
-            packs = PackSearch(self._bucket, self._catalog, keys).every_holder()
-            self._bucket.each(partial(self._write_rest, set(map(entry_of, keys))), packs)
-            self._bucket.delete([pack.name for pack in packs])
-            for pack in packs:
-                self._catalog.drop(pack)
+            folders: set[str] = set()
+            for _ in range(REMOVAL_ROUNDS):
+                if not (packs := PackSearch(self._bucket, self._catalog, keys).every_holder(folders)):
+                    return
+                folders |= {pack.folder for pack in packs}
+                rests = self._bucket.each(partial(self._write_rest, set(map(entry_of, keys))), packs)
+                written = {pack: rest for pack, rest in zip(packs, rests, strict=True) if rest}
+                relist = partial(self._catalog.refresh, since=time.monotonic())
+                self._bucket.each(relist, {pack.folder for pack in written})
+                for pack, rest in written.items():
+                    packs += [] if pack in self._catalog.packs(pack.folder) else rest
+                self._bucket.delete([pack.name for pack in packs])
+                for pack in packs:
+                    self._catalog.drop(pack)
+        raise StoreBusyError("other clients keep writing these objects")
 
     def _write(self, values: Mapping[Entry, memoryview], pack: Pack) -> None:
         # The copy is ours, so a request that is given up reads no memory of the caller's.
@@ -128,16 +157,19 @@ class PackedObjects:
         with suppress(StoreError):  # A client that may not write still loads.
             self._bucket.write(use_mark(folder))
 
-    def _write_rest(self, removed: set[Entry], pack: Pack) -> None:
+    def _write_rest(self, removed: set[Entry], pack: Pack) -> list[Pack]:
         """Writes a pack's other values anew. They go with it if it is damaged, or the server is full."""
+        written: list[Pack] = []
         if not (kept := [entry for entry in pack.entries() if entry not in removed]):
-            return
+            return written
         values = dict(zip(pack.entries(), np.empty((pack.count, pack.value_bytes), np.uint8), strict=True))
         views = {entry: value.data for entry, value in values.items()}
         with suppress(NoSuchObjectError, WrongSizeError, WriteRefusedError):
             self._bucket.read_into(pack.name, pack.size, 0, list(views.values()))
             for rest in make_packs(pack.folder, pack.written, kept):
                 self._write(views, rest)
+                written.append(rest)
+        return written
 
 
 def _ranges(keys: Sequence[Key], holders: Sequence[Pack | None]) -> Iterator[_Range]:

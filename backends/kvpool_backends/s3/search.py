@@ -8,7 +8,7 @@ that key is absent, the rest of its gap counts as absent too, since a prefix end
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from functools import partial
 
 from kvpool.keys import CHUNK, NAMESPACE, PARENT, PARENT_BYTES, Key, ShardSuffix
@@ -95,10 +95,10 @@ class PackSearch:
             true_gaps.update(suffix_of(key) for key in self._missing(firsts) if _parent_place(key) in asked)
             missing = self._missing(missing)
 
-    def every_holder(self) -> list[Pack]:
+    def every_holder(self, known_folders: Set[str] = frozenset()) -> list[Pack]:
         """Returns all packs that have any of the keys. Writers who race may each have stored one."""
         folders = {pack.folder for pack in self.holders() if pack}
-        folders |= self._follow_links(list(self._entries), list, _always)
+        folders |= known_folders or self._follow_links(list(self._entries), list, _always)
         self._bucket.each(partial(self._catalog.refresh, since=self._started), folders)
         wanted = set(self._entries.values())
         packs = (pack for folder in folders for pack in self._catalog.packs(folder))

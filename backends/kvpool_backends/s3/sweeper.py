@@ -18,7 +18,7 @@ from kvpool.utils.log import RateLimitedLogger
 from kvpool.utils.threads import run_in_thread
 from kvpool_backends.s3.bucket import PAGE, Bucket, Listed
 from kvpool_backends.s3.catalog import Catalog
-from kvpool_backends.s3.names import LINKS, PACKS, Pack, folder_of
+from kvpool_backends.s3.names import LINKS, PACKS, Pack, folder_of, use_mark
 from kvpool_backends.s3.settings import DEFAULT_CAPACITY
 
 log = RateLimitedLogger(__name__)
@@ -30,6 +30,7 @@ HIGH_WATER, LOW_WATER = 0.95, 0.9
 ORPHAN_SECONDS = 3600.0
 """A link is written before its pack. If its folder still has none after this long, that write has failed."""
 RETRY_SECONDS = 5.0
+CLEAR_ROUNDS = 3
 
 
 class Usage(msgspec.Struct, frozen=True):
@@ -80,10 +81,34 @@ class Sweeper:
 
         try:
             self._delete(filter(count_own, self._bucket.listing(f"{LINKS}/{scope}")))
-            self._delete(filter(count_own, self._bucket.listing(f"{PACKS}/{scope}")))
+            # A client that removes keys may have written a pack's rest meanwhile, under another name.
+            for _ in range(CLEAR_ROUNDS):
+                before = count
+                self._delete(filter(count_own, self._bucket.listing(f"{PACKS}/{scope}")))
+                if count == before:
+                    break
         finally:
             self._catalog.forget(lambda folder: folder.startswith(f"{scope}/"))
         return count
+
+    def delete_older(self, cutoff: float) -> None:
+        """Deletes the packs that were first written by `cutoff`, and what leads to folders with no other."""
+        old, in_use = list[Pack](), set[str]()
+        for each in self._bucket.listing(PACKS):
+            if pack := Pack.parse(each.name):
+                if pack.written <= cutoff:
+                    old.append(pack)
+                else:
+                    in_use.add(pack.folder)
+        self._bucket.delete([pack.name for pack in old])
+        for pack in old:
+            self._catalog.drop(pack)
+        if emptied := {pack.folder for pack in old} - in_use:
+            # A link that is this new belongs to a pack that is being written.
+            latest = max(cutoff, time.time() - ORPHAN_SECONDS)
+            self._bucket.delete(list(map(use_mark, emptied)))
+            links = self._bucket.listing(LINKS)
+            self._delete(each for each in links if folder_of(each.name) in emptied and each.modified < latest)
 
     def _sweep_while_due(self) -> None:
         try:

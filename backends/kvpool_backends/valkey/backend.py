@@ -1,16 +1,27 @@
 """The Valkey backend: the commands that look up, write, read and remove an object in either of its forms."""
 
+import math
+import re
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from itertools import compress
 from typing import Any
 
 from kvpool import config
 from kvpool.backend import Backend, GetResult, hide_secrets, prefix_of
 from kvpool.config import format_size
-from kvpool.keys import NAMESPACE_BYTES, Key, size_of, tenant_of
+from kvpool.keys import NAMESPACE_BYTES, TABLE, Key, size_of, tenant_of
 from kvpool.store import Role, StoreCapabilities, StoreContext, StoreInfo
 from kvpool_backends.valkey.dialer import Dialer
-from kvpool_backends.valkey.forms import body_length, is_rest, key_in, piece_names, whole_name
+from kvpool_backends.valkey.forms import (
+    body_length,
+    date_name,
+    key_in,
+    piece_names,
+    stands_for_object,
+    whole_name,
+)
 from kvpool_backends.valkey.resp import Command, ErrorReply, ValueTooLongError, checked, encode, info_fields
 from kvpool_backends.valkey.settings import ValkeySettings
 from kvpool_backends.valkey.survey import ServerSurvey, survey
@@ -27,6 +38,9 @@ HEADER_BYTES = 64
 """By how much a value is longer than its key says."""
 NODE_SERVER_CONCURRENCY = 32
 MULTI, EXEC = encode(b"MULTI"), encode(b"EXEC")
+ANY_NAMESPACE = prefix_of(bytes(NAMESPACE_BYTES)).replace("00", "??")
+UNDATED_SWEEP_SECONDS = 3600.0
+"""The server drops a dated object by itself. A scan for those that clients without `max_age` wrote is rare."""
 
 
 class ValkeyBackend(Backend):
@@ -37,6 +51,7 @@ class ValkeyBackend(Backend):
     settings: ValkeySettings
 
     concurrency = 8
+    keeps_dates = True
 
     def __init__(self, client: StoreContext) -> None:
         super().__init__(client)
@@ -45,6 +60,9 @@ class ValkeyBackend(Backend):
         self._survey = ServerSurvey()
         expiry = self.settings.expiry
         self._expiry_ms = b"%d" % round(1000 * expiry) if expiry else b""
+        self._retention = client.settings.retention
+        self._expires = bool(expiry or self._retention)
+        self._swept_at = -math.inf
         self._refusal = super().why_refused()
         if client.node_memory is not None:
             self.concurrency = NODE_SERVER_CONCURRENCY
@@ -55,7 +73,7 @@ class ValkeyBackend(Backend):
 
     def connect(self) -> None:
         self._topology.discover()
-        self._survey = survey(self._topology.nodes, bool(self._expiry_ms))
+        self._survey = survey(self._topology.nodes, self._expires)
 
     def disconnect(self) -> None:
         self._topology.close()
@@ -82,18 +100,30 @@ class ValkeyBackend(Backend):
 
     def put(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[bool]:
         names = list(map(whole_name, keys))
-        try:
-            replies = self._run(names, list(map(self._write_commands, names, buffers)))
-        except ValueTooLongError:
-            self._refusal = (
-                f"An object of {format_size(max(map(len, buffers)))} is over the server's "
-                "proto-max-bulk-len. Raise that, or lower chunk_tokens."
-            )
-            return [False] * len(keys)
-        errors = list(map(_first_error, replies))
-        if error := next(filter(None, errors), None):
-            self._refusal = f"{'It may be full. ' * (error.code == 'OOM')}The server says: {error.message}"
-        return [error is None for error in errors]
+        commands = [self._write_commands(*each, self._expiry_ms) for each in zip(names, buffers, strict=True)]
+        return self._write(names, commands, buffers)
+
+    def put_dated(
+        self, keys: Sequence[Key], buffers: Sequence[memoryview], written: Sequence[float]
+    ) -> list[bool]:
+        names = list(map(whole_name, keys))
+        return self._write(names, list(map(self._dated_write_commands, names, buffers, written)), buffers)
+
+    def written_at(self, keys: Sequence[Key]) -> list[float | None]:
+        present = list(compress(keys, self.exists(keys)))
+        dates = dict(zip(present, self._dates(present), strict=True))
+        return list(map(dates.get, keys))
+
+    def remove_older(self, cutoff: float) -> None:
+        def old_ones(names: list[bytes]) -> list[bytes]:
+            keys = {name: key for name in names if (key := key_in(name)) and not key.startswith(TABLE)}
+            dates = self._dates(list(keys.values()))
+            return [name for name, date in zip(keys, dates, strict=True) if (date or 0) <= cutoff]
+
+        # With `expiry`, each read moves an object's end, and may move it past `max_age`.
+        if self._expiry_ms or time.monotonic() >= self._swept_at + UNDATED_SWEEP_SECONDS:
+            self._remove_matching(f"{ANY_NAMESPACE}*", old_ones)
+            self._swept_at = time.monotonic()
 
     def why_refused(self) -> str:
         return self._refusal
@@ -115,17 +145,21 @@ class ValkeyBackend(Backend):
 
     def remove(self, keys: Sequence[Key]) -> None:
         names = list(map(whole_name, keys))
-        # One command for each name: a slot that is being moved takes none with several.
-        self._run(names, [[encode(b"UNLINK", each) for each in (name, *piece_names(name))] for name in names])
+        self._run(names, list(map(_unlink_commands, names)))
 
     def clear(self, namespace: bytes) -> int:
-        return self._remove_matching(f"{prefix_of(namespace)}*", lambda name: True)
+        return self._remove_matching(f"{prefix_of(namespace)}*", list)
 
     def clear_tenant(self, tenant: bytes) -> int:
-        any_namespace = prefix_of(bytes(NAMESPACE_BYTES)).replace("00", "??")
         return self._remove_matching(
-            f"{any_namespace}*{tenant.hex()}*",
-            lambda name: (key := key_in(name)) is not None and tenant_of(key) == tenant,
+            f"{ANY_NAMESPACE}*{tenant.hex()}*",
+            lambda names: [name for name in names if (key := key_in(name)) and tenant_of(key) == tenant],
+        )
+
+    def clear_all(self) -> int:
+        return self._remove_matching(
+            f"{ANY_NAMESPACE}*",
+            lambda names: [name for name in names if (key := key_in(name)) and not key.startswith(TABLE)],
         )
 
     def list_keys(self, namespace: bytes) -> bytes:
@@ -152,13 +186,45 @@ class ValkeyBackend(Backend):
         used = sum(int(memory.get("used_memory", 0)) for memory in memories)
         return {"used": used, "capacity": self._survey.capacity}
 
-    def _write_commands(self, name: bytes, value: memoryview) -> list[Command]:
+    def _write(
+        self, names: Sequence[bytes], commands: Sequence[list[Command]], buffers: Sequence[memoryview]
+    ) -> list[bool]:
+        try:
+            replies = self._run(names, commands)
+        except ValueTooLongError:
+            self._refusal = (
+                f"An object of {format_size(max(map(len, buffers)))} is over the server's "
+                "proto-max-bulk-len. Raise that, or lower chunk_tokens."
+            )
+            return [False] * len(names)
+        errors = list(map(_first_error, replies))
+        if error := next(filter(None, errors), None):
+            self._refusal = f"{'It may be full. ' * (error.code == 'OOM')}The server says: {error.message}"
+        return [error is None for error in errors]
+
+    def _dated_write_commands(self, name: bytes, value: memoryview, written: float) -> list[Command]:
+        """Removes any older value first, which would otherwise get this date if the write is refused."""
+        assert self._retention is not None
+        left = max(int(1000 * (written - self._retention.cutoff())), 1)
+        date = encode(b"SET", date_name(name), b"%d" % (1000 * written), b"PX", b"%d" % left)
+        expiry_ms = b"%d" % min(left, int(self._expiry_ms or left))
+        return [*_unlink_commands(name), date, *self._write_commands(name, value, expiry_ms)]
+
+    def _dates(self, keys: Sequence[Key]) -> list[float | None]:
+        names = list(map(whole_name, keys))
+        replies = self._run(names, [[encode(b"GET", date_name(name))] for name in names]) if names else []
+        return [
+            int(ms) / 1000 if type(ms) is bytes and re.fullmatch(rb"\d{1,15}", ms) else None
+            for (ms,) in replies
+        ]
+
+    def _write_commands(self, name: bytes, value: memoryview, expiry_ms: bytes) -> list[Command]:
         """Writes both pieces at once. Two engines may write different bytes under one key."""
-        expiry = (b"PX", self._expiry_ms) if self._expiry_ms else ()
+        expiry = (b"PX", expiry_ms) if expiry_ms else ()
         if not (self._survey.writes_split and (cut := body_length(len(value)))):
             return [(b"SET", name, value, *expiry)]
         body, rest = zip(piece_names(name), (value[:cut], value[cut:]), strict=True)
-        if expiry:
+        if self._expires:
             return [MULTI, (b"SET", *body, *expiry), (b"SET", *rest, *expiry), EXEC]
         return [(b"MSET", *body, *rest)]
 
@@ -166,7 +232,7 @@ class ValkeyBackend(Backend):
         return encode(b"GETEX", name, b"PX", self._expiry_ms) if self._expiry_ms else encode(b"GET", name)
 
     def _read_split_commands(self, name: bytes) -> list[Command]:
-        if self._expiry_ms:
+        if self._expires:
             return [MULTI, *map(self._get_command, piece_names(name)), EXEC]
         return [encode(b"MGET", *piece_names(name))]
 
@@ -188,17 +254,17 @@ class ValkeyBackend(Backend):
             for (index, buffers), own in zip(pieces.items(), replies, strict=True):
                 results[index] = _get_result(own, buffers)
 
-    def _remove_matching(self, pattern: str, is_meant: Callable[[bytes], bool]) -> int:
+    def _remove_matching(self, pattern: str, choose: Callable[[list[bytes]], list[bytes]]) -> int:
         removed = 0
         for node in self._topology.nodes:
             cursor = None
             while cursor != b"0":
                 scan = (b"SCAN", cursor or b"0", b"MATCH", pattern.encode(), b"COUNT", b"2000")
                 cursor, names = checked(node.ask(*scan))
-                names = list(filter(is_meant, names))
+                names = choose(names)
                 replies = node.ask_all([(b"UNLINK", name) for name in names])
                 removed += sum(
-                    checked(n) and not is_rest(name) for name, n in zip(names, replies, strict=True)
+                    checked(n) and stands_for_object(name) for name, n in zip(names, replies, strict=True)
                 )
         return removed
 
@@ -224,6 +290,11 @@ class ValkeyBackend(Backend):
                         reply = connection.receive(into)
                         own.append(checked(reply, *KEY_ERRORS) if type(reply) is ErrorReply else reply)
         return replies
+
+
+def _unlink_commands(name: bytes) -> list[Command]:
+    """One command for each name: a slot that is being moved takes none with several."""
+    return [encode(b"UNLINK", each) for each in (name, *piece_names(name))]
 
 
 def _first_error(replies: Sequence[Any]) -> ErrorReply | None:

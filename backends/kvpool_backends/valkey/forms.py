@@ -25,7 +25,7 @@ LEAST_SAVING = 1536
 _PREFIX_LENGTH = len(prefix_of(bytes(NAMESPACE_BYTES)))
 _AFTER_PREFIX_LENGTH = 2 * (KEY_BYTES - NAMESPACE_BYTES)
 _NAME = re.compile(
-    rb"\w+-([0-9a-f]{%d})-(?:[BR]\w+)?([0-9a-f]{%d})" % (2 * NAMESPACE_BYTES, _AFTER_PREFIX_LENGTH)
+    rb"\w+-([0-9a-f]{%d})-(?:[BRT]\w+)?([0-9a-f]{%d})" % (2 * NAMESPACE_BYTES, _AFTER_PREFIX_LENGTH)
 )
 
 
@@ -39,8 +39,14 @@ def piece_names(whole: bytes) -> tuple[bytes, bytes]:
     return body + end, rest + end
 
 
-def is_rest(name: bytes) -> bool:
-    return name.startswith(b"R", _PREFIX_LENGTH)
+def date_name(whole: bytes) -> bytes:
+    """Returns the name of the string that says, under `max_age`, when the object was first written."""
+    return _date_prefix(whole[:_PREFIX_LENGTH]) + whole[_PREFIX_LENGTH:]
+
+
+def stands_for_object(name: bytes) -> bool:
+    """Returns whether this is the one name of its object's that counts."""
+    return not name.startswith((b"R", b"T"), _PREFIX_LENGTH)
 
 
 def key_in(name: bytes) -> Key | None:
@@ -64,6 +70,11 @@ def body_length(length: int) -> int | None:
 @lru_cache(maxsize=1024)
 def _piece_prefixes(prefix: bytes) -> tuple[bytes, bytes]:
     return _with_same_crc(prefix, b"B"), _with_same_crc(prefix, b"R")
+
+
+@lru_cache(maxsize=1024)
+def _date_prefix(prefix: bytes) -> bytes:
+    return _with_same_crc(prefix, b"T")
 
 
 def _with_same_crc(prefix: bytes, mark: bytes) -> bytes:

@@ -7,6 +7,7 @@ import os
 import socket
 from collections.abc import Sequence
 from importlib.util import find_spec
+from itertools import groupby
 from typing import Any
 
 from kvpool import config
@@ -14,6 +15,7 @@ from kvpool.backend import Backend, GetResult, name_of
 from kvpool.errors import ConfigError, StoreError
 from kvpool.keys import Key
 from kvpool.remote.child_process import NO_GPUS, ChildProcess, address_of
+from kvpool.remote.periods import PeriodNames
 from kvpool.store import StoreCapabilities, StoreContext, StoreInfo
 from kvpool_backends.yuanrong import session
 from kvpool_backends.yuanrong.settings import YuanrongSettings
@@ -34,6 +36,8 @@ class YuanrongBackend(Backend):
     Settings = YuanrongSettings
     settings: YuanrongSettings
 
+    keeps_dates = True
+
     def __init__(self, client: StoreContext) -> None:
         super().__init__(client)
         if not self.settings.worker_addr:
@@ -46,6 +50,7 @@ class YuanrongBackend(Backend):
         if client.node_memory:
             self.concurrency = NODE_SERVER_CONCURRENCY
         self._child: ChildProcess | None = None
+        self._names = PeriodNames(client.settings.retention, lambda names: self._call("exists", names))
 
     @classmethod
     def capabilities(cls, settings: config.Settings) -> StoreCapabilities:
@@ -81,15 +86,32 @@ class YuanrongBackend(Backend):
         return found
 
     def put(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[bool]:
-        stored = self._call("put", self._places(keys, buffers))
-        return [index < stored for index in range(len(keys))]
+        return self._put(self._places(self._names.to_write(keys), buffers), 0)
+
+    def put_dated(
+        self, keys: Sequence[Key], buffers: Sequence[memoryview], written: Sequence[float]
+    ) -> list[bool]:
+        retention = self.client.settings.retention
+        assert retention is not None
+        places, stored = self._places(self._names.to_write(keys, written), buffers), list[bool]()
+        for _, period in groupby(written, self._names.start_of):
+            times = list(period)
+            seconds = max(int(min(times) - retention.cutoff()), 1)
+            stored += self._put(places[len(stored) : len(stored) + len(times)], seconds)
+        return stored
+
+    def written_at(self, keys: Sequence[Key]) -> list[float | None]:
+        return self._names.written_at(keys)
+
+    def remove_older(self, cutoff: float) -> None:
+        """The worker removes a dated object by itself, and nothing can list the others."""
 
     def get(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[GetResult]:
-        lengths = self._call("get", self._places(keys, buffers))
+        lengths = self._call("get", self._places(self._names.to_read(keys), buffers))
         return [_get_result(length, len(buffer)) for length, buffer in zip(lengths, buffers, strict=True)]
 
     def remove(self, keys: Sequence[Key]) -> None:
-        self._call("remove", list(map(name_of, keys)))
+        self._call("remove", self._names.to_remove(keys))
 
     def why_refused(self) -> str:
         return "The worker found no room for them in time. Raise its shared_memory_size_mb."
@@ -97,15 +119,19 @@ class YuanrongBackend(Backend):
     def info(self) -> StoreInfo:
         return StoreInfo(f"Yuanrong through the worker at {self.settings.worker_addr}")
 
-    def _call(self, method: str, argument: Any) -> Any:
+    def _put(self, places: list[session.Place], seconds: int) -> list[bool]:
+        stored = self._call("put", places, seconds)
+        return [index < stored for index in range(len(places))]
+
+    def _call(self, method: str, *arguments: Any) -> Any:
         if (child := self._child) is None:
             raise StoreError("the connection was shut")
-        return child.call(method, argument)
+        return child.call(method, *arguments)
 
-    def _places(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[session.Place]:
+    def _places(self, names: Sequence[str], buffers: Sequence[memoryview]) -> list[session.Place]:
         return [
-            (name_of(key), address_of(buffer) - self._staging_address, len(buffer))
-            for key, buffer in zip(keys, buffers, strict=True)
+            (name, address_of(buffer) - self._staging_address, len(buffer))
+            for name, buffer in zip(names, buffers, strict=True)
         ]
 
 

@@ -48,14 +48,17 @@ class YuanrongSession:
         with _short_errors():
             return b"".join(bytes(self._client.exist(batch)) for batch in _batches(names))
 
-    def put(self, places: Sequence[Place]) -> int:
-        """Stores objects in order, and returns how many went before the worker had no room."""
+    def put(self, places: Sequence[Place], seconds: int = 0) -> int:
+        """Stores objects in order, and returns how many went before the worker had no room.
+
+        The worker removes them after so many `seconds`, if that is not 0.
+        """
         stored = 0
         with self._transfers, _short_errors():
             for batch in _batches(places):
                 names, _, sizes = map(list, zip(*batch, strict=True))
                 try:
-                    buffers = self._client.mcreate(names, sizes, self._write_mode)
+                    buffers = self._client.mcreate(names, sizes, self._write_mode, seconds)
                 except RuntimeError:
                     # A full worker lets the call time out, as a frozen one does. Only it answers a lookup.
                     self._client.exist(names[:1])

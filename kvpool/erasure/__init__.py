@@ -1,0 +1,5 @@
+"""Erasures, and the records through which a store tells all its clients of them. docs/tenants.md has more."""
+
+from kvpool.erasure.scope import EVERYTHING, Erasure
+
+__all__ = ["EVERYTHING", "Erasure"]
