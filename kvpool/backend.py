@@ -122,6 +122,10 @@ class Backend(ABC):
         """Returns each object's date, or an earlier time. None means that it is absent, or has no date."""
         raise NotImplementedError
 
+    def kept_date(self, written: float) -> float:
+        """Returns what `written_at` will say of an object with this date, if it is much earlier."""
+        return written
+
     def remove_older(self, cutoff: float) -> None:
         """Removes the objects that have no date after `cutoff`, other than those in `keys.TABLE`."""
         raise NotImplementedError

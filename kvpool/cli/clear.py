@@ -2,7 +2,7 @@
 
 import json
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -10,35 +10,63 @@ from kvpool.cli.options import AsJson, ConfigFile
 from kvpool.cli.output import working
 from kvpool.config import load_settings
 from kvpool.errors import ConfigError, KVPoolError
-from kvpool.tools.namespaces import choose_namespaces, clear_namespace, open_pool, peers_left, title
+from kvpool.tools.clear import check_one_target, choose_target, clear_target
+from kvpool.tools.namespaces import open_pool
 
 Name = Annotated[
-    str, typer.Argument(help="An id from `kvpool explain`, its first digits, a tag or a model's name.")
+    str | None,
+    typer.Argument(help="An id from `kvpool explain`, its first digits, a tag or a model's name."),
 ]
+Tenant = Annotated[
+    list[str] | None,
+    typer.Option(metavar="SALT", help="Erase what requests with this cache_salt have stored."),
+]
+All = Annotated[bool, typer.Option("--all", help="Erase every model and tenant.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
 
 
-def clear(namespace: Name, file: ConfigFile = None, yes: Yes = False, as_json: AsJson = False) -> None:
-    """Drop a namespace on every tier, or those of one model that share. It asks first."""
+def clear(
+    namespace: Name = None,
+    file: ConfigFile = None,
+    yes: Yes = False,
+    as_json: AsJson = False,
+    tenant: Tenant = None,
+    everything: All = False,
+) -> None:
+    """Erase a model's namespaces, a tenant or everything, on every tier and node. It asks first."""
+    if tenant and len(tenant) > 1:
+        raise ConfigError("Nothing was cleared. Give one --tenant at a time.")
+    salt = tenant[0] if tenant else None
+    check_one_target(namespace, salt, everything)
     settings = load_settings(file)
     if not yes and not (sys.stdin and sys.stdin.isatty()):
         raise ConfigError("Nothing was cleared: there is no terminal to ask on. Pass --yes to go ahead.")
     with open_pool(settings) as store:
         with working("Reading the pool's records"):
-            chosen, name = choose_namespaces(store, namespace)
+            target = choose_target(store, namespace, salt)
         if not yes:
-            print(f"Drop {name} from {store.info().description}? [y/N] ", end="", file=sys.stderr, flush=True)
+            question = (
+                f"Drop {target.title} from {store.info().description}, and from all that share its stores?"
+            )
+            print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
             if sys.stdin.readline().strip().lower() not in ("y", "yes"):
                 raise KVPoolError("Nothing was cleared.")
-        with working(f"Clearing {name}"):
-            peers = peers_left(store, chosen)
-            removed = sum(clear_namespace(store, each) for each in chosen)
-        tiers = list(store.tiers)
-    if as_json:
-        more = {"namespaces": chosen if len(chosen) > 1 else [], "peers": [each.id for each in peers]}
-        report = {"namespace": chosen[0], "removed": removed, "tiers": tiers}
-        print(json.dumps(report | {name: ids for name, ids in more.items() if ids}))
-    else:
-        print(f"Removed {removed:,} objects of {name} from {', '.join(tiers)}.")
-        for peer in peers:
-            print(f"Its engines still hit on {title(peer)}. Give the model's name to clear all that share.")
+        with working(f"Clearing {target.title}"):
+            report = clear_target(store, settings, target)
+    print(json.dumps(report) if as_json else _text(report, target.title))
+    if problems := report.get("problems"):
+        listed = "".join(f"\n  {where}: {problem}" for where, problem in problems.items())
+        raise KVPoolError(f"The erasure is not complete. Mend this, and run the command again.{listed}")
+
+
+def _text(report: dict[str, Any], title: str) -> str:
+    tiers = ", ".join(report["tiers"])
+    lines = (
+        [f"Removed {report['removed']:,} objects of {title} from {tiers}."]
+        if tiers
+        else ["No tier is erased."]
+    )
+    lines += [f"The node {node} has erased its own copies." for node in report.get("nodes", ())]
+    if set(report["tiers"]) - {"memory"}:
+        lines.append("A node that shares one of these stores and is down erases its copies when it starts.")
+    return "\n".join([*lines, *report.get("warnings", ())])

@@ -29,6 +29,7 @@ _ENTRY = struct.Struct(f">Q?B{NAMESPACE_BYTES}s")
 LOG_BYTES = MAX_REMEMBERED * _ENTRY.size
 SLOTS = [make_chunk_key(TABLE, bytes([3, slot])) + make_shard_suffix(LOG_BYTES) for slot in range(32)]
 
+NEAR_POLL_SECONDS, DISTANT_POLL_SECONDS = 0.5, 2.0
 GRACE_POLLS = 3
 REREAD_SECONDS = 10.0
 """A poll sees only which slots are taken. Reading them now and then also keeps them from eviction."""
@@ -37,7 +38,7 @@ _WRITE_ATTEMPTS = 4
 
 def poll_seconds(settings: Settings, store: str) -> float:
     """Returns how often the clients of a store look for erasures. A distant one charges for each look."""
-    return 2.0 if capabilities_of(settings, store).lookup_seconds else 0.5
+    return DISTANT_POLL_SECONDS if capabilities_of(settings, store).lookup_seconds else NEAR_POLL_SECONDS
 
 
 class RecordAccess:

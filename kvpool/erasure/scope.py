@@ -1,8 +1,11 @@
 """What an erasure covers, and how a store is swept of it."""
 
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from kvpool.keys import NAMESPACE, NAMESPACE_BYTES, TABLE, TENANT_BYTES, Key, tenant_of
 from kvpool.store import Store
@@ -28,6 +31,9 @@ class Erasure(NamedTuple):
     def covers(self, key: Key) -> bool:
         """Returns whether the object must go. The pool's own records never do."""
         return key[NAMESPACE] != TABLE and self.scope in (EVERYTHING, key[NAMESPACE], tenant_of(key))
+
+    def covered(self, keys: Sequence[Key]) -> NDArray[np.bool_]:
+        return np.fromiter(map(self.covers, keys), np.bool_, len(keys))
 
 
 def new_erasures(scopes: Iterable[bytes], known: Iterable[Erasure]) -> list[Erasure]:

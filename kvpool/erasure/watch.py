@@ -28,7 +28,7 @@ class ErasureWatch:
         self._started = time.time()
         self._looked_at = -math.inf
         self._known: set[Erasure] | None = None
-        self._version = ""
+        self._version = 0
         self._taken: list[Key] | None = None
 
     @property

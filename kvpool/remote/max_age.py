@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import compress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from kvpool.backend import Backend, GetResult
 from kvpool.config.retention import Retention
@@ -55,11 +55,16 @@ class YoungObjects:
     def put_dated(
         self, keys: Sequence[Key], buffers: Sequence[memoryview], written: Sequence[float]
     ) -> Sequence[bool]:
-        return _by_kind(
-            keys,
-            lambda own, at: self._backend.put(own, [buffers[i] for i in at]),
-            lambda own, at: self._backend.put_dated(own, [buffers[i] for i in at], [written[i] for i in at]),
-        )
+        """An object that the store would find old at once is left out, and counts as taken."""
+
+        def put_objects(_: list[Key], at: list[int]) -> list[bool]:
+            cutoff, taken = self._retention.cutoff(), dict.fromkeys(at, True)
+            if young := [index for index in at if self._backend.kept_date(written[index]) > cutoff]:
+                columns: list[list[Any]] = [[each[i] for i in young] for each in (keys, buffers, written)]
+                taken.update(zip(young, self._backend.put_dated(*columns), strict=True))
+            return list(taken.values())
+
+        return _by_kind(keys, lambda own, at: self._backend.put(own, [buffers[i] for i in at]), put_objects)
 
     def get(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> Sequence[GetResult]:
         results = [GetResult.ABSENT] * len(keys)

@@ -12,11 +12,12 @@ import asyncio
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from itertools import compress
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +28,7 @@ from kvpool.errors import ConfigError, StoreError
 from kvpool.keys import NAMESPACE_BYTES, Key, make_chunk_key, make_shard_suffix, sizes_of
 from kvpool.remote.tier_store import ArenaInUseError, TierStore
 from kvpool.server import transfers
+from kvpool.server.fence import ErasureFence
 from kvpool.server.settings import LocalSettings
 from kvpool.server.window import MAX_WIDTH, TransferWindow, WindowLimits
 from kvpool.store import NodeMemory, Role, Store, StoreContext, capabilities_of, open_store
@@ -37,7 +39,6 @@ from kvpool.utils.threads import PriorityThreadPool
 log = RateLimitedLogger(__name__)
 
 T = TypeVar("T")
-_Move: TypeAlias = Callable[[Store, NDArray[np.uint8], Sequence[Key], NDArray[np.int64]], NDArray[np.bool_]]
 
 LOOKUP_KEYS = 1024
 """The store is asked for at most so many keys in one call, so that its answers show progress."""
@@ -60,6 +61,8 @@ class BatchOutcome:
     problem: StoreError | None = None
     settled: "asyncio.Future[None] | None" = None
     """Set if the store may still touch the batch's memory, and done once it no longer can."""
+    written: NDArray[np.float64] | None = None
+    """After a read under `max_age`: per object, when it was first written."""
 
     def when_settled(self, release: Callable[[], object]) -> None:
         """Calls `release` as soon as the batch's memory may be reused."""
@@ -88,9 +91,13 @@ class LowerTier:
         # A `Store` of another kind may pass its context on to a backend, and then lease from that.
         is_backend = issubclass(plugins.load("stores", name), Backend)
         node = NodeMemory(memory, descriptor) if is_backend and descriptor is not None else None
+        if settings.max_age and node is None:
+            raise ConfigError(f"max_age is set, but the tier {name} cannot tell how old its objects are.")
         self._context = StoreContext(settings, Role.WORKER, node_memory=node, may_shrink=local.shrink_tiers)
         self.tier_wait = max(local.tier_wait, 0 if "tier_wait" in local.model_fields_set else lookup_seconds)
-        self._memory = memory
+        self.memory = memory
+        self.fence = ErasureFence()
+        self.keeps_dates = bool(settings.max_age)
         self._store: Store | None = None
         self._lookup_pool = PriorityThreadPool(f"{name}-lookup", LOOKUP_THREADS)
         self._fetch_pool = PriorityThreadPool(f"{name}-fetch", MAX_WIDTH, on_demand=True)
@@ -128,6 +135,9 @@ class LowerTier:
         with suppress(StoreError, TimeoutError):
             closing = self.run_after_writes(lambda store: store.close())
             await asyncio.wait_for(closing, 2 * self._context.settings.timeout)
+        for pool in self._lookup_pool, self._fetch_pool, self._write_pool, self._upkeep_pool:
+            pool.close()
+        self._store = None
 
     async def query(self, work: Callable[[Store], T]) -> T | None:
         """Returns the result of a quick call, or None if it fails or too many are unanswered."""
@@ -149,7 +159,7 @@ class LowerTier:
             if lookup.done():
                 if isinstance(answer := lookup.result(), StoreError):
                     raise answer
-                return answer
+                return (np.frombuffer(answer, np.uint8) * self.fence.may_read(keys)).tobytes()
         self.slow = True
         self.counts["late"] += 1
         raise StoreError(f"its tier {self.name} has answered nothing for {patience:g} s")
@@ -160,13 +170,33 @@ class LowerTier:
             await asyncio.wait(self._writes_under_way)
         return await self._call(self._upkeep_pool, work)
 
+    async def run_uncounted(self, work: Callable[[Store], T]) -> T:
+        """Runs `work` that no client has asked for, and whose failure is therefore not the tier's error."""
+        return await self._call(self._upkeep_pool, work, is_counted=False)
+
+    async def run_in_arena(self, work: Callable[[Store], T], release: Callable[[], object]) -> T:
+        """Is `run_uncounted` for work on arena memory. It calls `release` once nothing can touch that."""
+
+        def on_end(task: "asyncio.Task[T]") -> None:
+            if not task.cancelled():
+                BatchOutcome(np.empty(0, np.bool_), None, _settled(task.exception())).when_settled(release)
+
+        task = asyncio.create_task(self.run_uncounted(work))
+        task.add_done_callback(on_end)
+        return await asyncio.shield(task)
+
     def read_into(self, keys: Sequence[Key], starts: NDArray[np.int64]) -> "asyncio.Task[BatchOutcome]":
         """Starts to bring objects to these offsets in the arena. The task must not be cancelled."""
-        return self._start(self.reads, self._fetch_pool, transfers.read_into, keys, starts)
+        return self._start(self.reads, keys, partial(self._read, keys, starts))
 
-    def write_from(self, keys: Sequence[Key], starts: NDArray[np.int64]) -> "asyncio.Task[BatchOutcome]":
-        """Starts to store the objects at these offsets in the arena. The task must not be cancelled."""
-        task = self._start(self.writes, self._write_pool, transfers.write_from, keys, starts)
+    def write_from(
+        self, keys: Sequence[Key], starts: NDArray[np.int64], written: NDArray[np.float64] | None = None
+    ) -> "asyncio.Task[BatchOutcome]":
+        """Starts to store the objects at these offsets in the arena. The task must not be cancelled.
+
+        Under `max_age`, `written` has their dates.
+        """
+        task = self._start(self.writes, keys, partial(self._write, keys, starts, written))
         self._writes_under_way.add(task)
         task.add_done_callback(self._writes_under_way.discard)
         return task
@@ -192,7 +222,7 @@ class LowerTier:
 
     def _limits(self, calls: float, memory: float) -> WindowLimits:
         """Returns the limits of a direction that has these shares of the store's calls and of the arena."""
-        largest, total = len(self._memory) // 8, int(len(self._memory) * memory)
+        largest, total = len(self.memory) // 8, int(len(self.memory) * memory)
         if (store := self._store) is None:
             return WindowLimits(1, largest, total)
         batches = int(store.concurrency * calls)
@@ -239,45 +269,78 @@ class LowerTier:
         finally:
             self._open_queries -= 1
 
+    async def _read(self, keys: Sequence[Key], starts: NDArray[np.int64]) -> BatchOutcome:
+        """What is being erased does not arrive."""
+        moved = self.fence.may_read(keys)
+        allowed, places = list(compress(keys, moved.tolist())), starts[moved]
+        written = np.zeros(len(keys)) if self.keeps_dates else None
+
+        def read(store: Store) -> NDArray[np.bool_]:
+            # The date is asked for first. Any other copy that is read in its place is no older.
+            if written is not None:
+                written[moved] = transfers.written_at(store, allowed)
+            with self.reads.pace.moving(int(sizes_of(allowed).sum())):
+                return transfers.read_into(store, self.memory, allowed, places)
+
+        if allowed:
+            moved[moved] = await self._call(self._fetch_pool, read)
+        return BatchOutcome(moved if written is None else moved & (written > 0), written=written)
+
+    async def _write(
+        self, keys: Sequence[Key], starts: NDArray[np.int64], written: NDArray[np.float64] | None
+    ) -> BatchOutcome:
+        """What is being erased counts as written, so that it is not tried again."""
+        try:
+            is_allowed = await self.fence.may_write(keys)
+        except StoreError:
+            self.counts["errors"] += 1
+            raise
+        allowed, moved = list(compress(keys, is_allowed.tolist())), ~is_allowed
+        dates = None if written is None else written[is_allowed]
+
+        def write(store: Store) -> NDArray[np.bool_]:
+            with self.writes.pace.moving(int(sizes_of(allowed).sum())):
+                return transfers.write_from(store, self.memory, allowed, starts[is_allowed], dates)
+
+        if allowed:
+            moved[is_allowed] = await self._call(self._write_pool, write)
+        return BatchOutcome(moved)
+
     def _start(
-        self,
-        window: TransferWindow,
-        pool: PriorityThreadPool,
-        move: _Move,
-        keys: Sequence[Key],
-        starts: NDArray[np.int64],
+        self, window: TransferWindow, keys: Sequence[Key], move: Callable[[], Awaitable[BatchOutcome]]
     ) -> "asyncio.Task[BatchOutcome]":
         size, started = int(sizes_of(keys).sum()), time.monotonic()
 
-        def timed(store: Store) -> NDArray[np.bool_]:
-            with window.pace.moving(size):
-                return move(store, self._memory, keys, starts)
-
         async def transfer() -> BatchOutcome:
             try:
-                outcome = BatchOutcome(await self._call(pool, timed))
+                outcome = await move()
                 self._answered_at = time.monotonic()
                 self._transfer_seconds = self._answered_at - started
             except StoreError as error:
-                cause = error.__cause__
-                settled = asyncio.wrap_future(cause.settled) if isinstance(cause, ArenaInUseError) else None
-                outcome = BatchOutcome(np.zeros(len(keys), np.bool_), error, settled)
+                outcome = BatchOutcome(np.zeros(len(keys), np.bool_), error, _settled(error))
             window.end(size, time.monotonic() - started, bool(outcome.moved.any()))
             return outcome
 
         window.begin(size)
         return asyncio.create_task(transfer())
 
-    async def _call(self, pool: PriorityThreadPool, work: Callable[[Store], T]) -> T:
+    async def _call(self, pool: PriorityThreadPool, work: Callable[[Store], T], is_counted: bool = True) -> T:
         """Calls the store on one of the pool's threads. Whatever it raises becomes a `StoreError`."""
         try:
             if self._store is None:
                 raise StoreError("It is not open yet.")
             return await _run_on(pool, partial(work, self._store))
         except Exception as error:
-            self.counts["errors"] += 1
-            log.fault("The tier %s failed: %s", self.name, error)
+            if is_counted:
+                self.counts["errors"] += 1
+                log.fault("The tier %s failed: %s", self.name, error)
             raise StoreError(f"its tier {self.name} failed: {error}") from error
+
+
+def _settled(error: BaseException | None) -> "asyncio.Future[None] | None":
+    """Returns what tells when a failed call has let go of the arena, if it may not have yet."""
+    cause = error.__cause__ if error else None
+    return asyncio.wrap_future(cause.settled) if isinstance(cause, ArenaInUseError) else None
 
 
 async def _run_on(pool: PriorityThreadPool, task: Callable[[], T]) -> T:

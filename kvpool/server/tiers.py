@@ -65,6 +65,7 @@ class TierChain:
         self._queues = [FetchQueue(tier, self, settings.timeout) for tier in self.tiers]
         self._index, self._reserve = index, reserve
         self._tasks: set[asyncio.Task[Any]] = set()
+        self._opening: list[asyncio.Task[None]] = []
         self._sightings = Sightings()
         self._awaited_fetches = 0
         self._awaited_until = -math.inf
@@ -73,7 +74,8 @@ class TierChain:
 
     async def open(self) -> None:
         """Opens the tiers. One that takes very long goes on opening in the background."""
-        if opening := [self._spawn(tier.open()) for tier in self.tiers]:
+        self._opening = [self._spawn(tier.open()) for tier in self.tiers]
+        if opening := self._opening:
             done, _ = await asyncio.wait(opening, timeout=_OPEN_SECONDS, return_when=asyncio.FIRST_EXCEPTION)
             for task in done:
                 task.result()
@@ -84,6 +86,8 @@ class TierChain:
             await tier.close()
 
         await asyncio.gather(*map(flush_and_close, self.tiers, self.writebacks))
+        for opening in self._opening:
+            opening.cancel()
 
     async def status(self, timeout: float) -> list[dict[str, Any]]:
         """Returns the status of each tier and its write-back queue."""
@@ -193,6 +197,9 @@ class TierChain:
             return outcome.when_settled(partial(self._index.release, reservation.ticket))
         # If a key was removed meanwhile and another client is writing it, that write is lost too.
         self._index.remove(b"".join(compress(reservation.keys, (~outcome.moved).tolist())))
+        if outcome.written is not None:
+            arrived = b"".join(compress(reservation.keys, outcome.moved.tolist()))
+            self._index.set_written_at(arrived, outcome.written[outcome.moved].tobytes())
         committed = self._index.commit(reservation.ticket)
         for writeback in self.writebacks[: self.tiers.index(source)]:
             writeback.add(split_keys(committed))

@@ -129,6 +129,7 @@ class WritebackQueue:
             log.warning("%d objects were not written to the tier %s in time.", left, self._tier.name)
             self._backlog.clear()
             self._retry_queue.clear()
+        self._release_finished_pins()
 
     def status(self) -> dict[str, int]:
         objects = len(self._backlog) + self._objects_in_flight
@@ -179,7 +180,10 @@ class WritebackQueue:
             self._release_finished_pins()
         if present:
             self._objects_in_flight += len(present)
-            self._batches.add(write := self._tier.write_from(present, starts[starts != MISSING]))
+            written = (
+                np.frombuffer(self._index.written_at(b"".join(present))) if self._tier.keeps_dates else None
+            )
+            self._batches.add(write := self._tier.write_from(present, starts[starts != MISSING], written))
             write.add_done_callback(partial(self._on_write_ended, present, ticket, is_first_try))
 
     def _on_write_ended(

@@ -88,12 +88,19 @@ def choose_namespaces(store: Store, name: str) -> ChosenNamespaces:
 
 def clear_namespace(store: Store, namespace_id: str) -> int:
     """Removes a namespace, its record and its verdicts from every tier. Returns how many objects it had."""
-    removed, records = store.clear(bytes.fromhex(namespace_id)), read_records(store)
-    pairs = {compared_pair(own, other) for own in records if own.id == namespace_id for other in records}
+    removed = store.clear(bytes.fromhex(namespace_id))
+    forget_namespaces(store, [namespace_id])
+    return removed
+
+
+def forget_namespaces(store: Store, ids: Sequence[str]) -> None:
+    """Removes the records of these namespaces, and their verdicts."""
+    records = read_records(store)
+    pairs = {compared_pair(own, other) for own in records if own.id in ids for other in records}
     for pair in filter(None, pairs):
         store.remove(pair.keys())
-    remove_record(store, namespace_id)
-    return removed
+    for each in ids:
+        remove_record(store, each)
 
 
 def peers_left(store: Store, chosen: Sequence[str]) -> list[NamespaceRecord]:

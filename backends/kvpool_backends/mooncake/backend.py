@@ -255,6 +255,9 @@ class MooncakeBackend(Backend):
     def written_at(self, keys: Sequence[Key]) -> list[float | None]:
         return self._names.written_at(keys)
 
+    def kept_date(self, written: float) -> float:
+        return self._names.start_of(written) / 1000
+
     def remove_older(self, cutoff: float) -> None:
         # The periods ahead are those of writers whose clocks are, and of writes during a long sweep.
         kept = self._names.young_periods(ahead=PERIODS)

@@ -103,6 +103,9 @@ class YuanrongBackend(Backend):
     def written_at(self, keys: Sequence[Key]) -> list[float | None]:
         return self._names.written_at(keys)
 
+    def kept_date(self, written: float) -> float:
+        return self._names.start_of(written) / 1000
+
     def remove_older(self, cutoff: float) -> None:
         """The worker removes a dated object by itself, and nothing can list the others."""
 
