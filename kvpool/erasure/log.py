@@ -1,11 +1,11 @@
 """The log of erasures that each store holds for its clients.
 
 An erasure is first announced in the log. Clients then stop reading and writing what it covers, and after
-`GRACE_POLLS` its announcer sweeps the store and marks it as swept. A client that finds it later need not sweep
-that store again.
+`GRACE_POLLS` its announcer sweeps the store and marks it as swept. A client that finds it later need not
+sweep that store again.
 
-No store can append or lock. So each change writes the whole log to a free one of some well-known keys, and then
-removes the copies that it has read. Readers merge all copies, which keeps both of two changes made at once.
+No store can append or lock. So each change writes the whole log to a free one of some well-known keys, and
+then removes the copies that it has read. Readers merge all copies, which keeps both of two changes at once.
 """
 
 import math

@@ -1,7 +1,7 @@
 """Receipts, with which node servers tell an erasure's announcer how far they are.
 
-A node leaves one in the store when it begins, and another when it has ended. The announcer waits for each node
-that has begun, and removes the receipts. Nothing says which nodes exist, so one that is down is not missed.
+A node leaves one in the store when it begins, and another when it has ended. The announcer waits for each
+node that has begun, and removes the receipts. Nothing says which nodes exist, or which are down.
 """
 
 import hashlib

@@ -1,7 +1,6 @@
-"""Lets an engine learn of erasures, from its node server or from its store's log. Any thread may call."""
+"""Lets an engine learn of erasures, from its node server or from its store's log. One thread at a time looks."""
 
 import math
-import threading
 import time
 from contextlib import suppress
 
@@ -10,7 +9,7 @@ from kvpool.erasure.log import ErasureLog, RecordAccess, poll_seconds, taken_slo
 from kvpool.erasure.scope import EVERYTHING, Erasure, widened
 from kvpool.errors import StoreError, UnsupportedError
 from kvpool.keys import Key
-from kvpool.store import MEMORY_TIER, Store
+from kvpool.store import Medium, Store, capabilities_of
 
 CLOCK_SKEW_SECONDS = 300.0
 """At the first look, an erasure counts as history if it is this much older than the watch."""
@@ -24,7 +23,7 @@ class ErasureWatch:
         """In the order in which they were learned."""
         self._store, self._log = store, ErasureLog()
         self._pause = poll_seconds(settings, settings.backend)
-        self._lock = threading.Lock()
+        self._asks_server = capabilities_of(settings).medium is Medium.MEMORY
         self._started = time.time()
         self._looked_at = -math.inf
         self._known: set[Erasure] | None = None
@@ -37,16 +36,13 @@ class ErasureWatch:
 
     def look(self) -> int:
         """Asks for news, and returns how many erasures it then has seen. A store that is down has none."""
-        asked_at = time.monotonic()
-        with self._lock:
-            if self._looked_at < asked_at:  # Those who have waited for one look share the next.
-                self._looked_at = time.monotonic()
-                with suppress(StoreError, UnsupportedError):
-                    self._take(self._ask())
-            return len(self.seen)
+        self._looked_at = time.monotonic()
+        with suppress(StoreError, UnsupportedError):
+            self._take(self._ask())
+        return len(self.seen)
 
     def _ask(self) -> set[Erasure]:
-        if self._store.tiers[0] == MEMORY_TIER:
+        if self._asks_server:
             self._version, latest = self._store.call("erasures", {"version": self._version})
             return {Erasure(*each) for each in latest}
         if not self._store.moves_objects:

@@ -14,6 +14,8 @@ WIPE_SECONDS = 0.5
 FULL_WIPE_ROUNDS = 20
 """Every so many rounds, memory in steady use is zeroed too: a read that misses overwrites nothing."""
 UNIT_BYTES = 2**20
+PAUSE_SECONDS = 0.0002
+"""After each unit, so that a transfer which waits for the lock gets it."""
 
 
 class LeftoverMap:

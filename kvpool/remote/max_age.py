@@ -33,7 +33,11 @@ class YoungObjects:
 
     def __init__(self, backend: Backend, retention: Retention) -> None:
         self._backend, self._retention = backend, retention
-        self.remove, self.take_removed = backend.remove, backend.take_removed
+        self.remove, self.take_removed, self.list_keys = (
+            backend.remove,
+            backend.take_removed,
+            backend.list_keys,
+        )
 
     def written_at(self, keys: Sequence[Key]) -> Sequence[float]:
         """Returns when each object was first written, or 0 if it is absent."""

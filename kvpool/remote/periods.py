@@ -1,7 +1,7 @@
 """Dates objects by their names, for a store that can keep nothing beside an object.
 
-Under `max_age`, a name ends with the start of the period in which the object was first written. A whole period
-grows old at once, so an object lasts between three quarters of its lifetime and all of it.
+Under `max_age`, a name ends with the start of the period in which the object was first written. A whole
+period grows old at once, so an object lasts between three quarters of its lifetime and all of it.
 """
 
 import time

@@ -6,7 +6,6 @@ and zero what transfers have left behind.
 
 import os
 import threading
-import time
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -19,7 +18,7 @@ from numpy.typing import NDArray
 
 from kvpool.config import format_size
 from kvpool.errors import StoreError
-from kvpool.remote.leftovers import WIPE_SECONDS, LeftoverMap
+from kvpool.remote.leftovers import PAUSE_SECONDS, WIPE_SECONDS, LeftoverMap
 from kvpool.store import Arena
 from kvpool.utils.memory import HUGE_PAGE_BYTES, PAGE, PAGED_BYTES, create_memory_file, map_file, prefault
 from kvpool.utils.released_paths import keep_released_names
@@ -63,7 +62,8 @@ class StagingAllocator:
         self._write_bytes = 0
         self._in_transfer: set[StagingBuffer] = set()
         self._leftovers = LeftoverMap(self.size)
-        self._closed = self._is_wiping = False
+        self._closing = threading.Event()
+        self._is_wiping = False
 
     @property
     def free_bytes(self) -> int:
@@ -142,8 +142,12 @@ class StagingAllocator:
     def close(self) -> None:
         """Refuses further allocations. The memory is unmapped once every buffer has been released."""
         with self._changed:
-            self._closed = True
+            self._closing.set()
             self._unmap_if_unused()
+
+    @property
+    def _closed(self) -> bool:
+        return self._closing.is_set()
 
     def _wipe_leftovers(self) -> None:
         """Zeroes free memory that has held objects, until there is none."""
@@ -157,8 +161,8 @@ class StagingAllocator:
                 with self._changed:
                     for start, end in self._leftovers.take(unit, self._free):
                         self.arena.memory[start:end] = 0
-                time.sleep(0)  # A transfer that waits for the lock gets it now.
-            time.sleep(WIPE_SECONDS)
+                self._closing.wait(PAUSE_SECONDS)
+            self._closing.wait(WIPE_SECONDS)
 
     def _transfer_pages(self, memory: NDArray[np.uint8]) -> Iterator[NDArray[np.uint8]]:
         """Yields huge pages from both ends inwards, the order in which they are used, until the close."""

@@ -175,7 +175,7 @@ class Eraser:
     # Erasing
 
     def _begin(self, erasures: list[Erasure], now: float | None) -> "asyncio.Task[list[TierOutcome]]":
-        """Shuts the tiers off from these erasures at once, and starts the rest. `now` is None for old ones."""
+        """Shuts the tiers off from these erasures at once, and starts the rest. Old ones have no `now`."""
         self._add_known(erasures)
         for erasure in erasures:
             for listener in self.listeners:

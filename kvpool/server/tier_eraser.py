@@ -58,7 +58,7 @@ class TierEraser:
         on_read: Callable[["TierEraser", LogEntries], None],
         on_change: Callable[[], None],
     ) -> None:
-        """`on_read` hears what each look has found that is new, and `on_change` of each change of `stages`."""
+        """`on_read` hears what is new in the tier's log, and `on_change` of each change of `stages`."""
         self.tier, self.poll_seconds = tier, poll_seconds(settings, tier.name)
         self.stages: dict[Erasure, Stage] = {}
         self.has_looked = False

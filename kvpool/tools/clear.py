@@ -14,7 +14,7 @@ from kvpool.erasure.report import ErasureReport, TierOutcome
 from kvpool.errors import ConfigError, StoreError, UnsupportedError
 from kvpool.keys import KEY_FORMAT, NAMESPACE_BYTES, tenant_id
 from kvpool.namespace.registry import NamespaceRecord, read_records
-from kvpool.store import MEMORY_TIER, Store
+from kvpool.store import Medium, Store, capabilities_of
 from kvpool.tools.namespaces import choose_namespaces, forget_namespaces, open_pool, peers_left, title
 
 OLD_SERVER = (
@@ -111,7 +111,7 @@ def _name(target: ClearTarget) -> dict[str, Any]:
 
 def _erase(store: Store, settings: Settings, target: ClearTarget) -> tuple[ErasureReport, list[str]]:
     """Returns the report, and any warning."""
-    if store.tiers[0] != MEMORY_TIER:
+    if capabilities_of(settings).medium is not Medium.MEMORY:
         return erase_directly(store, target.scopes, poll_seconds(settings, settings.backend)), []
     try:
         return msgspec.convert(store.call("erase", {"scopes": target.scopes}), ErasureReport), []

@@ -40,7 +40,7 @@ NODE_SERVER_CONCURRENCY = 32
 MULTI, EXEC = encode(b"MULTI"), encode(b"EXEC")
 ANY_NAMESPACE = prefix_of(bytes(NAMESPACE_BYTES)).replace("00", "??")
 UNDATED_SWEEP_SECONDS = 3600.0
-"""The server drops a dated object by itself. A scan for those that clients without `max_age` wrote is rare."""
+"""The server drops a dated object by itself. A scan for those that have no date can be rare."""
 
 
 class ValkeyBackend(Backend):
