@@ -410,6 +410,7 @@ class LoadPlanner:
             state.move_to(RequestPhase.ADMITTED if admission.loaded_tokens else RequestPhase.LOAD_FAILED)
         # After a load that brought nothing vLLM asks again, and that admission is the one that counts.
         if tokens := admission.loaded_tokens:
+            admission.load_seconds = seconds
             self.counter.count_hit(load.wanted_tokens, tokens, hit.tier, seconds, rest)
 
     def _end_of_part(self, lookup: RequestLookup, hit: HitOffer, result: JobResult) -> int:

@@ -44,6 +44,7 @@ from kvpool.connector.scheduler.handover import HandoverPlanner, count_cached_to
 from kvpool.connector.scheduler.hints import RetentionHints
 from kvpool.connector.scheduler.idle_steps import MAX_IDLE_REFUSALS, PAUSE_SECONDS, IdleSteps  # noqa: F401
 from kvpool.connector.scheduler.load import LoadPlanner
+from kvpool.connector.scheduler.reports import RequestReports
 from kvpool.connector.scheduler.save import SavePlanner
 from kvpool.connector.scheduler.save_queue import SaveQueue
 from kvpool.connector.scheduler.state import (
@@ -97,7 +98,8 @@ class ConnectorScheduler:
         self._engine_caches = EngineCaches(self.model, self._reader)
         self._publisher = NamespacePublisher(self.store, self._threads.submit, self._read_pool)
         self.loads = LoadPlanner(pool_config, self.store, self._threads, self._reader, self.jobs, stats)
-        self._prefills = PrefillTimer(self.loads.hits.cost_model)
+        self._reports = RequestReports(pool_config, own_store)
+        self._prefills = PrefillTimer(self.loads.hits.cost_model, self._reports.on_prefill_timed)
         self._handovers = None
         if not pool_config.wrapped:
             is_producer = config.kv_transfer_config.kv_role == "kv_producer"
@@ -236,6 +238,7 @@ class ConnectorScheduler:
         if (state := self.requests.pop(request.request_id, None)) is None:
             return None
         self._prefills.note_finished(request, time.monotonic())
+        self._reports.on_finished(state)
         self._hints.request_finished(state)
         if state.phase in WAITING:
             self.loads.forget_lookup(state)
@@ -263,6 +266,7 @@ class ConnectorScheduler:
             self.events.close()
         self._threads.close()
         self._reader.threads.close()
+        self._reports.close()
         self.store.close()
 
     # What `LoadedModel` reports.
@@ -308,6 +312,8 @@ class ConnectorScheduler:
     def _enter_namespace(self) -> None:
         self.loads.directory = self.store.directory = PeerDirectory(self.store, self.model.namespace)
         self._publisher.refresh(self.model.namespace, time.monotonic())
+        if self.loads.layout:
+            self._reports.enter_namespace(self.model.namespace, self.loads.layout, self.store.info().capacity)
         if self.events and self.loads.layout:
             self.events.enter_namespace(self.loads.layout)
 
@@ -391,8 +397,9 @@ class ConnectorScheduler:
         count_cached_tokens(state, self._pool_config.cache_groups.chunk_tokens)
         if self.events:
             self.events.on_first_step(state)
+        self._reports.on_first_step(state)
         tokens = request.num_tokens - request.num_computed_tokens
-        if self._pool_config.may_decline and tokens >= self._pool_config.cache_groups.chunk_tokens:
+        if tokens >= self._pool_config.cache_groups.chunk_tokens:
             self._prefills.note_started(request, tokens, now)
 
     def _plan_saves(self, output: SchedulerOutput) -> None:

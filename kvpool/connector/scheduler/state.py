@@ -148,6 +148,7 @@ class AdmissionState:
     """The request ended while it waited for its load."""
     loaded_tokens: int = 0
     """How much of the hit vLLM took, less what a load that ended early has left out."""
+    load_seconds: float = 0.0
     first_step: int = 0
     has_local_hit: bool = False
     """Its first step built on KV that neither it nor our load has made."""
