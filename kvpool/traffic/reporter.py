@@ -79,7 +79,8 @@ class RequestReporter:
 
 
 def _pop_batch(waiting: deque[RequestReport]) -> list[RequestReport]:
-    batch, room = [], _BATCH_ID_BYTES
+    batch: list[RequestReport] = []
+    room = _BATCH_ID_BYTES
     while waiting and room > 0 and len(batch) < MAX_BATCH_REPORTS:
         batch.append(waiting.popleft())
         room -= len(batch[-1].chunks)

@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from kvpool.erasure import Erasure
 from kvpool.eviction.probes import is_probe
 from kvpool.keys import NO_TENANT, TABLE, tenant_id
 from kvpool.server.calls import Call
@@ -56,7 +57,7 @@ class TrafficMonitor:
             "requests": Call(LogQuery, self._read_log),
         }
         self._counts, self._log = TrafficCounts(), RequestLog()
-        self._capacity = 0
+        self._capacity, self._started = 0, time.time()
         self._erased: set[bytes] = set()
         """The scopes that the estimator has yet to forget."""
         self._estimating: asyncio.Task[None] | None = None
@@ -71,9 +72,11 @@ class TrafficMonitor:
             self._capacity, self._estimator = capacity, HitRateEstimator(capacity)
             self._replayed, self._replayed_count, self._skipped_count = self._log.end, 0, 0
 
-    def forget(self, scope: bytes) -> None:
-        """Drops what is known of a tenant or a namespace that was erased, or with an empty `scope` of all."""
-        if scope:
+    def on_erased(self, erasure: Erasure, before: float) -> None:
+        """Drops an erased tenant's counts, and the ids of what was erased. Models keep their counts."""
+        if before < self._started:  # A starting server hears of old erasures again.
+            return
+        if scope := erasure.scope:
             self._counts.tenants.pop(scope, None)
         else:
             self._counts.tenants.clear()
