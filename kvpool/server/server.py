@@ -70,6 +70,7 @@ class NodeServer:
         self.cache = TieredCache(settings, self.arena.memory, self.arena.fd)
         self._reloader = Reloader(self)
         self.traffic = TrafficMonitor(self.cache.index, self._local)
+        self.cache.eraser.listeners.append(self.traffic.on_erased)
         self.connections: set[ClientConnection] = set()
         self.stopping = asyncio.Event()
         self._listening = self.is_paused = False
@@ -132,6 +133,7 @@ class NodeServer:
         """Serves from another cache after a reload's pause. To clients, that is another run of the server."""
         is_new = memory is not self.arena
         self.arena, self.cache = memory, cache
+        cache.eraser.listeners.append(self.traffic.on_erased)
         self.adopt(settings)
         self._id, self.is_paused = secrets.token_hex(8), False
         if is_new:
