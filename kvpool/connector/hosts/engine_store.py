@@ -5,6 +5,7 @@ The scheduler's thread calls `span` and sets `directory`, and the lookup threads
 
 from collections import defaultdict
 from collections.abc import Sequence
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -21,8 +22,10 @@ from kvpool.namespace.peers import PeerDirectory
 from kvpool.namespace.registry import TABLE
 from kvpool.sharing.translation import LayoutTranslation
 from kvpool.store import Lease, Store, StoreInfo
+from kvpool.utils.threads import completed
 
 _SUFFIX = slice(CHUNK_KEY.stop, None)
+_LOOK_SECONDS = 0.1
 
 
 class _HostPart(NamedTuple):
@@ -46,6 +49,8 @@ class EngineStore(Store):
     def __init__(self, own: Store, timeout: float) -> None:
         self._own, self._timeout = own, timeout
         self.batch_bytes, self.loan_bytes = own.batch_bytes, own.loan_bytes
+        self.erasure_look: Future[int] = completed(0)
+        """The latest look for erasures. An absent object may be an erased one, so a miss waits for it."""
         self._others: OtherHosts | None = None
         self._parts: list[_HostPart] = []
         self._peer_suffixes: dict[LayoutTranslation, list[frozenset[ShardSuffix]]] = {}
@@ -66,6 +71,11 @@ class EngineStore(Store):
             self._parts.append(_HostPart(hosts.get(ranks[0].rank), suffixes, ranks[0].capacity))
 
     @property
+    def own(self) -> Store:
+        """The client of the scheduler's own pool."""
+        return self._own
+
+    @property
     def invitations(self) -> dict[int, HostInvitation]:
         """By the rank that answers for each other host. Empty if all ranks reach the scheduler's pool."""
         return self._others.invitations if self._others else {}
@@ -77,8 +87,12 @@ class EngineStore(Store):
 
     def exists(self, keys: Sequence[Key]) -> bytes:
         """Returns for each key the farthest tier in which a host has it, or 0 if any host lacks it."""
-        if (others := self._others) is None:
-            return self._own.exists(keys)
+        found = self._exists_on_hosts(self._others, keys) if self._others else self._own.exists(keys)
+        if 0 in found and self.erasure_look.running():
+            wait([self.erasure_look], _LOOK_SECONDS)
+        return found
+
+    def _exists_on_hosts(self, others: OtherHosts, keys: Sequence[Key]) -> bytes:
         indices = self._divide(keys)
         parts = {host: [keys[index] for index in own] for host, own in indices.items() if own}
         asked = {host: others.ask(host, HostCall.EXISTS, part) for host, part in parts.items() if host}
