@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kvpool.connector.model.fingerprint import fingerprint
+from kvpool.namespace.fingerprint import fingerprint
 
 
 @pytest.fixture

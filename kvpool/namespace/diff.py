@@ -7,7 +7,10 @@ REMEDIES = {
     "private": "An engine shares nothing while its weights are random or unreadable, or its expert routing "
     "is simulated. Restart it on a checkpoint's files, or name the checkpoint in weights_id.",
     "tag": "Give both the same namespace in the kvpool settings.",
+    "engine": "vLLM and SGLang share only an unquantised checkpoint without sliding windows, with canonical "
+    "pages, no override of its config, no drafter and no setting that changes KV.",
     "vllm": "Run the same release of vLLM.",
+    "sglang": "Run the same release of SGLang.",
     "weights": "Load the same checkpoint in the same --load-format: the files' content differs, whatever "
     "their names. Engines with updated weights share if they took the same update, at the same parallel "
     "sizes.",
@@ -40,12 +43,13 @@ REMEDIES = {
     "sections": "Use the same split of layers over pipeline stages, and the same KV scales.",
 }
 
-_SHAPE = ("model_config", "dtype", "kv_cache_dtype", "block_size", "windows", "drafter")
+_SHAPE = ("engine", "model_config", "dtype", "kv_cache_dtype", "block_size", "windows", "drafter")
 _FOLLOWS = {
+    "model_config": ("engine",),
     "drafter_weights": ("drafter",),
     "windows": ("model_config", "drafter"),
     "layers": (*_SHAPE, "byte_format"),
-    "model_code": ("vllm", "device", "model_class", "drafter_class"),
+    "model_code": ("vllm", "sglang", "device", "model_class", "drafter_class"),
     "sections": (*_SHAPE, "chunk_tokens", "byte_format", "pipeline_stages"),
 }
 """Facts that change with others, and are worth naming only when those are equal."""

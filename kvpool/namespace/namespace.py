@@ -1,7 +1,8 @@
 """A namespace: the digest of everything, other than the tokens, that decides an object's bytes.
 
 In format 2 its facts are of three sorts. Those of the code can be bridged by comparing KV, and those of the
-layout by translating objects. All others make up its family, outside which nothing is shared.
+layout by translating objects. All others make up its family. Outside that, it shares only with the other
+engine, vLLM or SGLang, where both run one checkpoint just as its files say.
 """
 
 import hashlib
@@ -17,10 +18,10 @@ import msgspec
 from kvpool.keys import FORMAT_VERSION, KEY_FORMAT, NAMESPACE_BYTES
 from kvpool.sharing.stored_layout import StoredLayout
 
-CODE_FACTS = ("vllm", "device", "model_class", "drafter_class", "model_code", "kernels")
+CODE_FACTS = ("vllm", "sglang", "device", "model_class", "drafter_class", "model_code", "kernels")
 LAYOUT_FACTS = ("chunk_tokens", "pipeline_stages", "sections")
 
-_Digest = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
+Digest = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
 
 
 def digest(value: object) -> str:
@@ -61,8 +62,8 @@ def layout_facts(layout: StoredLayout) -> dict[str, str]:
 class SharingTerms(msgspec.Struct, frozen=True):
     """All that identifies a namespace of format 2, and that others need in order to read it."""
 
-    family: _Digest
-    code: _Digest
+    family: Digest
+    code: Digest
     layout: StoredLayout
 
     @classmethod
@@ -92,6 +93,8 @@ class Namespace:
     sharing: SharingTerms | None = None
     """None in format 1."""
     previous: Predecessor | None = None
+    plain_model: str | None = None
+    """What it has in common with its peers of another engine. It is not part of the identity."""
 
     @cached_property
     def id(self) -> bytes:

@@ -1,7 +1,8 @@
 """Finds a namespace's peers: the other namespaces in the pool whose objects it may be able to read.
 
-They are the rest of its family, and its own predecessor in format 1. The pool's records say which exist. Any
-thread may call a `PeerDirectory`, which only ever replaces its view as a whole.
+They are the rest of its family, the other engine's of its plain model, and its own predecessor in format 1.
+The pool's records say which exist. Any thread may call a `PeerDirectory`, which only ever replaces its view
+as a whole.
 """
 
 import math
@@ -13,7 +14,7 @@ from typing import NamedTuple
 
 from kvpool.errors import StoreError
 from kvpool.keys import Key
-from kvpool.namespace.namespace import Namespace
+from kvpool.namespace.namespace import Namespace, digest
 from kvpool.namespace.registry import NamespaceRecord, next_arrival, read_slots
 from kvpool.namespace.verdicts import ComparedPair, PromptKind
 from kvpool.sharing.stored_layout import StoredLayout
@@ -49,6 +50,7 @@ class PeerDirectory:
     def __init__(self, store: Store, namespace: Namespace) -> None:
         assert namespace.sharing is not None
         self.namespace, self._store, self._sharing = namespace, store, namespace.sharing
+        self._record = NamespaceRecord.of(namespace)
         self._own_verdicts: frozenset[Key] = frozenset()
         self._translations: dict[StoredLayout, LayoutTranslation | None] = {}
         self._polled = -math.inf
@@ -108,6 +110,8 @@ class PeerDirectory:
         for _, record in sorted(records.items()):
             if (other := record.sharing) and other.family == own.family and other != own:
                 found.append((other.namespace_id, other.layout, pair_of(own.family, own.code, other.code)))
+            elif other and (pair := pair_of_engines(self._record, record)):
+                found.append((other.namespace_id, other.layout, pair))
         # A released engine whose scheduler cannot move objects has left no record.
         if previous and (previous.namespace.id.hex() in records or not self._store.moves_objects):
             found.append((previous.namespace.id, previous.layout, None))
@@ -125,6 +129,14 @@ class PeerDirectory:
 def pair_of(family: str, code: str, other_code: str) -> ComparedPair | None:
     """Returns the pair to compare, or None if the code is the same."""
     return None if code == other_code else ComparedPair(family, frozenset({code, other_code}))
+
+
+def pair_of_engines(first: NamespaceRecord, second: NamespaceRecord) -> ComparedPair | None:
+    """Returns the pair to compare if these are two engines' namespaces of one plain model."""
+    if not (first.sharing and second.sharing and first.is_same_plain_model(second)):
+        return None
+    codes = frozenset(digest([each.family, each.code]) for each in (first.sharing, second.sharing))
+    return ComparedPair(str(first.plain_model), codes)
 
 
 def _verdict_keys(peers: Sequence[PeerNamespace]) -> list[Key]:

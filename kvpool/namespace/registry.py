@@ -12,7 +12,7 @@ scheduler's client cannot move objects, the namespace goes with a step to a rank
 """
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -26,7 +26,7 @@ from kvpool.errors import StoreError
 from kvpool.keys import KEY_FORMAT, Key, make_chunk_key, make_shard_suffix
 from kvpool.keys import TABLE as TABLE
 from kvpool.namespace.diff import differences
-from kvpool.namespace.namespace import Namespace, SharingTerms, digest, family_facts
+from kvpool.namespace.namespace import Digest, Namespace, SharingTerms, digest, family_facts
 from kvpool.store import Store, get_bytes, put_bytes, writing
 from kvpool.utils.log import RateLimitedLogger
 from kvpool.utils.threads import Task, completed, run_in_thread
@@ -62,6 +62,7 @@ class NamespaceRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     """None in format 1, for a private namespace, and where the layout is too long for a slot."""
     previous: _Id | None = None
     """The id of its last writer's namespace in format 1."""
+    plain_model: Digest | None = None
 
     @classmethod
     def of(cls, namespace: Namespace) -> "NamespaceRecord":
@@ -77,9 +78,8 @@ class NamespaceRecord(msgspec.Struct, frozen=True, omit_defaults=True):
         previous = namespace.previous.namespace.id.hex() if namespace.previous else None
         for sharing, limit in product((terms, None), (200, 64, 16)):
             shown = {name: _shorten(value, limit) for name, value in facts.items()}
-            record = cls(
-                namespace.id.hex(), _shorten(model, limit), shown, int(time.time()), sharing, previous
-            )
+            name, plain = _shorten(model, limit), namespace.plain_model if sharing else None
+            record = cls(namespace.id.hex(), name, shown, int(time.time()), sharing, previous, plain)
             if len(msgspec.json.encode(record)) <= RECORD_BYTES:
                 break
         return record
@@ -113,10 +113,15 @@ class NamespaceRecord(msgspec.Struct, frozen=True, omit_defaults=True):
         is_kv = self.key_format == KEY_FORMAT or "hash_algorithm" in self.facts
         return "KV" if is_kv else self.facts.get("content", "Python API")
 
+    def is_same_plain_model(self, other: "NamespaceRecord") -> bool:
+        """Returns whether one is vLLM's and the other SGLang's, for one checkpoint just as its files say."""
+        is_other_engine = self.facts.get("engine") != other.facts.get("engine")
+        return is_other_engine and self.plain_model is not None and self.plain_model == other.plain_model
+
     def is_near_match(self, other: "NamespaceRecord") -> bool:
         """Returns whether the two have the same model and tag, yet are of different families."""
         ours, theirs = family_facts(self.facts), family_facts(other.facts)
-        if ours == theirs or self.key_format != other.key_format:
+        if ours == theirs or self.key_format != other.key_format or self.is_same_plain_model(other):
             return False
         if any("private" in each.facts or each.kind != "KV" for each in (self, other)):
             return False
@@ -163,14 +168,18 @@ def write_record(store: Store, record: NamespaceRecord) -> bool:
     keys, is_new = record.keys, False
     for _ in keys:
         slots = read_slots(store, keys)
-        own = [key for key, found in slots.items() if found and found.facts == record.facts]
+        own = {key: found for key, found in slots.items() if found and found.facts == record.facts}
         written = {key: found.written if found else 0 for key, found in slots.items()}
-        if any(written[key] > record.written - REWRITE_SECONDS for key in own):
-            if is_new and record.sharing and (arrival := next_arrival(store, record.sharing.family)):
-                put_bytes(store, arrival, b"!")
+        # Not every writer of a namespace knows its plain model, so a record keeps the one that it has.
+        known = next((found.plain_model for found in own.values() if found.plain_model), None)
+        record = msgspec.structs.replace(record, plain_model=record.plain_model or known)
+        is_known = bool(own) and record.plain_model == known
+        if is_known and any(written[key] > record.written - REWRITE_SECONDS for key in own):
+            if is_new and record.sharing:
+                _mark_arrival(store, record)
             return True
-        is_new = not own
-        key = own[0] if own else min(keys, key=lambda key: written.get(key, -1))
+        is_new = not is_known
+        key = next(iter(own)) if own else min(keys, key=lambda key: written.get(key, -1))
         if key in slots:
             store.remove([key])
         with writing(store, [key]) as lease:
@@ -181,6 +190,19 @@ def write_record(store: Store, record: NamespaceRecord) -> bool:
             else:
                 time.sleep(0.01)  # Another engine is writing this slot.
     return False
+
+
+def _mark_arrival(store: Store, record: NamespaceRecord) -> None:
+    """Leaves a mark for the record's own family, and then for each other one that has peers of it."""
+
+    def mark(records: Iterable[NamespaceRecord]) -> None:
+        for family in {each.sharing.family for each in records if each.sharing}:
+            if arrival := next_arrival(store, family):
+                put_bytes(store, arrival, b"!")
+
+    mark([record])
+    if record.plain_model:
+        mark(filter(record.is_same_plain_model, read_records(store)))
 
 
 def remove_record(store: Store, namespace: str) -> None:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from kvpool.namespace.diff import FactDifference, differences
 from kvpool.namespace.namespace import code_facts, family_facts
-from kvpool.namespace.peers import pair_of
+from kvpool.namespace.peers import pair_of, pair_of_engines
 from kvpool.namespace.registry import NamespaceRecord
 from kvpool.namespace.verdicts import ComparedPair, read_verdicts
 from kvpool.store import Store
@@ -37,7 +37,7 @@ def relate(store: Store, first: NamespaceRecord, second: NamespaceRecord) -> Nam
         return NamespacePair(first, second, [*differences(*kept), cause])
     if not (first.sharing and second.sharing):
         return NamespacePair(first, second, differences(first.facts, second.facts))
-    if first.sharing.family != second.sharing.family:
+    if first.sharing.family != second.sharing.family and not first.is_same_plain_model(second):
         return NamespacePair(
             first, second, differences(family_facts(first.facts), family_facts(second.facts))
         )
@@ -65,7 +65,7 @@ def compared_pair(first: NamespaceRecord, second: NamespaceRecord) -> ComparedPa
     """Returns the pair whose verdicts decide whether these two share, if their code alone differs."""
     if first.sharing and second.sharing and first.sharing.family == second.sharing.family:
         return pair_of(first.sharing.family, first.sharing.code, second.sharing.code)
-    return None
+    return pair_of_engines(first, second)
 
 
 def is_predecessor(old: NamespaceRecord, new: NamespaceRecord) -> bool:

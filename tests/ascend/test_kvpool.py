@@ -71,7 +71,7 @@ def test_blocks_of_64_in_cudas_layout_share_with_ascend_and_back_once_their_kv_i
 
 def fingerprints_around_a_change(worker):
     import torch_npu
-    from kvpool.connector.model.fingerprint import fingerprint
+    from kvpool.namespace.fingerprint import fingerprint
 
     model = worker.get_model()
     tiled = next(weight for weight in model.parameters() if torch_npu.get_npu_format(weight) == 29)

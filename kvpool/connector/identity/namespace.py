@@ -5,7 +5,7 @@ an ordinary engine can still be found, and those of engines that could have been
 """
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from vllm.config import LoadConfig, ModelConfig, VllmConfig
@@ -25,6 +25,8 @@ from kvpool.connector.identity.weight_files import (
 )
 from kvpool.connector.metadata import KVPoolHandshakeMetadata, SectionFacts
 from kvpool.namespace import Namespace, digest
+from kvpool.namespace.checkpoint import depends_on_length, without_names
+from kvpool.namespace.setting_table import settings_facts
 from kvpool.namespace.weights import content_digest
 from kvpool.sharing.stored_layout import StoredLayout
 from kvpool.utils.log import RateLimitedLogger
@@ -32,14 +34,6 @@ from kvpool.utils.log import RateLimitedLogger
 log = RateLimitedLogger(__name__)
 
 _UNREADABLE = (OSError, ValueError, KeyError)
-_NOT_THE_MODEL = {
-    "_name_or_path",
-    "name_or_path",
-    "_commit_hash",
-    "transformers_version",
-    "dtype",
-    "torch_dtype",
-}
 _ROPE_ORDER_DIFFERS = {
     *("axk1", "axk2", "bailing_hybrid", "deepseek_v3", "deepseek_v32", "dots3_note", "glm4_moe_lite"),
     *("glm_moe_dsa", "hy_v4", "hy_v4_vl", "kimi_k2", "llama4_text", "longcat_flash", "mistral4"),
@@ -207,11 +201,6 @@ def _with_settings(base: Namespace, config: VllmConfig) -> Namespace:
     return base.with_facts(**facts).private("simulated routing")
 
 
-def settings_facts(**by_fact: Mapping[str, object]) -> dict[str, str]:
-    """Returns a fact for each group of settings that has any. It hides values, which may be secret."""
-    return {fact: f"{' '.join(sorted(each))} {digest(each)[:16]}" for fact, each in by_fact.items() if each}
-
-
 def _model_class(model: ModelConfig) -> str | None:
     """Returns the class that runs the model, unless it is the one that every engine of this model runs."""
     resolved = registered_class(model, model.architecture)
@@ -232,17 +221,9 @@ def registered_class(model: ModelConfig, architecture: str) -> str:
 
 
 def _architecture(model: ModelConfig) -> list[Any]:
-    described = _without_names(model.hf_config.to_dict())
-    # These RoPE variants pick their factors by the length that the engine was started with.
-    by_length = any(f"'{kind}'" in str(described) for kind in ("longrope", "su", "dynamic"))
+    described = without_names(model.hf_config.to_dict())
     overrides = [model.disable_sliding_window, model.model_class_overrides, model.code_revision]
-    return [described, overrides, by_length and model.max_model_len]
-
-
-def _without_names(value: object) -> object:
-    if not isinstance(value, Mapping):
-        return value
-    return {key: _without_names(item) for key, item in value.items() if key not in _NOT_THE_MODEL}
+    return [described, overrides, depends_on_length(described) and model.max_model_len]
 
 
 def _cache_dtype(config: VllmConfig) -> str:

@@ -8,12 +8,15 @@ from vllm.config import ModelConfig, VllmConfig
 from kvpool.connector import compat
 from kvpool.connector.chunk_layout import layer_places, stored_layout
 from kvpool.connector.config import ConnectorConfig
-from kvpool.connector.identity.namespace import drafter_fact, registered_class, settings_facts, with_sections
+from kvpool.connector.identity.namespace import drafter_fact, registered_class, with_sections
 from kvpool.connector.identity.vllm_settings import sort_settings
+from kvpool.connector.identity.weight_files import checkpoint_of
 from kvpool.connector.metadata import KVPoolHandshakeMetadata, SectionFacts
 from kvpool.keys import KEY_FORMAT
 from kvpool.namespace import Namespace, digest
+from kvpool.namespace.checkpoint import plain_model
 from kvpool.namespace.namespace import Predecessor, SharingTerms, layout_facts
+from kvpool.namespace.setting_table import settings_facts
 
 _FORMAT_1_ONLY = ("block_size", "hash_algorithm", "PYTHONHASHSEED", "media_processing", "settings", "windows")
 
@@ -36,9 +39,18 @@ def shared_namespace(
         facts["drafter_class"] = _class_of(config.speculative_config.draft_model_config)
     old_layout = stored_layout(pool_config.format_1_groups, sections, 1)
     previous = Predecessor(with_sections(base, sections, old_layout, pool_config.direct), old_layout)
+    plain = None
+    if _follows_its_files(model := config.model_config):
+        plain = plain_model(facts, layout, *checkpoint_of(model), config.load_config.download_dir)
     return Namespace(
-        facts, base.model, SharingTerms.of(facts, layout), None if "private" in facts else previous
+        facts, base.model, SharingTerms.of(facts, layout), None if "private" in facts else previous, plain
     )
+
+
+def _follows_its_files(model: ModelConfig) -> bool:
+    """Returns whether the model's config is the `config.json` beside its weights, with nothing overridden."""
+    overrides = (model.hf_overrides, model.hf_config_path, model.model_weights, model.model_class_overrides)
+    return not (any(overrides) or model.code_revision or model.config_format not in ("auto", "hf"))
 
 
 def _page_facts(sections: Sequence[SectionFacts], direct: bool) -> dict[str, str]:

@@ -12,20 +12,12 @@ from functools import cache, partial
 from importlib.resources import files
 from typing import Any
 
-import yaml
 from vllm.config import VllmConfig
+
+from kvpool.namespace.setting_table import SettingClass, read_table
 
 ENVIRONMENT, ADDITIONAL = "environment", "additional_config"
 _VARIABLE_MODULES = ("vllm.envs", "vllm_ascend.envs")
-
-
-@dataclass(frozen=True)
-class SettingClass:
-    """What the table says of one setting."""
-
-    effect: str
-    default: object = None
-    """For the effects `changes_kv`, `changes_media` and `simulates`: the value at which it has none."""
 
 
 @dataclass
@@ -42,15 +34,7 @@ class SortedSettings:
 @cache
 def table() -> dict[str, dict[str, SettingClass]]:
     """Returns the table, by section and then by setting."""
-    sections = yaml.safe_load(files(__package__).joinpath("vllm_settings.yaml").read_text())
-    return {
-        section: {
-            name: SettingClass(effect, None if isinstance(names, str) else names[name])
-            for effect, names in effects.items()
-            for name in (names.split() if isinstance(names, str) else names)
-        }
-        for section, effects in sections.items()
-    }
+    return read_table(files(__package__) / "vllm_settings.yaml")
 
 
 def sort_settings(config: VllmConfig) -> SortedSettings:

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import torch
-from huggingface_hub import try_to_load_from_cache
 from vllm.config import LoadConfig, ModelConfig, VllmConfig
 
 from kvpool.connector import compat
 from kvpool.connector.metadata import WeightSource
+from kvpool.namespace.checkpoint import locate
 from kvpool.namespace.weights import checkpoint_files, files_matching
 from kvpool.utils.log import RateLimitedLogger
 
@@ -31,7 +31,6 @@ FILE_LOADERS = {
 
 _NOTE = "_kvpool_weights"
 _TRAINER_STATE = {"training_args.bin", "optimizer.bin", "optimizer.pt", "scheduler.pt", "scaler.pt"}
-_IN_A_SNAPSHOT = ("model.safetensors", "model.safetensors.index.json", "adapter_config.json", "config.json")
 
 
 def weight_sources(model: torch.nn.Module) -> list[WeightSource]:
@@ -58,14 +57,14 @@ def checkpoint_of(model: ModelConfig) -> tuple[str, str | None]:
 
 def weight_files(name: str, revision: str | None, load: LoadConfig) -> list[Path]:
     """Returns the files of a model's or an adapter's weights, and those that say how to read them."""
-    return checkpoint_files(_locate(name, revision, load), safetensors=load.load_format != "pt")
+    return checkpoint_files(locate(name, revision, load.download_dir), safetensors=load.load_format != "pt")
 
 
 def source_files(source: WeightSource, model: ModelConfig, load: LoadConfig) -> list[Path]:
     """Returns the files of one of a model's other sources."""
     own = source.model in (None, model.model)
     name, revision = checkpoint_of(model) if own else (str(source.model), source.revision)
-    folder = _locate(name, revision, load) / (source.subfolder or "")
+    folder = locate(name, revision, load.download_dir) / (source.subfolder or "")
     if not source.patterns:
         return weight_files(str(folder), None, load)
     if not (files := files_matching(folder, source.patterns)):
@@ -116,17 +115,6 @@ def changed_during_start(config: VllmConfig, model: ModelConfig, load: LoadConfi
     times += [path.lstat().st_mtime_ns for path in (Path(name), *Path(name).glob("*")) if path.is_symlink()]
     # A time that has not come yet only shows that the file server's clock is ahead.
     return any(compat.time_built_ns(config) < modified <= time.time_ns() for modified in times)
-
-
-def _locate(name: str, revision: str | None, load: LoadConfig) -> Path:
-    """Returns a path as it is, or the snapshot of a hub id in the local cache."""
-    if (path := Path(name).expanduser()).exists():
-        return path
-    for file in _IN_A_SNAPSHOT:
-        found = try_to_load_from_cache(name, file, cache_dir=load.download_dir, revision=revision)
-        if isinstance(found, str):
-            return Path(found).parent
-    raise FileNotFoundError(f"{name} is neither a directory nor in the hub's cache")
 
 
 def _stamps(name: str, load: LoadConfig) -> list[tuple[str, int, int]]:

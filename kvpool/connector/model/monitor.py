@@ -15,10 +15,10 @@ from vllm.lora.request import LoRARequest
 from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 
 from kvpool.connector.identity.lora import LoRAIdentities
-from kvpool.connector.identity.model_code import attention_code
 from kvpool.connector.identity.weight_files import weight_sources
 from kvpool.connector.metadata import AdapterUse, ModelCheck, ModelReport, WeightSource
-from kvpool.connector.model.fingerprint import fingerprint
+from kvpool.namespace.fingerprint import fingerprint
+from kvpool.namespace.model_code import attention_code
 
 
 @dataclass

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kvpool.connector.model.fingerprint import fingerprint
+from kvpool.namespace.fingerprint import fingerprint
 from tests.devices.hardware.machine import DEVICE, QUICK, llama_section, needs_accelerator, opened
 from tests.devices.reference import copy_of
 
