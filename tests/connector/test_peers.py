@@ -92,6 +92,7 @@ def test_a_miss_is_one_call_without_peers_and_one_more_key_for_each_of_them(worl
     assert [len(keys) for keys in lookups(world)] == [12]
     for cut in CUTS[1:3]:
         world.engine(replace(DEEP, **cut))
+    world.advance()  # They record themselves in the background.
     world.pool.calls.clear()
     engine.generate(OTHER)
     assert [len(keys) for keys in lookups(world)] == [12, 2]

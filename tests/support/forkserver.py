@@ -122,6 +122,10 @@ def main(listener):
     if os.environ.get("ENGINES_SAVE_CPU"):
         _save_cpu()
     conversion_mapping.get_checkpoint_conversion_mapping("llama")  # It compiles a thousand patterns.
+    serve_forks(listener)
+
+
+def serve_forks(listener):
     gc.freeze()
     gc.enable()
     gc.unfreeze = lambda: None  # Or each shutdown collects garbage over all that was imported, twice.

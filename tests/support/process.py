@@ -64,13 +64,13 @@ def environment(extra=()):
 
 
 @functools.cache
-def _fork_server(python, import_env):
+def _fork_server(python, import_env, module):
     directory = Path(tempfile.mkdtemp(prefix="engines-"))
     with socket.socket(socket.AF_UNIX) as listener, open(directory / "log", "w") as log:
         listener.bind(str(directory / "socket"))
         listener.listen()
         server = subprocess.Popen(
-            [*python, "-m", "tests.support.forkserver", str(listener.fileno())],
+            [*python, "-m", module, str(listener.fileno())],
             cwd=ROOT,
             env=environment(import_env),
             pass_fds=[listener.fileno()],
@@ -88,8 +88,10 @@ class Process:
     `VLLM_LOGGING_LEVEL` or `PYTHONHASHSEED`, goes in `import_env`, and costs a fork server of its own.
     The process is in the network namespace that `netns` names, or else in that of the calling thread."""
 
+    fork_server = "tests.support.forkserver"
+
     def __init__(self, env=None, netns=None, import_env=None):
-        directory = _fork_server(self.python(), tuple(sorted((import_env or {}).items())))
+        directory = _fork_server(self.python(), tuple(sorted((import_env or {}).items())), self.fork_server)
         self._log = directory / "log"
         self._connection = Client(str(directory / "socket"))
         self.pid = self._receive()
