@@ -26,18 +26,21 @@ _BAR_WIDTH = 24
 
 
 def simulate(
-    trace: Annotated[Path, typer.Argument(help="A trace in Mooncake's format.")],
+    trace: Annotated[Path, typer.Argument(help="A trace from `record`, or in Mooncake's format.")],
     capacity_tokens: Annotated[
         list[str] | None,
         typer.Option(help="Tokens, such as 3M; repeat it or list several with commas. Default: a sweep."),
     ] = None,
     capacity: Annotated[
-        list[str] | None, typer.Option(help="Bytes, such as 64GiB. Needs --model or --bytes-per-token.")
+        list[str] | None,
+        typer.Option(help="Bytes, such as 64GiB. Needs a recorded trace, --model or --bytes-per-token."),
     ] = None,
     model: Annotated[str | None, typer.Option(help="A directory, config.json or hub name, for GiB.")] = None,
     element_bytes: Annotated[int, typer.Option(min=1, max=8, help="Of the model's cache: 1 for FP8.")] = 2,
     bytes_per_token: Annotated[int | None, typer.Option(min=1, max=2**40, help="Or say it outright.")] = None,
-    block_tokens: Annotated[int, typer.Option(min=1, max=2**24, help="Tokens per hash id.")] = 512,
+    block_tokens: Annotated[
+        int, typer.Option(min=1, max=2**24, help="Tokens per hash id, unless the trace says.")
+    ] = 512,
     plot: Annotated[Path | None, typer.Option(help="Draw the curves into this PNG, SVG or PDF.")] = None,
     file: ConfigFile = None,
     as_json: AsJson = False,
@@ -50,9 +53,10 @@ def simulate(
     if model and not bytes_per_token:
         bytes_per_token = model_size.bytes_per_token(model, element_bytes)
     sizes = [_tokens(item) for text in capacity_tokens or () for item in _split(text)]
-    sizes += [_tokens_in(item, bytes_per_token) for text in capacity or () for item in _split(text)]
 
     requests = read_trace(trace, block_tokens)
+    bytes_per_token = bytes_per_token or requests.bytes_per_token
+    sizes += [_tokens_in(item, bytes_per_token) for text in capacity or () for item in _split(text)]
     for warning in requests.warnings:
         print(f"Warning: {warning}", file=sys.stderr)
     console = Console(stderr=True)

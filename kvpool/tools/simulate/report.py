@@ -28,7 +28,7 @@ def simulation_report(
         for tokens in capacities
     ]
     return {
-        "requests": len(trace.requests),
+        "requests": trace.request_count,
         "input_tokens": trace.input_tokens,
         "distinct_tokens": trace.distinct_tokens,
         "bytes_per_token": bytes_per_token,
