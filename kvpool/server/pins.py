@@ -63,9 +63,12 @@ class _Pin:
 class PinTable:
     """The pins of one server, and the leases on their objects."""
 
-    def __init__(self, index: Index, budget: int, on_ended: Callable[[PinnedPrompt], object]) -> None:
+    def __init__(
+        self, index: Index, budget: int, max_age: float | None, on_ended: Callable[[PinnedPrompt], object]
+    ) -> None:
         """`on_ended` hears of each pinned prompt that ends, whatever the cause."""
         self._index, self.budget, self._on_ended = index, budget, on_ended
+        self._max_age = max_age
         self._prompts: dict[str, _Pin] = {}
         self._timed: dict[str, _Pin] = {}
         self._over_budget: dict[str, _Pin] = {}
@@ -135,6 +138,8 @@ class PinTable:
         now = time.monotonic()
         for name in [name for name, pin in self._timed.items() if now >= pin.expires_at]:
             self.release(name)
+        if self._max_age:  # Its objects may have expired while no server held them.
+            self.drop(b"", before=time.time() - self._max_age)
         if not (keys := next(self._checks, None)):
             self._checks = _in_steps(list(self._users))
             keys = next(self._checks, [])
@@ -164,6 +169,9 @@ class PinTable:
         """Ends every lease and no pin, since another cache may take over the index and the pins on file."""
         self._let_go(list(self._tickets))
         self._is_closed = True
+
+    def has_any(self, keys: Sequence[Key]) -> bool:
+        return not self._users.keys().isdisjoint(keys)
 
     def all_keys(self) -> list[Key]:
         """Returns the keys of the pinned prompts, heads first."""

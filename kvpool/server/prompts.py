@@ -72,7 +72,7 @@ class PromptService:
         # Loads and saves need room that they can evict.
         budget = capacity // 4 if local.pin_memory is None else min(local.pin_memory, capacity * 3 // 4)
         self._state = SavedState(settings)
-        self.pins = PinTable(index, budget, self._on_unpinned)
+        self.pins = PinTable(index, budget, settings.max_age, self._on_unpinned)
         self._refiller = Refiller(settings, index, memory, chain, self.pins, self._state)
         self._restoring: asyncio.Task[None] | None = None
         self.calls = {
@@ -101,6 +101,10 @@ class PromptService:
 
     def held_bytes(self) -> int:
         return self.pins.held_bytes
+
+    def awaits(self, keys: bytes) -> bool:
+        """Returns whether a pin waits for any of these objects, which memory must then not decline."""
+        return self.pins.held_bytes < self.pins.pinned_bytes and self.pins.has_any(split_keys(keys))
 
     def on_committed(self, keys: bytes) -> None:
         if self.pins.held_bytes < self.pins.pinned_bytes:
@@ -161,7 +165,7 @@ class PromptService:
     async def _prefetch(self, given: JoinedKeys) -> dict[str, Any]:
         self._index.lookup(given.keys)  # What memory has of it must not make room for the rest.
         try:
-            await self._refiller.fetch(split_keys(given.keys))
+            await self._refiller.prefetch(split_keys(given.keys))
         except StoreError as error:
             return {"problem": str(error)}
         return {"problem": None}

@@ -7,8 +7,7 @@ is free. All of it goes behind the loads.
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Iterator
 from itertools import compress
 
 import numpy as np
@@ -79,21 +78,37 @@ class Refiller:
         if self._listed_tick is not None:
             self._listed_tick = -1
 
-    async def fetch(self, keys: list[Key], room: Callable[[], int] | None = None) -> None:
-        """Fetches in order those of these objects that memory lacks, for as long as they fit in `room()`."""
-        waiting = deque(keys)
-        while waiting and self._chain.tiers:
-            step = self._index.usage()["capacity"] // 8
-            if (missing := deque(self._missing(pop_keys(waiting, step, LOOKUP_KEYS)))) and room:
-                if size_of(missing[0]) > room():
+    async def prefetch(self, keys: list[Key]) -> None:
+        """Fetches in order those of these objects that memory lacks. Raises at the first that cannot come."""
+        for batch in self._batches(keys):
+            await self._fetch(batch)
+
+    async def _fetch_all(self, keys: list[Key], may_evict: bool) -> bool:
+        """Goes on past a batch that fails, as one tenant's over its quota does. Returns whether none did."""
+        is_complete = True
+        for batch in self._batches(keys, may_evict):
+            try:
+                await self._fetch(batch)
+            except StoreError:  # The tier has logged and counted it.
+                is_complete = False
+        return is_complete
+
+    def _batches(self, keys: list[Key], may_evict: bool = True) -> Iterator[list[Key]]:
+        """Cuts each batch when the last has arrived, by the room that there is then."""
+        waiting = deque(keys if self._chain.tiers else ())
+        while waiting:
+            usage = self._index.usage()
+            room = usage["capacity"] // 8
+            if not may_evict:
+                if size_of(waiting[0]) + 2 * PAGE > usage["free"]:
                     return
-                batch = pop_keys(missing, room() // 2)  # Each takes a little more than its size.
-                waiting.extendleft(reversed(missing))
-            else:
-                batch = list(missing)
-            if batch:
-                await self._chain.fetch(batch, self._missing, Urgency.AHEAD, self._timeout)
-            await asyncio.sleep(0)
+                room = min(room, usage["free"] // 2)  # Each object takes a little more than its size.
+            yield pop_keys(waiting, room, LOOKUP_KEYS)
+
+    async def _fetch(self, keys: list[Key]) -> None:
+        await asyncio.sleep(0)
+        if missing := self._missing(keys):
+            await self._chain.fetch(missing, self._missing, Urgency.AHEAD, self._timeout)
 
     def _missing(self, keys: list[Key]) -> list[Key]:
         self._pins.check(keys)
@@ -103,10 +118,10 @@ class Refiller:
         hottest, self._inherited = self._inherited, b""
         backoff, started, before = Backoff(1.0, 60.0), time.monotonic(), self._index.usage()["objects"]
         for _ in range(_TRIES):
-            with suppress(StoreError):  # The tier has logged and counted it.
-                await self.fetch(self._pins.all_keys())
-                for part in _in_parts(hottest):
-                    await self.fetch(split_keys(part), lambda: self._index.usage()["free"] - 2 * PAGE)
+            is_complete = await self._fetch_all(self._pins.all_keys(), may_evict=True)
+            for part in _in_parts(hottest):
+                is_complete &= await self._fetch_all(split_keys(part), may_evict=False)
+            if is_complete:
                 break
             await asyncio.sleep(backoff.next_pause())
         # They came hottest first, and would be evicted in that order.
@@ -133,8 +148,7 @@ class Refiller:
                 self._index.lookup(part)  # The audit writes again what was used and a tier has evicted.
                 await asyncio.sleep(0)
             if is_due:  # Another node may have saved them, or a tier has come back.
-                with suppress(StoreError):
-                    await self.fetch(keys)
+                await self._fetch_all(keys, may_evict=True)
             seen_tick = self._index.tick()
 
     def _list_hottest(self) -> int:

@@ -124,7 +124,7 @@ class _PrefixTree:
             children = children[~is_reached[children]]  # Made-up keys can link in a circle.
             is_reached[children] = True
             parents = np.unique(self._links[children])
-        return self._rows[is_reached]
+        return np.compress(is_reached, self._rows, axis=0)
 
     def _end_of_last(self, is_marked: NDArray[np.bool_]) -> int:
         return (int(np.flatnonzero(is_marked).max(initial=-1)) + 1) * self._prompt.chunk_tokens

@@ -189,3 +189,24 @@ def test_a_refill_waits_for_loads_and_a_pin_is_written_again_to_a_tier_that_lost
     node.tier.remove(prompt)
     save(node.client, make_keys(1))
     eventually(lambda: node.skip(6) or all(node.tier.exists(prompt)))
+
+
+@pytest.mark.slow
+def test_a_pin_holds_through_a_reload_that_shrinks_the_pool_and_ends_at_max_age():
+    with node_server("1MiB", timeout=30) as server:
+        store, prompt = server.open(), make_keys(12)
+        name = pin(store, prompt)
+        save(store, prompt)
+        flood(store, 80)
+
+        def reload(**changes):
+            settings = server.settings | {"local": server.settings["local"] | {"memory": "256KiB"}} | changes
+            store.call("reload", {"path": str(server.config), "content": settings})
+            eventually(lambda: pinned(store) is not None)
+
+        reload()
+        flood(store)
+        assert all(load(store, prompt)) and pinned(store)[name]["bytes_in_memory"] == 48 * KIB
+        reload(max_age=1)
+        settled(store, used=0)
+        eventually(lambda: not pinned(store))

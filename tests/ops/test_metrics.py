@@ -50,7 +50,7 @@ def growth(server, tokens, pooled, **options):
 
 @pytest.fixture(scope="module")
 def node(tmp_path_factory):
-    local = {"tiers": ["disk"], "tier_wait": 30, "metrics_port": free_port()}
+    local = {"tiers": ["disk"], "tier_wait": 30, "refill": False, "metrics_port": free_port()}
     with node_server(local=local, disk={"path": str(tmp_path_factory.mktemp("disk"))}, timeout=30) as node:
         yield node
 
