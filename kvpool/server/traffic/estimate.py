@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from kvpool.eviction.replay import replay_request
 from kvpool.keys import (
     CHUNK,
     KEY_BYTES,
@@ -34,15 +35,6 @@ MAX_SHADOW_CHUNKS = 2**15
 MAX_EXACT_CHUNKS = 2**17
 """A sample of little traffic is noise, so new chunks are counted exactly until there have been so many."""
 _CLEAR_STEP = 2**11
-
-
-def replay_request(index: Index, keys: bytes, now: float, loadable: range, saved: int) -> int:
-    index.expire(now)
-    hit = (index.lookup(keys[: loadable.stop * KEY_BYTES]) + b"\0").index(0)
-    index.release(index.acquire(keys[loadable.start * KEY_BYTES : hit * KEY_BYTES])[1])
-    index.commit(index.reserve(keys[: saved * KEY_BYTES])[1])
-    index.take_evicted()
-    return hit
 
 
 @dataclass
