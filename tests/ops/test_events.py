@@ -120,14 +120,6 @@ def test_what_the_pool_evicts_is_withdrawn_and_the_rest_still_hits(router):
     wait_until(lambda: [16 * len(router.of(tokens, "CPU")) for tokens in prompts] == hits, "the removals", 60)
 
 
-def test_a_reset_withdraws_everything(router):
-    router.engine.generate(prompt(100, seed=7))
-    router.engine.drain()
-    assert router.blocks("CPU")
-    assert router.engine.call("reset_prefix_cache", reset_connector=True)
-    assert router.blocks("CPU") == {}
-
-
 def test_a_save_that_ends_after_a_weight_update_is_not_announced(router, tmp_path):
     engine, tokens, gate = router.engine, prompt(129, seed=8), tmp_path / "gate"
     engine.call("collective_rpc", gate_a_commit, args=(gate,))

@@ -85,6 +85,10 @@ class EngineStore(Store):
         own = self._own.tiers
         return tuple(dict.fromkeys([*own, *self._other_tiers])) if self._other_tiers else own
 
+    def is_in_own_pool(self, suffix: ShardSuffix) -> bool:
+        """Returns whether the scheduler's own pool has the objects with this suffix."""
+        return not self._parts or any(part.host is None and suffix in part.suffixes for part in self._parts)
+
     def exists(self, keys: Sequence[Key]) -> bytes:
         """Returns for each key the farthest tier in which a host has it, or 0 if any host lacks it."""
         found = self._exists_on_hosts(self._others, keys) if self._others else self._own.exists(keys)

@@ -1,142 +1,213 @@
 """KV events in vLLM's format, for routers that send a prompt to where its prefix is.
 
-The scheduler's thread owns the events and the table of announced chunks. A lookup thread asks the store what
-it has removed.
+An engine announces what it saves and what its lookups find, and all of it again when routers have lost it.
+The scheduler's thread makes those calls. The thread `kvpool-events` asks the store what has changed, and
+publishes while the engine takes no steps. One lock guards the table of announced chunks.
 """
 
+import threading
 import time
-from collections import OrderedDict
 from collections.abc import Mapping
-from concurrent.futures import Future
-from itertools import groupby
+from concurrent.futures import wait
+from contextlib import suppress
 
-from vllm.distributed.kv_events import BlockRemoved, KVCacheEvent
+import msgspec
+from vllm.distributed.kv_events import KVCacheEvent
+from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.kv_cache_manager import KVCacheManager
-from vllm.v1.core.kv_cache_utils import (
-    ExternalBlockHash,
-    generate_block_hash_extra_keys,
-    maybe_convert_block_hash,
-)
 from vllm.v1.request import Request
 
 from kvpool.connector import compat
 from kvpool.connector.chunk_layout import ChunkLayout
 from kvpool.connector.config import ConnectorConfig
+from kvpool.connector.hosts.engine_store import EngineStore
 from kvpool.connector.model.loaded_model import LoadedModel
-from kvpool.connector.request_options import TierKind
+from kvpool.connector.scheduler.announced import AnnouncedChunks, BlockHash, ChunkDescription, ChunkRecord
+from kvpool.connector.scheduler.chunk_keys import UNLIMITED
+from kvpool.connector.scheduler.pool_watch import PoolWatch
 from kvpool.connector.scheduler.state import RequestState
-from kvpool.errors import StoreError
-from kvpool.keys import CHUNK_KEY, ChunkKey, Key
-from kvpool.store import Store, medium_of
-from kvpool.utils.threads import PriorityThreadPool, result_so_far
+from kvpool.keys import NAMESPACE, ChunkKey
+from kvpool.sharing.translation import ChunkOrigin, stored_keys
+from kvpool.utils.log import RateLimitedLogger
+from kvpool.utils.threads import run_in_thread
 
-MAX_ANNOUNCED = 2**18
-"""Chunks whose removal can be announced. Past it, the oldest is announced as removed ahead of time."""
-POLL_SECONDS = 1.0
+log = RateLimitedLogger(__name__)
+
+IDLE_SECONDS = 0.05
+"""So long after a step, its events are on their way, and ours cannot overtake them."""
+BACKLOG_PAUSE_SECONDS = 0.002
+CONNECT_SECONDS = 0.5
+"""Routers need a moment to connect to a new engine, and hear nothing of what it publishes before that."""
 
 
 class KVEventQueue:
-    """Collects the events for what this engine has stored, and for what the store has removed of that."""
+    """Turns what requests save and find into events, and hands those to vLLM."""
 
     def __init__(
-        self, pool_config: ConnectorConfig, store: Store, model: LoadedModel, manager: KVCacheManager
+        self, pool_config: ConnectorConfig, store: EngineStore, model: LoadedModel, manager: KVCacheManager
     ) -> None:
-        cache_groups, threads = pool_config.cache_groups, PriorityThreadPool("events", 1)
-        medium = TierKind.of(medium_of(pool_config.settings, store.tiers[0])).value[0]
-        self._cache_groups, self._store, self._threads, self._medium = cache_groups, store, threads, medium
+        groups = self._cache_groups = pool_config.cache_groups
+        self._store, self._model, self._manager = store, model, manager
         # Routers follow the full-attention group, where the model has one.
-        self._group = min(
-            cache_groups.by_id, key=lambda number: cache_groups.by_id[number].window_tokens is not None
+        self._group = min(groups.by_id, key=lambda number: groups.by_id[number].window_tokens is not None)
+        self._block_tokens = groups.by_id[self._group].block_tokens
+        self._chunks = AnnouncedChunks(
+            self._group, self._block_tokens, *manager.kv_cache_event_metadata[self._group]
         )
-        self._events: list[KVCacheEvent] = []
-        self._announced: OrderedDict[ChunkKey, list[ExternalBlockHash]] = OrderedDict()
-        self._poll: Future[list[Key]] | None = None
-        self._next_poll = 0.0
+        self._lock = threading.Lock()
+        self._watch = PoolWatch(pool_config.settings, store, self._chunks, self._lock, self._hash_style)
+        self._suffix = b""
+        """That of the object which stands for a chunk. It is empty until the workers' handshake."""
+        self._publish = compat.event_publisher()
+        self._quiet_until = 0.0
+        self._has_served = False
+        self._closed = threading.Event()
+        self._thread = run_in_thread(self._run, "events")
+
+    def enter_namespace(self, layout: ChunkLayout) -> None:
+        """Starts with the first weights, or withdraws all that belongs to the last ones."""
+        suffixes = layout.requirements[self._group].suffixes
+        with self._lock:
+            self._quiet_until = time.monotonic() + (0 if self._suffix else CONNECT_SECONDS)
+            self._suffix = next(filter(self._store.is_in_own_pool, suffixes), suffixes[0])
+            for name in list(self._chunks.records):
+                self._chunks.remove(name)
+            self._watch.enter_namespace(self._model.namespace.id, self._store.is_in_own_pool(self._suffix))
 
     def on_stored(self, request: Request, chunks: Mapping[int, ChunkKey]) -> None:
         """Announces a request's chunks, by number, which every rank has committed."""
-        for _, run in groupby(enumerate(sorted(chunks)), key=lambda pair: pair[1] - pair[0]):
-            self._stored_run(request, [(chunk, chunks[chunk]) for _, chunk in run])
-        while len(self._announced) > MAX_ANNOUNCED:
-            self._withdraw(next(iter(self._announced)))
+        with self._lock:
+            self._announce(request, {n: (chunks[n], self._store.tiers[0]) for n in sorted(chunks)}, {})
 
     def on_first_step(self, state: RequestState) -> None:
-        """Announces what the request's lookup has found."""
-        lookup = state.admission.lookup
-        if lookup and lookup.answer and (found := lookup.answer.found):
-            keys = lookup.all_chunk_keys
-            chunks = range(found.first, found.longest(found.first, len(keys)))
-            self.on_stored(state.request, {n: keys[n] for n in chunks if keys[n] not in self._announced})
+        """Announces what a request's lookup has found, and withdraws what it has not."""
+        request, lookup, size = state.request, state.admission.lookup, self._cache_groups.chunk_tokens
+        with self._lock:
+            if not self._has_served:  # A router may connect only once the engine is healthy.
+                self._has_served = True
+                self._chunks.announce_all_again()
+            if not (lookup and (answer := lookup.answer) and (found := answer.found)):
+                return
+            limit, records = state.options.save_limit, self._chunks.records
+            names, most = lookup.all_chunk_keys, UNLIMITED if limit is None else limit // size
+            if not names or names[0][NAMESPACE] != self._model.namespace.id:
+                return
+            chunks, nearest = {}, found.tier_names[0]
+            if found.head_stored and found.requirements[self._group].window is None:
+                # vLLM's own cache has these. As for its blocks, only a full report repeats them.
+                is_full = getattr(request, "kv_cache_report_mode", None) == "full"
+                head = enumerate(names[: found.first])
+                chunks = {n: (name, None) for n, name in head if is_full or name not in records}
+            loaded = range(
+                state.admission.local_tokens // size, state.admission.expected_computed_tokens // size
+            )
+            tiers = found.tiers[self._group].tolist()
+            for number, (name, tier) in enumerate(
+                zip(names[found.first :], tiers, strict=False), found.first
+            ):
+                if tier:
+                    chunks[number] = name, nearest if number in loaded else found.tier_names[tier - 1]
+                elif name in records and records[name].since < state.arrived:
+                    self._chunks.remove(name)
+            chunks = {number: each for number, each in chunks.items() if number < most}
+            origins = answer.prefix.origins(names, {self._group: list(chunks)}) if answer.prefix else {}
+            self._announce(request, chunks, origins.get(self._group, {}))
 
     def on_cleared(self) -> None:
         """Follows a reset of vLLM's own cache, at which routers forget all that the engine has announced."""
-        self._withdraw_all()
-
-    def enter_namespace(self, layout: ChunkLayout) -> None:
-        self._withdraw_all()
-
-    def close(self) -> None:
-        self._threads.close()
-
-    def _withdraw_all(self) -> None:
-        for chunk_key in list(self._announced):
-            self._withdraw(chunk_key)
+        with self._lock:
+            self._chunks.announce_all_again(are_forgotten=True)
+            if self._publish:  # vLLM would publish the reset with its next step, and so wipe out ours.
+                self._publish([*self._manager.take_events(), *self._chunks.take_events()])
 
     def take(self) -> list[KVCacheEvent]:
-        """Returns the events since the last call, and asks the store for its removals when that is due."""
-        if self._poll and self._poll.done():
-            for key in result_so_far(self._poll) or ():
-                self._withdraw(key[CHUNK_KEY])
-            self._poll, self._next_poll = None, time.monotonic() + POLL_SECONDS
-        if self._announced and self._poll is None and time.monotonic() >= self._next_poll:
-            self._poll = self._threads.submit(self._take_removed)
-        events, self._events = self._events, []
-        return events
+        """Returns the events that leave with this step."""
+        with self._lock:
+            self._quiet_until = time.monotonic() + IDLE_SECONDS
+            return self._chunks.take_events() if self._chunks.has_events else []
 
-    def _take_removed(self) -> list[Key]:
-        try:
-            return self._store.take_removed()
-        except StoreError:
-            return []  # Lookups report a store that is down.
+    def close(self) -> None:
+        """Gives the last chunks a moment to reach the node server, where the next engine finds them."""
+        with self._lock:
+            self._publish = None
+        self._closed.set()
+        wait([self._thread], timeout=1)
 
-    def _withdraw(self, chunk_key: ChunkKey) -> None:
-        if hashes := self._announced.pop(chunk_key, None):
-            self._events.append(BlockRemoved(block_hashes=hashes, medium=self._medium, group_idx=self._group))
+    def _announce(
+        self,
+        request: Request,
+        chunks: Mapping[int, tuple[ChunkKey, str | None]],
+        origins: Mapping[ChunkKey, ChunkOrigin],
+    ) -> None:
+        """Announces chunks by number, each with its key and its tier, if that is known."""
+        size, records, names = self._cache_groups.chunk_tokens, self._chunks.records, []
+        hashed_tokens = len(request.block_hashes) * self._cache_groups.hash_tokens
+        for number, (name, tier) in chunks.items():
+            if (number + 1) * size > hashed_tokens:
+                break
+            key, record = stored_keys([name], [self._suffix], origins)[0], records.get(name)
+            # vLLM has other hashes for the same KV under another name of an adapter or an image.
+            if record is None or record.last_hash != self._hash_at(request, (number + 1) * size):
+                if (record := self._describe(request, number, key)) is None:
+                    break
+                self._chunks.add(name, record)
+            if tier:
+                record.key, record.tier = key, self._watch.kind_of(tier)
+            names.append(name)
+        for name in filter(records.__contains__, reversed(names)):
+            records.move_to_end(name)
+        self._chunks.announce(names, request.session_id)
+        self._watch.report(names)
 
-    def _stored_run(self, request: Request, run: list[tuple[int, ChunkKey]]) -> None:
-        cache_groups, group = self._cache_groups, self._cache_groups.by_id[self._group]
-        block, per_chunk = group.block_tokens, group.blocks_per_chunk
-        lookahead = (
-            0 if cache_groups.hashes_ahead else cache_groups.lookahead_tokens
-        )  # What vLLM's hashes cover.
-        start, end = run[0][0] * cache_groups.chunk_tokens, (run[-1][0] + 1) * cache_groups.chunk_tokens
-        if len(request.block_hashes) * cache_groups.hash_tokens < end:
-            return
-
-        def hash_at(tokens: int) -> ExternalBlockHash:
-            return maybe_convert_block_hash(request.block_hashes[tokens // cache_groups.hash_tokens - 1])
-
-        ends = range(start + block, end + 1, block)
-        hashes, extras, media = [hash_at(at) for at in ends], [], 0
+    def _describe(self, request: Request, number: int, key: bytes) -> ChunkRecord | None:
+        groups, block, lora = self._cache_groups, self._block_tokens, request.lora_request
+        start, end = number * groups.chunk_tokens, (number + 1) * groups.chunk_tokens
+        ends, extra_keys, media = range(start + block, end + 1, block), [], 0
         for at in ends:
-            keys, media = generate_block_hash_extra_keys(request, at - block, at, media)
-            extras.append(keys)
-        lora = request.lora_request
-        self._events.append(
-            compat.block_stored(
-                block_hashes=hashes,
-                parent_block_hash=hash_at(start) if start else None,
-                token_ids=list(request.all_token_ids[start:end]),
-                block_size=block,
-                lora_id=lora.adapter_id if lora else None,
-                medium=self._medium,
-                lora_name=lora.name if lora else None,
-                extra_keys=extras,
-                group_idx=self._group,
-                lookahead_token_ids=[list(request.all_token_ids[at : at + lookahead]) for at in ends]
-                if lookahead
-                else None,
-            )
+            keys, media = kv_cache_utils.generate_block_hash_extra_keys(request, at - block, at, media)
+            extra_keys.append(keys)
+        ahead = 0 if groups.hashes_ahead else groups.lookahead_tokens  # What vLLM's hashes cover.
+        description = ChunkDescription(
+            number,
+            self._hash_at(request, start) if start else None,
+            [self._hash_at(request, at) for at in ends],
+            compat.token_ids(request, start, end).tolist(),
+            compat.event_extra_keys(extra_keys),
+            [compat.token_ids(request, at, at + ahead).tolist() for at in ends if ahead],
+            lora.adapter_id if lora else None,
+            lora.name if lora else None,
         )
-        for index, (_, chunk_key) in enumerate(run):
-            self._announced[chunk_key] = hashes[index * per_chunk : (index + 1) * per_chunk]
+        with suppress(UnicodeError):  # No event can carry a salt or a name that is not Unicode.
+            encoded, is_private = msgspec.msgpack.encode(description), bool(lora or request.cache_salt)
+            nearest = self._watch.kind_of(self._store.tiers[0])
+            return ChunkRecord(key, number, description.hashes[-1], encoded, is_private, nearest)
+        return None
+
+    def _hash_at(self, request: Request, tokens: int) -> BlockHash:
+        own = request.block_hashes[tokens // self._cache_groups.hash_tokens - 1]
+        return kv_cache_utils.maybe_convert_block_hash(own)  # type: ignore[no-any-return]
+
+    def _hash_style(self) -> object:
+        """Returns all that decides an event's hashes beside the prompt, or None until vLLM has its seed."""
+        if (seed := getattr(kv_cache_utils, "NONE_HASH", None)) is None:
+            return None
+        first = kv_cache_utils.maybe_convert_block_hash(seed)
+        return first, compat.engine_generation(), self._cache_groups.hash_tokens, self._block_tokens
+
+    def _run(self) -> None:
+        pause, is_closed = IDLE_SECONDS, False
+        while not is_closed:
+            is_closed = self._closed.wait(pause)
+            try:
+                self._watch.poll()
+                pause = BACKLOG_PAUSE_SECONDS if self._publish_if_idle() else IDLE_SECONDS
+            except Exception:
+                log.fault("kvpool could not bring its KV events up to date.", exc_info=True)
+
+    def _publish_if_idle(self) -> bool:
+        with self._lock:
+            if not (self._publish and self._chunks.has_events and time.monotonic() >= self._quiet_until):
+                return False
+            if events := self._chunks.take_events():
+                self._publish(events)
+            return True

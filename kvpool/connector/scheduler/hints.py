@@ -12,6 +12,7 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
+from kvpool.connector import compat
 from kvpool.connector.chunk_layout import ChunkLayout
 from kvpool.connector.scheduler.state import RequestState
 from kvpool.errors import StoreError, UnsupportedError
@@ -78,7 +79,7 @@ class RetentionHints:
         chunk_keys = lookup.keys.builder.chunk_keys(request)[: tokens // size]
         ends = (request.num_prompt_tokens - 1) // size, request.num_prompt_tokens // size, len(chunk_keys)
         for name, seconds in retains.items() if chunk_keys else ():
-            arguments = {"name": name, "seconds": seconds, "extend": True}
+            arguments = {"name": name, "seconds": seconds}
             self._call_in_order("retain", partial(_with_keys, arguments, lookup.layout, chunk_keys, ends))
 
     def _call_in_order(self, name: str, arguments: Callable[[], dict[str, Any]]) -> None:
@@ -95,7 +96,7 @@ class RetentionHints:
 
 def _actions(state: RequestState) -> Iterator[tuple[str, _Payload]]:
     """Yields the type and payload of each action that is meant for a memory tier, and is valid."""
-    given = getattr(state.request, "kv_hints", None) or state.options.hints  # vLLM 0.30 has no such field.
+    given = compat.kv_hints(state.request) or state.options.hints
     if not (given and (envelope := _convert(given, _Envelope)) and envelope.protocol_version == "0.1"):
         return
     ours: dict[str, _Action] = {}
