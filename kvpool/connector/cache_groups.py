@@ -68,6 +68,17 @@ class CacheGroups:
         return all(group.window_tokens is None for group in self.by_id.values())
 
     @property
+    def can_have_tails(self) -> bool:
+        """Whether a state inside a chunk, with one block of each attention group, is all that a hit needs."""
+        kinds = {"state" if each.is_state else each.window_tokens for each in self.by_id.values()}
+        return kinds == {"state", None} and all(each.blocks_per_chunk == 1 for each in self.by_id.values())
+
+    def reusable_tokens(self, tokens: int, tail_unit: int = 0) -> int:
+        """Returns the longest hit on so many tokens that leaves the engine something to compute."""
+        unit = tail_unit or self.chunk_tokens
+        return max(tokens - max(self.lookahead_tokens, 1), 0) // unit * unit
+
+    @property
     def hashes_per_chunk(self) -> int:
         return self.chunk_tokens // self.hash_tokens
 

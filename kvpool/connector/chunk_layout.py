@@ -23,9 +23,14 @@ class ChunkLayout:
     stored: StoredLayout
     is_comparable: bool
     """Every section's values can be compared with another engine's."""
+    tail_unit: int = 0
+    """A hit may end in a partial tail, at a multiple of so many tokens. It is 0 if hits end with a chunk."""
 
     @classmethod
-    def of(cls, cache_groups: CacheGroups, workers: Sequence[KVPoolHandshakeMetadata]) -> Self:
+    def of(
+        cls, cache_groups: CacheGroups, workers: Sequence[KVPoolHandshakeMetadata], partial_hits: bool = False
+    ) -> Self:
+        """`partial_hits` says that vLLM can resume inside a block."""
         sections = [section for worker in workers for section in worker.sections]
         stored = stored_sections(cache_groups, sections)
         layout = stored_layout(cache_groups, sections, KEY_FORMAT)
@@ -40,7 +45,8 @@ class ChunkLayout:
                 sizes[each.group] += (
                     each.own_shards * len(each.layers) * stored[each.stage, each.number].layer_bytes
                 )
-        return cls(requirements, rank_bytes, layout, all(each.is_comparable for each in sections))
+        tail_unit = cache_groups.hash_tokens if partial_hits and cache_groups.can_have_tails else 0
+        return cls(requirements, rank_bytes, layout, all(each.is_comparable for each in sections), tail_unit)
 
     @property
     def chunk_bytes(self) -> int:

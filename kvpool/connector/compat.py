@@ -435,6 +435,20 @@ def _takes(function: Callable[..., object], parameter: str) -> bool:
     return parameter in inspect.signature(function).parameters
 
 
+def has_partial_hits(manager: KVCacheManager) -> bool:
+    """Returns whether vLLM keeps Mamba state inside a block, as `--prefix-match-unit` makes it."""
+    return bool(getattr(manager.coordinator, "enable_partial_hash_hits", False))
+
+
+def cache_answer_state(manager: KVCacheManager, request: Request, group: int) -> None:
+    """Has vLLM hash the last Mamba state of an ending request's answer now, and not only as it frees it.
+
+    Until 0.35 it keeps no such state.
+    """
+    if cache := getattr(manager.coordinator.single_type_managers[group], "cache_blocks_on_free", None):
+        cache(request)
+
+
 def correct_prefill_stats(request: Request, external_tokens: int) -> None:
     """Has a response report what was really loaded. vLLM would report all of a load that ended early."""
     if (

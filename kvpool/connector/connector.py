@@ -72,7 +72,7 @@ class KVPoolConnector(ConnectorSides[ConnectorScheduler, ConnectorWorker], KVCon
         groups = self.pool_config.cache_groups
         wants_decode_states = groups.has_state and self.pool_config.settings.save_decode
         if wants_decode_states and kv_cache_config.prefix_cache_retention_interval == 0:
-            # By default vLLM offers no state from among the generated tokens.
+            # By default vLLM keeps at most the last state from among the generated tokens.
             kv_cache_config.prefix_cache_retention_interval = groups.chunk_tokens
 
     # What the connector declares.
@@ -119,7 +119,10 @@ class KVPoolConnector(ConnectorSides[ConnectorScheduler, ConnectorWorker], KVCon
         self.scheduler.on_new_request(request)
 
     def may_load_async(self, request: Request) -> bool:
-        long_enough = request.num_tokens > self.pool_config.cache_groups.chunk_tokens
+        groups = self.pool_config.cache_groups
+        long_enough = request.num_tokens > (
+            groups.hash_tokens if groups.can_have_tails else groups.chunk_tokens
+        )
         return bool(self.pool_config.settings.load and long_enough and not compat.skips_external_kv(request))
 
     def get_num_new_matched_tokens(

@@ -1,7 +1,7 @@
 """Finds the longest prefix of a prompt that the store has for every cache group on every rank."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass, replace
 from itertools import compress
 
 import numpy as np
@@ -43,6 +43,8 @@ class LookupResult:
     """As they were at the lookup: a node server can come back with other tiers."""
     also_present: Sequence[Key] = ()
     """Those that the store has of the further keys which the lookup was asked to take along."""
+    stored_before: Set[tuple[int, int]] = frozenset()
+    """The windows and states that the store has just before `first`, each as its group and chunk."""
 
     def longest(self, start: int, limit: int, tiers: int = ANY_TIER) -> int:
         """Returns the last boundary in `start..limit` that the nearest `tiers` tiers reach from `start`."""
@@ -54,6 +56,14 @@ class LookupResult:
             run = ends - np.maximum.accumulate(np.where(present, 0, ends))
             valid = valid[: len(present)] & (run >= np.minimum(ends, required.window or len(present)))
         return start + int(np.flatnonzero(valid)[-1]) + 1 if valid.any() else start
+
+    def fork(self, start: int, limit: int) -> int:
+        """Returns the last boundary in `start..limit` that full attention alone reaches.
+
+        There the prompt parts from all that the store has seen. Without full attention it is `start`.
+        """
+        whole = {group: each for group, each in self.requirements.items() if each.window is None}
+        return replace(self, requirements=whole).longest(start, limit) if whole else start
 
     def absent(self, group: int, chunks: range, near_from: int) -> list[int]:
         """Returns those of these chunks that the lookup did not see.
@@ -67,6 +77,7 @@ class LookupResult:
             if not (
                 first <= chunk < end and (tier := seen[chunk - first]) and (tier == 1 or chunk < near_from)
             )
+            and (group, chunk) not in self.stored_before
         ]
 
 

@@ -32,8 +32,7 @@ def test_a_family_hits_in_another_engine(runtime_dir, family, layerwise):
 def test_a_conversation_grows_through_the_pool(runtime_dir, family):
     chunk = 48 if family == "mamba" else 64
     turn = prompt(2 * chunk - 6, seed=1)
-    settings = {"save_decode": True} if family == "mamba" else {}  # Its states are saved only on request.
-    with Engine(family, kv_transfer_config=connector(**settings)) as engine:
+    with Engine(family, kv_transfer_config=connector()) as engine:
         for hit in (0, 2 * chunk, 3 * chunk):  # Each answer crosses the end of a chunk.
             output = engine.generate(turn)
             check(output, hit, turn, family)

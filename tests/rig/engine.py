@@ -7,11 +7,13 @@ import random
 import time
 from collections import Counter, deque
 from dataclasses import dataclass, field
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
+from vllm.model_executor.layers.mamba.checkpoint import compute_mamba_prefill_checkpoints
 from vllm.sampling_params import SamplingParams
 from vllm.utils.hashing import get_hash_fn_by_name
 from vllm.v1.core import kv_cache_utils
@@ -24,6 +26,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 
 from kvpool.keys import CHUNK, NAMESPACE_BYTES
 from kvpool.sharing.chunk_ids import ChunkChain, PromptContext
+from kvpool.transfer.tails import tail_key
 from tests.rig.model import Sampler, Text
 from tests.rig.rank import Rank, Stream
 from tests.rig.setups import VOCABULARY, altered, plan
@@ -64,9 +67,33 @@ class Result:
     @property
     def chunk_ids(self):
         """What the request's keys have at `CHUNK`, by chunk. It must have no adapter and no media."""
-        context = PromptContext(self.request.cache_salt or "", lookahead=self.cache_groups.lookahead_tokens)
-        chain = ChunkChain(bytes(NAMESPACE_BYTES), self.cache_groups.chunk_tokens, context)
-        return [key[CHUNK] for key in chain.extend(np.array(list(self.request.all_token_ids)))]
+        return [key[CHUNK] for key in self._chunk_keys()]
+
+    @property
+    def tail_ids(self):
+        """The same for every partial tail that it could have, by the token at which that ends."""
+        groups, keys, tokens = (
+            self.cache_groups,
+            self._chunk_keys(),
+            np.array(list(self.request.all_token_ids)),
+        )
+        ids, size, ahead = {}, groups.chunk_tokens, groups.lookahead_tokens
+        for end in range(0, len(tokens) - ahead + 1, groups.hash_tokens) if groups.can_have_tails else ():
+            if end % size:
+                start, previous = end - end % size, keys[end // size - 1] if end > size else None
+                key = tail_key(
+                    bytes(NAMESPACE_BYTES), self._context, previous, start, tokens[start : end + ahead]
+                )
+                ids[end] = key[CHUNK]
+        return ids
+
+    @property
+    def _context(self):
+        return PromptContext(self.request.cache_salt or "", lookahead=self.cache_groups.lookahead_tokens)
+
+    def _chunk_keys(self):
+        chain = ChunkChain(bytes(NAMESPACE_BYTES), self.cache_groups.chunk_tokens, self._context)
+        return chain.extend(np.array(list(self.request.all_token_ids)))
 
 
 class Engine:
@@ -112,7 +139,15 @@ class Engine:
         """How often vLLM has heard so, by request id."""
         self.steps = self.tokens_computed = 0
         self._ids = itertools.count()
-        self._sampler = Sampler()
+        checkpoints = partial(
+            compute_mamba_prefill_checkpoints,
+            hash_block_size=planned.hash_tokens,
+            mamba_block_size=setup.block_size,
+            checkpoint_alignment=1,
+            cache_hit_alignment_tokens=planned.scheduler_cache.cache_hit_alignment_tokens,
+            num_hash_lookahead_tokens=config.num_hash_lookahead_tokens,
+        )
+        self._sampler = Sampler(checkpoints if setup.state_checkpoints else None)
         self._batches = deque()
 
     def __enter__(self):

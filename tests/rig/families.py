@@ -125,7 +125,11 @@ def _mamba(setup, n):
         page_size_padded=_gqa(setup).page_size_bytes,
     )
     manager = _manager(
-        managers.MambaManager, enable_prefix_caching=setup.prefix_caching, num_speculative_blocks=setup.drafts
+        managers.MambaManager,
+        enable_prefix_caching=setup.prefix_caching,
+        num_speculative_blocks=setup.drafts,
+        num_prefill_checkpoint_blocks=int(setup.state_checkpoints),
+        prefill_checkpoint_alignment=1 if setup.state_checkpoints else None,
     )
     return [Layer(n, "mixer", KVCacheLayerConfig(manager, spec), setup.tp, hooked=False)]
 
@@ -138,6 +142,7 @@ FAMILIES = {
     "sparse": [_sparse],
     "compressed": [_compressed, _small_window],
     "window": [_window, _full],
+    "window_5_to_1": [*[_window] * 5, _full],
     "window_only": [_window],
     "chunked": [_chunked, _full],
     "mixed": [_fp8_window, _full],

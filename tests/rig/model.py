@@ -70,6 +70,8 @@ class Row:
     state_token: int
     """A token of the block that holds its recurrent state."""
     drafts: int
+    checkpoint: tuple[int, int] | None = None
+    """The tokens after which the step takes a further recurrent state, and the column of its block."""
 
 
 @dataclass
@@ -87,8 +89,9 @@ class _Running:
 class Sampler:
     """Follows requests as a model runner does, and decides their tokens."""
 
-    def __init__(self):
-        self.texts = {}
+    def __init__(self, checkpoints=None):
+        """`checkpoints` is vLLM's rule for them, given the lengths of sequences and of their queries."""
+        self.texts, self._checkpoints = {}, checkpoints
         self._running = {}
 
     def step(self, output):
@@ -122,6 +125,9 @@ class Sampler:
                 request, text, running.tables, start, end, kept, running.known, running.first,
                 running.state_token, drafts,
             )  # fmt: skip
+            if self._checkpoints and not drafts:
+                [offset], [column] = self._checkpoints([end], [count])
+                row.checkpoint = (start + offset, column) if offset else None
             rows.append(row)
             running.computed, running.first, running.state_token = kept, False, end - 1
         return rows, sampled
@@ -232,6 +238,8 @@ class Pages:
             table, marks = row.tables[self._group], row.text.marks(row.end)
             if row.start:
                 reads.append((table[row.state_token // size], marks[row.start - 1]))
+            if row.checkpoint and (block := table[row.checkpoint[1]]):
+                writes.append((block, marks[row.checkpoint[0] - 1]))
             boundary = row.kept // size * size
             if row.drafts and boundary > row.start:
                 writes.append((table[boundary // size - 1], marks[boundary - 1]))

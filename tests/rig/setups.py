@@ -48,6 +48,8 @@ class Setup:
     """`NHD` or `HND`: the ranks register vllm-ascend's tuples in place of vLLM's views."""
     prefix_caching: bool = True
     match_unit: int | None = None
+    state_checkpoints: bool = False
+    """The Mamba kernel takes a prompt's last state to keep within the step that ends the prompt."""
 
     batch_tokens: int = 256
     batch_requests: int = 16

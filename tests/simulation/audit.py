@@ -137,8 +137,8 @@ class Audit:
         assert not engine.busy
         for name, result in engine.results.items():
             request = result.request
-            assert result.finish in ("length", "abort"), f"{name} ended with {result.finish}."
-            assert result.finish == "abort" or len(result.tokens) == request.max_tokens, (
+            assert result.finish in ("length", "stop", "abort"), f"{name} ended with {result.finish}."
+            assert result.finish != "length" or len(result.tokens) == request.max_tokens, (
                 f"{name} lost tokens."
             )
             due = result.text.tokens[request.num_prompt_tokens :][: len(result.tokens)]
@@ -169,14 +169,15 @@ class Audit:
             return self.expect(
                 any(r.request.lora_request for r in engine.results.values()), "A key is unknown."
             )
-        text, end = prefix
+        text, prompt_tokens, end = prefix
         [(share, shard)] = [
             (s, s.suffixes.index(key[40:])) for s in connector.worker.shares if key[40:] in s.suffixes
         ]
         group = geometry.by_id[share.group]
         # A namespace stands for one set of weights, for good.
         weights = self._weights.setdefault(key[NAMESPACE], rank.weights)
-        start, lookahead = end - group.blocks_per_object * group.block_tokens, geometry.lookahead_tokens
+        in_tail, lookahead = end % geometry.chunk_tokens, geometry.lookahead_tokens
+        start = end - (in_tail or group.blocks_per_object * group.block_tokens)
         words = [
             rank.pages[layer.name].expected(text, start, end, weights, lookahead)
             for layer in share.section.layers
@@ -185,14 +186,21 @@ class Audit:
             [(each[:, shard] if len(share.suffixes) > 1 else each).ravel() for each in words]
         )
         self.seen["objects checked"] += 1
+        self.seen["tails checked"] += bool(in_tail)
+        self.seen["states of answers checked"] += group.is_state and end > prompt_tokens
+        found = payload.view(np.uint32)
+        if in_tail and not group.is_state:  # The rest of the block is not the tail's.
+            found = found[np.isin(found, due)]
         self.expect(
-            np.sort(payload.view(np.uint32)).tobytes() == np.sort(due).tobytes(),
+            np.sort(found).tobytes() == np.sort(due).tobytes(),
             f"Rank {rank.number} stored wrong bytes for tokens {start} to {end} of group {share.group}.",
         )
 
     def _prefix(self, engine, chunk):
         if (engine, chunk) not in self._prefixes:
             for result in engine.results.values():
-                for count, chunk_id in enumerate(result.chunk_ids, 1):
-                    self._prefixes[engine, chunk_id] = result.text, count * result.cache_groups.chunk_tokens
+                size = result.cache_groups.chunk_tokens
+                whole = {count * size: chunk_id for count, chunk_id in enumerate(result.chunk_ids, 1)}
+                for end, chunk_id in (whole | result.tail_ids).items():
+                    self._prefixes[engine, chunk_id] = result.text, result.request.num_prompt_tokens, end
         return self._prefixes.get((engine, chunk))

@@ -6,6 +6,8 @@ from unittest import mock
 
 from kvpool.connector.job_tracker import JobTracker
 from kvpool.connector.metrics import MissReason
+from kvpool.connector.scheduler.chunk_keys import ChunkKeyBuilder
+from kvpool.connector.scheduler.computed import ComputedBlocks
 from kvpool.connector.scheduler.hits import HitChooser
 from kvpool.connector.scheduler.holds import BlockHolds
 from kvpool.connector.scheduler.load import LoadPlanner
@@ -14,6 +16,7 @@ from kvpool.connector.scheduler.save import SavePlanner
 from kvpool.connector.scheduler.scheduler import ConnectorScheduler
 from kvpool.connector.scheduler.shared_loads import SharedLoads
 from kvpool.connector.scheduler.state import RequestPhase
+from kvpool.connector.scheduler.window_rule import WindowRule
 from kvpool.connector.worker import worker as worker_module
 from kvpool.connector.worker.sharding import LayerSlice, RankSharding
 from kvpool.connector.worker.worker import ConnectorWorker
@@ -108,8 +111,8 @@ def ranks_with_other_heads_count_as_replicas(original, sharding, spec):
 
 
 @breaks(LoadPlanner, "_last_boundary")
-def a_hit_stops_one_chunk_short(original, self, state):
-    return max(original(self, state) - 1, 0)
+def a_hit_stops_one_chunk_short(original, *arguments):
+    return max(original(*arguments) - 1, 0)
 
 
 @breaks(ConnectorScheduler, "_wait_again")
@@ -158,3 +161,20 @@ def a_declined_tier_is_never_probed(original, *_):
 def a_peers_object_is_put_together_with_a_piece_missing(original, *arguments):
     pieces = original(*arguments)
     return pieces[:-1] or pieces
+
+
+@breaks(ChunkKeyBuilder, "tail_key")
+def a_tail_is_stored_under_fewer_tokens_than_it_has_seen(original, builder, request, keys, tokens):
+    return original(builder, request, keys, tokens - 4 * (tokens % 16 > 4))
+
+
+@breaks(ComputedBlocks, "answer_states")
+def the_running_state_is_taken_for_that_of_an_answers_last_chunk(original, computed, request, settled):
+    for offer in original(computed, request, settled):
+        table = computed._manager.get_block_ids(request.request_id)[offer.group]
+        yield offer._replace(block_id=table[(settled - 1) // 16])
+
+
+@breaks(WindowRule, "_first_near_end")
+def no_window_is_kept_at_a_prompts_end(original, rule, prompt_tokens):
+    return prompt_tokens

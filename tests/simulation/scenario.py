@@ -8,8 +8,10 @@ from dataclasses import replace
 
 from vllm.v1.request import RequestStatus
 
+from kvpool.connector.scheduler import window_rule
 from kvpool.remote.header import is_intact
 from tests.rig import Setup, prompt
+from tests.rig.model import Text
 from tests.rig.setups import plan
 from tests.simulation.audit import TICK, pools_in
 from tests.simulation.store import FAULTS
@@ -79,6 +81,9 @@ class Scenario:
         world.delays = pick([[0], [0, 4 * TICK], [0, 0, 4 * TICK, 40 * TICK], [0] * 9 + [0.5]])
         world.eagerness, world.batch_bytes = pick([0, 0.3, 0.8]), pick([1, 2**12, 2**16])
         model = self._model()
+        # The prompts are short, and all of their windows would be kept.
+        world.patch(window_rule, "QUESTION_TOKENS", 8)
+        world.patch(window_rule, "LONGEST_CHUNK", 16)
         shared = {"chunk_tokens": pick([16, 32, 64]), "byte_format": pick(["canonical"] * 3 + ["opaque"])}
         for _ in range(pick([1, 1, 2])):
             if world.engines and self._chance(0.4):  # It cuts its objects differently.
@@ -146,7 +151,7 @@ class Scenario:
                 theirs, hit = pools_in(reader.connector)[0], reader.generate(tokens).external
             geometry = theirs.pool_config.cache_groups
             due = max(len(tokens) - max(1, geometry.lookahead_tokens), 0)
-            due -= due % geometry.chunk_tokens
+            due -= due % (reader.setup.match_unit or geometry.chunk_tokens)
             if (
                 ours.scheduler.namespace == theirs.scheduler.namespace
                 and ours.pool_config.saves_prompts
@@ -207,6 +212,10 @@ class Scenario:
             counts["requests"] += len(engine.results)
             counts["preemptions"] += sum(result.request.num_preemptions for result in engine.results.values())
             counts[f"tokens loaded: {engine.setup.family}"] += engine.counters["hit_tokens"]
+            counts["hits on a tail"] += sum(
+                bool(each.external and (each.local + each.external) % 16) for each in engine.results.values()
+            )
+            counts["stops"] += sum(each.finish == "stop" for each in engine.results.values())
             counts["failed loads"] += engine.counters["failures", "load"]
             counts["tokens declined"] += engine.counters["missed_tokens", "declined"]
             counts["tokens given back"] += engine.counters["dropped_tokens", "blocks_needed"]
@@ -236,7 +245,8 @@ class Scenario:
             window=pick([20, 40]) if family not in ("dense", "mla", "sparse", "mamba") else 40,
             pp=2 if self._chance(0.15) else 1,
             speculation=pick([None] * 5 + drafters),
-            match_unit=8 if family == "mamba" and self._chance(0.3) else None,
+            match_unit=pick([None, 4, 8]) if family == "mamba" else None,
+            state_checkpoints=family == "mamba" and self._chance(0.5),
         )
 
     def _setup(self, model):
@@ -272,6 +282,7 @@ class Scenario:
             "handover_timeout": 0.2,
             "audit_fraction": pick([0] * 6 + [0.5]),
             "save_decode": pick([None, None, True, False]),
+            "window_interval": pick([None, None, 1, 64]),
         }
         if self._chance(0.15):
             second = simulated(**settings | {"namespace": "second", "layerwise": self._chance(0.4)})
@@ -295,8 +306,11 @@ class Scenario:
             tokens[fork:] = prompt(length - fork, self.random.randrange(3, 6))
         if self._chance(0.1):
             params = pick([{"skip_save": True}, {"skip_load": True}, {"max_offload_tokens": 40}])
-        salt, new = "tenant" if self._chance(0.1) else None, pick([1, 1, 2, 5, 18])
+        salt, new = "tenant" if self._chance(0.1) else None, pick([1, 1, 2, 5, 18, 18])
         sampling = {"skip_reading_prefix_cache": self._chance(0.05)}
+        if self._chance(0.2):  # It may come among a step's accepted drafts, or with a further step in flight.
+            (text := Text(tokens, salt or "")).marks(len(tokens) + new)
+            sampling["stop_token_ids"] = [text.tokens[len(tokens) + self.random.randrange(new)]]
         for _ in range(pick([1, 1, 1, 1, 4])):
             result = engine.add(
                 tokens, new, params=params, cache_salt=salt, sampling=sampling, priority=pick([0, 1])

@@ -21,6 +21,7 @@ def test_the_quick_seeds_violate_nothing_and_reach_every_kind_of_event():
         *("tokens declined", "tokens given back", "loads cancelled"),
         *("tokens audited", "verdicts", "objects put together"),
         *("waits for a shared load", "bursts that loaded once"),
+        *("tails checked", "hits on a tail", "states of answers checked", "stops"),
         *("objects checked", "hits that were due", "hits on another's work", "weight updates and wakes"),
     ]
     assert [event for event in events if not counts[event]] == []

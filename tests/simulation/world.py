@@ -83,16 +83,16 @@ class World(ExitStack):
             sleep=lambda seconds: self.sleep_until(self.now + seconds),
         )
         for module in _clock_readers():
-            self._patch(module, "time", clock)
+            self.patch(module, "time", clock)
         for name in CLOCKS:
-            self._patch(time, name, self._tripwire(getattr(time, name)))
+            self.patch(time, name, self._tripwire(getattr(time, name)))
         for module in _users_of(PriorityThreadPool):
-            self._patch(module, "PriorityThreadPool", functools.partial(SimulatedThreadPool, self))
-        self._patch(kvpool.transfer.worker, "open_device", lambda s, *_: Device(s, self, self._streams[-1]))
-        self._patch(kvpool.remote.store, "BackendSupervisor", SimulatedSupervisor)
-        self._patch(kvpool.remote.staging.StagingAllocator, "prefault", lambda staging: None)
-        self._patch(SimulatedBackend, "world", self)
-        self._patch(RateLimitedLogger, "fault", self._fault)
+            self.patch(module, "PriorityThreadPool", functools.partial(SimulatedThreadPool, self))
+        self.patch(kvpool.transfer.worker, "open_device", lambda s, *_: Device(s, self, self._streams[-1]))
+        self.patch(kvpool.remote.store, "BackendSupervisor", SimulatedSupervisor)
+        self.patch(kvpool.remote.staging.StagingAllocator, "prefault", lambda staging: None)
+        self.patch(SimulatedBackend, "world", self)
+        self.patch(RateLimitedLogger, "fault", self._fault)
         entry = SimpleNamespace(load=lambda: SimulatedBackend)
         self.enter_context(mock.patch.dict(plugins.installed("stores"), simulated=entry))
         return self
@@ -180,7 +180,7 @@ class World(ExitStack):
         self.run_until(self.now)
         self.run_until(math.inf, lambda: not self._sleepers)
 
-    def _patch(self, owner, name, value):
+    def patch(self, owner, name, value):
         self.callback(setattr, owner, name, getattr(owner, name))
         setattr(owner, name, value)
 
@@ -226,9 +226,9 @@ def _clock_readers():
 class SimulatedThreadPool(PriorityThreadPool):
     """A pool with no threads, whose tasks the world runs."""
 
-    def __init__(self, world, name, threads):
+    def __init__(self, world, name, threads, on_demand=False):
         self._world, self.name, self.threads = world, name, threads
-        self._stream = None if name in ("lookup", "content") else world.acting
+        self._stream = None if name in ("lookup", "content", "report") else world.acting
         self.rank = self._stream and self._stream.rank
 
     def _enqueue(self, task, order):

@@ -13,6 +13,7 @@ from kvpool.connector.cache_groups import CacheGroups
 from kvpool.connector.model.content import RequestContent
 from kvpool.keys import ChunkKey, make_chunk_keys
 from kvpool.sharing.chunk_ids import ChunkChain, PromptContext, PromptItem
+from kvpool.transfer.tails import tail_key
 
 UNLIMITED = 2**62
 
@@ -44,17 +45,35 @@ class ChunkKeyBuilder:
             embeddings = partial(_digest_embeddings, request.prompt_embeds, request.prompt_is_token_ids)
         context = PromptContext(request.cache_salt or "", content.adapter, media, embeddings, lookahead)
         self._chain, self._named_items = ChunkChain(namespace, chunk_tokens, context), len(media)
-        self._least_tokens = chunk_tokens + lookahead
+        self._namespace, self._chunk_tokens, self._context = namespace, chunk_tokens, context
 
     def chunk_keys(self, request: Request) -> Sequence[ChunkKey]:
         """Returns the keys from the prompt's head on, as far as the request's tokens reach by now."""
-        # A streaming session takes its last generated token back.
-        end = request.num_prompt_tokens if request.resumable else request.num_tokens
-        if len(request.mm_features) > self._named_items:
-            end = min(end, request.mm_features[self._named_items].mm_position.offset)
-        if end - (start := self._chain.next_token) < self._least_tokens:
+        start, end = self._chain.next_token, self._known_tokens(request)
+        if end - start < self._chunk_tokens + self._context.lookahead:
             return self._chain.keys
         return self._chain.extend(compat.token_ids(request, start, end))
+
+    def tail_key(self, request: Request, chunk_keys: Sequence[ChunkKey], tokens: int) -> ChunkKey | None:
+        """Returns the key of the partial tail that ends after so many tokens. Any thread may call this.
+
+        Prompt embeddings have none, since a lookup would have to hash them anew for each length.
+        """
+        chunk, end = tokens // self._chunk_tokens, tokens + self._context.lookahead
+        if self._context.embeddings or chunk > len(chunk_keys) or end > self._known_tokens(request):
+            return None
+        start, previous = chunk * self._chunk_tokens, chunk_keys[chunk - 1] if chunk else None
+        return tail_key(
+            self._namespace, self._context, previous, start, compat.token_ids(request, start, end)
+        )
+
+    def _known_tokens(self, request: Request) -> int:
+        """Returns how many of a request's tokens a key can cover."""
+        # A streaming session takes its last generated token back.
+        end: int = request.num_prompt_tokens if request.resumable else request.num_tokens
+        if len(request.mm_features) > self._named_items:
+            return min(end, int(request.mm_features[self._named_items].mm_position.offset))
+        return end
 
 
 def format_1_keys(

@@ -20,6 +20,7 @@ from kvpool.connector.metadata import KVPoolConnectorMetadata
 from kvpool.connector.metrics import MissReason
 from kvpool.connector.model.content import ContentReader
 from kvpool.connector.request_options import TierKind
+from kvpool.connector.scheduler.chunk_keys import UNLIMITED
 from kvpool.connector.scheduler.hit_counts import HitCounter
 from kvpool.connector.scheduler.hits import HitChooser
 from kvpool.connector.scheduler.lookup import AsyncLookup, RequestLookup, StoreAnswer
@@ -127,9 +128,13 @@ class LoadPlanner:
             self._jobs.cancel(state.admission.load_job)
             state.admission.was_aborted = True
 
-    def match(self, state: RequestState, local_tokens: int) -> MatchResult:
-        """Returns what the pool has for a request beyond the `local_tokens` that vLLM's own cache has."""
+    def match(self, state: RequestState, local_tokens: int, own_tokens: int) -> MatchResult:
+        """Returns what the pool has for a request beyond the `local_tokens` that vLLM's own cache has.
+
+        `own_tokens` are those with any partial tail, which vLLM gives up only for a longer hit.
+        """
         admission, now, start = state.admission, time.monotonic(), local_tokens // self._chunk_tokens
+        admission.own_tokens = own_tokens
         if self._shared.is_waiting(state):
             return Deferral.SHARED_LOAD
         if self._needs_new_lookup(admission, start, now):
@@ -159,9 +164,13 @@ class LoadPlanner:
                 self.start_lookup(state, local_tokens)
             return Deferral.HANDOVER
         hit = self._best_hit(state, lookup, answer, local_tokens)
-        if isinstance(hit, HitOffer) and self._is_audited(state, lookup):
-            return Miss(MissReason.AUDITED, audited=range(hit.start, hit.end))
-        return self._secure(state, lookup, hit, now) if isinstance(hit, HitOffer) else hit
+        if isinstance(hit, Miss):
+            return hit
+        if (tokens := lookup.tokens_at(hit.end)) <= admission.own_tokens:
+            return Miss(hit.rest)
+        if (whole := range(hit.start, tokens // self._chunk_tokens)) and self._is_audited(state, lookup):
+            return Miss(MissReason.AUDITED, audited=whole)
+        return self._secure(state, lookup, hit, now)
 
     def admit(self, state: RequestState, tables: BlockTables, tokens: int) -> None:
         """Follows an allocation in which vLLM wants `tokens` from us: what we offered, or fewer, or none."""
@@ -212,8 +221,9 @@ class LoadPlanner:
         """Returns the miss of a request that would load nothing, whatever the store were to answer."""
         if reason := self._reason_not_to_load(state, start):
             return Miss(reason)
-        if (end := self._last_boundary(state)) <= start:
+        if (tokens := self._reusable_tokens(state)) <= state.admission.own_tokens:
             return Miss(MissReason.NOT_READY)
+        end = cdiv(tokens, self._chunk_tokens)
         if lookup.answer or self.hits.is_worth_awaiting(lookup, self._store.tiers[0], start, end):
             return None
         return Miss(MissReason.DECLINED, is_early=True)
@@ -232,20 +242,22 @@ class LoadPlanner:
         fraction = self._pool_config.settings.audit_fraction if lookup.layout.is_comparable else 0
         return bool(fraction) and random.Random(state.request.request_id).random() < fraction
 
-    def _last_boundary(self, state: RequestState) -> int:
-        """Returns the last chunk boundary that leaves the engine something to compute."""
-        computed_anew = max(self._pool_config.cache_groups.lookahead_tokens, 1)
-        return max(int(state.request.num_tokens) - computed_anew, 0) // self._chunk_tokens
+    def _reusable_tokens(self, state: RequestState) -> int:
+        unit = self.layout.tail_unit if self.layout else 0
+        return self._pool_config.cache_groups.reusable_tokens(state.request.num_tokens, unit)
 
-    def _handed_over(self, state: RequestState) -> int:
-        """Returns the boundary up to which a prefill instance has promised this request's prompt."""
-        return min(state.options.handover_tokens // self._chunk_tokens, self._last_boundary(state))
+    def _last_boundary(self, state: RequestState, most_tokens: int = UNLIMITED) -> int:
+        """Returns the last boundary that leaves the engine something to compute, or else a tail's end."""
+        tokens, lookup = min(self._reusable_tokens(state), most_tokens), state.admission.lookup
+        return lookup.end_within(tokens) if lookup else tokens // self._chunk_tokens
 
-    def _last_allowed(self, state: RequestState, local_tokens: int) -> int:
-        """Returns the last boundary up to which a request's `max_load_tokens` lets it load."""
-        if (most := state.options.load_limit) is None:
-            return self._last_boundary(state)
-        return min((local_tokens + most) // self._chunk_tokens, self._last_boundary(state))
+    def _handed_over(self, state: RequestState, most_tokens: int = UNLIMITED) -> int:
+        """Returns how many tokens this engine can use of those that a prefill instance has promised."""
+        options, unit = state.options, self.layout.tail_unit if self.layout else 0
+        most = min(self._reusable_tokens(state), most_tokens)
+        ends = options.handover_tokens, options.handover_tail
+        tails = [end for end in ends if unit and end % unit == 0 and end <= most]
+        return max([min(options.handover_tokens, most) // self._chunk_tokens * self._chunk_tokens, *tails])
 
     def _in_allowed_tiers(self, state: RequestState, found: LookupResult) -> LookupResult:
         """Returns what was found, less what lies in tiers that a request's `kv_load_tiers` leaves out."""
@@ -257,13 +269,17 @@ class LoadPlanner:
         return replace(found, tiers=tiers)
 
     def _awaits_handover(self, state: RequestState, answer: StoreAnswer, now: float) -> bool:
-        local_tokens = state.admission.local_tokens
-        start = local_tokens // self._chunk_tokens
-        promised = min(self._handed_over(state), self._last_allowed(state, local_tokens))
-        if promised <= start or state.limit or answer.found is None:
+        admission = state.admission
+        promised = self._handed_over(state, _most_allowed(state, admission.local_tokens))
+        if promised <= admission.own_tokens or state.limit or not (answer.loadable and admission.lookup):
             return False
-        unverified = answer.unverified.end if answer.unverified else 0
-        if max(answer.found.longest(start, self._last_boundary(state)), unverified) >= promised:
+        end = answer.loadable.longest(
+            admission.local_tokens // self._chunk_tokens, self._last_boundary(state)
+        )
+        if (
+            admission.lookup.tokens_at(max(end, answer.unverified.end if answer.unverified else 0))
+            >= promised
+        ):
             return False
         if now < state.arrived + self._pool_config.settings.handover_timeout:
             return True
@@ -277,15 +293,16 @@ class LoadPlanner:
     ) -> HitOffer | Miss:
         """Returns the longest hit that the request may load, that can be promised, and that saves time."""
         start, limit = local_tokens // self._chunk_tokens, self._last_boundary(state)
-        assert answer.prefix is not None
-        found = answer.prefix.found
+        assert answer.prefix and answer.loadable
+        found = answer.loadable
         end, rest = found.longest(start, limit), MissReason.ABSENT
         if answer.unverified:
             rest = MissReason.UNVERIFIED
-        elif state.options.handover_refused or end < self._handed_over(state):
+        elif state.options.handover_refused or lookup.tokens_at(end) < self._handed_over(state):
             rest = MissReason.HANDOVER
         found = self._in_allowed_tiers(state, found)
-        if (allowed := found.longest(start, min(end, self._last_allowed(state, local_tokens)))) < end:
+        last_allowed = self._last_boundary(state, _most_allowed(state, local_tokens))
+        if (allowed := found.longest(start, min(end, last_allowed))) < end:
             end, rest = allowed, MissReason.SKIPPED
         if state.limit and state.limit.end <= end:
             end, rest = state.limit.end, state.limit.reason
@@ -357,6 +374,10 @@ class LoadPlanner:
         """Returns the chunks and their blocks by cache group, or none if they leave a block unfilled."""
         assert admission.lookup is not None
         tokens, chunks = range(admission.local_tokens, admission.expected_computed_tokens), {}
+        if (tail := admission.lookup.tail) and tail.chunk < end:
+            if tokens.stop != tail.tokens:
+                return {}  # The tail's state has seen exactly its tokens.
+            tokens = range(tokens.start, end * self._chunk_tokens)
         for number, chunk_keys in admission.lookup.chunk_keys_to_load(start, end).items():
             span = admission.lookup.layout.requirements[number].chunks(start, end)
             blocks = _target_blocks(
@@ -441,7 +462,14 @@ class LoadPlanner:
         return reason
 
     def _wanted_tokens(self, state: RequestState) -> int:
-        return max(self._last_boundary(state) * self._chunk_tokens - state.admission.local_tokens, 0)
+        admission = state.admission
+        kept = admission.local_tokens if admission.loaded_tokens else admission.own_tokens
+        return max(self._reusable_tokens(state) - kept, 0)
+
+
+def _most_allowed(state: RequestState, local_tokens: int) -> int:
+    """Returns the token up to which a request's `max_load_tokens` lets it load."""
+    return UNLIMITED if state.options.load_limit is None else local_tokens + state.options.load_limit
 
 
 def _target_blocks(

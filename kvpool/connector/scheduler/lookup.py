@@ -29,6 +29,7 @@ from kvpool.sharing.translation import ChunkOrigins
 from kvpool.store import Store
 from kvpool.transfer.peer_prefix import PooledPrefix
 from kvpool.transfer.prefix import LookupResult
+from kvpool.transfer.tails import TailHit
 from kvpool.utils.log import RateLimitedLogger
 from kvpool.utils.stats import StatsRecorder
 from kvpool.utils.threads import PriorityThreadPool, completed, result_so_far
@@ -60,10 +61,16 @@ class StoreAnswer:
     prefix: PooledPrefix | None = None
     """None if the store failed, or the request has no keys."""
     unverified: UnverifiedHit | None = None
+    tail: TailHit | None = None
 
     @property
     def found(self) -> LookupResult | None:
         return self.prefix.found if self.prefix else None
+
+    @cached_property
+    def loadable(self) -> LookupResult | None:
+        """The same for a load, to which any partial tail is the last chunk."""
+        return self.tail.added_to(self.found) if self.tail and self.found else self.found
 
     @cached_property
     def in_format_2(self) -> LookupResult | None:
@@ -126,11 +133,28 @@ class RequestLookup:
     def all_chunk_keys(self) -> Sequence[ChunkKey]:
         return self.keys_future.result().chunk_keys
 
+    @property
+    def tail(self) -> TailHit | None:
+        return answer.tail if (answer := self.answer) else None
+
     def chunk_key(self, chunk: int) -> ChunkKey:
-        return self.all_chunk_keys[chunk]
+        return self.chunk_keys(chunk, chunk + 1)[0]
 
     def chunk_keys(self, start: int, end: int) -> Sequence[ChunkKey]:
+        """Returns the keys of a hit's chunks. A partial tail stands in for the chunk in which it lies."""
+        if (tail := self.tail) and start <= tail.chunk < end:
+            return [*self.all_chunk_keys[start : tail.chunk], tail.key]
         return self.all_chunk_keys[start:end]
+
+    def end_within(self, tokens: int) -> int:
+        """Returns the chunk before which the longest hit of at most so many tokens would end."""
+        tail = self.tail
+        return tail.chunk + 1 if tail and tail.tokens <= tokens else tokens // self.layout.stored.chunk_tokens
+
+    def tokens_at(self, end: int) -> int:
+        """Returns the length in tokens of a hit that ends before this chunk."""
+        tail = self.tail
+        return tail.tokens if tail and tail.chunk < end else end * self.layout.stored.chunk_tokens
 
     def origins(self, start: int, end: int) -> ChunkOrigins:
         """Returns where those chunks of a hit lie that are in the namespace of a peer."""
@@ -217,11 +241,14 @@ class AsyncLookup:
         if keys.builder is None:
             return StoreAnswer(started)
         try:
-            prefix, unverified = search(keys.content).run(first, keys.chunk_keys, progress.goes_on)
+            pool = search(keys.content)
+            prefix, unverified = pool.run(first, keys.chunk_keys, progress.goes_on)
+            looks_for_tail = pool.layout.tail_unit and not unverified and progress.goes_on()
+            tail = pool.find_tail(prefix.found, keys.builder, keys.chunk_keys) if looks_for_tail else None
         except StoreError as error:
             self._stats.count("failures", label="lookup")
             log.fault("A kvpool lookup failed, and counts as a miss: %s", error)
             return StoreAnswer(time.monotonic())
         self._recent_seconds.append(seconds := time.monotonic() - started)
         self._stats.observe("lookup_seconds", seconds)
-        return StoreAnswer(time.monotonic(), prefix, unverified)
+        return StoreAnswer(time.monotonic(), prefix, unverified, tail)

@@ -5,6 +5,8 @@ It runs on a lookup thread, and reads only a snapshot of the request.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
 
 from vllm.v1.request import Request
 
@@ -12,13 +14,14 @@ from kvpool.connector.chunk_layout import ChunkLayout
 from kvpool.connector.config import ConnectorConfig
 from kvpool.connector.model.content import RequestContent
 from kvpool.connector.scheduler.chunk_keys import UNLIMITED, ChunkKeyBuilder, format_1_keys
-from kvpool.keys import ChunkKey
+from kvpool.keys import ChunkKey, Key
 from kvpool.namespace.peers import PeerDirectory, PeerNamespace
 from kvpool.namespace.verdicts import PromptKind
 from kvpool.sharing.translation import PeerPrompt
 from kvpool.store import Store
 from kvpool.transfer.peer_prefix import PeerSearch, PooledPrefix
-from kvpool.transfer.prefix import look_up
+from kvpool.transfer.prefix import LookupResult, look_up
+from kvpool.transfer.tails import TailHit, TailSearch
 
 
 @dataclass(frozen=True)
@@ -52,14 +55,38 @@ class PoolSearch:
         # enough: kvpool evicts a prefix from the end, and Mooncake from the start.
         head = [chunk_keys[end] for end in sorted({0, first - 1}) if 0 < first <= len(chunk_keys)]
         polled, requirements = self.directory.keys_to_poll(), self.layout.requirements
-        own = look_up(self.store, requirements, first, chunk_keys[first:], head, goes_on, polled)
-        self.directory.on_polled(own.also_present)
+        before = self._windows_before(min(first, len(chunk_keys)), chunk_keys)
+        also = [*polled, *chain.from_iterable(before.values())]
+        own = look_up(self.store, requirements, first, chunk_keys[first:], head, goes_on, also)
+        present = set(own.also_present)
+        own = replace(
+            own, stored_before={place for place, keys in before.items() if present.issuperset(keys)}
+        )
+        self.directory.on_polled([key for key in polled if key in present])
         peers = [
             each for each in self.directory.peers if not (self.pool_config.direct and each.translation.copies)
         ]
         if not peers or (own.head_stored and own.longest(first, len(chunk_keys)) >= len(chunk_keys)):
             return PooledPrefix(own), None
         return self._ask_peers(PeerSearch(self.store, own, chunk_keys, goes_on), PooledPrefix(own), peers)
+
+    def find_tail(
+        self, found: LookupResult, builder: ChunkKeyBuilder, chunk_keys: Sequence[ChunkKey]
+    ) -> TailHit | None:
+        """Returns the longest partial tail in our own namespace that goes on from what was found."""
+        groups, unit = self.pool_config.cache_groups, self.layout.tail_unit
+        key_at = partial(builder.tail_key, self.request, chunk_keys)
+        search = TailSearch(self.store, groups.chunk_tokens, unit, chunk_keys, key_at)
+        return search.run(found, groups.reusable_tokens(self.request.num_tokens, unit))
+
+    def _windows_before(self, end: int, chunk_keys: Sequence[ChunkKey]) -> dict[tuple[int, int], list[Key]]:
+        """Returns the keys of the windows and states that a hit up to `end` needs, by group and chunk."""
+        return {
+            (group, chunk): [chunk_keys[chunk] + suffix for suffix in required.suffixes]
+            for group, required in self.layout.requirements.items()
+            if required.window is not None
+            for chunk in required.chunks(0, end)
+        }
 
     def _ask_peers(
         self, search: PeerSearch, prefix: PooledPrefix, peers: Sequence[PeerNamespace]

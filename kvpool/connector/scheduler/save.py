@@ -4,18 +4,17 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from kvpool.connector.config import ConnectorConfig
 from kvpool.connector.metrics import DropReason, MissReason
 from kvpool.connector.scheduler.chunk_keys import UNLIMITED, ChunkKeyBuilder
-from kvpool.connector.scheduler.computed import ComputedBlocks
+from kvpool.connector.scheduler.computed import ComputedBlocks, StateOffer
 from kvpool.connector.scheduler.lookup import RequestLookup, StoreAnswer
+from kvpool.connector.scheduler.promise import Promise, promise_for
 from kvpool.connector.scheduler.save_chunks import BlocksByChunk, SaveRecord
 from kvpool.connector.scheduler.save_queue import SaveQueue
 from kvpool.connector.scheduler.state import RequestState
+from kvpool.connector.scheduler.window_rule import WindowRule
 from kvpool.keys import ChunkKey
-from kvpool.transfer.prefix import LookupResult
 from kvpool.utils.rounding import cdiv
 
 
@@ -31,6 +30,10 @@ class _SaveCursor:
     answer: StoreAnswer | None = None
     """The two stages of the lookup, once each has been seen to end."""
     record: SaveRecord = field(default_factory=SaveRecord)
+    fork: int = 0
+    """The boundary at which the store's full attention for it ends."""
+    lacks_first_window: bool = False
+    """The store may lack the window before the lookup's first chunk, which is then due."""
 
 
 class SavePlanner:
@@ -45,6 +48,21 @@ class SavePlanner:
         """By request with more to save: there is nothing to do until this many tokens are computed."""
         self._awaiting_lookup: dict[str, _SaveCursor] = {}
         """The requests that were admitted before their lookup had ended, oldest first."""
+
+    def on_answer(self, state: RequestState) -> None:
+        """Has vLLM keep the recurrent state at a fork that only the pool can see, so that it can be saved.
+
+        vLLM does so by itself for a fork in its own cache, and has just noted any such in the same place.
+        """
+        lookup, request = state.admission.lookup, state.request
+        found = lookup.answer.found if lookup and lookup.answer else None
+        if not (found and self._groups.has_state and self._pool_config.saves_prompts):
+            return
+        size, limit = self._groups.chunk_tokens, state.options.save_limit
+        last = self._groups.reusable_tokens(request.num_tokens) // size
+        fork = found.fork(found.first, last)
+        if fork > found.longest(found.first, last) and (limit is None or fork * size <= limit):
+            request.shared_prefix_boundary = max(request.shared_prefix_boundary, fork * size)
 
     def begin(self, state: RequestState) -> None:
         """Starts to save a request that has just been admitted."""
@@ -70,15 +88,15 @@ class SavePlanner:
         return state.request.request_id in self._cursors
 
     def on_first_step(self, state: RequestState) -> None:
-        """Saves a recurrent state that was loaded from format 1. vLLM offers only those that it computes."""
-        admission = state.admission
-        tokens = admission.expected_computed_tokens
-        if admission.loaded_tokens and tokens == state.request.num_computed_tokens:
-            for number, group in self._groups.by_id.items():
-                if group.is_state:
-                    self.add_state(
-                        state, number, self._computed.state_block(state.request, number, tokens), tokens
-                    )
+        """Saves the recurrent state from which a request resumes. vLLM offers only those that it computes.
+
+        The store lacks it after a hit in format 1, and may after one in vLLM's own cache.
+        """
+        cursor, tokens = self._follow_lookup(state), state.admission.expected_computed_tokens
+        is_whole = tokens and tokens % self._groups.chunk_tokens == 0
+        if cursor and cursor.answer and is_whole and tokens == state.request.num_computed_tokens:
+            for offer in self._computed.first_states(state.request, tokens):
+                self.add_state(state, *offer)
 
     def on_step(self, scheduled: Mapping[str, int]) -> None:
         """Advances those of a step's requests that have something new. `scheduled` has their tokens."""
@@ -110,11 +128,11 @@ class SavePlanner:
         if cursor.answer and self._pool_config.saves_prompts and self.queue.has_room:
             gap = cursor.lookup.cached_prefixes.take_gap(keys, min(end, cursor.lookup.first))
             cursor.next_chunk = min(cursor.next_chunk, UNLIMITED if gap is None else gap)
-        if end > cursor.next_chunk:
+        if end > cursor.next_chunk or cursor.lacks_first_window:
             if self.queue.has_room and cursor.builder:
                 self._add_attention_chunks(cursor, keys, range(cursor.next_chunk, end))
-                cursor.next_chunk = end
-            elif last_chance:
+                cursor.next_chunk, cursor.lacks_first_window = max(cursor.next_chunk, end), False
+            elif last_chance and end > cursor.next_chunk:
                 self.queue.count_dropped(end - cursor.next_chunk, DropReason.BLOCKS_HELD)
         due = (cursor.next_chunk + 1) * size
         if self.is_saving(state) and (due <= limit or request.resumable):
@@ -124,36 +142,39 @@ class SavePlanner:
 
     def add_state(self, state: RequestState, group: int, block_id: int, tokens: int) -> None:
         """Queues a block that, as vLLM vouches, holds the recurrent state after exactly `tokens` tokens."""
-        cursor, found = self._follow_lookup(state), self._computed.state(group, block_id, tokens)
-        if not (cursor and cursor.builder and found):
-            return
-        chunk, blocks = found
-        if chunk < self._first_chunk(state) or tokens > self._token_limit(cursor):
+        cursor, size = self._follow_lookup(state), self._groups.chunk_tokens
+        if not (cursor and cursor.builder) or tokens > self._token_limit(cursor):
             return
         # Attention chunks that have been queued are of no use without their state.
-        if chunk >= cursor.next_chunk and not self.queue.has_room:
+        if tokens // size > cursor.next_chunk and not self.queue.has_room:
             return
-        keys = cursor.builder.chunk_keys(state.request)
-        if chunk < len(keys) and self._absent(cursor, group, range(chunk, chunk + 1)):
+        if tokens % size:
+            return self._add_tail(cursor, cursor.builder, StateOffer(group, block_id, tokens))
+        if (found := self._computed.state(group, block_id, tokens)) is None:
+            return
+        (chunk, blocks), keys = found, cursor.builder.chunk_keys(state.request)
+        if self._first_chunk(state) <= chunk < len(keys) and self._absent(
+            cursor, group, range(chunk, chunk + 1)
+        ):
             self._queue(cursor, {group: {keys[chunk]: blocks}}, {}, tokens)
 
-    def tokens_saved(self, state: RequestState) -> int:
+    def finish(self, state: RequestState, settled: int, hands_over: bool) -> None:
+        """Queues what is left of an ending request, whose first `settled` tokens are computed for good."""
+        if (cursor := self._follow_lookup(state)) is None:
+            return
+        if hands_over and cursor.answer is None:
+            # Nothing says that the store has what vLLM's own cache supplied, and a promise must hold.
+            cursor.next_chunk = self._first_chunk(state)
+        self.advance(state, settled, last_chance=True)
+        for offer in self._computed.answer_states(state.request, settled):
+            self.add_state(state, *offer)
+
+    def promise(self, state: RequestState) -> Promise:
         """Returns how long a hit the prompt will give, from what is in the store or on its way there."""
         cursor = self._follow_lookup(state)
         if not (cursor and cursor.builder and self._pool_config.saves_prompts):
-            return 0
-        builder, found = cursor.builder, cursor.answer.found if cursor.answer else None
-        keys = builder.chunk_keys(state.request)[: cursor.next_chunk]
-        requirements, expected = cursor.lookup.layout.requirements, {}
-        for number, group in self._groups.by_id.items():
-            row = expected[number] = np.array([key in cursor.record.kept[number] for key in keys], np.uint8)
-            if found is None or found.head_stored:
-                row[: cursor.lookup.first] |= not group.is_state
-            if found:
-                seen = found.tiers[number][: len(row[found.first :])]
-                row[found.first : found.first + len(seen)] |= seen > 0
-        hit = LookupResult(requirements, 0, expected, head_stored=True, tier_names=()).longest(0, len(keys))
-        return hit * self._groups.chunk_tokens
+            return Promise()
+        return promise_for(state.request, self._groups, cursor.lookup, cursor.answer, cursor.record)
 
     def _follow_lookup(self, state: RequestState) -> _SaveCursor | None:
         """Returns a request's cursor, with whatever its lookup has found by now. None if it is not saved."""
@@ -167,10 +188,13 @@ class SavePlanner:
         if cursor.builder is None:
             self.stop(state)
             return None
-        if not (cursor.answer.found and cursor.answer.found.head_stored):
+        if found := cursor.answer.found:
+            cursor.fork = found.fork(found.first, len(cursor.lookup.all_chunk_keys))
+        if not (found and found.head_stored):
             cursor.next_chunk = self._first_chunk(state)
         elif self._pool_config.saves_prompts:
             cursor.lookup.check_cached_prefix()
+            cursor.lacks_first_window = found.first > 0 and not self._groups.are_whole
         return cursor
 
     def _first_chunk(self, state: RequestState) -> int:
@@ -204,13 +228,55 @@ class SavePlanner:
     def _add_attention_chunks(self, cursor: _SaveCursor, keys: Sequence[ChunkKey], chunks: range) -> None:
         by_number: dict[int, ChunkKey] = {}
         blocks: dict[int, BlocksByChunk] = defaultdict(dict)
-        for group in self._groups.by_id:
-            for chunk, row in self._computed.attention(
-                cursor.state.request, group, self._absent(cursor, group, chunks)
-            ):
-                by_number[chunk], blocks[group][keys[chunk]] = keys[chunk], row
+        for number, group in self._groups.by_id.items():
+            if group.is_state:
+                continue
+            if group.window_chunks is None:
+                wanted = self._absent(cursor, number, chunks)
+            else:
+                wanted = self._window_chunks(cursor, number, group.window_chunks, chunks)
+            for chunk, row in self._computed.attention(cursor.state.request, number, wanted):
+                by_number[chunk], blocks[number][keys[chunk]] = keys[chunk], row
         if by_number:
             self._queue(cursor, blocks, by_number, chunks.stop * self._groups.chunk_tokens)
+
+    def _window_chunks(self, cursor: _SaveCursor, group: int, window: int, chunks: range) -> Sequence[int]:
+        """Returns those of these chunks that a window group keeps and the store may lack."""
+        state, size = cursor.state, self._groups.chunk_tokens
+        if cursor.lacks_first_window:
+            chunks = range(min(chunks.start, max(cursor.lookup.first - window, 0)), chunks.stop)
+        forks = {
+            state.admission.expected_computed_tokens // size,
+            state.request.shared_prefix_boundary // size,  # vLLM's own cache has seen this one.
+            cursor.fork,
+        }
+        rule = WindowRule.of(cursor.lookup.layout.stored, self._pool_config.settings.window_interval)
+        prompt_tokens = min(state.request.num_prompt_tokens, cursor.token_limit)
+        return rule.kept(self._absent(cursor, group, chunks), window, prompt_tokens, forks)
+
+    def _add_tail(self, cursor: _SaveCursor, builder: ChunkKeyBuilder, offer: StateOffer) -> None:
+        """Queues a state from inside a chunk, with that chunk's attention so far.
+
+        The attention's block is stored whole. What follows the tail in it is zeros or later tokens of this
+        request, which a reader writes over before it attends to them.
+        """
+        state, request, tail = cursor.state, cursor.state.request, cursor.lookup.tail
+        if not (cursor.lookup.layout.tail_unit and self._pool_config.saves_prompts):
+            return
+        chunk, size = offer.tokens // self._groups.chunk_tokens, self._groups.chunk_tokens
+        if chunk < self.first_allowed_chunk(state) or (chunk + 1) * size > cursor.token_limit:
+            return
+        if (key := builder.tail_key(request, builder.chunk_keys(request), offer.tokens)) is None:
+            return
+        if tail and tail.key == key and state.admission.expected_computed_tokens >= offer.tokens:
+            return
+        cursor.record.add_tail(offer.tokens, key)
+        blocks = self._computed.tail(request, *offer)
+        rows: dict[int, BlocksByChunk] = {
+            group: {key: [block]} for group, block in blocks.items() if key not in cursor.record.kept[group]
+        }
+        if rows:
+            self._queue(cursor, rows, {}, offer.tokens)
 
     def _queue(
         self,

@@ -28,6 +28,12 @@ class SaveRecord:
     counted: set[ChunkKey] = field(default_factory=set)
     called_back: set[ChunkKey] = field(default_factory=set)
     """Those of a cancelled job. Its last write may still arrive, and the next job then finds them stored."""
+    tails: dict[int, ChunkKey] = field(default_factory=dict)
+    """The partial tails among them, by the token at which each ends."""
+
+    def add_tail(self, tokens: int, key: ChunkKey) -> None:
+        self.tails[tokens] = key
+        self.counted.add(key)  # The counters go by whole chunks.
 
     def count_once(self, keys: set[ChunkKey]) -> int:
         """Returns how many of these chunks are new to the counters. A hybrid's groups end one by one."""

@@ -150,7 +150,8 @@ class ConnectorScheduler:
         self._place, self.comparisons.has_other_pools = info.place, bool(self.store.invitations)
         base = with_other_weights(self._namespace_before_handshake, self._config, settings, workers)
         self.model.start(namespace := shared_namespace(base, self._config, self._pool_config, workers))
-        layout = self.loads.layout = ChunkLayout.of(self._pool_config.cache_groups, workers)
+        partial_hits = compat.has_partial_hits(self._manager)
+        layout = self.loads.layout = ChunkLayout.of(self._pool_config.cache_groups, workers, partial_hits)
         self._enter_namespace()
         log_pool(self._pool_config, namespace, layout, info, self._manager.block_pool.num_gpu_blocks)
 
@@ -173,12 +174,10 @@ class ConnectorScheduler:
         state = self.requests.get(request.request_id) or self.on_new_request(request)
         answer = self._answer(state, local_tokens)
         state.answer_with(answer)
+        self.saves.on_answer(state)
         self.comparisons.on_answer(state)
-        if isinstance(answer, HitOffer):
-            return (
-                answer.end * self._pool_config.cache_groups.chunk_tokens - local_tokens,
-                not answer.layerwise,
-            )
+        if isinstance(answer, HitOffer) and (lookup := state.admission.lookup):
+            return lookup.tokens_at(answer.end) - local_tokens, not answer.layerwise
         return None if isinstance(answer, Deferral) else 0, False
 
     def update_state_after_alloc(self, request: Request, blocks: KVCacheBlocks, tokens: int) -> None:
@@ -338,7 +337,9 @@ class ConnectorScheduler:
         if self._idle_steps.blocks_loaded_requests(state, self.requests.values()):
             return Deferral.YIELDING
         self._idle_steps.withdraw_hit_without_room(state)
-        answer = self.loads.match(state, local_tokens)
+        has_tails = self.loads.layout and self.loads.layout.tail_unit
+        own_tokens = compat.local_hit_tokens(self._manager, state.request) if has_tails else 0
+        answer = self.loads.match(state, local_tokens, max(own_tokens, local_tokens))
         return Deferral.COMPARISON if self._awaits_verdict(state, answer) else answer
 
     def _awaits_verdict(self, state: RequestState, answer: MatchResult) -> bool:
@@ -431,12 +432,14 @@ class ConnectorScheduler:
         if wrapped and request.status == RequestStatus.FINISHED_ABORTED:
             return None  # The step in flight may yet report that another connector's load failed.
         settled = min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens)
-        self.saves.advance(state, settled, last_chance=True)
-        if not (self._handovers and self._handovers.hands_over(state)):
+        handovers = self._handovers if self._handovers and self._handovers.hands_over(state) else None
+        self.saves.finish(state, settled, hands_over=bool(handovers))
+        if not handovers:
             return None
         queue = self.saves.queue
         queue.promise(request)
-        return self._handovers.parameters(state, self.saves.tokens_saved(state), queue.last_failure)
+        promise = self.saves.promise(state)
+        return handovers.parameters(state, promise.tokens, queue.last_failure, promise.lone_tail)
 
     def _stop_saving(self, state: RequestState) -> None:
         """Neither saves nor compares any more of a request's KV."""

@@ -133,6 +133,8 @@ class AdmissionState:
     """When vLLM first asked for this lookup's answer."""
     local_tokens: int = 0
     """What vLLM's own prefix cache had when it last asked."""
+    own_tokens: int = 0
+    """The same with any partial tail, which vLLM does not tell a connector."""
     answer: MatchResult | None = None
     idle_refusals: int = 0
     """For how many idle steps in a row vLLM has found no room for the hit."""
