@@ -1,7 +1,7 @@
 """Plans saves: follows how far each request is computed, and picks the chunks that the store lacks."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from kvpool.connector.config import ConnectorConfig
@@ -42,6 +42,8 @@ class SavePlanner:
     def __init__(self, pool_config: ConnectorConfig, computed: ComputedBlocks, queue: SaveQueue) -> None:
         self._pool_config, self._groups = pool_config, pool_config.cache_groups
         self._computed, self.queue = computed, queue
+        self.first_allowed_chunk: Callable[[RequestState], int] = lambda state: 0
+        """What comes before it must not be saved, though the store lacks it: see `WriteBackGuard`."""
         self._cursors: dict[str, _SaveCursor] = {}
         """By request that is being saved."""
         self._due: dict[str, int] = {}
@@ -214,6 +216,7 @@ class SavePlanner:
         A chunk that was computed in place of a load from a far tier is saved too, to bring it near. So is
         one that the store has only in format 1.
         """
+        chunks = chunks[max(self.first_allowed_chunk(cursor.state) - chunks.start, 0) :]
         state, found = cursor.state, cursor.answer.in_format_2 if cursor.answer else None
         if found is None:
             return chunks

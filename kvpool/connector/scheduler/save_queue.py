@@ -133,6 +133,18 @@ class SaveQueue:
         while self._backlog:
             self._drop(self._backlog.pop(), reason)
 
+    def drop_requests(self, is_meant: Callable[[Request], bool]) -> None:
+        """Forgets what these requests have in the backlog, and calls back their jobs, which return to it."""
+        for chunks in [each for each in self._backlog if is_meant(each.request)]:
+            self._holds.release(chunks)
+            chunks.give_up()
+        self._backlog = deque(each for each in self._backlog if not is_meant(each.request))
+        for save in self._open.values():
+            if not save.is_cancelled and any(is_meant(each.request) for each in save.saved):
+                save.is_cancelled = True
+                self._jobs.cancel(save.job)
+        self._report_held_blocks()
+
     def add_job(self, metadata: KVPoolConnectorMetadata, now: float) -> None:
         """Gives a step its save job, if it has one. Any check of the model must be in `metadata` already."""
         if self._last_step is not None:

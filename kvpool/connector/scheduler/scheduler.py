@@ -57,6 +57,7 @@ from kvpool.connector.scheduler.state import (
     RequestPhase,
     RequestState,
 )
+from kvpool.connector.scheduler.write_back import WriteBackGuard
 from kvpool.namespace import Namespace
 from kvpool.namespace.peers import PeerDirectory
 from kvpool.namespace.registry import NamespacePublisher
@@ -96,6 +97,7 @@ class ConnectorScheduler:
             config, settings, self.model, readers, adapters_matter=True, portable=True
         )
         self._engine_caches = EngineCaches(self.model, self._reader)
+        self._write_back = WriteBackGuard(pool_config, self.store, self.model, self._threads)
         self._publisher = NamespacePublisher(self.store, self._threads.submit, self._read_pool)
         self.loads = LoadPlanner(pool_config, self.store, self._threads, self._reader, self.jobs, stats)
         self._reports = RequestReports(pool_config, own_store)
@@ -135,6 +137,7 @@ class ConnectorScheduler:
         )
         computed = ComputedBlocks(self._pool_config.cache_groups, manager, self._reader)
         self.saves = SavePlanner(self._pool_config, computed, queue)
+        self.saves.first_allowed_chunk = self._write_back.first_allowed_chunk
         self.comparisons = ComparisonPlanner(
             self._pool_config, computed, queue, self.store, self._threads, self._stats
         )
@@ -161,6 +164,7 @@ class ConnectorScheduler:
         if state.options.loads_no_kv or not self._pool_config.settings.load:
             state.no_load = MissReason.SKIPPED
         self.requests[request.request_id] = state
+        self._write_back.on_new_request(request)
         self.loads.start_lookup(state, compat.local_hit_tokens(self._manager, request))
         if self._handovers:
             self._handovers.on_new_request(state)
@@ -198,6 +202,7 @@ class ConnectorScheduler:
             if state := self.requests.get(request_id):
                 self._on_first_step(state, now)
         self._prefills.note_step(output)
+        self._drop_erased_saves()
         self._plan_saves(output)
 
         metadata = KVPoolConnectorMetadata(self._step, computes=output.total_num_scheduled_tokens > 0)
@@ -393,6 +398,9 @@ class ConnectorScheduler:
                 "vLLM's own caches may hold entries from other weights, adapters or media, so kvpool does "
                 "not save the requests that use them. Reset the prefix and encoder caches after an update."
             )
+        self._write_back.on_first_step(state)
+        if self._write_back.is_erased(request):
+            self.saves.stop(state)
         self.comparisons.on_first_step(state)
         self.saves.on_first_step(state)
         count_cached_tokens(state, self._pool_config.cache_groups.chunk_tokens)
@@ -402,6 +410,15 @@ class ConnectorScheduler:
         tokens = request.num_tokens - request.num_computed_tokens
         if tokens >= self._pool_config.cache_groups.chunk_tokens:
             self._prefills.note_started(request, tokens, now)
+
+    def _drop_erased_saves(self) -> None:
+        if self.requests or self.saves.queue.held_blocks:
+            self._write_back.look_if_due()
+        if self._write_back.has_news():
+            self.saves.queue.drop_requests(self._write_back.is_erased)
+            for state in self.requests.values():
+                if self._write_back.is_erased(state.request):
+                    self.saves.stop(state)
 
     def _plan_saves(self, output: SchedulerOutput) -> None:
         # Another connector's synchronous load may fail, and we hear of that only with its step's output.
@@ -427,6 +444,7 @@ class ConnectorScheduler:
 
     def _save_the_rest(self, state: RequestState) -> dict[str, Any] | None:
         request, wrapped = state.request, self._pool_config.wrapped
+        self._write_back.on_finished(state, self._manager)
         if request.status == RequestStatus.FINISHED_ERROR:
             return None
         if wrapped and request.status == RequestStatus.FINISHED_ABORTED:
