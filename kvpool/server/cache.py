@@ -21,6 +21,7 @@ from kvpool.errors import StoreError
 from kvpool.keys import CHUNK_KEY, KEY_BYTES, NAMESPACE, Key, split_keys
 from kvpool.remote.envelope import HEADER_BYTES
 from kvpool.server.accounting import HitCounts, RemovalLog
+from kvpool.server.announcements import ChunkAnnouncements
 from kvpool.server.calls import Call
 from kvpool.server.eraser import Eraser
 from kvpool.server.fetch import Urgency
@@ -83,6 +84,8 @@ class TieredCache:
         self._tiers, self._writebacks = self._chain.tiers, self._chain.writebacks
         self.eraser = Eraser(settings, self.index, self._tiers, self._clear_memory)
         self.eraser.listeners.append(lambda erasure, before: self.prompts.on_erased(erasure.scope, before))
+        self._announcements = ChunkAnnouncements(settings, self.index, self._chain, self.removed)
+        self.eraser.listeners.append(self._announcements.on_erasure)
         self._tier_names = [MEMORY_TIER, *self._local.tiers]
         self._hits = HitCounts(self._tier_names)
         self._polling: asyncio.Task[None] | None = None
@@ -91,6 +94,7 @@ class TieredCache:
         """What clients can ask by name. Each part adds its own."""
         self.calls |= self.prompts.calls
         self.calls |= self.eraser.calls
+        self.calls |= self._announcements.calls
 
     async def open(self) -> None:
         await self.prompts.restore()
@@ -118,6 +122,7 @@ class TieredCache:
         self.index.expire(now)
         self.prompts.pins.tick()
         self._log_evictions()
+        self._announcements.tick()
         for writeback in self._writebacks:
             writeback.start_due_work()
         if self._tiers and (self._polling is None or self._polling.done()):
