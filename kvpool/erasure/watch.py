@@ -1,4 +1,4 @@
-"""Lets an engine learn of erasures, from its node server or from its store's log. One thread at a time looks."""
+"""Lets an engine learn of erasures, from its node server or its store's log. One thread at a time looks."""
 
 import math
 import time

@@ -98,6 +98,9 @@ class Eraser:
         with suppress(TimeoutError):
             async with asyncio.timeout(self._settings.timeout):
                 await asyncio.gather(*(tier.look() for tier in self._tiers), return_exceptions=True)
+        for tier in self._tiers:  # What the last server left undone.
+            if tier.has_looked and (owed := tier.stages.keys() & notes.known):
+                _spawn(self._under_way, tier.erase(owed))
         if self._under_way:
             await asyncio.wait(self._under_way, timeout=_OPEN_SECONDS)
         if hiding := [tier.tier.name for tier in self._tiers if tier.tier.fence.hides_tenants]:

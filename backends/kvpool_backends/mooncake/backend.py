@@ -21,7 +21,7 @@ from kvpool import config
 from kvpool.backend import Backend, GetResult, hide_secrets, name_of, prefix_of
 from kvpool.config import format_size
 from kvpool.errors import ConfigError, StoreError
-from kvpool.keys import AFTER_NAMESPACE, CHUNK_KEY, NAMESPACE_BYTES, TABLE, TENANT, Key
+from kvpool.keys import Key
 from kvpool.remote.child_process import address_of
 from kvpool.remote.periods import PERIODS, PeriodNames, ending_of
 from kvpool.store import Role, Store, StoreCapabilities, StoreContext, StoreInfo
@@ -42,6 +42,7 @@ from kvpool_backends.mooncake.codes import (
 )
 from kvpool_backends.mooncake.direct import DirectMooncakeStore
 from kvpool_backends.mooncake.in_process import InProcessClient
+from kvpool_backends.mooncake.names import ANY_OBJECT, listed_objects, tenant_pattern
 from kvpool_backends.mooncake.nodes import NodeWatch
 from kvpool_backends.mooncake.session import ON_SSD
 from kvpool_backends.mooncake.settings import MooncakeSettings
@@ -54,13 +55,6 @@ STATUS_SECONDS = 0.25
 CLEAR_SECONDS = 600.0
 START_SECONDS = 60.0
 START_SECONDS_PER_GIB = 2.0
-ANY_NAMESPACE = prefix_of(bytes(NAMESPACE_BYTES)).replace(
-    "00" * NAMESPACE_BYTES, f".{{{2 * NAMESPACE_BYTES}}}"
-)
-ANY_OBJECT = (
-    f"(?!{prefix_of(TABLE)}){ANY_NAMESPACE}[0-9a-f]{{{2 * (AFTER_NAMESPACE.stop - AFTER_NAMESPACE.start)}}}"
-)
-"""Regular expressions for the start of a name. The second leaves out the pool's own records."""
 MASTER_ONLY = {"protocol": "rpc_only", "rdma_devices": ""}
 RDMA_DEVICES = "/dev/infiniband/uverbs*"
 NO_RDMA = (
@@ -245,9 +239,11 @@ class MooncakeBackend(Backend):
         return self._clear(prefix_of(namespace))
 
     def clear_tenant(self, tenant: bytes) -> int:
-        before, after = TENANT.start - AFTER_NAMESPACE.start, CHUNK_KEY.stop + 1 - TENANT.stop
-        # After the stage comes the section, whose top bit marks a key that has a tenant.
-        return self._clear(f"{ANY_NAMESPACE}.{{{2 * before}}}{tenant.hex()}.{{{2 * after}}}[89a-f]")
+        try:
+            self._overwrite(tenant_pattern(tenant))
+        except (OSError, StoreError) as error:
+            log.warning("The tenant's bytes stay in Mooncake's free memory until that is reused: %s", error)
+        return self._clear(tenant_pattern(tenant))
 
     def clear_all(self) -> int:
         return self._clear(ANY_OBJECT)
@@ -330,6 +326,16 @@ class MooncakeBackend(Backend):
         self.call("exists", [prefix_of(b"")])
         with closing(self._spawn(self._setup | MASTER_ONLY, {}, CLEAR_SECONDS)) as client:
             return int(client.call("clear", pattern))
+
+    def _overwrite(self, pattern: str) -> None:
+        """Writes zeros over these objects, since Mooncake only marks the memory of a removed one as free."""
+        self.call("exists", [prefix_of(b"")])
+        if self.settings.protocol == "ascend":
+            raise StoreError("only a device can write over the ascend protocol")
+        if lengths := dict(listed_objects(self.settings, pattern, CLEAR_SECONDS)):
+            with closing(self._spawn(self._setup, {}, CLEAR_SECONDS)) as client:
+                if left := client.call("overwrite", lengths, self._setup["protocol"] != "tcp"):
+                    raise StoreError(f"{left} objects could not be overwritten")
 
     def _start_segment_client(self, setup: dict[str, Any]) -> None:
         """Starts the process that holds this rank's segment, unless it is running."""

@@ -4,6 +4,7 @@ Any thread may call a session; `close` waits for them, because Mooncake crashes 
 This file imports next to nothing of kvpool, so that the process starts fast and stays small.
 """
 
+import ctypes
 import os
 import signal
 import socket
@@ -30,6 +31,7 @@ POLLING_NICENESS = 10
 """Mooncake's caller spins until a transfer ends, and would take the CPU from the threads that do the work."""
 MAX_DEAD_SOCKETS = 64
 """Mooncake never closes its sockets to a node that has gone. With so many, a client is replaced."""
+OVERWRITE_BATCH = 64
 TCP_CLOSE_WAIT, TCP_LISTEN = 8, 10
 
 
@@ -52,6 +54,11 @@ def _endpoint(replica: Any) -> str | None:
     if not replica.is_memory_replica():
         return None
     return str(replica.get_memory_descriptor().buffer_descriptor.transport_endpoint)
+
+
+def _length_in_memory(replicas: Sequence[Any]) -> int | None:
+    in_memory = (each.get_memory_descriptor() for each in replicas if each.is_memory_replica())
+    return next((int(each.buffer_descriptor.size) for each in in_memory), None)
 
 
 class MooncakeSession:
@@ -181,6 +188,24 @@ class MooncakeSession:
         if count < 0:
             raise ConnectionError(f"the master failed to remove them: {describe(count)}")
         return count
+
+    def overwrite(self, lengths: Mapping[str, int], registers: bool) -> int:
+        """Writes zeros over objects, where they lie. Returns how many it could not.
+
+        One of another length has no checksum and is left alone: a reader would take the zeros for KV.
+        """
+        zeros = ctypes.create_string_buffer(max(lengths.values()))
+        address, names, left = ctypes.addressof(zeros), list(lengths), 0
+        if registers:
+            self.register(address, len(zeros))
+        for start in range(0, len(names), OVERWRITE_BATCH):
+            with self._use():
+                found = self._client.batch_get_replica_desc(names[start : start + OVERWRITE_BATCH])
+            batch = [name for name, copies in found.items() if _length_in_memory(copies) == lengths[name]]
+            sizes = [lengths[name] for name in batch]
+            codes = self.put(batch, [address] * len(batch), sizes, overwrite=True) if batch else []
+            left += len(found) - codes.count(0)
+        return left
 
     def drain(self) -> None:
         """Waits until no call is under way."""
