@@ -79,7 +79,10 @@ def choose_namespaces(store: Store, name: str) -> ChosenNamespaces:
         return ChosenNamespaces([whole], whole)
     older = [old for old in records if any(is_predecessor(old, each) for each in found)]
     newer = [each for each in found if each not in older]
-    if len({each.sharing.family if each.sharing else each.id for each in newer}) == 1:
+    families = {each.sharing.family if each.sharing else each.id for each in newer}
+    # vLLM's and SGLang's namespaces of one checkpoint are of two families, and share.
+    is_one_checkpoint = len({each.plain_model or each.id for each in newer}) == 1
+    if len(families) == 1 or is_one_checkpoint:
         return ChosenNamespaces([each.id for each in newer + older], " and ".join(map(title, newer + older)))
     problem = f"{len(found)} namespaces match" if found else "No namespace matches"
     listed = "".join(f"\n  {title(record)}" for record in found or records) or " none"

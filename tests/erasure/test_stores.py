@@ -87,7 +87,8 @@ def test_an_object_ages_from_its_first_writing_and_then_leaves(kind, start_store
         if kind == "valkey":
             return count_in(values_in(server), samples_of(young + old + undated)) / 3
         if kind == "s3":
-            return sum(Pack.parse(name).count for name in server.sizes(section["s3"]) if Pack.parse(name))
+            packs = (Pack.parse(name.removeprefix("kvpool1/")) for name in server.sizes(section["s3"]))
+            return sum(pack.count for pack in packs if pack)
         return plain.status()["objects"] - 2
 
     if kind != "yuanrong":
@@ -98,8 +99,9 @@ def test_an_object_ages_from_its_first_writing_and_then_leaves(kind, start_store
 
     if kind in ("valkey", "yuanrong"):  # These drop an object with no client running.
         brief = opened(Role.TOOL, backend=kind, max_age="3s", **section)
+        keys = tenant_keys("acme")
         with seconds_ago(0):
-            assert save(brief, keys := tenant_keys("acme")) == 4
+            assert save(brief, keys) == 4
             eventually(lambda: not any(brief.exists(keys)))
 
 
