@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, fields
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -15,8 +15,9 @@ from kvpool.config import load_settings
 from kvpool.errors import ConfigError
 from kvpool.store import Store
 from kvpool.tools.namespaces import open_pool
-from kvpool.tools.prompts.files import read_template
-from kvpool.tools.prompts.source import PromptSource
+
+if TYPE_CHECKING:
+    from kvpool.tools.prompts.source import PromptSource
 
 
 def _option(help: str, metavar: str, **more: Any) -> Any:
@@ -46,7 +47,10 @@ class PromptOptions:
     as_json: AsJson = False
 
     @contextmanager
-    def opened(self) -> Iterator[tuple[Store, PromptSource]]:
+    def opened(self) -> Iterator[tuple[Store, "PromptSource"]]:
+        from kvpool.tools.prompts.files import read_template
+        from kvpool.tools.prompts.source import PromptSource
+
         if self.tenant == "":  # As from a variable that is not set.
             raise ConfigError("--tenant is empty. Leave it out for requests without a cache_salt.")
         settings, template = load_settings(self.file), read_template(self.template, self.system, self.chat)

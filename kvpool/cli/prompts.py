@@ -6,7 +6,8 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from types import ModuleType
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
@@ -18,8 +19,8 @@ from kvpool.cli.output import working
 from kvpool.cli.prompt_options import PromptOptions, with_prompt_options
 from kvpool.config import format_size
 from kvpool.errors import ConfigError, KVPoolError, StoreError
-from kvpool.tools import prompts
-from kvpool.tools.prompts.operations import Report
+
+Report = dict[str, Any]
 
 _FILE = typer.Argument(
     metavar="FILE",
@@ -33,13 +34,13 @@ PromptFile = Annotated[Path, _FILE]
 @with_prompt_options
 def lookup(options: PromptOptions, path: PromptFile) -> None:
     """Show how much of a prompt is pooled. It counts as no use."""
-    _show(options, _run(options, path, prompts.lookup, "Looking the prompt up"), _print_hit)
+    _show(options, _run(options, path, _prompts().lookup, "Looking the prompt up"), _print_hit)
 
 
 @with_prompt_options
 def prefetch(options: PromptOptions, path: PromptFile) -> None:
     """Bring a prompt from the tiers into memory."""
-    _show(options, _run(options, path, prompts.prefetch, "Fetching the prompt"), _print_hit)
+    _show(options, _run(options, path, _prompts().prefetch, "Fetching the prompt"), _print_hit)
 
 
 @with_prompt_options
@@ -52,10 +53,10 @@ def pin(
     if bool(path) == as_list:
         raise ConfigError("Give either a prompt's file, or --list.")
     if path:
-        report = _run(options, path, partial(prompts.pin, label=path.name), "Pinning the prompt")
+        report = _run(options, path, partial(_prompts().pin, label=path.name), "Pinning the prompt")
         return _show(options, report, _print_pinned)
     with options.opened() as (store, _):
-        _show(options, prompts.list_pins(store), _print_pins)
+        _show(options, _prompts().list_pins(store), _print_pins)
 
 
 @with_prompt_options
@@ -68,9 +69,9 @@ def unpin(
     if (path is None) == (pin_id is None):
         raise ConfigError("Give either a prompt's file, or --id.")
     if path:
-        return _show(options, _run(options, path, prompts.unpin, "Unpinning the prompt"), _print_unpinned)
+        return _show(options, _run(options, path, _prompts().unpin, "Unpinning the prompt"), _print_unpinned)
     with options.opened() as (store, _):
-        _show(options, prompts.unpin_by_id(store, pin_id or ""), _print_unpinned)
+        _show(options, _prompts().unpin_by_id(store, pin_id or ""), _print_unpinned)
 
 
 @with_prompt_options
@@ -83,7 +84,7 @@ def forget(
     ] = None,
 ) -> None:
     """Remove a prompt from every tier, but not a head that other prompts share."""
-    report = _run(options, path, partial(prompts.forget, keep=keep), "Removing the prompt")
+    report = _run(options, path, partial(_prompts().forget, keep=keep), "Removing the prompt")
     _show(options, report, partial(_print_forgotten, keep))
     if keep is None and report["kept_whole"] and report["prefix_tokens"]:
         raise KVPoolError(
@@ -112,6 +113,13 @@ def warm(
     _show(options, report, _print_warmed)
     if report["failed"] or not report["pooled"]:
         raise typer.Exit(1)
+
+
+def _prompts() -> ModuleType:
+    """Imports the tools late, so that no other command pays for them."""
+    from kvpool.tools import prompts
+
+    return prompts
 
 
 def _run(options: PromptOptions, path: Path, operation: Callable[..., Report], doing: str) -> Report:
