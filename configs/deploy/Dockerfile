@@ -14,7 +14,7 @@ RUN apt-get update \
     && apt-get install -y --no-install-recommends ibverbs-providers libcurl4 libibverbs1 libnuma1 \
     && rm -rf /var/lib/apt/lists/*
 RUN --mount=from=wheel,source=/src/dist,target=/dist \
-    pip install --no-cache-dir "$(echo /dist/kvpool-*.whl)[mooncake,valkey]"
+    pip install --no-cache-dir "$(echo /dist/kvpool-*.whl)[admin,mooncake,valkey]"
 # Mooncake's launchers would do this at their first run, which only root could.
 RUN chmod 755 /usr/local/lib/python3.12/site-packages/mooncake/mooncake_master \
     /usr/local/lib/python3.12/site-packages/mooncake/mooncake_client

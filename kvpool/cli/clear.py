@@ -6,12 +6,11 @@ from typing import Annotated, Any
 
 import typer
 
-from kvpool.cli.options import AsJson, ConfigFile
+from kvpool.admin.operations import ClearData
+from kvpool.cli.options import AsJson, ConfigFile, Server, reach_pool
 from kvpool.cli.output import working
-from kvpool.config import load_settings
 from kvpool.errors import ConfigError, KVPoolError
-from kvpool.tools.clear import check_one_target, choose_target, clear_target
-from kvpool.tools.namespaces import open_pool
+from kvpool.tools.clear import check_one_target
 
 Name = Annotated[
     str | None,
@@ -32,28 +31,26 @@ def clear(
     as_json: AsJson = False,
     tenant: Tenant = None,
     everything: All = False,
+    server: Server = None,
 ) -> None:
     """Erase a model's namespaces, a tenant or everything, on every tier and node. It asks first."""
     if tenant and len(tenant) > 1:
         raise ConfigError("Nothing was cleared. Give one --tenant at a time.")
     salt = tenant[0] if tenant else None
     check_one_target(namespace, salt, everything)
-    settings = load_settings(file)
-    if not yes and not (sys.stdin and sys.stdin.isatty()):
-        raise ConfigError("Nothing was cleared: there is no terminal to ask on. Pass --yes to go ahead.")
-    with open_pool(settings) as store:
+    with reach_pool(file, server, may_start=True) as pool:
+        if not yes and not (sys.stdin and sys.stdin.isatty()):
+            raise ConfigError("Nothing was cleared: there is no terminal to ask on. Pass --yes to go ahead.")
         with working("Reading the pool's records"):
-            target = choose_target(store, namespace, salt)
+            plan = pool.run(ClearData(namespace, salt, everything, dry_run=True))
         if not yes:
-            question = (
-                f"Drop {target.title} from {store.info().description}, and from all that share its stores?"
-            )
+            question = f"Drop {plan['target']} from {plan['pool']}, and from all that share its stores?"
             print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
             if sys.stdin.readline().strip().lower() not in ("y", "yes"):
                 raise KVPoolError("Nothing was cleared.")
-        with working(f"Clearing {target.title}"):
-            report = clear_target(store, settings, target)
-    print(json.dumps(report) if as_json else _text(report, target.title))
+        with working(f"Clearing {plan['target']}"):
+            report = pool.run(ClearData(namespace, salt, everything))
+    print(json.dumps(report) if as_json else _text(report, plan["target"]))
     if problems := report.get("problems"):
         listed = "".join(f"\n  {where}: {problem}" for where, problem in problems.items())
         raise KVPoolError(f"The erasure is not complete. Mend this, and run the command again.{listed}")

@@ -6,18 +6,15 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, fields
 from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-from kvpool.cli.options import AsJson, ConfigFile
-from kvpool.config import load_settings
+from kvpool.admin.operations import PoolAccess
+from kvpool.cli.options import AsJson, ConfigFile, Server, reach_pool
 from kvpool.errors import ConfigError
-from kvpool.store import Store
-from kvpool.tools.namespaces import open_pool
-
-if TYPE_CHECKING:
-    from kvpool.tools.prompts.source import PromptSource
+from kvpool.tools.prompts.files import read_template
+from kvpool.tools.prompts.source import PromptSource
 
 
 def _option(help: str, metavar: str, **more: Any) -> Any:
@@ -45,24 +42,22 @@ class PromptOptions:
     api_key: Annotated[str | None, _option("The engine's API key.", "KEY", envvar="VLLM_API_KEY")] = None
     file: ConfigFile = None
     as_json: AsJson = False
+    server: Server = None
 
     @contextmanager
-    def opened(self) -> Iterator[tuple[Store, "PromptSource"]]:
-        from kvpool.tools.prompts.files import read_template
-        from kvpool.tools.prompts.source import PromptSource
-
+    def opened(self) -> Iterator[tuple[PoolAccess, PromptSource]]:
         if self.tenant == "":  # As from a variable that is not set.
             raise ConfigError("--tenant is empty. Leave it out for requests without a cache_salt.")
-        settings, template = load_settings(self.file), read_template(self.template, self.system, self.chat)
+        template = read_template(self.template, self.system, self.chat)
         with ExitStack() as stack:
+            pool = stack.enter_context(reach_pool(self.file, self.server, may_start=True))
             engine = None
             if self.engine is not None:
                 from kvpool.tools.prompts.engine import EngineClient  # No other command needs its library.
 
                 engine = EngineClient(self.engine, self.api_key)
                 stack.callback(engine.close)
-            source = PromptSource(engine, template, self.tenant, self.model, settings.namespace)
-            yield stack.enter_context(open_pool(settings)), source
+            yield pool, PromptSource(engine, template, self.tenant, self.model)
 
 
 def with_prompt_options(command: Callable[..., None]) -> Callable[..., None]:

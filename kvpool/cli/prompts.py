@@ -6,8 +6,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from types import ModuleType
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from rich.console import Console
@@ -15,12 +14,21 @@ from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 from rich.text import Text
 
+from kvpool.admin.operations import (
+    ForgetPrompt,
+    ListPins,
+    LookUpPrompt,
+    Operation,
+    PinPrompt,
+    PrefetchPrompt,
+    Report,
+    UnpinById,
+    UnpinPrompt,
+)
 from kvpool.cli.output import working
 from kvpool.cli.prompt_options import PromptOptions, with_prompt_options
 from kvpool.config import format_size
 from kvpool.errors import ConfigError, KVPoolError, StoreError
-
-Report = dict[str, Any]
 
 _FILE = typer.Argument(
     metavar="FILE",
@@ -34,13 +42,13 @@ PromptFile = Annotated[Path, _FILE]
 @with_prompt_options
 def lookup(options: PromptOptions, path: PromptFile) -> None:
     """Show how much of a prompt is pooled. It counts as no use."""
-    _show(options, _run(options, path, _prompts().lookup, "Looking the prompt up"), _print_hit)
+    _show(options, _run(options, path, LookUpPrompt, "Looking the prompt up"), _print_hit)
 
 
 @with_prompt_options
 def prefetch(options: PromptOptions, path: PromptFile) -> None:
     """Bring a prompt from the tiers into memory."""
-    _show(options, _run(options, path, _prompts().prefetch, "Fetching the prompt"), _print_hit)
+    _show(options, _run(options, path, PrefetchPrompt, "Fetching the prompt"), _print_hit)
 
 
 @with_prompt_options
@@ -53,10 +61,10 @@ def pin(
     if bool(path) == as_list:
         raise ConfigError("Give either a prompt's file, or --list.")
     if path:
-        report = _run(options, path, partial(_prompts().pin, label=path.name), "Pinning the prompt")
+        report = _run(options, path, partial(PinPrompt, label=path.name), "Pinning the prompt")
         return _show(options, report, _print_pinned)
-    with options.opened() as (store, _):
-        _show(options, _prompts().list_pins(store), _print_pins)
+    with options.opened() as (pool, _):
+        _show(options, pool.run(ListPins()), _print_pins)
 
 
 @with_prompt_options
@@ -69,9 +77,9 @@ def unpin(
     if (path is None) == (pin_id is None):
         raise ConfigError("Give either a prompt's file, or --id.")
     if path:
-        return _show(options, _run(options, path, _prompts().unpin, "Unpinning the prompt"), _print_unpinned)
-    with options.opened() as (store, _):
-        _show(options, _prompts().unpin_by_id(store, pin_id or ""), _print_unpinned)
+        return _show(options, _run(options, path, UnpinPrompt, "Unpinning the prompt"), _print_unpinned)
+    with options.opened() as (pool, _):
+        _show(options, pool.run(UnpinById(pin_id or "")), _print_unpinned)
 
 
 @with_prompt_options
@@ -84,7 +92,7 @@ def forget(
     ] = None,
 ) -> None:
     """Remove a prompt from every tier, but not a head that other prompts share."""
-    report = _run(options, path, partial(_prompts().forget, keep=keep), "Removing the prompt")
+    report = _run(options, path, partial(ForgetPrompt, keep=keep), "Removing the prompt")
     _show(options, report, partial(_print_forgotten, keep))
     if keep is None and report["kept_whole"] and report["prefix_tokens"]:
         raise KVPoolError(
@@ -101,32 +109,25 @@ def warm(
     parallel: Annotated[int, typer.Option(min=1, max=256, help="How many to send at once.")] = 8,
 ) -> None:
     """Compute a folder of documents on an engine, and confirm that they are pooled."""
-    from kvpool.tools.prompts.warm import FolderWarmer, documents_in
+    from kvpool.admin.warm import FolderWarmer, documents_in
 
     if options.engine is None:
         raise ConfigError("Pass --engine URL: the address of the vLLM server that computes the documents.")
     paths, console = documents_in(folder), Console(stderr=True)
     bar = Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=console)
-    with options.opened() as (store, source), bar:
+    with options.opened() as (pool, source), bar:
         task = bar.add_task("Warming", total=len(paths))
-        report = FolderWarmer(store, source, pins).run(folder, paths, parallel, partial(bar.advance, task))
+        report = FolderWarmer(pool, source, pins).run(folder, paths, parallel, partial(bar.advance, task))
     _show(options, report, _print_warmed)
     if report["failed"] or not report["pooled"]:
         raise typer.Exit(1)
 
 
-def _prompts() -> ModuleType:
-    """Imports the tools late, so that no other command pays for them."""
-    from kvpool.tools import prompts
-
-    return prompts
-
-
-def _run(options: PromptOptions, path: Path, operation: Callable[..., Report], doing: str) -> Report:
-    with options.opened() as (store, source):
+def _run(options: PromptOptions, path: Path, operation: Callable[..., Operation], doing: str) -> Report:
+    with options.opened() as (pool, source):
         prompt = source.read(path)
         with working(doing):
-            return operation(store, prompt.tokens, prompt.tenant, source.find_model(store, prompt))
+            return pool.run(operation(*source.fields_of(prompt)))
 
 
 def _show(options: PromptOptions, report: Report, print_text: Callable[[Report], None]) -> None:

@@ -15,12 +15,10 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
-from kvpool.cli.options import AsJson, ConfigFile
+from kvpool.admin.operations import PoolAccess, ReadRequests
+from kvpool.cli.options import AsJson, ConfigFile, Server, reach_pool
 from kvpool.cli.output import working
-from kvpool.config import load_settings
 from kvpool.errors import ConfigError, KVPoolError, StoreError
-from kvpool.store import Store, StoreContext, open_store
-from kvpool.tools.record import read_requests
 
 _POLL_SECONDS = 0.25
 """Longer than an engine keeps a report, so that the last poll has all that ended before the signal."""
@@ -33,11 +31,12 @@ def record(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace what the file holds.")] = False,
     file: ConfigFile = None,
     as_json: AsJson = False,
+    server: Server = None,
 ) -> None:
     """Write this node's requests, without text or salts, as a trace for `simulate`, until Ctrl-C."""
     signals: list[int] = []
-    with closing(open_store(StoreContext(load_settings(file), start_server=False))) as store:
-        recording = _Recording(store)
+    with reach_pool(file, server) as pool:
+        recording = _Recording(pool)
         with closing(_TraceFile(trace, overwrite)) as output:
             for number in signal.SIGINT, signal.SIGTERM:
                 signal.signal(number, lambda number, _: signals.append(number))
@@ -94,10 +93,10 @@ class _TraceFile:
 class _Recording:
     """Follows the server's log from now on, through any restart of the server."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, pool: PoolAccess) -> None:
         self.requests = self.lost = self.waiting = 0
-        self._store, self._secret = store, secrets.token_hex(32)
-        start = read_requests(store, None, self._secret)
+        self._pool, self._secret = pool, secrets.token_hex(32)
+        start = pool.run(ReadRequests(self._secret))
         self._cursor, self._started = start["cursor"], time.monotonic()
         self._shift = -start["now"]
         """From the server's timestamps to the trace's."""
@@ -124,7 +123,7 @@ class _Recording:
     def _read(self) -> dict[str, Any] | None:
         was_connected, self._is_connected = self._is_connected, True
         try:
-            return read_requests(self._store, self._cursor, self._secret)
+            return self._pool.run(ReadRequests(self._secret, self._cursor))
         except StoreError as error:
             self._is_connected = False
             if was_connected:

@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from kvpool.cli.options import AsJson, ConfigFile
+from kvpool.admin.operations import ReloadSettings
+from kvpool.cli.options import AsJson, ConfigFile, Server, reach_pool
 from kvpool.cli.output import working
 from kvpool.config import Settings, load_settings
 from kvpool.config.values import parse_size
@@ -50,14 +51,18 @@ def serve(
     run_server(settings)
 
 
-def reload(file: ConfigFile = None, socket: Socket = None, as_json: AsJson = False) -> None:
+def reload(
+    file: ConfigFile = None, socket: Socket = None, as_json: AsJson = False, server: Server = None
+) -> None:
     """Apply the settings file to the running node server, and keep what still fits. SIGHUP does the same."""
-    settings = _settings(file, socket=socket)
-    path = settings.source.path
     with working("Applying the settings"):
-        report = reload_server(
-            settings.section("local").socket, path, settings.source.from_file if path else None
-        )
+        if server is None:
+            source = (settings := _settings(file, socket=socket)).source
+            content = source.from_file if source.path else None
+            report = reload_server(settings.section("local").socket, source.path, content)
+        else:
+            with reach_pool(file, server) as pool:
+                report = pool.run(ReloadSettings())
     print(json.dumps(report) if as_json else "\n".join(ReloadReport(**report).sentences()))
 
 

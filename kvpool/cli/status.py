@@ -9,11 +9,12 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from kvpool.cli.options import AsJson, ConfigFile
+from kvpool.admin.operations import ShowStatus
+from kvpool.cli.options import AsJson, ConfigFile, Server, reach_pool
 from kvpool.cli.status_internals import print_internals
-from kvpool.config import format_size, load_settings
+from kvpool.config import format_size
 from kvpool.keys import NO_TENANT
-from kvpool.tools.status import PoolStatus, read_status
+from kvpool.tools.status import PoolStatus
 
 _SHOWN_TENANTS = 10
 _UNITS = (("days", 86400), ("h", 3600), ("min", 60))
@@ -28,12 +29,15 @@ def status(
     as_json: AsJson = False,
     tenant: Annotated[str | None, typer.Option(metavar="SALT", help="Show this tenant alone.")] = None,
     internals: Annotated[bool, typer.Option("--internals", help="Add every counter of the store.")] = False,
+    server: Server = None,
 ) -> None:
     """Print the hit rate, the time saved, what more memory would give, and who uses the pool."""
-    found = read_status(load_settings(file), tenant)
+    with reach_pool(file, server) as pool:
+        report = pool.run(ShowStatus(tenant))
     if as_json:
-        print(json.dumps(found.as_json(), indent=2))
+        print(json.dumps(report, indent=2))
         return
+    found = PoolStatus.from_json(report)
     console = Console(highlight=False)
     if not console.is_terminal:
         console.width = 1000  # A line in a file or a pipe is never wrapped.

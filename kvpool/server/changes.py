@@ -9,9 +9,18 @@ from kvpool.config import Settings, format_size
 
 _CORE_KEYS_OF_TIERS = ("timeout", "staging_memory", "encryption", "max_age")
 _CLIENT_KEYS = ("local.autostart", "local.socket")
-_AT_ONCE = ("expiry", "namespaces", "tenant_quota", "tenants", "tenant_idle", "idle_timeout", "flush_timeout")
+_AT_ONCE = (
+    "expiry",
+    "namespaces",
+    "tenant_quota",
+    "tenants",
+    "tenant_idle",
+    "idle_timeout",
+    "flush_timeout",
+    "admin",
+)
 _WITH_NEW_ARENA = ("memory", "huge_pages", "numa")
-_AT_START = ("socket_mode", "socket_group", "metrics_port", "metrics_host", "admin")
+_AT_START = ("socket_mode", "socket_group", "metrics_port", "metrics_host")
 
 
 class Effort(Enum):

@@ -19,6 +19,7 @@ from kvpool.config.loading import read_again, settings_from
 from kvpool.config.source import SettingsSource
 from kvpool.errors import ConfigError, KVPoolError, StoreError
 from kvpool.server import relocation
+from kvpool.server.admin_process import AdminProcess
 from kvpool.server.arena import ServerArena
 from kvpool.server.cache import TieredCache, new_index
 from kvpool.server.calls import Call
@@ -47,6 +48,7 @@ class Reloadable(Protocol):
     """What a reload needs from the server."""
 
     settings: Settings
+    admin: AdminProcess
     arena: ServerArena
     cache: TieredCache
     connections: set[ClientConnection]
@@ -131,12 +133,15 @@ class Reloader:
         changes = changes_between(server.settings, settings)
         if (secrets := _secrets_of(settings)) != self._secrets:
             changes["encryption"] = Effort.REOPEN
+        if server.admin.changes_secrets(admin_plan := server.admin.prepare(settings)):
+            changes["local.admin"] = Effort.AT_ONCE
         before = server.cache.index.usage()["objects"]
         warnings = []
         if {Effort.REOPEN, Effort.NEW_ARENA} & set(changes.values()):
             warnings = await self._rebuild(settings, Effort.NEW_ARENA in changes.values())
         self._secrets = secrets
         server.adopt(settings)
+        server.admin.apply(admin_plan)
         await _apply_rules(server.cache, local)
         kept, since_start = (
             server.cache.index.usage()["objects"],

@@ -19,6 +19,7 @@ from typing import Any, NoReturn
 
 from kvpool.config import Settings, format_size
 from kvpool.server import endpoint, http
+from kvpool.server.admin_process import AdminProcess
 from kvpool.server.arena import ServerArena
 from kvpool.server.cache import TieredCache
 from kvpool.server.calls import Call
@@ -69,6 +70,7 @@ class NodeServer:
         self.arena = ServerArena(self._local)
         self.cache = TieredCache(settings, self.arena.memory, self.arena.fd)
         self._reloader = Reloader(self)
+        self.admin = AdminProcess()
         self.traffic = TrafficMonitor(self.cache.index, self._local)
         self.cache.eraser.listeners.append(self.traffic.on_erased)
         self.connections: set[ClientConnection] = set()
@@ -85,6 +87,7 @@ class NodeServer:
         self._populate()
         if self._local.metrics_port:
             http.serve(self._local.metrics_host, self._local.metrics_port, self, loop)
+        admin_plan = self.admin.prepare(self.settings)
         await self.cache.open()
         listener = await loop.create_unix_server(
             lambda: ClientConnection(self), sock=endpoint.listen(self._local), backlog=4096
@@ -98,11 +101,13 @@ class NodeServer:
         )
         socket_inode = endpoint.inode_of(self._local.socket)
         self._listening = True
+        self.admin.apply(admin_plan)
         ready()
         await self._run_housekeeping(socket_inode)
 
         log.info("The node server is stopping.")
         await self._reloader.finish()
+        self.admin.apply(None)
         if reachable := endpoint.inode_of(self._local.socket) == socket_inode:
             with suppress(OSError):
                 self._local.socket.unlink()

@@ -11,6 +11,7 @@ from pydantic import Field, field_serializer, field_validator, model_validator
 from kvpool.config import Count, Name, Seconds, SettingsSection, Size
 from kvpool.config.values import spell, suggest
 from kvpool.keys import NAMESPACE_BYTES, tenant_id
+from kvpool.server.admin_settings import AdminSettings
 from kvpool.server.host_memory import memory_available
 from kvpool.utils import plugins
 
@@ -116,6 +117,7 @@ class LocalSettings(SettingsSection):
         None, description="Serve `/metrics` and `/health` on this port. Unset: off."
     )
     metrics_host: str = Field("127.0.0.1", min_length=1, description="The address of `metrics_port`.")
+    admin: AdminSettings = AdminSettings.parse({})
 
     @model_validator(mode="before")
     @classmethod

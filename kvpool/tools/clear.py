@@ -15,7 +15,7 @@ from kvpool.errors import ConfigError, StoreError, UnsupportedError
 from kvpool.keys import KEY_FORMAT, NAMESPACE_BYTES, tenant_id
 from kvpool.namespace.registry import NamespaceRecord, read_records
 from kvpool.store import Medium, Store, capabilities_of
-from kvpool.tools.namespaces import choose_namespaces, forget_namespaces, open_pool, peers_left, title
+from kvpool.tools.namespaces import choose_namespaces, forget_namespaces, peers_left, title
 
 OLD_SERVER = (
     "This node's server is from an earlier kvpool, so no other node or engine has heard of the erasure, and "
@@ -34,15 +34,6 @@ class ClearTarget:
     @property
     def namespaces(self) -> list[str]:
         return [scope.hex() for scope in self.scopes if len(scope) == NAMESPACE_BYTES]
-
-
-def clear_pool(
-    settings: Settings, namespace: str | None = None, tenant: str | None = None, everything: bool = False
-) -> dict[str, Any]:
-    """Erases one of the three, and returns what `clear_target` does. `tenant` is a `cache_salt`."""
-    check_one_target(namespace, tenant, everything)
-    with open_pool(settings) as store:
-        return clear_target(store, settings, choose_target(store, namespace, tenant))
 
 
 def check_one_target(namespace: str | None, tenant: str | None, everything: bool) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from kvpool.config import Settings
 from kvpool.errors import ConfigError, StoreError, UnsupportedError
@@ -14,6 +14,7 @@ from kvpool.store import Store, StoreContext, StoreInfo, open_store
 from kvpool.tools.cluster import load_cluster, running_master
 from kvpool.utils import plugins
 
+_TRAFFIC_FIELDS = ("token_hit_rate", "traffic", "models", "tenants", "estimate", "eviction")
 CLUSTER_FIELDS = ("master", "nodes", "capacity", "used", "objects", "problem", "warning")
 
 
@@ -40,10 +41,14 @@ class PoolStatus:
         tail = {"model_names": self.model_names, "warnings": list(self.info.warnings)}
         return head | self.traffic | self.facts | tail | ({"cluster": self.cluster} if self.cluster else {})
 
-
-def pool_status(settings: Settings, tenant: str | None = None) -> dict[str, Any]:
-    """Returns the status as JSON data. With the salt of a `tenant`, its `tenants` has only that one."""
-    return read_status(settings, tenant).as_json()
+    @classmethod
+    def from_json(cls, report: Mapping[str, Any]) -> Self:
+        facts = dict(report)
+        backend, cluster, names = facts.pop("backend"), facts.pop("cluster", None), facts.pop("model_names")
+        info = StoreInfo(facts.pop("description"), facts["capacity"], warnings=tuple(facts.pop("warnings")))
+        traffic = {name: facts.pop(name) for name in _TRAFFIC_FIELDS if name in facts}
+        facts = {name: value for name, value in facts.items() if value is not None}
+        return cls(backend, info, facts, cluster, traffic if "traffic" in traffic else {}, names)
 
 
 def read_status(settings: Settings, tenant: str | None = None) -> PoolStatus:

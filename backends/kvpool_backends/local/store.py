@@ -360,8 +360,9 @@ class LocalStore(Store):
                 f"to {' and '.join(welcome.tiers)}. Stop it with `{launch.stop_command(self._local)}`, and "
                 "start it with that setting."
             )
-        is_engine = self._context.role is not Role.TOOL
-        if is_engine and (most := self._context.settings.max_age) and (welcome.max_age or math.inf) > most:
+        is_bound = self._context.role is not Role.TOOL and self._context.settings.max_age
+        most = launch.as_they_are_now(self._context.settings).max_age if is_bound else None
+        if most and (welcome.max_age or math.inf) > most:
             session.interrupt()
             session.watch(prefault=False)
             raise ConfigError(

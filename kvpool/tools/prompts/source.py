@@ -5,9 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from kvpool.errors import ConfigError
-from kvpool.store import Store
 from kvpool.tools.prompts.files import PromptRequest, name_of, parse_prompt, read_text
-from kvpool.tools.prompts.model import PooledModel, find_model
 from kvpool.tools.prompts.search import Tokens
 
 if TYPE_CHECKING:
@@ -16,6 +14,13 @@ if TYPE_CHECKING:
 
 class EmptyPromptError(ConfigError):
     """A file has no text."""
+
+
+class ModelChoice(NamedTuple):
+    """What a user and an engine have said of the model that they mean, as `find_model` takes it."""
+
+    name: str | None
+    served: tuple[str, ...] = ()
 
 
 class TokenisedPrompt(NamedTuple):
@@ -35,7 +40,6 @@ class PromptSource:
     template: PromptRequest | None = None
     tenant: str | None = None
     model: str | None = None
-    tag: str = ""
 
     def read(self, path: Path) -> TokenisedPrompt:
         if not (text := read_text(path)).strip():
@@ -55,10 +59,10 @@ class PromptSource:
             )
         return TokenisedPrompt(request.tokens, tenant, request.model)
 
-    def find_model(self, store: Store, prompt: TokenisedPrompt) -> PooledModel:
-        if self.engine is None:
-            return find_model(store, self.model or prompt.model, self.tag)
-        # An engine may have several names, of which the pool's record has one.
-        served = self.engine.served
-        name = None if self.model in served else self.model
-        return find_model(store, name, self.tag, [prompt.model or "", *served])
+    def fields_of(self, prompt: TokenisedPrompt) -> tuple[list[int], str | None, str | None, tuple[str, ...]]:
+        """Returns the tokens, the tenant and the choice of model, as an operation on a prompt takes them."""
+        choice = ModelChoice(self.model or prompt.model)
+        if self.engine:  # It may have several names, of which the pool's record has one.
+            served = self.engine.served
+            choice = ModelChoice(None if self.model in served else self.model, (prompt.model or "", *served))
+        return prompt.tokens.tolist(), prompt.tenant, *choice

@@ -10,13 +10,11 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 
+from kvpool.admin.operations import ListPins, LookUpPrompt, PinPrompt, PoolAccess, Report
 from kvpool.errors import ConfigError, KVPoolError, StoreError
-from kvpool.store import Store
-from kvpool.tools.prompts import operations
 from kvpool.tools.prompts.engine import EngineRequestError
 from kvpool.tools.prompts.files import NotTextError, TooLongError
-from kvpool.tools.prompts.model import NoRecordError, PooledModel
-from kvpool.tools.prompts.operations import Report
+from kvpool.tools.prompts.model import NoRecordError
 from kvpool.tools.prompts.source import EmptyPromptError, PromptSource, TokenisedPrompt
 
 SAVE_SECONDS = 10.0
@@ -94,9 +92,9 @@ def documents_in(folder: Path) -> list[Path]:
 class FolderWarmer:
     """One run of `kvpool warm`. Each document belongs to one thread until it has been computed."""
 
-    def __init__(self, store: Store, source: PromptSource, pins: bool = False) -> None:
-        self._store, self._source, self._pins = store, source, pins
-        self._models: dict[str | None, PooledModel] = {}
+    def __init__(self, pool: PoolAccess, source: PromptSource, pins: bool = False) -> None:
+        self._pool, self._source, self._pins = pool, source, pins
+        self._recorded: set[str | None] = set()
         self._finding = threading.Lock()
 
     def run(
@@ -104,7 +102,7 @@ class FolderWarmer:
     ) -> Report:
         if self._pins:
             with suppress(StoreError):  # The engine's first request may start the server.
-                operations.list_pins(self._store)  # A store without pins is refused before any work.
+                self._pool.run(ListPins())  # A store without pins is refused before any work.
         documents = [_Document(path, str(path.relative_to(folder))) for path in paths]
         threads = ThreadPoolExecutor(parallel, "kvpool-warm")
         try:
@@ -113,7 +111,6 @@ class FolderWarmer:
                 on_sent()
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
-        self._models.clear()  # By now the node server knows which namespace the engine uses.
         self._confirm([each for each in documents if each.outcome is WarmOutcome.NOT_SAVED])
         pooled = [each for each in documents if each.found.get("pooled")]
         return {
@@ -133,7 +130,7 @@ class FolderWarmer:
         except KVPoolError as error:
             document.outcome, document.cause = _OUTCOMES.get(type(error), WarmOutcome.UNREADABLE), str(error)
             return
-        self._model_of(prompt)  # If the pool does not know this engine, the rest would be sent in vain.
+        self._await_record(prompt)  # If the pool does not know this engine, the rest would be sent in vain.
         if self._pins:
             self._pin(document)  # At once, or later documents could evict it.
 
@@ -153,7 +150,7 @@ class FolderWarmer:
         prompt = document.prompt
         assert prompt is not None
         before = document.found.get("prefix_tokens", 0)
-        document.found = operations.lookup(self._store, prompt.tokens, prompt.tenant, self._model_of(prompt))
+        document.found = self._pool.run(LookUpPrompt(*self._source.fields_of(prompt)))
         return bool(document.found["prefix_tokens"] > before)
 
     def _conclude(self, document: _Document) -> None:
@@ -175,24 +172,21 @@ class FolderWarmer:
         prompt = document.prompt
         assert prompt is not None
         try:
-            model = self._model_of(prompt)
-            document.pin = operations.pin(self._store, prompt.tokens, prompt.tenant, model, document.name)[
-                "id"
-            ]
+            document.pin = self._pool.run(PinPrompt(*self._source.fields_of(prompt), document.name))["id"]
         except KVPoolError as error:
             document.cause = str(error)
             return False
         return True
 
-    def _model_of(self, prompt: TokenisedPrompt) -> PooledModel:
-        """Finds the engine's model in the pool. Its record may be a moment behind its first answer."""
+    def _await_record(self, prompt: TokenisedPrompt) -> None:
+        """Waits until the pool knows the engine's model. Its record may come just after its first answer."""
         give_up = time.monotonic() + SAVE_SECONDS
         with self._finding:
-            while prompt.model not in self._models:
+            while prompt.model not in self._recorded:
                 try:
-                    self._models[prompt.model] = self._source.find_model(self._store, prompt)
+                    self._pool.run(LookUpPrompt(*self._source.fields_of(prompt)))
+                    self._recorded.add(prompt.model)
                 except (NoRecordError, StoreError):
                     if time.monotonic() > give_up:
                         raise
                     time.sleep(_POLL_SECONDS)
-            return self._models[prompt.model]
