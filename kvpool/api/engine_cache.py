@@ -50,7 +50,8 @@ class EngineCache(RegisteredCache):
             window = stored.window and cdiv(stored.window, layout.chunk_tokens)
             self._requirements[group] = GroupRequirement(layout.suffixes(stored), window)
         self.shares, sharing = shares, msgspec.structs.replace(record.sharing, layout=layout)
-        self.namespace = Namespace(record.facts | layout_facts(layout), record.model, sharing)
+        facts = record.facts | layout_facts(layout)
+        self.namespace = Namespace(facts, record.model, sharing, plain_model=record.plain_model)
         self._directory = PeerDirectory(store, self.namespace)
 
     def requirements(self, salt: str) -> Mapping[int, GroupRequirement]:

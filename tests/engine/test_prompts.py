@@ -112,6 +112,10 @@ KINDS = {
     "tp and pp": ("llama", {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}),
     "window": ("window", {}),
     "mamba": ("mamba", {"enable_prefix_caching": True}),
+    "mamba with tails": (
+        "mamba",
+        {"enable_prefix_caching": True, "block_size": 128, "prefix_match_unit": 16},
+    ),
     "drafter": ("llama", {"speculative_config": EAGLE}),
 }
 
@@ -138,7 +142,7 @@ def test_lookup_gives_the_hit_of_each_kind_of_engine(kind, runtime_dir, tmp_path
     with Engine(family, kv_transfer_config=connector(), **arguments) as engine:
         tokens = saved(engine, prompt(430))
         whole, *_ = hits(tokens, tokens[:384], tokens[:256] + prompt(80, 1), tokens + prompt(100, 2))
-        assert whole == 384
+        assert whole == (416 if "tails" in kind else 384)
         assert command("pin", tokens)["pooled"]
         [pin] = kvpool("pin", "--list", "-c", config, "--json").json["pins"]
         assert pin["bytes"] == pin["bytes_in_memory"] > 0

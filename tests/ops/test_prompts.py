@@ -4,6 +4,7 @@ import io
 import json
 import os
 import random
+import subprocess
 import sys
 from contextlib import closing
 
@@ -19,7 +20,7 @@ from kvpool.sharing.chunk_ids import ChunkChain, PromptContext
 from kvpool.sharing.stored_layout import StoredLayout, StoredSection
 from kvpool.store import Role, StoreContext, open_store
 from kvpool.testing import eventually, save
-from tests.ops.commands import config_file, kvpool
+from tests.ops.commands import WITHOUT_TORCH, config_file, kvpool
 from tests.support.node_server import node_server
 from tests.support.servers import Valkey, private_network
 
@@ -31,10 +32,11 @@ def ids(length):
 class Model:
     """Writes as an engine with two heads would."""
 
-    def __init__(self, store, name="org/tiny", chunk=64, **facts):
+    def __init__(self, store, name="org/tiny", chunk=64, plain=None, **facts):
         self.layout = StoredLayout(2, chunk, (StoredSection(0, 0, (0,), 2, chunk, 16 * chunk, None),))
         facts = {"tag": "", "layers": "1", "weights": name} | facts | layout_facts(self.layout)
-        self.store, self.namespace = store, Namespace(facts, name, SharingTerms.of(facts, self.layout))
+        sharing = SharingTerms.of(facts, self.layout)
+        self.store, self.namespace = store, Namespace(facts, name, sharing, plain_model=plain)
         assert write_record(store, NamespaceRecord.of(self.namespace))
 
     def keys(self, tokens, salt=""):
@@ -108,6 +110,13 @@ def test_a_lookup_gives_an_engines_hit_by_tier_and_counts_nowhere_and_a_prefetch
     assert pool.store.exists(model.keys(tokens, "a")) == b"\1" * 8
 
 
+def test_the_commands_need_neither_torch_nor_vllm(pool):
+    Model(pool.store).save(tokens := ids(100))
+    command = [*WITHOUT_TORCH, "lookup", "-", "--json", "-c", pool.config]
+    result = subprocess.run(command, input=json.dumps(tokens), capture_output=True, text=True)
+    assert result.returncode == 0 and json.loads(result.stdout)["tokens"] == 64, result.stderr
+
+
 def test_token_ids_are_read_as_people_save_them(pool, monkeypatch):
     tokens = ids(100)
     Model(pool.store).save(tokens, salt="s")
@@ -170,6 +179,16 @@ def test_the_model_is_chosen_by_name_and_its_namespaces_by_use(pool, tiered):
     pool("forget", tokens, "--model", new.namespace.id.hex())
     assert (new.chunks(tokens), peer.chunks(tokens)) == ("....", "..")
     assert "because of dummy weights" in pool("lookup", tokens, "--model", "private", code=1).err
+
+
+def test_vllm_and_sglang_on_one_checkpoint_are_one_model(pool):
+    tokens, plain = ids(200), os.urandom(16).hex()
+    models = [Model(pool.store, plain=plain), Model(pool.store, "/sglang/tiny", 16, plain, engine="SGLang")]
+    for model in models:
+        model.save(tokens)
+    assert [each["tokens"] for each in pool.json("lookup", tokens)["namespaces"]] == [192, 192]
+    pool("forget", tokens, "--model", "org/tiny")
+    assert not any("x" in model.chunks(tokens) for model in models)
 
 
 def test_a_pin_waits_for_its_prompt_is_listed_without_its_salt_and_has_a_budget(pool):

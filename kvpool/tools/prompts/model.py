@@ -77,10 +77,9 @@ class PooledModel:
     @property
     def families(self) -> list[list[NamespaceRecord]]:
         """The model's namespaces with all that their engines may read, in groups that read each other."""
-        return [
-            [record for record in self.all_records if record.sharing and record.sharing.family == family]
-            for family in dict.fromkeys(record.sharing.family for record in self.records if record.sharing)
-        ]
+        groups = {tuple(each.id for each in self.all_records if _are_kin(own, each)) for own in self.records}
+        widest = [ids for ids in sorted(groups) if not any(set(ids) < set(other) for other in groups)]
+        return [[record for record in self.all_records if record.id in ids] for ids in widest]
 
     @property
     def warnings(self) -> list[str]:
@@ -96,7 +95,8 @@ class PooledModel:
 
     def peers_of(self, record: NamespaceRecord) -> list[PeerNamespace]:
         """Returns the other namespaces from which an engine of this one would load plain text."""
-        directory = PeerDirectory(self.store, Namespace(record.facts, record.model, record.sharing))
+        namespace = Namespace(record.facts, record.model, record.sharing, plain_model=record.plain_model)
+        directory = PeerDirectory(self.store, namespace)
         directory.adopt(PoolView(self.all_records))
         pairs = {peer.pair for peer in directory.peers if peer.pair}
         verdicts = self.peeking.present([key for pair in pairs for key in pair.keys()])  # noqa: SIM118
@@ -136,11 +136,18 @@ def find_model(
     found = next(filter(None, by_name), found)
     found = [record for record in found if record.facts.get("tag", "") == tag] or found
     names = {(record.model, record.facts.get("tag")) for record in found}
-    if len(names) > 1 and len({each.sharing.family if each.sharing else each.id for each in found}) > 1:
+    if len(names) > 1 and not any(all(_are_kin(one, each) for each in found) for one in found):
         raise ConfigError(f"The pool has several models. Choose one with --model:{_listed(found)}")
     if not (nameable := [record for record in found if record.sharing]):
         raise UnsupportedError(f"The prompts of {title(found[0])} cannot be named: {_obstacle(found[0])}.")
     return PooledModel(store, peeking, nameable, records)
+
+
+def _are_kin(first: NamespaceRecord, second: NamespaceRecord) -> bool:
+    """Returns whether one's engine may read the other, given a verdict."""
+    if not (first.sharing and second.sharing):
+        return False
+    return first.sharing.family == second.sharing.family or first.is_same_plain_model(second)
 
 
 def _by_last_part(records: Sequence[NamespaceRecord], name: str) -> list[NamespaceRecord]:

@@ -170,7 +170,9 @@ def _fetch(store: Store, keys: Sequence[Key]) -> str | None:
 
 
 def _remove(store: Store, searches: Sequence[PromptSearch], keep: int | None) -> Report:
-    """Removes a prompt from the namespaces of one family."""
+    """Removes a prompt from namespaces that read each other."""
+    if tails := [key for search in searches for key in search.tail_keys(keep or 0)]:
+        store.remove(tails)
     prompts = [
         StoredPrompt(
             each.chunk_keys, each.suffixes, each.chunk_tokens, each.keyed_tokens % each.chunk_tokens > 0

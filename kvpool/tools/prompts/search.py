@@ -16,6 +16,7 @@ from kvpool.store import Store
 from kvpool.tools.prompts.model import PooledModel
 from kvpool.transfer.peer_prefix import PeerSearch, PooledPrefix
 from kvpool.transfer.prefix import ANY_TIER, GroupRequirement, look_up
+from kvpool.transfer.tails import TailHit, TailSearch, tail_key
 from kvpool.utils.rounding import cdiv
 
 MAX_TOKENS = 2**24
@@ -51,6 +52,8 @@ class PromptSearch:
             for number, section in enumerate(layout.sections)
         }
         self.suffixes = [suffix for group in self._groups.values() for suffix in group.suffixes]
+        self._may_have_tails = {section.window for section in layout.sections} == {None, 1}
+        self._tails: dict[int, TailHit | None] = {}
         self.keyed_tokens = max(len(tokens) - self._context.lookahead, 0)
         """A drafter's KV depends on the tokens that follow, so the last few cannot end a chunk."""
         self._loadable_tokens = min(self.keyed_tokens, len(tokens) - 1)
@@ -73,7 +76,7 @@ class PromptSearch:
         """Returns the objects of those two hits."""
         ends = {hit // self.chunk_tokens for hit in (self.hit(), self.prefix_hit())}
         chunks = {n: {c for end in ends for c in each.chunks(0, end)} for n, each in self._groups.items()}
-        return self._object_keys(chunks)
+        return self._object_keys(chunks) + self.tail_keys()
 
     def keys_to_pin(self) -> list[Key]:
         """Returns the objects that the pool has of the prompt, and those that its hit still lacks."""
@@ -83,7 +86,14 @@ class PromptSearch:
             chunks[number] = set(np.flatnonzero(self._prefix.found.tiers[number]).tolist())
             if group.window is None or not self.is_pooled:
                 chunks[number].update(chunk for end in ends for chunk in group.chunks(0, end))
-        return self._object_keys(chunks)
+        return self._object_keys(chunks) + self.tail_keys()
+
+    def tail_keys(self, after: int = 0) -> list[Key]:
+        """Returns the stored objects that end in the prompt's last part of a chunk, and past `after`."""
+        start = max(self._loadable_tokens // self.chunk_tokens * self.chunk_tokens, after)
+        ends = range(start + 1, self.keyed_tokens + 1) if self._may_have_tails else ()
+        tails = [self._tail_key(end) for end in ends if end % self.chunk_tokens]
+        return self._model.peeking.present([tail + suffix for tail in tails for suffix in self.suffixes])
 
     @cached_property
     def _prefix(self) -> PooledPrefix:
@@ -97,10 +107,26 @@ class PromptSearch:
 
     def _longest(self, most_tokens: int, tiers: int = ANY_TIER) -> int:
         found = self._prefix.found
+        tail = self._tail(most_tokens)
+        if tail and tail.added_to(found).longest(0, tail.chunk + 1, tiers) > tail.chunk:
+            return tail.tokens
         return found.longest(0, most_tokens // self.chunk_tokens, tiers) * self.chunk_tokens
+
+    def _tail(self, most_tokens: int) -> TailHit | None:
+        if self._may_have_tails and most_tokens not in self._tails:
+            # The record does not say at which tokens an engine ends its tails, so all are tried.
+            search = TailSearch(self._store, self.chunk_tokens, 1, self.chunk_keys, self._tail_key)
+            self._tails[most_tokens] = search.run(self._prefix.found, most_tokens)
+        return self._tails.get(most_tokens)
 
     def _chunk_keys(self, namespace: bytes, chunk_tokens: int) -> list[ChunkKey]:
         return ChunkChain(namespace, chunk_tokens, self._context).extend(self._tokens)
+
+    def _tail_key(self, end: int) -> ChunkKey:
+        chunk = end // self.chunk_tokens
+        start, previous = chunk * self.chunk_tokens, self.chunk_keys[chunk - 1] if chunk else None
+        tokens = self._tokens[start : end + self._context.lookahead]
+        return tail_key(bytes.fromhex(self.record.id), self._context, previous, start, tokens)
 
     def _object_keys(self, chunks: Mapping[int, set[int]]) -> list[Key]:
         """Returns the keys of these chunks, by group, in prompt order and wherever the pool has them."""
