@@ -35,6 +35,8 @@ log = RateLimitedLogger(__name__)
 
 IDLE_SECONDS = 0.05
 """So long after a step, its events are on their way, and ours cannot overtake them."""
+STEP_TOKENS, IDLE_TOKENS = 2**12, 2**14
+"""How much of a backlog one batch announces, in a step and between steps."""
 BACKLOG_PAUSE_SECONDS = 0.002
 CONNECT_SECONDS = 0.5
 """Routers need a moment to connect to a new engine, and hear nothing of what it publishes before that."""
@@ -52,7 +54,10 @@ class KVEventQueue:
         self._group = min(groups.by_id, key=lambda number: groups.by_id[number].window_tokens is not None)
         self._block_tokens = groups.by_id[self._group].block_tokens
         self._chunks = AnnouncedChunks(
-            self._group, self._block_tokens, *manager.kv_cache_event_metadata[self._group]
+            self._group,
+            groups.chunk_tokens,
+            self._block_tokens,
+            *manager.kv_cache_event_metadata[self._group],
         )
         self._lock = threading.Lock()
         self._watch = PoolWatch(pool_config.settings, store, self._chunks, self._lock, self._hash_style)
@@ -116,15 +121,15 @@ class KVEventQueue:
     def on_cleared(self) -> None:
         """Follows a reset of vLLM's own cache, at which routers forget all that the engine has announced."""
         with self._lock:
-            self._chunks.announce_all_again(are_forgotten=True)
+            self._chunks.announce_all_again(after_reset=True)
             if self._publish:  # vLLM would publish the reset with its next step, and so wipe out ours.
-                self._publish([*self._manager.take_events(), *self._chunks.take_events()])
+                self._publish([*self._manager.take_events(), *self._chunks.take_events(IDLE_TOKENS)])
 
     def take(self) -> list[KVCacheEvent]:
         """Returns the events that leave with this step."""
         with self._lock:
             self._quiet_until = time.monotonic() + IDLE_SECONDS
-            return self._chunks.take_events() if self._chunks.has_events else []
+            return self._chunks.take_events(STEP_TOKENS) if self._chunks.has_events else []
 
     def close(self) -> None:
         """Gives the last chunks a moment to reach the node server, where the next engine finds them."""
@@ -168,7 +173,6 @@ class KVEventQueue:
             extra_keys.append(keys)
         ahead = 0 if groups.hashes_ahead else groups.lookahead_tokens  # What vLLM's hashes cover.
         description = ChunkDescription(
-            number,
             self._hash_at(request, start) if start else None,
             [self._hash_at(request, at) for at in ends],
             compat.token_ids(request, start, end).tolist(),
@@ -180,7 +184,7 @@ class KVEventQueue:
         with suppress(UnicodeError):  # No event can carry a salt or a name that is not Unicode.
             encoded, is_private = msgspec.msgpack.encode(description), bool(lora or request.cache_salt)
             nearest = self._watch.kind_of(self._store.tiers[0])
-            return ChunkRecord(key, number, description.hashes[-1], encoded, is_private, nearest)
+            return ChunkRecord(key, description.hashes[-1], encoded, is_private, nearest)
         return None
 
     def _hash_at(self, request: Request, tokens: int) -> BlockHash:
@@ -208,6 +212,6 @@ class KVEventQueue:
         with self._lock:
             if not (self._publish and self._chunks.has_events and time.monotonic() >= self._quiet_until):
                 return False
-            if events := self._chunks.take_events():
+            if events := self._chunks.take_events(IDLE_TOKENS):
                 self._publish(events)
             return True

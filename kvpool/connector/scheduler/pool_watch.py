@@ -126,9 +126,7 @@ class PoolWatch:
         elif description and name[NAMESPACE] == self._namespace:
             with suppress(msgspec.DecodeError, IndexError):  # Any client of the server can leave one.
                 chunk = decode_description(description)
-                record = ChunkRecord(
-                    key, chunk.number, chunk.hashes[-1], description, False, self.kind_of(tier)
-                )
+                record = ChunkRecord(key, chunk.hashes[-1], description, False, self.kind_of(tier))
                 self._chunks.add(name, record)
                 return True
         return False
