@@ -47,7 +47,9 @@ def test_the_pool_is_announced_after_a_reset_on_a_hit_and_after_a_restart(releas
                 assert router.events[0]["type"] == "AllBlocksCleared"
 
             router.forget()
-            check(engine.generate(TOKENS), 192, TOKENS)
+            engine.enqueue([TOKENS])
+            engine.in_scheduler(lambda s: [setattr(r, "session_id", "chat") for r in s.requests.values()])
+            check(engine.finish()[0], 192, TOKENS)
             router.wait_for(TOKENS, {MEMORY: 192})
             own, ours = (
                 next(e for e in router.events if e.get("token_ids") and e["medium"] == m)
@@ -55,6 +57,7 @@ def test_the_pool_is_announced_after_a_reset_on_a_hit_and_after_a_restart(releas
             )
             for field in "block_hashes", "extra_keys", "block_size", "group_idx", "kv_cache_spec_kind":
                 assert ours[field] == own[field]
+            assert ours["session_id"] == "chat"
 
             router.forget()
             engine.generate(TOKENS)
