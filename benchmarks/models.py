@@ -45,6 +45,13 @@ WINDOW = _gqa(
     sliding_window=128,
     layer_types=["sliding_attention", "full_attention"] * 12,
 )
+MOSTLY_WINDOWS = replace(
+    WINDOW,
+    name="5-to-1 window hybrid",
+    config=WINDOW.config
+    | {"sliding_window": 1024, "layer_types": [*["sliding_attention"] * 5, "full_attention"] * 4},
+)
+"""The pattern of Gemma 3, as `WINDOW` has that of gpt-oss."""
 DEEPSEEK = Model(
     "DeepSeek-V3",
     61 * 576 * 2,
