@@ -68,6 +68,11 @@ class CacheGroups:
         return all(group.window_tokens is None for group in self.by_id.values())
 
     @property
+    def announced_group(self) -> int:
+        """The group that KV events describe: that of full attention, where the model has one."""
+        return min(self.by_id, key=lambda number: self.by_id[number].window_tokens is not None)
+
+    @property
     def can_have_tails(self) -> bool:
         """Whether a state inside a chunk, with one block of each attention group, is all that a hit needs."""
         kinds = {"state" if each.is_state else each.window_tokens for each in self.by_id.values()}

@@ -3,16 +3,12 @@
 import math
 import random
 import time
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
-from vllm.v1.core.kv_cache_utils import KVCacheBlock
 
 from kvpool.connector import compat
-from kvpool.connector.cache_groups import StoredGroup
 from kvpool.connector.chunk_layout import ChunkLayout
 from kvpool.connector.config import ConnectorConfig
 from kvpool.connector.job_tracker import JobTracker
@@ -23,6 +19,7 @@ from kvpool.connector.request_options import TierKind
 from kvpool.connector.scheduler.chunk_keys import UNLIMITED
 from kvpool.connector.scheduler.hit_counts import HitCounter
 from kvpool.connector.scheduler.hits import HitChooser
+from kvpool.connector.scheduler.load_targets import BlockTables, chunks_to_load
 from kvpool.connector.scheduler.lookup import AsyncLookup, RequestLookup, StoreAnswer
 from kvpool.connector.scheduler.prefetch import PrefetchManager, PrefetchStatus
 from kvpool.connector.scheduler.promotions import Promotions
@@ -40,10 +37,9 @@ from kvpool.connector.scheduler.state import (
     RequestState,
 )
 from kvpool.errors import KVPoolError
-from kvpool.layout import SKIP
 from kvpool.namespace.peers import PeerDirectory
 from kvpool.store import Store, medium_of
-from kvpool.transfer import ChunkBlocks, JobResult, LoadJob
+from kvpool.transfer import JobResult, LoadJob
 from kvpool.transfer.jobs import STALLED, TOO_SLOW, chunks_before
 from kvpool.transfer.prefix import LookupResult
 from kvpool.utils.log import RateLimitedLogger
@@ -58,9 +54,6 @@ STALE_SECONDS = 10.0
 HANDOVER_POLL_SECONDS = 0.01
 MAX_FAILED_FETCHES = 2
 """After its first failed fetch a request may try a shorter hit. After this many it is computed."""
-
-BlockTables = Sequence[Sequence[KVCacheBlock]]
-"""A request's blocks, by cache group."""
 
 
 @dataclass(frozen=True)
@@ -354,7 +347,7 @@ class LoadPlanner:
         if admission.prefetch and admission.prefetch.end != end:
             self.prefetches.release(admission)
         start = admission.prefetch.start if admission.prefetch else offer.start
-        if not (chunks := self._chunks_to_load(admission, tables, start, end)):
+        if not (chunks := chunks_to_load(self._pool_config.cache_groups, admission, tables, start, end)):
             if offer.layerwise:
                 raise KVPoolError("vLLM allocated blocks for a hit that kvpool has not prefetched.")
             self.prefetches.release(admission)
@@ -367,26 +360,6 @@ class LoadPlanner:
         if self._pool_config.requires_prefetch:
             plan = replace(plan, compute_seconds=math.inf)  # To give up would fail the request.
         return LoadJob(admission.load_job, chunks, prefetch.job if prefetch else None, plan)
-
-    def _chunks_to_load(
-        self, admission: AdmissionState, tables: BlockTables, start: int, end: int
-    ) -> Mapping[int, ChunkBlocks]:
-        """Returns the chunks and their blocks by cache group, or none if they leave a block unfilled."""
-        assert admission.lookup is not None
-        tokens, chunks = range(admission.local_tokens, admission.expected_computed_tokens), {}
-        if (tail := admission.lookup.tail) and tail.chunk < end:
-            if tokens.stop != tail.tokens:
-                return {}  # The tail's state has seen exactly its tokens.
-            tokens = range(tokens.start, end * self._chunk_tokens)
-        for number, chunk_keys in admission.lookup.chunk_keys_to_load(start, end).items():
-            span = admission.lookup.layout.requirements[number].chunks(start, end)
-            blocks = _target_blocks(
-                self._pool_config.cache_groups.by_id[number], tables[number], span, tokens
-            )
-            if blocks is None:
-                return {}
-            chunks[number] = ChunkBlocks(chunk_keys, blocks)
-        return chunks
 
     # What came of it.
 
@@ -470,19 +443,3 @@ class LoadPlanner:
 def _most_allowed(state: RequestState, local_tokens: int) -> int:
     """Returns the token up to which a request's `max_load_tokens` lets it load."""
     return UNLIMITED if state.options.load_limit is None else local_tokens + state.options.load_limit
-
-
-def _target_blocks(
-    group: StoredGroup, table: Sequence[KVCacheBlock], chunks: range, tokens: range
-) -> NDArray[np.int64] | None:
-    """Returns where these chunks' blocks go, or None if they do not cover every block of `tokens`.
-
-    Blocks before those tokens belong to vLLM's own prefix cache, and are never written.
-    """
-    first, end = tokens.start // group.block_tokens, tokens.stop // group.block_tokens
-    if tokens.stop % group.block_tokens or len(table) < end:
-        return None
-    ids = np.full(chunks.stop * group.blocks_per_chunk, SKIP, np.int64)
-    ids[first:end] = [SKIP if block.is_null else block.block_id for block in table[first:end]]
-    covered = ids.reshape(-1, group.blocks_per_chunk)[chunks.start :, -group.blocks_per_object :].copy()
-    return covered if (covered != SKIP).sum() == (ids != SKIP).sum() else None

@@ -231,6 +231,7 @@ class SavePlanner:
     def _add_attention_chunks(self, cursor: _SaveCursor, keys: Sequence[ChunkKey], chunks: range) -> None:
         by_number: dict[int, ChunkKey] = {}
         blocks: dict[int, BlocksByChunk] = defaultdict(dict)
+        announced = self._groups.announced_group
         for number, group in self._groups.by_id.items():
             if group.is_state:
                 continue
@@ -239,8 +240,10 @@ class SavePlanner:
             else:
                 wanted = self._window_chunks(cursor, number, group.window_chunks, chunks)
             for chunk, row in self._computed.attention(cursor.state.request, number, wanted):
-                by_number[chunk], blocks[number][keys[chunk]] = keys[chunk], row
-        if by_number:
+                blocks[number][keys[chunk]] = row
+                if number == announced:
+                    by_number[chunk] = keys[chunk]
+        if blocks:
             self._queue(cursor, blocks, by_number, chunks.stop * self._groups.chunk_tokens)
 
     def _window_chunks(self, cursor: _SaveCursor, group: int, window: int, chunks: range) -> Sequence[int]:

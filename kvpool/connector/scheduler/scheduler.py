@@ -42,7 +42,7 @@ from kvpool.connector.scheduler.cost_model import PrefillTimer
 from kvpool.connector.scheduler.events import KVEventQueue
 from kvpool.connector.scheduler.handover import HandoverPlanner, count_cached_tokens
 from kvpool.connector.scheduler.hints import RetentionHints
-from kvpool.connector.scheduler.idle_steps import MAX_IDLE_REFUSALS, PAUSE_SECONDS, IdleSteps  # noqa: F401
+from kvpool.connector.scheduler.idle_steps import IdleSteps
 from kvpool.connector.scheduler.load import LoadPlanner
 from kvpool.connector.scheduler.reports import RequestReports
 from kvpool.connector.scheduler.save import SavePlanner
