@@ -1,12 +1,18 @@
 """Where a hybrid's windows and states are stored, and what then hits. The rig checks every byte."""
 
+import re
+from pathlib import Path
+
 import pytest
+import yaml
 
 from kvpool.keys import CHUNK, size_of
 from tests.rig import Setup, prompt
 from tests.simulation.world import simulated
 
 K = 1024
+MANUAL = Path(__file__).parents[2] / "docs/hybrids.md"
+FROM_THE_MANUAL = yaml.safe_load(re.search("```yaml(.*?)```", MANUAL.read_text(), re.DOTALL)[1])
 WINDOW = Setup("window", window=128, block_size=64, blocks=400, batch_tokens=2 * K)
 MAMBA = Setup("mamba", block_size=128, batch_tokens=2 * K)
 FINE = Setup("mamba", block_size=128, batch_tokens=2 * K, match_unit=16)
@@ -82,7 +88,7 @@ def test_a_short_question_an_interval_and_an_answer_hit_at_once(world):
 
 @pytest.mark.parametrize(
     ("setup", "settings", "hit"),
-    [(WINDOW, {"window_interval": 1}, 960), (WINDOW, {"window_interval": 300}, 896), (WINDOW, {}, 0)],
+    [(WINDOW, FROM_THE_MANUAL, 960), (WINDOW, {"window_interval": 300}, 896), (WINDOW, {}, 0)],
 )
 def test_the_interval_is_a_setting(world, setup, settings, hit):
     engine = world.engine(setup, simulated(**settings))
