@@ -40,6 +40,7 @@ nb::dict usage(const Index& index) {
   all["evicted"] = usage.evicted;
   all["expired"] = usage.expired;
   all["refused"] = usage.refused;
+  all["declined"] = usage.declined;
   all["moved"] = usage.moved;
   all["history"] = index.history();
   all["index_bytes"] = index.bytes();
@@ -113,8 +114,11 @@ NB_MODULE(_index, module) {
       .def("lookup", [](Index& self, Bytes keys) { return pack(self.lookup(view(keys))); })
       .def(
           "reserve",
-          [](Index& self, Bytes keys, bool copies) { return pack_loan(self.reserve(view(keys), copies)); },
-          "keys"_a, "has_copies"_a = false)
+          [](Index& self, Bytes keys, bool copies, bool may_decline) {
+            return pack_loan(self.reserve(view(keys), copies, may_decline));
+          },
+          "keys"_a, "has_copies"_a = false, "may_decline"_a = false)
+      .def("set_handing_over", &Index::set_handing_over)
       .def(
           "acquire", [](Index& self, Bytes keys, bool use) { return pack_loan(self.acquire(view(keys), use)); },
           "keys"_a, "is_use"_a = true)

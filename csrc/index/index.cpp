@@ -117,9 +117,9 @@ void Index::prefetch(Keys keys, size_t index) const {
   }
 }
 
-// Calls visit(index, object) for each key that has an object.
-template <class Visit>
-void Index::for_each(Keys keys, Visit visit) {
+// Calls visit(index, object) for each key that has an object, and miss(chunk) for another of a known chunk.
+template <class Visit, class Miss>
+void Index::for_each(Keys keys, Visit visit, Miss miss) {
   size_t total = count(keys);
   read_clock();
   Id chunk = kNone, object = kNone;
@@ -135,6 +135,7 @@ void Index::for_each(Keys keys, Visit visit) {
     object = next && load64(objects_[next].part) == load64(part) ? next : find(chunk, part);
     // A key that differs only in its parent is another key.
     if (object && load64(policy_[chunk].stem + kNameBytes) == load64(key + kNameBytes)) visit(i, object);
+    if (chunk && !object) miss(chunk);
   }
 }
 
@@ -161,9 +162,10 @@ void Index::set_written_at(Keys keys, const double* times, size_t total) {
 std::string Index::lookup(Keys keys) {
   std::string found(count(keys), 0);
   policy_.begin();
-  for_each(keys, [&](size_t i, Id id) {
+  auto visit = [&](size_t i, Id id) {
     if ((found[i] = can_serve(id))) policy_.looked_up(objects_[id].chunk);
-  });
+  };
+  for_each(keys, visit, [&](Id chunk) { policy_.missed(chunk); });
   policy_.refresh();
   return found;
 }
@@ -186,7 +188,7 @@ Loan Index::acquire(Keys keys, bool is_use) {
   return loan;
 }
 
-Loan Index::reserve(Keys keys, bool has_copies) {
+Loan Index::reserve(Keys keys, bool has_copies, bool may_decline) {
   Loan loan{std::vector<int64_t>(count(keys), kMissing), {}};
   std::vector<Id> chunks(loan.offsets.size());
   read_clock();
@@ -195,16 +197,20 @@ Loan Index::reserve(Keys keys, bool has_copies) {
     if (is_too_old(chunk)) usage_.expired += drop_chunk(chunk);
   }
   policy_.begin();
+  uint64_t rest = 0;
   for (size_t i = 0; i < chunks.size(); ++i) {
     prefetch(keys, i);
     const uint8_t* key = key_at(keys, i);
+    rest += cost(key + kStemBytes);
     Id tenant = tenants_.find_or_add(tenant_of(key));
     chunks[i] = policy_.to_write(key, group_of(space_of(key)), tenant);
     if (policy_[chunks[i]].tenant != tenant && !policy_.latest_of(tenant)) tenants_.drop(tenant);
   }
   while (contents_.end() < policy_.end()) contents_.add();
   policy_.refresh();
-  for (size_t i = 0; i < chunks.size(); ++i) {
+  // A later part of the prompt, which another thread has saved, would be of no use without this one.
+  if (may_decline && !chunks.empty()) may_decline = !policy_[chunks.back()].children;
+  for (size_t i = 0; i < chunks.size(); rest -= cost(key_at(keys, i++) + kStemBytes)) {
     const uint8_t* key = key_at(keys, i);
     if (!policy_[chunks[i]].resident) continue;  // evicted for a descendant that came before it
     if (std::memcmp(policy_[chunks[i]].stem, key, kStemBytes)) {
@@ -213,6 +219,10 @@ Loan Index::reserve(Keys keys, bool has_copies) {
     }
     if (find(chunks[i], key + kStemBytes)) {
       loan.offsets[i] = kPresent;
+    } else if (may_decline && declines(chunks[i], cost(key + kStemBytes), rest)) {
+      policy_.decline(chunks[i]);
+      loan.offsets[i] = kDeclined;
+      ++usage_.declined;
     } else if (Id id = create(chunks[i], key + kStemBytes, has_copies)) {
       loan.offsets[i] = offset(id);
       loan.ticket.push_back(id);
@@ -275,6 +285,18 @@ void Index::end_loan(Id id) {
 
 // Making room
 
+// Whether to keep out an object of `size` bytes. It and the keys that follow it have `rest` bytes.
+bool Index::declines(Id chunk, uint64_t size, uint64_t rest) {
+  const Chunk& writer = policy_[chunk];
+  if (contents_[chunk].bytes || rules_[writer.group].pinned) return false;
+  if (policy_.follows_declined(chunk)) return true;
+  // A full arena may have some room in holes.
+  if (writer.fresh || free() >= size + (allocator_ ? capacity_ / kSlackDivisor : 0)) return false;
+  Id victim = fair_victim(chunk);
+  bool is_fair = policy_[victim].tenant == writer.tenant || tenants_[writer.tenant].bytes >= tenants_.share();
+  return victim && is_fair && policy_.prefers(victim, chunk, rest);
+}
+
 Id Index::create(Id chunk, const uint8_t* part, bool has_copies) {
   uint64_t size = cost(part);
   uint16_t group = policy_[chunk].group;
@@ -324,7 +346,8 @@ bool Index::make_room(Id id, const uint8_t* part, Id chunk, bool has_copies) {
   };
   // A pinned namespace is left out of the first choice, so it then evicts its own chunks.
   auto evict_any = [&] {
-    return evict_fairly(chunk) || (rule.pinned ? evict_own({group}) : has_copies && evict_ancestor(chunk));
+    return evict_chunk(fair_victim(chunk)) ||
+           (rule.pinned ? evict_own({group}) : has_copies && evict_ancestor(chunk));
   };
   auto widen = [&] {
     bool moved = allocator_->widen([&](Id owner) { return !objects_[owner].loans; });
@@ -349,9 +372,12 @@ bool Index::make_room(Id id, const uint8_t* part, Id chunk, bool has_copies) {
 
 // The policy's first choice that is neither leased nor in a pinned namespace other than the writer's.
 Id Index::idle_victim(Scope scope, uint16_t writer_group) {
-  while (Id chunk = policy_.victim(scope)) {
+  auto is_idle = [this, writer_group](Id chunk) {
     uint16_t group = policy_[chunk].group;
-    if (!is_busy(chunk) && (!rules_[group].pinned || group == writer_group)) return chunk;
+    return !is_busy(chunk) && (!rules_[group].pinned || group == writer_group);
+  };
+  while (Id chunk = policy_.victim(scope, is_idle)) {
+    if (is_idle(chunk)) return chunk;
     policy_.spare(chunk);
   }
   return kNone;
@@ -366,16 +392,16 @@ bool Index::evict_chunk(Id chunk) {
   return true;
 }
 
-// Makes room for the chunk `writer`. A tenant that has too much goes before one that is within its share.
-bool Index::evict_fairly(Id writer) {
+// The victim that makes room for `writer`. A tenant that has too much goes before one that is within its share.
+Id Index::fair_victim(Id writer) {
   Id chunk = idle_victim({}, 0), over = tenants_.most_over();
   Id owner = policy_[chunk].tenant, writing = policy_[writer].tenant;
   bool is_protected = chunk && over && tenants_[owner].bytes <= tenants_.share() &&
                       policy_.idle_seconds(policy_.latest_of(owner)) < tenant_idle_;
-  if (!is_protected) return evict_chunk(chunk);
-  bool is_pinned = rules_[policy_[policy_.victim(Scope::of_tenant(over))].group].pinned;
-  if (!is_pinned && evict_chunk(idle_victim(Scope::of_tenant(over), 0))) return true;
-  return evict_chunk(tenants_.has_too_much(writing) ? idle_victim(Scope::of_tenant(writing), 0) : chunk);
+  if (!is_protected) return chunk;
+  bool is_pinned = rules_[policy_[policy_.oldest(Scope::of_tenant(over))].group].pinned;
+  if (Id excess = is_pinned ? kNone : idle_victim(Scope::of_tenant(over), 0)) return excess;
+  return tenants_.has_too_much(writing) ? idle_victim(Scope::of_tenant(writing), 0) : chunk;
 }
 
 // Takes the nearest, so that the prompt's head stays.
@@ -431,7 +457,7 @@ void Index::evict(uint64_t bytes) {
   uint64_t before = free();
   read_clock();
   policy_.begin();
-  while (free() - before < bytes && evict_fairly(kNone)) continue;
+  while (free() - before < bytes && evict_chunk(fair_victim(kNone))) continue;
   policy_.trim_history(usage_.objects);
 }
 
@@ -439,7 +465,7 @@ void Index::expire(double now) {
   policy_.set_time(now);
   policy_.begin();
   for (size_t group = 0; group < rules_.size(); ++group) {
-    while (Id chunk = rules_[group].expiry ? policy_.oldest(group) : kNone) {
+    while (Id chunk = rules_[group].expiry ? policy_.oldest({int(group)}) : kNone) {
       if (now - policy_[chunk].seconds <= rules_[group].expiry) break;
       if (is_busy(chunk)) {
         policy_.spare(chunk);

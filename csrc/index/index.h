@@ -15,13 +15,13 @@
 namespace kvpool {
 
 constexpr size_t kKeyBytes = 48;
-constexpr int64_t kMissing = -1, kPresent = -2;
+constexpr int64_t kMissing = -1, kPresent = -2, kDeclined = -3;
 
 // The objects of a lease. Until it is committed or released, their bytes are neither moved nor reused.
 using Ticket = std::vector<Id>;
 
 struct Loan {
-  std::vector<int64_t> offsets;  // per key; or kMissing, or kPresent
+  std::vector<int64_t> offsets;  // per key; or kMissing, kPresent or kDeclined
   Ticket ticket;
 };
 
@@ -30,7 +30,7 @@ struct Usage {
   uint64_t reserved = 0;  // bytes being written
   uint64_t leased = 0;    // the part of `used` that is being read
   uint64_t objects = 0, leases = 0;
-  uint64_t evicted = 0, expired = 0, refused = 0, moved = 0;  // objects so far
+  uint64_t evicted = 0, expired = 0, refused = 0, declined = 0, moved = 0;  // objects so far
 };
 
 class Index {
@@ -71,7 +71,10 @@ class Index {
   std::string peek(Keys keys);
   std::string lookup(Keys keys);
   // A prompt evicts its own earlier chunks only as a last resort, and only if another tier `has_copies`.
-  Loan reserve(Keys keys, bool has_copies);
+  // With `may_decline`, a prompt that was saved before gets no room that others would use better.
+  Loan reserve(Keys keys, bool has_copies, bool may_decline = false);
+  // See `Policy::set_handing_over`.
+  void set_handing_over(bool on) { policy_.set_handing_over(on); }
   // `is_use` is false for a read that the policy should not see.
   Loan acquire(Keys keys, bool is_use);
   // Publishes a reservation, and returns the keys that were not removed meanwhile.
@@ -141,8 +144,8 @@ class Index {
   };
 
   void prefetch(Keys keys, size_t index) const;
-  template <class Visit>
-  void for_each(Keys keys, Visit visit);
+  template <class Visit, class Miss = void (*)(Id)>
+  void for_each(Keys keys, Visit visit, Miss miss = [](Id) {});
   void read_clock();
   bool is_too_old(Id chunk) const;
   bool can_serve(Id object) const { return objects_[object].committed && !is_too_old(objects_[object].chunk); }
@@ -156,11 +159,12 @@ class Index {
   uint64_t bytes_of(std::string_view space) const;
   void check_ticket(const Ticket& ticket) const;
 
+  bool declines(Id chunk, uint64_t size, uint64_t rest);
   Id create(Id chunk, const uint8_t* part, bool has_copies);
   bool make_room(Id object, const uint8_t* part, Id chunk, bool has_copies);
   Id idle_victim(Scope scope, uint16_t writer_group);
   bool evict_chunk(Id chunk);
-  bool evict_fairly(Id writer);
+  Id fair_victim(Id writer);
   bool evict_ancestor(Id chunk);
   bool is_busy(Id chunk) const;
   uint64_t drop_chunk(Id chunk);

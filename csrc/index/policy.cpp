@@ -1,6 +1,7 @@
 #include "policy.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace kvpool {
 
@@ -8,18 +9,19 @@ namespace {
 
 // The share of its traffic by which the policy may trail LRU.
 constexpr double kTolerance = 0.0095;
-// A new pool gets the tolerance of its first thousand chunks in advance, or it could favour nothing at first.
-constexpr double kOpeningChunks = 1000;
-// How far back the history and the rivals' scores reach, in capacities.
-constexpr uint64_t kMemory = 16;
+// How far back the history reaches, in capacities.
+constexpr uint64_t kHistory = 16;
 // The history may hold this many chunks, or one for each resident object if that is more.
 constexpr size_t kSmallHistory = 1 << 16;
-
-// The rivals' weights by level: LRU; then 1 plus the level; then that times 32 or 4 from each level on.
-// Of rivals with equal hits the last leads, so before there is evidence, reuse is favoured.
-constexpr std::array<double, Policy::kLevels> kWeights[Policy::kRivals] = {
-    {1, 1, 1, 1},  {1, 2, 3, 4},    {1, 2, 3, 128},   {1, 2, 96, 128}, {1, 64, 96, 128},
-    {1, 2, 3, 16}, {1, 2, 12, 16}, {1, 8, 12, 16}};
+// How many leaves are compared to find a victim, and how many chunks show the model what is waiting.
+constexpr Id kComparedLeaves = 64, kSampledChunks = 2048;
+// After its use, a chunk does not go early until once or twice this share of the capacity has been saved. Its
+// other ranks and batches, or another process, may be about to use it too.
+constexpr double kGrace = 1.0 / 64;
+// A hand-over that nobody has loaded after this long was for another node.
+constexpr float kHandoverSeconds = 60;
+// For a client that makes no lookups: a write after this much traffic, in capacities, is a new request's.
+constexpr double kRequestTraffic = 0.25;
 
 uint64_t hash_link(const uint8_t* space, const uint8_t* link) {
   return mix(mix(mix(0, load64(space)), load64(space + 4)), load64(link));
@@ -30,19 +32,18 @@ uint64_t hash_name(const uint8_t* stem) {
 }
 
 bool is_linked_by(const Chunk& chunk, const uint8_t* space, const uint8_t* link) {
-  return chunk.known && !std::memcmp(chunk.stem + kNamespaceBytes, link, kParentBytes) &&
+  return chunk.linked && !std::memcmp(chunk.stem + kNamespaceBytes, link, kParentBytes) &&
          !std::memcmp(chunk.stem, space, kNamespaceBytes);
 }
+
+bool has_parent(const Chunk& chunk) { return load64(chunk.stem + kNameBytes); }
 
 }  // namespace
 
 uint64_t Chunk::name_hash() const { return hash_name(stem); }
 uint64_t Chunk::link_hash() const { return hash_link(stem, stem + kNamespaceBytes); }
 
-Policy::Policy(uint64_t capacity) : capacity_(capacity) {
-  add_group();
-  for (int rival = 0; rival < kRivals; ++rival) rivals_[rival].weights = kWeights[rival];
-}
+Policy::Policy(uint64_t capacity) : capacity_(capacity) { add_group(); }
 
 uint16_t Policy::add_group() {
   if (groups_.size() > UINT16_MAX) throw std::length_error("Too many namespaces have rules.");
@@ -51,15 +52,13 @@ uint16_t Policy::add_group() {
 }
 
 void Policy::regroup(const void* space, uint16_t group) {
-  for (int level = 0; level < kLevels; ++level) {
-    for (Id id = groups_[0].levels[level].first, next; id; id = next) {
-      Chunk& chunk = chunks_[id];
-      next = chunk.by_state.next;
-      if (std::memcmp(chunk.stem, space, kNamespaceBytes)) continue;
-      state_list(chunk).erase(chunks_, id);
-      chunk.group = group;
-      state_list(chunk).append(chunks_, id);
-    }
+  for (Id id = groups_[0].chunks.first, next; id; id = next) {
+    Chunk& chunk = chunks_[id];
+    next = chunk.by_state.next;
+    if (std::memcmp(chunk.stem, space, kNamespaceBytes)) continue;
+    state_list(chunk).erase(chunks_, id);
+    chunk.group = group;
+    state_list(chunk).append(chunks_, id);
   }
 }
 
@@ -69,7 +68,7 @@ Id Policy::find(const uint8_t* stem) const {
 }
 
 Id Policy::find_after(Id parent, const uint8_t* stem) const {
-  Id id = chunks_[parent].by_level.prev;
+  Id id = chunks_[parent].by_use.prev;
   return std::memcmp(chunks_[id].stem, stem, kNameBytes) ? kNone : id;
 }
 
@@ -77,7 +76,8 @@ void Policy::prefetch(const uint8_t* stem, int step) const {
   if (step == 0) return by_name_.prefetch(hash_name(stem));
   const Chunk& chunk = chunks_[by_name_.first(hash_name(stem))];
   __builtin_prefetch(&chunk);
-  __builtin_prefetch(&chunk.level);
+  __builtin_prefetch(&chunk.by_use);
+  __builtin_prefetch(&chunk.group);
 }
 
 Id Policy::find_link(const uint8_t* space, const uint8_t* link) const {
@@ -88,7 +88,7 @@ Id Policy::find_link(const uint8_t* space, const uint8_t* link) const {
 Id Policy::parent_of(Id id) {
   Chunk& chunk = chunks_[id];
   const uint8_t* link = chunk.stem + kNameBytes;
-  if (!load64(link)) return kNone;
+  if (!has_parent(chunk)) return kNone;
   if (!is_linked_by(chunks_[chunk.parent], chunk.stem, link)) chunk.parent = find_link(chunk.stem, link);
   return chunk.parent;
 }
@@ -97,20 +97,27 @@ Id Policy::parent_of(Id id) {
 
 void Policy::begin() {
   began_ = tick_;
-  written_ = kNone;
+  written_ = last_victim_ = kNone;
   walked_ = {};
+  // The model's clock moves only here, so all chunks of a call are used at one time.
+  uint64_t traffic = traffic_ - std::exchange(clocked_, traffic_);
+  if (traffic && model_.advance(in_capacities(traffic))) learn();
 }
 
 void Policy::looked_up(Id id) {
-  chunks_[id].awaited = true;
+  Chunk& chunk = chunks_[id];
+  model_.touch(chunk.reuse);
+  chunk.awaited = chunk.reuse.looked_up = true;
+  // The prefill instance loads it, and then the decode instance.
+  if (handing_over_ && !chunk.loads_due) chunk.loads_due = 2;
   add_path(id);
 }
 
 void Policy::loaded(Id id) {
-  if (chunks_[id].awaited) {
-    leave(id);
-    count_reuse(chunks_[id]);
-    enter(id);
+  Chunk& chunk = chunks_[id];
+  if (chunk.awaited) {
+    count_reuse(chunk);
+    if (chunk.loads_due) --chunk.loads_due;
   }
   add_path(id);
 }
@@ -118,27 +125,25 @@ void Policy::loaded(Id id) {
 Id Policy::to_write(const uint8_t* stem, uint16_t group, Id tenant) {
   if (tenant >= tenants_.size()) tenants_.resize(tenant + 1);
   Id id = find(stem);
-  if (!id) {
-    id = chunks_.add();
-    Chunk& chunk = chunks_[id];
-    std::memcpy(chunk.stem, stem, kStemBytes);
+  if (!id) id = add(stem);
+  Chunk& chunk = chunks_[id];
+  chunk.declined = is_still_declined(chunk);
+  bool is_new = !chunk.tick, is_reuse = !chunk.fresh && !chunk.declined && (chunk.missed || !chunk.resident);
+  bool enters = !chunk.resident;
+  if (enters && !is_new) leave(id);
+  if (is_reuse) {
+    count_saved(chunk.weight);
+    count_reuse(chunk);
+  }
+  if (enters) {
+    chunk.left_lru = false;
     chunk.group = group;
     chunk.tenant = tenant;
-    chunk.resident = true;
-    by_name_.insert(chunks_, id);
-    if (!find_link(stem, stem + kNamespaceBytes)) by_link_.insert(chunks_, id);
-    chunk.known = true;
-    enter(id);
-    chunk.missed = 0;
-  } else if (!chunks_[id].resident) {
-    leave(id);
-    if (!chunks_[id].fresh) count_reuse(chunks_[id]);
-    chunks_[id].missed = 0;
-    chunks_[id].group = group;
-    chunks_[id].tenant = tenant;
-    chunks_[id].resident = true;
+    set_resident(id, true);
     enter(id);
   }
+  chunk.missed = false;
+  if (handing_over_) chunk.loads_due = 1;
   add_path(id);
   return written_ = id;
 }
@@ -154,22 +159,23 @@ void Policy::add_path(Id id) {
 }
 
 void Policy::refresh() {
+  // A conversation's new chunks will be reused at its pace. A new branch has yet to show that it is reused.
+  for (Id id : path_) {
+    Chunk& chunk = chunks_[id];
+    if (chunk.reuse.gap) continue;
+    const ReuseRecord& parent = chunks_[parent_of(id)].reuse;
+    chunk.reuse.gap = parent.gap;
+    if (!chunk.branches) chunk.reuse.reuses = parent.reuses;
+  }
   for (; !path_.empty(); path_.pop_back()) {
     Id id = path_.back();
-    Chunk& chunk = chunks_[id];
-    chunk.on_path = false;
-    if (chunk.resident) {
+    chunks_[id].on_path = false;
+    if (chunks_[id].resident) {
       leave(id);
       enter(id);
     }
-    Id parent = parent_of(id);
-    if (chunks_[parent].resident && chunks_[parent].on_path && chunks_[parent].level < chunk.level) {
-      leave(parent);
-      chunks_[parent].level = chunk.level;
-      enter(parent);
-    }
   }
-  trim_rivals();
+  trim_lru();
 }
 
 void Policy::spare(Id id) {
@@ -179,111 +185,152 @@ void Policy::spare(Id id) {
 
 void Policy::grow(Id id, uint64_t bytes) {
   Chunk& chunk = chunks_[id];
+  chunk.declined = false;
   if (bytes <= chunk.weight) return;
-  for (Rival& rival : rivals_) {
-    if (holds(rival, chunk)) rival.used += bytes - chunk.weight;
-  }
+  if (lru_holds(chunk)) lru_used_ += bytes - chunk.weight;
   count_traffic(bytes - chunk.weight);
+  count_saved(bytes - chunk.weight);
   chunk.weight = bytes;
-  trim_rivals();
+  trim_lru();
 }
 
-// Scores
+void Policy::relink(Id id, const uint8_t* stem) {
+  count_child(id, -1);
+  std::memcpy(chunks_[id].stem, stem, kStemBytes);
+  count_child(id, 1);
+}
+
+// Counting
 
 void Policy::count_reuse(Chunk& chunk) {
-  for (int rival = 0; rival < kRivals; ++rival) {
-    if (!(chunk.missed >> rival & 1)) rivals_[rival].hits += chunk.weight;
-  }
-  bool lru_hit = !(chunk.missed & 1);
-  credit_ += double(chunk.weight) * (int(chunk.resident) - int(lru_hit));
+  model_.count_reuse(chunk.reuse, in_capacities(chunk.weight));
+  credit_ += double(chunk.weight) * (int(chunk.resident) - int(!chunk.left_lru));
   count_traffic(chunk.weight);
-  chunk.missed = 0;
-  chunk.awaited = false;
-  chunk.level = std::min(chunk.level + 1, kLevels - 1);
+  chunk.left_lru = chunk.awaited = chunk.missed = false;
 }
 
 void Policy::count_traffic(uint64_t bytes) {
   traffic_ += bytes;
   // Cap the credit, so that old gains over LRU cannot cover a long run of losses.
   credit_ = std::min(credit_ + kTolerance * bytes, 2.0 * capacity_);
-  if ((since_decay_ += bytes) < capacity_) return;
-  since_decay_ = 0;
-  for (Rival& rival : rivals_) rival.hits *= 1 - 1.0 / kMemory;
+}
+
+void Policy::count_saved(uint64_t bytes) {
+  if ((saved_ += bytes) < kGrace * capacity_) return;
+  saved_ = 0;
+  grace_tick_ = std::exchange(step_tick_, began_);
+}
+
+// Shows the model one chunk from each of some equal stretches of ids, and lets it learn.
+void Policy::learn() {
+  uint64_t stride = chunks_.end() / kSampledChunks + 1;
+  for (uint64_t start = 0; start < chunks_.end(); start += stride) {
+    uint64_t id = start + mix(traffic_, start) % stride;
+    if (id < chunks_.end() && chunks_[id].known) {
+      model_.count_waiting(chunks_[id].reuse, in_capacities(chunks_[id].weight) * stride);
+    }
+  }
+  model_.learn();
 }
 
 // The history
 
+Id Policy::add(const uint8_t* stem) {
+  Id id = chunks_.add();
+  Chunk& chunk = chunks_[id];
+  std::memcpy(chunk.stem, stem, kStemBytes);
+  chunk.known = true;
+  chunk.reuse = model_.new_record();
+  if (Id parent = parent_of(id)) {
+    chunk.branches = chunks_[parent].continued;
+    chunks_[parent].continued = true;
+  }
+  by_name_.insert(chunks_, id);
+  if (find_link(stem, stem + kNamespaceBytes)) return id;
+  by_link_.insert(chunks_, id);
+  chunk.linked = true;
+  if (auto orphans = orphans_.extract(chunk.link_hash())) chunk.children = orphans.mapped();
+  return id;
+}
+
 Policy::StateList& Policy::state_list(const Chunk& chunk) {
-  return chunk.resident ? groups_[chunk.group].levels[chunk.level] : evicted_;
+  return chunk.resident ? groups_[chunk.group].chunks : evicted_;
 }
 
-bool Policy::holds(const Rival& rival, const Chunk& chunk) const {
-  Id oldest = rival.oldest[chunk.level];
-  return oldest && chunks_[oldest].tick <= chunk.tick;
-}
-
-// Makes a resident chunk the most recent, for us and for every rival.
+// Makes a resident chunk the most recent.
 void Policy::enter(Id id) {
   Chunk& chunk = chunks_[id];
   chunk.tick = ++tick_;
   chunk.seconds = seconds_;
-  levels_[chunk.level].append(chunks_, id);
+  model_.touch(chunk.reuse);
+  by_use_.append(chunks_, id);
   state_list(chunk).append(chunks_, id);
-  tenants_[chunk.tenant][chunk.level].append(chunks_, id);
-  for (Rival& rival : rivals_) {
-    rival.used += chunk.weight;
-    if (!rival.oldest[chunk.level]) rival.oldest[chunk.level] = id;
-  }
+  tenants_[chunk.tenant].append(chunks_, id);
+  lru_used_ += chunk.weight;
+  if (!lru_oldest_) lru_oldest_ = id;
 }
 
-// Takes a chunk out of every list and every rival.
+// Takes a chunk out of every list that is in order of use.
 void Policy::leave(Id id) {
   Chunk& chunk = chunks_[id];
   if (chunk.resident) {
-    tenants_[chunk.tenant][chunk.level].erase(chunks_, id);
+    tenants_[chunk.tenant].erase(chunks_, id);
   } else {
     --evicted_count_;
     evicted_bytes_ -= chunk.weight;
-    if (!(chunk.missed & 1)) at_risk_ -= chunk.weight;
+    if (!chunk.left_lru) at_risk_ -= chunk.weight;
   }
-  for (Rival& rival : rivals_) {
-    if (!holds(rival, chunk)) continue;
-    rival.used -= chunk.weight;
-    if (rival.oldest[chunk.level] == id) rival.oldest[chunk.level] = chunk.by_level.next;
-  }
-  levels_[chunk.level].erase(chunks_, id);
+  if (lru_holds(chunk)) lru_used_ -= chunk.weight;
+  if (lru_oldest_ == id) lru_oldest_ = chunk.by_use.next;
+  by_use_.erase(chunks_, id);
   state_list(chunk).erase(chunks_, id);
 }
 
-void Policy::trim_rivals() {
-  for (int index = 0; index < kRivals; ++index) {
-    Rival& rival = rivals_[index];
-    while (rival.used > capacity_) {
-      Id& id = *std::max_element(rival.oldest.begin(), rival.oldest.end(),
-                                 [&](Id a, Id b) { return staleness(rival, a) < staleness(rival, b); });
-      Chunk& chunk = chunks_[id];
-      rival.used -= chunk.weight;
-      if (index == 0 && !chunk.resident && !(chunk.missed & 1)) at_risk_ -= chunk.weight;
-      chunk.missed |= 1 << index;
-      id = chunk.by_level.next;
-    }
+void Policy::set_resident(Id id, bool resident) {
+  Chunk& chunk = chunks_[id];
+  if (chunk.is_leaf()) leaves_.erase(chunks_, id);
+  chunk.resident = resident;
+  if (chunk.is_leaf()) leaves_.insert(chunks_, kNone, id);
+  count_child(id, resident ? 1 : -1);
+}
+
+// Adds a chunk to its parent's resident children, or with a `sign` of -1 takes it away.
+void Policy::count_child(Id id, int sign) {
+  if (Id parent = parent_of(id)) {
+    if (chunks_[parent].is_leaf()) leaves_.erase(chunks_, parent);
+    chunks_[parent].children += sign;
+    if (chunks_[parent].is_leaf()) leaves_.insert(chunks_, kNone, parent);
+  } else if (has_parent(chunks_[id])) {
+    uint64_t link = hash_link(chunks_[id].stem, chunks_[id].stem + kNameBytes);
+    if (!(orphans_[link] += sign)) orphans_.erase(link);
+  }
+}
+
+void Policy::trim_lru() {
+  for (; lru_used_ > capacity_; lru_oldest_ = chunks_[lru_oldest_].by_use.next) {
+    Chunk& chunk = chunks_[lru_oldest_];
+    lru_used_ -= chunk.weight;
+    if (!chunk.resident && !chunk.left_lru) at_risk_ -= chunk.weight;
+    chunk.left_lru = true;
   }
 }
 
 void Policy::emptied(Id id) {
   Chunk& chunk = chunks_[id];
   state_list(chunk).erase(chunks_, id);
-  tenants_[chunk.tenant][chunk.level].erase(chunks_, id);
+  tenants_[chunk.tenant].erase(chunks_, id);
   chunk.tenant = kNone;
-  chunk.resident = false;
+  chunk.loads_due = 0;
+  set_resident(id, false);
   evicted_.append(chunks_, id);
   ++evicted_count_;
   evicted_bytes_ += chunk.weight;
-  if (!(chunk.missed & 1)) at_risk_ += chunk.weight;
+  if (!chunk.left_lru) at_risk_ += chunk.weight;
 }
 
 void Policy::forget(Id id) {
   leave(id);
+  if (chunks_[id].children) orphans_[chunks_[id].link_hash()] = chunks_[id].children;
   by_name_.erase(chunks_, id);
   by_link_.erase(chunks_, id);
   chunks_.drop(id);
@@ -291,42 +338,45 @@ void Policy::forget(Id id) {
 
 void Policy::trim_history(size_t objects) {
   size_t most = std::max(kSmallHistory, objects);
-  while (evicted_count_ > most || evicted_bytes_ / kMemory > capacity_) forget(evicted_.first);
+  while (evicted_count_ > most || evicted_bytes_ / kHistory > capacity_) forget(evicted_.first);
+}
+
+// Admission
+
+bool Policy::is_still_declined(const Chunk& chunk) const {
+  return chunk.declined && !chunk.missed && model_.idle(chunk.reuse) < kRequestTraffic;
+}
+
+bool Policy::follows_declined(Id id) {
+  return !handing_over_ && (chunks_[id].declined || is_still_declined(chunks_[parent_of(id)]));
+}
+
+bool Policy::prefers(Id victim, Id id, uint64_t rest) {
+  const Chunk& chunk = chunks_[id];
+  return !handing_over_ && !chunk.fresh && has_parent(chunk) && can_risk(rest) &&
+         model_.density(chunks_[victim].reuse) > model_.density(chunk.reuse);
+}
+
+void Policy::decline(Id id) {
+  // Its objects are not counted, so one that was never stored is taken to be as large as its parent.
+  if (!chunks_[id].weight) grow(id, chunks_[parent_of(id)].weight);
+  chunks_[id].declined = true;
+  chunks_[id].fresh = false;
 }
 
 // Victims
 
-double Policy::staleness(const Rival& rival, Id id) const {
-  return id ? double(tick_ + 1 - chunks_[id].tick) / rival.weights[chunks_[id].level] : 0;
-}
-
-Id Policy::stalest(const Rival& rival, Scope scope) const {
-  Id best = kNone;
-  auto consider = [&](const auto& levels) {
-    for (const auto& level : levels) {
-      if (!is_current(level.first) && staleness(rival, level.first) > staleness(rival, best)) {
-        best = level.first;
-      }
-    }
-  };
-  if (scope.tenant) {
-    consider(tenants_[scope.tenant]);
-  } else if (scope.group != Scope::kAnyGroup) {
-    consider(groups_[scope.group].levels);
-  } else {
-    for (const Group& group : groups_) {
-      if (!group.pinned) consider(group.levels);
-    }
-  }
-  return best;
-}
-
-Id Policy::latest_of(Id tenant) const {
-  Id latest = kNone;
-  for (const auto& level : tenants_[tenant]) {
-    if (chunks_[level.last].tick > chunks_[latest].tick) latest = level.last;
-  }
-  return latest;
+// Whether a chunk may be evicted before older ones.
+bool Policy::may_go_early(Id id, Scope scope) const {
+  const Chunk& chunk = chunks_[id];
+  bool is_in_scope = scope.tenant                      ? chunk.tenant == scope.tenant
+                     : scope.group != Scope::kAnyGroup ? chunk.group == scope.group
+                                                       : !groups_[chunk.group].pinned;
+  if (!chunk.is_leaf() || !is_in_scope || is_current(id)) return false;
+  if (chunk.left_lru) return true;
+  // A chunk without a parent may be one of the pool's records, which are seldom read and must stay.
+  bool is_due = chunk.loads_due && idle_seconds(id) < kHandoverSeconds;
+  return has_parent(chunk) && !is_due && chunk.tick <= grace_tick_ && can_risk(chunk.weight);
 }
 
 // Whether a chunk comes later in the prompt that is being written: another thread or rank got there first.
@@ -340,25 +390,48 @@ bool Policy::continues_write(Id id) {
   return continues;
 }
 
-Id Policy::victim(Scope scope) {
-  const Rival* leader = &rivals_[0];
-  for (const Rival& rival : rivals_) {
-    if (rival.hits >= leader->hits) leader = &rival;
+Id Policy::victim(Scope scope, const Filter& is_idle) {
+  Id best = oldest(scope);
+  if (!best) return kNone;
+  auto rank_of = [&](Id id) { return Rank(model_.density(chunks_[id].reuse), chunks_[id].tick); };
+  auto can_go = [&](Id id) { return may_go_early(id, scope) && is_idle(id); };
+  // A prompt is evicted chunk after chunk, so one search serves for many.
+  Id next = chunks_[last_victim_].resident ? last_victim_ : parent_of(last_victim_);
+  if (next && (next == best || can_go(next)) && rank_of(next) < runner_up_) return last_victim_ = next;
+
+  // The leaves take turns, and a new one comes first.
+  Rank least = rank_of(best);
+  runner_up_ = {INFINITY, 0};
+  for (Id id = kNone, last = leaves_.last, left = kComparedLeaves; left && id != last; --left) {
+    leaves_.erase(chunks_, id = leaves_.first);
+    leaves_.append(chunks_, id);
+    Rank rank = rank_of(id);
+    if (id == best || rank > runner_up_ || !can_go(id)) continue;
+    if (rank > least) {
+      runner_up_ = rank;
+    } else if (!continues_write(id)) {
+      runner_up_ = std::exchange(least, rank);
+      best = id;
+    }
   }
-  Id choice = stalest(*leader, scope);
-  const Chunk& chunk = chunks_[choice];
-  double opening = std::max(0.0, kOpeningChunks * chunk.weight - traffic_) * kTolerance;
-  bool covered = (chunk.missed & 1) || double(at_risk_ + chunk.weight) <= credit_ + opening;
-  return covered && !continues_write(choice) ? choice : stalest(rivals_[0], scope);
+  return last_victim_ = best;
 }
 
-Id Policy::oldest(uint16_t group) const { return stalest(rivals_[0], {group}); }
+Id Policy::oldest(Scope scope) const {
+  Id id = scope.tenant ? tenants_[scope.tenant].first : kNone;
+  if (!scope.tenant && scope.group != Scope::kAnyGroup) id = groups_[scope.group].chunks.first;
+  if (!scope.tenant && scope.group == Scope::kAnyGroup) {
+    for (const Group& group : groups_) {
+      Id first = group.pinned ? kNone : group.chunks.first;
+      if (first && (!id || chunks_[first].tick < chunks_[id].tick)) id = first;
+    }
+  }
+  return is_current(id) ? kNone : id;
+}
 
 std::vector<Id> Policy::used_since(uint64_t tick, size_t most) const {
   std::vector<Id> ends, used;
-  for (const Group& group : groups_) {
-    for (const StateList& level : group.levels) ends.push_back(level.last);
-  }
+  for (const Group& group : groups_) ends.push_back(group.chunks.last);
   auto earlier = [&](Id a, Id b) { return chunks_[a].tick < chunks_[b].tick; };
   while (used.size() < most) {
     Id& id = *std::max_element(ends.begin(), ends.end(), earlier);
@@ -370,25 +443,24 @@ std::vector<Id> Policy::used_since(uint64_t tick, size_t most) const {
 }
 
 void Policy::check() const {
-  std::array<uint64_t, kRivals> used = {};
-  uint64_t at_risk = 0, evicted = 0, listed = 0;
-  for (int level = 0; level < kLevels; ++level) {
-    uint64_t tick = 0;
-    for (Id id = levels_[level].first; id; id = chunks_[id].by_level.next, ++listed) {
-      const Chunk& chunk = chunks_[id];
-      require(chunk.level == level && chunk.tick > tick && !chunk.on_path, "the history is out of order");
-      require(find(chunk.stem) == id, "a chunk cannot be found");
-      tick = chunk.tick;
-      evicted += !chunk.resident;
-      if (!chunk.resident && !(chunk.missed & 1)) at_risk += chunk.weight;
-      for (int rival = 0; rival < kRivals; ++rival) used[rival] += holds(rivals_[rival], chunk) * chunk.weight;
-    }
+  uint64_t tick = 0, lru_used = 0, at_risk = 0, evicted = 0, listed = 0, leaves = 0, children = 0;
+  for (Id id = by_use_.first; id; id = chunks_[id].by_use.next, ++listed) {
+    const Chunk& chunk = chunks_[id];
+    require(chunk.tick > tick && !chunk.on_path, "the history is out of order");
+    require(find(chunk.stem) == id, "a chunk cannot be found");
+    tick = chunk.tick;
+    evicted += !chunk.resident;
+    leaves += chunk.is_leaf();
+    children += uint64_t(chunk.resident && has_parent(chunk)) - chunk.children;
+    if (!chunk.resident && !chunk.left_lru) at_risk += chunk.weight;
+    if (lru_holds(chunk)) lru_used += chunk.weight;
   }
+  for (Id id = leaves_.first; id; id = chunks_[id].by_leaf.next) leaves -= chunks_[id].is_leaf() ? 1 : 2;
+  for (auto [link, count] : orphans_) children -= count;
   require(listed == chunks_.size() && evicted == evicted_count_, "chunks are miscounted");
+  require(!leaves && !children, "leaves or children are miscounted");
   require(at_risk == at_risk_, "the bytes at risk are miscounted");
-  for (int rival = 0; rival < kRivals; ++rival) {
-    require(used[rival] == rivals_[rival].used && used[rival] <= capacity_, "a rival is miscounted");
-  }
+  require(lru_used == lru_used_ && lru_used <= capacity_, "LRU is miscounted");
 }
 
 }  // namespace kvpool

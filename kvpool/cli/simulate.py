@@ -17,6 +17,7 @@ from kvpool.cli.options import AsJson, ConfigFile
 from kvpool.config import load_settings, parse_size
 from kvpool.errors import ConfigError
 from kvpool.tools.simulate import model_size
+from kvpool.tools.simulate.replay import behind_engine
 from kvpool.tools.simulate.report import simulation_report, sweep
 from kvpool.tools.simulate.trace import read_trace
 
@@ -44,6 +45,9 @@ def simulate(
     plot: Annotated[Path | None, typer.Option(help="Draw the curves into this PNG, SVG or PDF.")] = None,
     file: ConfigFile = None,
     as_json: AsJson = False,
+    engine_tokens: Annotated[
+        str | None, typer.Option(help="Put an engine's own cache of so many tokens in front of the pool.")
+    ] = None,
 ) -> None:
     """Replay a trace through the real eviction policy, beside LRU and a pool without a limit."""
     if file:
@@ -53,8 +57,11 @@ def simulate(
     if model and not bytes_per_token:
         bytes_per_token = model_size.bytes_per_token(model, element_bytes)
     sizes = [_tokens(item) for text in capacity_tokens or () for item in _split(text)]
+    engine = _tokens(engine_tokens, "--engine-tokens") if engine_tokens is not None else None
 
     requests = read_trace(trace, block_tokens)
+    if engine:
+        requests = behind_engine(requests, engine)
     bytes_per_token = bytes_per_token or requests.bytes_per_token
     sizes += [_tokens_in(item, bytes_per_token) for text in capacity or () for item in _split(text)]
     for warning in requests.warnings:
@@ -76,11 +83,11 @@ def _split(text: str) -> list[str]:
     return [text.replace(",", "")] if re.fullmatch(r"\d{1,3}(,\d{3})+", text.strip()) else text.split(",")
 
 
-def _tokens(text: str) -> int:
+def _tokens(text: str, option: str = "--capacity-tokens") -> int:
     match = _TOKENS.fullmatch(text.strip().replace("_", ""))
     tokens = Decimal(match[1]) * _SCALES[match[2].lower()] if match else 0
     if not 1 <= tokens <= 2**56 or tokens % 1:
-        raise ConfigError(f"--capacity-tokens: {text!r} is not a number of tokens, such as 500000 or 3M.")
+        raise ConfigError(f"{option}: {text!r} is not a number of tokens, such as 500000 or 3M.")
     return int(tokens)
 
 
@@ -96,14 +103,18 @@ def _tokens_in(text: str, bytes_per_token: int | None) -> int:
 def _print(report: dict[str, Any]) -> None:
     most = report["unlimited_hit_rate"]
     print(f"{report['requests']:,} requests, {report['input_tokens']:,} input tokens")
+    columns = {"Hit rate": "hit_rate", "LRU": "lru_hit_rate"}
+    if own := report["engine_hit_rate"]:
+        print(f"The engine's own cache hits {own:.3f} of them. Only Total counts those tokens.")
+        columns = {"Total": "total_hit_rate"} | columns
     sized = ["GiB"] if report["bytes_per_token"] else []
-    numbers = [Column(name, justify="right") for name in ("Tokens", *sized, "Hit rate", "LRU", "Unlimited")]
+    numbers = [Column(name, justify="right") for name in ("Tokens", *sized, *columns, "Unlimited")]
     table = Table(*numbers, "Share of unlimited", box=None)
     for point in report["points"]:
         table.add_row(
             f"{point['capacity_tokens']:,}",
             *(f"{point['capacity_gib']:,.1f}" for _ in sized),
-            *(f"{rate:.3f}" for rate in (point["hit_rate"], point["lru_hit_rate"], most)),
+            *(f"{rate:.3f}" for rate in (*(point[field] for field in columns.values()), most)),
             ("#" * round(_BAR_WIDTH * point["hit_rate"] / (most or 1))).ljust(_BAR_WIDTH, "."),
         )
     Console().print(table)

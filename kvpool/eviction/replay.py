@@ -13,6 +13,6 @@ def replay_request(index: Index, keys: bytes, now: float, loadable: range, saved
     index.expire(now)
     hit = (index.lookup(keys[: loadable.stop * KEY_BYTES]) + b"\0").index(0)
     index.release(index.acquire(keys[loadable.start * KEY_BYTES : hit * KEY_BYTES])[1])
-    index.commit(index.reserve(keys[: saved * KEY_BYTES])[1])
+    index.commit(index.reserve(keys[: saved * KEY_BYTES], may_decline=True)[1])
     index.take_evicted()
     return hit

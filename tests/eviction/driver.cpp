@@ -106,7 +106,7 @@ class Run {
     if (lent_.size() > below(6)) give_back();
     if (choice < 70) {
       bool writing = choice < 45;
-      lent_.push_back({some, writing ? index_.reserve(some, !below(3)) : index_.acquire(some, below(4)), writing});
+      lent_.push_back({some, writing ? index_.reserve(some, !below(3), below(2)) : index_.acquire(some, below(4)), writing});
       fill_or_verify(lent_.back(), writing);
     } else if (choice < 88) {
       require(index_.peek(some) == index_.lookup(some), "a lookup and a peek disagree");
@@ -117,6 +117,7 @@ class Run {
       index_.disown(lent_[0].loan.ticket);
     } else if (choice < 98) {
       index_.expire(now);
+      index_.set_handing_over(!below(8));
       index_.take_evicted(below(2));
     } else if (choice == 98) {
       index_.evict(below(2000));
@@ -147,12 +148,12 @@ int main(int, char** arguments) {
     try {
       Usage usage = Run(seed).play(1000);
       sum.evicted += usage.evicted, sum.expired += usage.expired;
-      sum.refused += usage.refused, sum.moved += usage.moved;
+      sum.refused += usage.refused, sum.moved += usage.moved, sum.declined += usage.declined;
     } catch (const std::exception& error) {
       std::fprintf(stderr, "seed %u: %s\n", seed, error.what());
       return 1;
     }
   }
-  require(sum.evicted && sum.expired && sum.refused && sum.moved, "a path was never taken");
+  require(sum.evicted && sum.expired && sum.refused && sum.moved && sum.declined, "a path was never taken");
   std::puts("ok");
 }

@@ -2,11 +2,11 @@
 
 import pytest
 
-from kvpool.tools.simulate.replay import ceiling, replay, replay_lru
+from kvpool.tools.simulate.replay import behind_engine, ceiling, replay, replay_lru
 from tests.eviction.workloads import BLOCK, WORKLOADS, generate
 
 
-@pytest.mark.parametrize("length", [1000, 5000])
+@pytest.mark.parametrize("length", [50, 200, 1000, 5000])
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_it_never_trails_lru_by_a_hundredth(name, length):
     trace = generate(name, length)
@@ -19,3 +19,10 @@ def test_it_never_trails_lru_by_a_hundredth(name, length):
 def test_it_beats_lru_where_reuse_predicts_reuse(name):
     trace = generate(name, 20_000)
     assert replay(trace, 200 * BLOCK) > replay_lru(trace, 200 * BLOCK) + 0.05
+
+
+@pytest.mark.parametrize("name", ["loop", "agents"])
+@pytest.mark.parametrize("engine_blocks", [0, 80])
+def test_it_keeps_a_part_of_a_loop_that_is_larger_than_the_pool(name, engine_blocks):
+    trace = behind_engine(generate(name, 40_000), engine_blocks * BLOCK)
+    assert replay(trace, 200 * BLOCK) > replay_lru(trace, 200 * BLOCK) + 0.1

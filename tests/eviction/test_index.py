@@ -39,7 +39,7 @@ def reuse(policy, keys):
 def test_random_calls_keep_every_byte_and_count_under_sanitizers(tmp_path):
     source = Path(__file__).parents[2] / "csrc/index"
     parts = [
-        f"-include{source / name}.cpp" for name in ("allocator", "index", "policy")
+        f"-include{source / name}.cpp" for name in ("allocator", "index", "policy", "reuse")
     ]  # One unit is faster.
     flags = ["-std=c++17", "-Wall", "-Wextra", "-Werror", "-D_GLIBCXX_ASSERTIONS", f"-I{source}"]
     flags += ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
@@ -101,6 +101,8 @@ def test_a_held_chunk_always_has_its_whole_prefix():
 
 def test_a_reused_prefix_outlasts_newer_ones_seen_once():
     policy, hot = EvictionPolicy(32 * SIZE), make_keys(8, SIZE)
+    for _ in range(120):  # A new pool has too little traffic to risk a miss that LRU would not have.
+        policy.insert(make_keys(8, SIZE))
     policy.insert(hot)
     reuse(policy, hot)
     for _ in range(12):

@@ -44,6 +44,16 @@ def test_the_hit_rate_counts_leading_complete_blocks(run, tokens, hits):
     assert report["hit_rate"] <= report["unlimited_hit_rate"] == 5 * 512 / 5000
 
 
+def test_a_pool_adds_only_what_the_engines_own_cache_has_lost(run):
+    options = "--engine-tokens", 1024, "--capacity-tokens", "1024,1M"
+    report = run(*options, "--json")
+    small, large = report["points"]
+    assert report["engine_hit_rate"] == pytest.approx(3 * 512 / 5000) == small["total_hit_rate"]
+    assert (small["hit_rate"], large["hit_rate"]) == (0, 2 * 512 / (5000 - 3 * 512))
+    assert large["total_hit_rate"] == pytest.approx(5 * 512 / 5000)
+    assert run(*options).splitlines()[-1].split()[:3] == ["1,000,000", "0.512", "0.296"]
+
+
 def test_the_default_is_a_sweep_up_to_the_whole_trace(run):
     assert [point["capacity_tokens"] for point in run("--json")["points"]] == [512, 1024, 2048]
     assert run().splitlines()[-1].split()[:4] == ["2,048", "0.512", "0.512", "0.512"]
@@ -117,9 +127,10 @@ def test_a_trace_reads_the_same_however_it_was_saved(run, saved):
         (TEXT, ["--block-tokens", 1024], "--block-tokens"),
         (TEXT, ["--capacity-tokens", "3GiB"], "not a number of tokens"),
         (TEXT, ["--capacity-tokens", "0"], "not a number of tokens"),
+        (TEXT, ["--engine-tokens", "lots"], "--engine-tokens: .* not a number"),
         (TEXT, ["--capacity", "3GiB"], "needs --model"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_bad_input_is_named(run, trace, options, message):
     with pytest.raises(ConfigError, match=message):

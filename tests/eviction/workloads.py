@@ -154,6 +154,20 @@ def overlapping_windows(rng, new):
 
 
 @workload
+def agents(rng, new):
+    """Long conversations that come back each at its own pace, pause now and then, and end."""
+    due = [(rng.uniform(0, 40), rng.uniform(5, 40), new(rng.randint(5, 20))) for _ in range(24)]
+    while True:
+        due.sort()
+        now, pace, talk = due.pop(0)
+        yield talk
+        if rng.random() < 0.04:
+            pace, talk = rng.uniform(5, 40), new(rng.randint(5, 20))
+        wait = pace * rng.uniform(0.7, 1.3) * (8 if rng.random() < 0.1 else 1)
+        due.append((now + wait, pace, talk + new(rng.randint(0, 1))))
+
+
+@workload
 def everything_in_turn(rng, new):
     sources = [
         make(rng, new) for make in WORKLOADS.values() if make not in (everything_in_turn, overlapping_windows)

@@ -18,11 +18,13 @@ def simulation_report(
     trace: RequestTrace, capacities: Iterable[int], bytes_per_token: int | None
 ) -> dict[str, Any]:
     """Returns the hit rates at these capacities in tokens, as JSON data."""
+    engine_share = 1 - trace.lookup_tokens / trace.input_tokens
     points = [
         {
             "capacity_tokens": tokens,
             "capacity_gib": tokens * bytes_per_token / 2**30 if bytes_per_token else None,
-            "hit_rate": replay(trace, tokens),
+            "hit_rate": (hit_rate := replay(trace, tokens)),
+            "total_hit_rate": engine_share + hit_rate * (1 - engine_share),
             "lru_hit_rate": replay_lru(trace, tokens),
         }
         for tokens in capacities
@@ -32,6 +34,7 @@ def simulation_report(
         "input_tokens": trace.input_tokens,
         "distinct_tokens": trace.distinct_tokens,
         "bytes_per_token": bytes_per_token,
+        "engine_hit_rate": engine_share,
         "unlimited_hit_rate": ceiling(trace),
         **(points[0] if len(points) == 1 else {}),
         "points": points,
