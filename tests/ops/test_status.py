@@ -6,6 +6,7 @@ from contextlib import closing
 from pathlib import Path
 
 import msgspec
+import numpy as np
 import pytest
 import torch
 from prometheus_client.parser import text_string_to_metric_families
@@ -19,6 +20,8 @@ from kvpool.server.traffic import counts, metrics
 from kvpool.store import StoreContext, open_store
 from kvpool.testing import eventually, make_keys, save
 from kvpool.traffic import RequestReporter, reporter
+from kvpool.traffic.tiers import tokens_by_tier
+from kvpool.transfer.prefix import GroupRequirement, LookupResult
 from tests.ops.commands import config_file, kvpool
 from tests.support.node_server import node_server
 from tests.support.released_kvpool import released_python
@@ -189,6 +192,20 @@ def test_the_python_api_counts_each_prompt_once(server):
     counted = status_of(server)["models"]["api"]
     assert (counted["requests"], counted["lookup_tokens"], counted["hit_tokens"]) == (3, 600, {"memory": 192})
     assert counted["bytes_per_token"] == 2 * 2 * 8 * 4
+
+
+@pytest.mark.parametrize(
+    ("loaded", "expected"),
+    [
+        (range(16, 256), {"memory": 112, "disk": 64, "s3": 64}),
+        (range(0, 208), {"memory": 128, "disk": 80}),
+        (range(192, 256), {"s3": 64}),
+    ],
+)
+def test_each_tier_has_the_tokens_by_which_it_made_a_hit_longer(loaded, expected):
+    tiers = {0: np.array([1, 1, 2, 3], np.uint8)}
+    found = LookupResult({0: GroupRequirement([])}, 0, tiers, True, ["memory", "disk", "s3"])
+    assert tokens_by_tier(found, loaded, 64) == expected
 
 
 def test_a_frozen_server_holds_up_no_reporter_and_hears_of_what_was_dropped(server, monkeypatch):

@@ -106,11 +106,10 @@ class RequestReports:
     def _max_hit_tokens(self, state: RequestState, started: _Started) -> int:
         if state.no_load is MissReason.SKIPPED or compat.skips_external_kv(state.request):
             return 0
-        computed_anew = max(self._pool_config.cache_groups.lookahead_tokens, 1)
-        end = max(started.prompt_tokens - computed_anew, 0)
+        end = self._pool_config.cache_groups.reusable_tokens(started.prompt_tokens)
         if (limit := state.options.load_limit) is not None:
             end = min(end, started.admission.local_tokens + limit)
-        return int(end - end % self._chunk_tokens)
+        return int(end)
 
     def _saved_tokens(self, state: RequestState) -> int:
         """Returns how much of a request it has left in the pool, if the pool took all that it was offered."""
