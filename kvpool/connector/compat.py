@@ -484,16 +484,6 @@ class StepWatch:
         return sys.exception() is not None and id(sys.exception()) != self._handled_before
 
 
-def block_stored(
-    extra_keys: Sequence[object], lookahead_token_ids: list[list[int]] | None, **rest: object
-) -> BlockStored:
-    """Returns the event. `extra_keys` are as vLLM hashes them, which from 0.31 is not as it reports them."""
-    for_events = getattr(import_module(_CACHE_UTILS), "to_event_extra_keys", list)
-    if lookahead_token_ids:
-        rest["lookahead_token_ids"] = lookahead_token_ids
-    return import_module("vllm.distributed.kv_events").BlockStored(extra_keys=for_events(extra_keys), **rest)
-
-
 def event_extra_keys(extra_keys: Sequence[object]) -> list[Any]:
     """Returns blocks' extra keys as events have them, which from 0.31 is not as vLLM hashes them."""
     return list(getattr(import_module(_CACHE_UTILS), "to_event_extra_keys", list)(extra_keys))
