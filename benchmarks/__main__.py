@@ -99,9 +99,9 @@ def run(name: str) -> dict[str, Any] | None:
 def write(results: page.Results, root: Path) -> None:
     ordered = {name: results[name] for name in BENCHMARKS if name in results}
     (root / "benchmarks/results.json").write_text(json.dumps(ordered, indent=1, ensure_ascii=False) + "\n")
-    for path in (root / "README.md", root / "docs/benchmarks.md"):
+    for path in (root / "README.md", root / "docs/reference/benchmarks.md"):
         path.write_text(page.render(path.read_text(), ordered))
-    page.draw(ordered, root / "docs/benchmarks.svg")
+    page.draw(ordered, root / "docs/reference/benchmarks.svg")
 
 
 def main(arguments: list[str]) -> int:

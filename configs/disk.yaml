@@ -1,4 +1,4 @@
-# A directory: on a local disk, or on a file system that several machines share. See docs/disk.md.
+# A directory: on a local disk, or on a file system that several machines share. See docs/guides/disk.md.
 backend: disk
 disk:
   path: /var/cache/kvpool   # or a list, with a directory on each drive

@@ -1,6 +1,6 @@
 # For an encoder instance (ec_role: ec_producer) and the prefill instances (ec_role: ec_consumer) that take
 # its encodings from the pool. All use this file, and a prefill instance's KV connector can too.
-# See docs/encoder-cache.md. On one machine, `backend: local` will do.
+# See docs/guides/encoder-cache.md. On one machine, `backend: local` will do.
 backend: mooncake
 mooncake:
   master_server_address: mooncake-master:50051

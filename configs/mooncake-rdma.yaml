@@ -1,4 +1,4 @@
-# Engines that use a cluster directly, over RDMA, and lend it the memory. See docs/clusters.md.
+# Engines that use a cluster directly, over RDMA, and lend it the memory. See docs/guides/clusters.md.
 backend: mooncake
 mooncake:
   master_server_address: mooncake-master:50051

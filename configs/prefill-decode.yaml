@@ -1,5 +1,5 @@
 # For a prefill instance (kv_role: kv_producer) and a decode instance (kv_role: kv_consumer) that hand a
-# prompt over through the pool. Both use this file. See docs/disaggregation.md.
+# prompt over through the pool. Both use this file. See docs/guides/prefill-decode.md.
 backend: mooncake
 mooncake:
   master_server_address: mooncake-master:50051

@@ -1,4 +1,4 @@
-# A bucket below this machine's memory, shared with every machine that has these settings. See docs/s3.md.
+# A bucket below this machine's memory, shared with every machine that has these settings. See docs/guides/s3.md.
 # Credentials are found as AWS's own tools find them. With `backend: s3`, engines use the bucket directly.
 backend: local
 local:

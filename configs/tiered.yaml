@@ -1,5 +1,5 @@
 # One node server per machine: memory, then its disk, then a Mooncake cluster. Start it with
-# `kvpool serve -c configs/tiered.yaml`, and give engines the same file. See docs/node-server.md.
+# `kvpool serve -c configs/tiered.yaml`, and give engines the same file. See docs/guides/single-node.md.
 backend: local
 local:
   socket: /run/kvpool/node.sock   # with a socket named, engines do not start a server themselves

@@ -1,4 +1,4 @@
-# Valkey or Redis: one server, or any node of a cluster. docs/valkey.md has the server's flags, and Sentinel.
+# Valkey or Redis: one server, or any node of a cluster. docs/guides/valkey.md has the server's flags, and Sentinel.
 backend: valkey
 valkey:
   url: valkey://valkey:6379   # with a password and TLS: valkeys://user:password@host:6379

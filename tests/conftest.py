@@ -119,7 +119,7 @@ def runtime_dir():
 
 @pytest.fixture
 def shows(record_property):
-    """Notes a cell of the table in docs/compatibility.md. It counts only if the test passes."""
+    """Notes a cell of the table in docs/reference/compatibility.md. It counts only if the test passes."""
 
     def note(vllm, device, column, outcome="stand-in"):
         record_property("shows", f"{vllm},{device},{column},{outcome}")

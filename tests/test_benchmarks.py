@@ -100,7 +100,7 @@ def test_turns_rotate_and_the_warm_up_does_not_count():
     ]
 
 
-@pytest.mark.parametrize("path", ["README.md", "docs/benchmarks.md"])
+@pytest.mark.parametrize("path", ["README.md", "docs/reference/benchmarks.md"])
 def test_the_docs_show_the_recorded_results(path):
     text = (command.ROOT / path).read_text()
     assert page.render(text, RESULTS) == text, "Figures are written by `python -m benchmarks`, not by hand."
@@ -109,15 +109,15 @@ def test_the_docs_show_the_recorded_results(path):
 def test_a_new_result_replaces_its_table_and_a_miss_is_marked(tmp_path):
     for directory in ("benchmarks", "docs"):
         (tmp_path / directory).mkdir()
-    for path in ("README.md", "docs/benchmarks.md"):
+    for path in ("README.md", "docs/reference/benchmarks.md"):
         shutil.copy(command.ROOT / path, tmp_path / path)
     figures = [asdict(Figure("a | b", "case", 0.5, 0.25, 0.75, goal=1))]
     command.write({"threads": {"machine": "m", "seconds": 1, "memory": 1, "figures": figures}}, tmp_path)
     assert (
         "| a \\| b | case | 0.50 (0.25-0.75) | 1, **missed** |"
-        in (tmp_path / "docs/benchmarks.md").read_text()
+        in (tmp_path / "docs/reference/benchmarks.md").read_text()
     )
-    assert "<svg" in (tmp_path / "docs/benchmarks.svg").read_text()
+    assert "<svg" in (tmp_path / "docs/reference/benchmarks.svg").read_text()
 
 
 @pytest.mark.parametrize(

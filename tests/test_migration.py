@@ -101,7 +101,7 @@ def test_what_cannot_be_honoured_is_refused_with_the_reason(inline, reason):
 
 
 def test_the_migration_page_names_every_key():
-    page = (Path(__file__).parents[1] / "docs" / "migration.md").read_text()
+    page = (Path(__file__).parents[1] / "docs/start/migration.md").read_text()
     names = [*migration.HONOURED, *migration.NO_EFFECT, *migration.REFUSED, *migration.REFUSED_BACKENDS]
     assert [
         name

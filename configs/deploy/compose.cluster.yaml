@@ -1,5 +1,5 @@
 # Makes the machine of compose.yaml a node of the cluster whose master is at $MASTER.
-# docs/deployment.md has the commands.
+# docs/guides/deployment.md has the commands.
 services:
   pool:
     command: [kvpool, serve, --join, "${MASTER:?Set MASTER to the address of the master}", --lend, 16GiB]

@@ -1,4 +1,4 @@
-// A record of the disk store's journal, which also ends each object's slot. docs/object-format.md describes both.
+// A record of the disk store's journal, which also ends each object's slot. docs/reference/object-format.md describes both.
 #pragma once
 
 #include <cstddef>

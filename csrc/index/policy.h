@@ -1,4 +1,4 @@
-// Which chunk to evict, and which not to admit. docs/eviction.md explains the policy; in short:
+// Which chunk to evict, and which not to admit. docs/developers/eviction.md explains the policy; in short:
 //
 // * Only a leaf is evicted: a chunk without a resident child. So tails go before heads.
 // * The victim is the leaf of least hit density, which a `ReuseModel` learns from the traffic. A chunk that

@@ -1,4 +1,4 @@
-"""docs/migration.md, followed with the real `AscendStoreConnector` of each release."""
+"""docs/start/migration.md, followed with the real `AscendStoreConnector` of each release."""
 
 import json
 import os

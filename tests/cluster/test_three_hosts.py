@@ -19,7 +19,7 @@ from tests.support.servers import Network
 
 pytestmark = pytest.mark.engine
 
-PAGE = (Path(__file__).parents[2] / "docs" / "clusters.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/guides/clusters.md").read_text()
 SET_UP = PAGE.partition("## Set it up")[2].partition("\n## ")[0]
 _, MASTER, JOIN, ENGINE, STATUS = map(shlex.split, re.findall(r"```sh\n(.*?)```", SET_UP, re.S))
 WHOLE = 192

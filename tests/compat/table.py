@@ -1,11 +1,11 @@
-"""The table in docs/compatibility.md, made from what the tests of one run have shown."""
+"""The table in docs/reference/compatibility.md, made from what the tests of one run have shown."""
 
 from pathlib import Path
 from xml.etree import ElementTree
 
 from tests.compat.releases import SUPPORTED
 
-PAGE = Path(__file__).parents[2] / "docs/compatibility.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/compatibility.md"
 START, END = "<!-- results -->\n", "<!-- end -->\n"
 DEVICES = ("CPU", "CUDA", "Ascend")
 COLUMNS = {

@@ -11,7 +11,7 @@ from tests.rig import Setup, prompt
 from tests.simulation.world import simulated
 
 K = 1024
-MANUAL = Path(__file__).parents[2] / "docs/hybrids.md"
+MANUAL = Path(__file__).parents[2] / "docs/reference/hybrids.md"
 FROM_THE_MANUAL = yaml.safe_load(re.search("```yaml(.*?)```", MANUAL.read_text(), re.DOTALL)[1])
 WINDOW = Setup("window", window=128, block_size=64, blocks=400, batch_tokens=2 * K)
 MAMBA = Setup("mamba", block_size=128, batch_tokens=2 * K)

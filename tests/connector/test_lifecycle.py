@@ -10,7 +10,7 @@ from tests.rig import Setup, prompt
 from tests.simulation.world import simulated
 
 TOKENS = prompt(100)
-PAGE = Path(__file__).parents[2] / "docs/architecture.md"
+PAGE = Path(__file__).parents[2] / "docs/developers/architecture.md"
 
 
 @pytest.fixture

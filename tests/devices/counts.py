@@ -1,4 +1,4 @@
-"""Counts what a load hands to the device, for the benchmark's shapes, and writes it into docs/devices.md.
+"""Counts what a load hands to the device, for the benchmark's shapes, and writes it into docs/reference/devices.md.
 
     python -m tests.devices.cuda_platform tests.devices.counts
 
@@ -27,7 +27,7 @@ from kvpool.utils.pace import LinkPace
 from tests.devices import cuda_platform
 from tests.devices.simulated_npu import open_npu
 
-PAGE = Path(__file__).parents[2] / "docs" / "devices.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/devices.md"
 PROMPT_BYTES = 256 << 20
 AWKWARD = AscendShape("Llama-3.1-70B at TP 1", groups=1, layers=80, heads=8, width=256)
 """Its chunks of 40 MiB leave a store's batch and a staging buffer more than a third empty."""

@@ -13,7 +13,7 @@ from tests.support.node_server import node_server
 
 pytestmark = pytest.mark.engine
 
-PAGE = (Path(__file__).parents[2] / "docs" / "prompts.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/guides/prompts.md").read_text()
 EXAMPLES = re.findall(r"```sh\n(.*?)```\n\n```text\n(.*?)```", PAGE, re.S)
 CHAT_TEMPLATE = (
     "{% for each in messages %}{{ 'w10' if each.role == 'system' else 'w11' }} {{ each.content }} w12 "

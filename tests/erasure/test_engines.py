@@ -18,7 +18,7 @@ from tests.support.harness import Engine, check, connector, prompt
 
 pytestmark = pytest.mark.engine
 
-GUIDE = (Path(__file__).parents[2] / "docs/tenants.md").read_text()
+GUIDE = (Path(__file__).parents[2] / "docs/guides/tenants.md").read_text()
 
 
 def asked_by(salt, seed):

@@ -189,7 +189,7 @@ def listening_addresses(pid):
 
 
 def test_the_manual_names_every_metric():
-    page = (Path(__file__).parents[2] / "docs/node-server.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/guides/single-node.md").read_text()
     named = re.findall(r"`(\w+)", " ".join(re.findall(r"^\| `[^|]*", page.partition("## Metrics")[2], re.M)))
     assert set(named) == {*http.SERVER, *http.BY_TIER, *http.BY_NAMESPACE}
 

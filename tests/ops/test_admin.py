@@ -27,7 +27,7 @@ from tests.support.node_server import node_server
 from tests.support.servers import free_port
 
 pytestmark = pytest.mark.slow
-PAGE = (Path(__file__).parents[2] / "docs/admin-api.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/reference/admin-api.md").read_text()
 
 
 def blocks(language):

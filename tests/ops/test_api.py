@@ -40,7 +40,7 @@ def registered(settings, pages, model="m"):
 
 
 def test_the_example_in_the_manual_runs(runtime_dir, capsys):
-    page = (Path(__file__).parents[2] / "docs" / "python-api.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/python-api.md").read_text()
     code, printed = re.search(r"```python\n(.*?)```.*?```text\n(.*?)```", page, re.S).groups()
     exec(code, {})
     assert capsys.readouterr().out == printed

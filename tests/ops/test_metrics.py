@@ -207,7 +207,7 @@ def test_every_metric_and_label_of_the_dashboard_and_the_alerts_exists(exported)
 
 
 def test_the_manual_lists_every_metric_reason_and_alert(exported):
-    page = (ROOT / "docs" / "metrics.md").read_text()
+    page = (ROOT / "docs/reference/metrics.md").read_text()
     names = families(exported) | exported[PREFIX + "missed_tokens_total"]["reason"]
     names |= set(re.findall(r"alert: (\w+)", (MONITORING / "alerts.yaml").read_text()))
     assert set(re.findall(r"^\| `(\w+)` \|", page, re.M)) == names

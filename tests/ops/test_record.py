@@ -81,7 +81,7 @@ def test_a_terabytes_estimate_is_bounded_and_close_to_the_exact_one(monkeypatch)
 
 
 def test_the_guides_commands_print_what_it_shows(server, tmp_path, monkeypatch):
-    guide = (Path(__file__).parents[2] / "docs" / "sizing.md").read_text()
+    guide = (Path(__file__).parents[2] / "docs/guides/sizing.md").read_text()
     status, tenant, record, simulate = (line.split()[1:] for line in re.findall(r"```bash\n(.*)\n```", guide))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("KVPOOL_CONFIG", str(server.config))

@@ -1,4 +1,4 @@
-"""The stock router in front of real servers, started with the commands of docs/routers.md."""
+"""The stock router in front of real servers, started with the commands of docs/guides/routers.md."""
 
 import json
 import re
@@ -17,7 +17,7 @@ from tests.support.node_server import node_server
 
 pytestmark = pytest.mark.engine
 
-PAGE = (Path(__file__).parents[2] / "docs/routers.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/guides/routers.md").read_text()
 HITS, SAVED = "vllm:kvpool_hit_tokens_total", "vllm:kvpool_saved_tokens_total"
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 PATIENT = dict.fromkeys(("timeout", "lookup_timeout", "handover_timeout"), 30) | {"decline_slow_hits": False}

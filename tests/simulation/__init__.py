@@ -1,1 +1,1 @@
-"""A deterministic simulation of engines that share a pool. See docs/correctness.md."""
+"""A deterministic simulation of engines that share a pool. See docs/developers/correctness.md."""

@@ -21,7 +21,7 @@ from tests.stores.conftest import counted, works
 from tests.support.servers import Valkey, valkey_cluster
 from tests.support.valkey import Certificate
 
-MANUAL = Path(__file__).parents[2] / "docs/valkey.md"
+MANUAL = Path(__file__).parents[2] / "docs/guides/valkey.md"
 EVICTING = ("--maxmemory", "64mb", "--maxmemory-policy", "allkeys-lru", "--maxmemory-samples", 64)
 NAMESPACE = bytes(range(12))
 WHOLE, SPLIT = 4096, 2**14

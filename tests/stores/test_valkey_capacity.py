@@ -77,7 +77,7 @@ def test_a_server_that_samples_too_few_keys_gets_a_warning(opened):
 
 @pytest.mark.slow
 def test_most_of_a_full_server_that_is_started_as_the_manual_says_is_usable():
-    assert " ".join(MANUAL) in (Path(__file__).parents[2] / "docs/valkey.md").read_text()
+    assert " ".join(MANUAL) in (Path(__file__).parents[2] / "docs/guides/valkey.md").read_text()
     shares = usable_shares(Workload(2**16, chunks=8, shards=2, prompts=64), MANUAL, turn_seconds=6)
     assert mean(shares) > 0.8  # The server tells ages in whole seconds, which costs so short a run a tenth.
 

@@ -1,4 +1,4 @@
-"""Finds a disk store's objects by docs/object-format.md alone, so that tests can spoil them."""
+"""Finds a disk store's objects by docs/reference/object-format.md alone, so that tests can spoil them."""
 
 import struct
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The disk backend: objects in large files on one or more drives. docs/disk.md describes it.
+"""The disk backend: objects in large files on one or more drives. docs/guides/disk.md describes it.
 
 Lookups and reads need no lock between processes. The index outlives a connection, so a failed call costs no
 second reading of the journal.

@@ -4,7 +4,7 @@
     packs/SCOPE/FOLDER/used                             empty; its time is the folder's last use
     links/SCOPE/CHUNK/FOLDER.MASK.EARLIER               empty; the folder has objects of this chunk
 
-A scope is `NAMESPACE/TENANT`. docs/s3.md describes each field.
+A scope is `NAMESPACE/TENANT`. docs/guides/s3.md describes each field.
 """
 
 import base64
