@@ -143,7 +143,9 @@ def _our_name(key: str) -> str | None:
     if _is_new(key):
         like = difflib.get_close_matches(bare.lower(), KEYS, 1, cutoff=0.8)
         if like or prefix or bare.lower() in _NOT_SUPPORTED:
-            advice = f"Did you mean {like[0]}?" if like else "docs/guides/routers.md lists those that it knows."
+            advice = (
+                f"Did you mean {like[0]}?" if like else "docs/guides/routers.md lists those that it knows."
+            )
             log.warning("A request has the key %r, which kvpool does not know and ignores. %s", key, advice)
     return None
 

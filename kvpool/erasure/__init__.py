@@ -1,4 +1,4 @@
-"""Erasures, and the records through which a store tells all its clients of them. docs/guides/tenants.md has more."""
+"""Erasures, and the records through which a store tells all its clients of them."""
 
 from kvpool.erasure.scope import EVERYTHING, Erasure
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from kvpool.layout import Section
 
 TOLERANCES = {torch.float32: 0.01, torch.float16: 0.03, torch.bfloat16: 0.12, torch.float8_e4m3fn: 0.18}
-"""By the coarsest type on the way to the cache. docs/reference/benchmarks.md has the measurements behind them."""
+"""By the coarsest type on the way to the cache. docs/reference/benchmarks.md has the measurements."""
 FARTHEST = 2.0
 """The distance of a value from its negative, and of anything from a NaN."""
 

@@ -1,4 +1,4 @@
-"""Counts what a load hands to the device, for the benchmark's shapes, and writes it into docs/reference/devices.md.
+"""Counts what a load hands to the device, for the benchmark's shapes, and writes it into the manual.
 
     python -m tests.devices.cuda_platform tests.devices.counts
 

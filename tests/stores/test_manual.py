@@ -31,7 +31,9 @@ def test_a_ready_file_loads(name, backend, key, value):
 
 @pytest.mark.slow
 def test_the_backend_in_the_manual_conforms(tmp_path):
-    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/developers/extending.md").read_text(), re.S))
+    blocks = dict(
+        re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/developers/extending.md").read_text(), re.S)
+    )
     (tmp_path / "kvpool_sqlite.py").write_text(blocks["python"])
     (tmp_path / "pool.yaml").write_text(blocks["yaml"])
     [(group, points)] = tomllib.loads(blocks["toml"])["project"]["entry-points"].items()

@@ -1,4 +1,4 @@
-"""The staged Mooncake store against a real cluster, hazard by hazard. docs/guides/mooncake.md lists the answers."""
+"""The staged Mooncake store against a real cluster, hazard by hazard."""
 
 import contextlib
 import os

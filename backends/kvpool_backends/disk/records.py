@@ -1,4 +1,7 @@
-"""The journal's records, as arrays that the native code reads in place. docs/reference/object-format.md has each."""
+"""The journal's records, as arrays that the native code reads in place.
+
+docs/reference/object-format.md describes each.
+"""
 
 import time
 from collections.abc import Sequence

@@ -1,4 +1,6 @@
-"""A stand-in for an Ascend NPU, on which the real vllm-ascend runs. docs/developers/development.md says what it proves.
+"""A stand-in for an Ascend NPU, on which the real vllm-ascend runs.
+
+docs/developers/development.md says what it proves.
 
 | Module | Stands in for |
 |---|---|
