@@ -25,26 +25,14 @@ from kvpool.errors import ConfigError, KVPoolError
 from kvpool.utils import plugins
 
 COMMANDS = (
-    bench.bench,
+    *(serve.serve, serve.reload, serve.stop, master.master),
+    *(status.status, doctor.doctor, explain.explain, config.config),
+    *(prompts.warm, prompts.lookup, prompts.prefetch, prompts.pin, prompts.unpin, prompts.forget),
     clear.clear,
-    config.config,
-    doctor.doctor,
-    explain.explain,
-    master.master,
+    *(record.record, simulate.simulate, bench.bench),
     migrate.migrate,
-    record.record,
-    serve.reload,
-    serve.serve,
-    simulate.simulate,
-    status.status,
-    serve.stop,
-    prompts.lookup,
-    prompts.prefetch,
-    prompts.pin,
-    prompts.unpin,
-    prompts.forget,
-    prompts.warm,
 )
+"""In the order of `--help` and of the manual: run, inspect, act on prompts, erase, measure and migrate."""
 
 
 def _print_version(asked: bool) -> None:
@@ -58,12 +46,11 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """A KV-cache pool for vLLM and vllm-ascend."""
+    """A KV-cache pool for vLLM, vllm-ascend and SGLang."""
 
 
-def main() -> None:
-    """Exits with 0 on success, 1 when the work failed, and 2 for bad arguments or settings."""
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
+def make_app() -> typer.Typer:
+    """Returns the command with kvpool's own subcommands."""
     app = typer.Typer(
         callback=_root,
         no_args_is_help=True,
@@ -72,6 +59,13 @@ def main() -> None:
     )
     for command in COMMANDS:
         app.command()(command)
+    return app
+
+
+def main() -> None:
+    """Exits with 0 on success, 1 when the work failed, and 2 for bad arguments or settings."""
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
+    app = make_app()
     for name in plugins.installed("commands"):
         app.command(name)(plugins.load("commands", name))
     try:

@@ -26,21 +26,37 @@ def _default_backend() -> str:
 class EncoderSettings(SettingsSection):
     """The settings of the encoder cache connector."""
 
-    resident_memory: Size = Field(2**30, description="Loaded encodings that each rank keeps in host memory.")
-    wait_timeout: Seconds = Field(5.0, description="How long a consumer waits for an encoder instance.")
+    resident_memory: Size = Field(
+        2**30, description="The host memory in which each rank keeps the encodings that it has loaded."
+    )
+    wait_timeout: Seconds = Field(
+        5.0, description="How long an engine waits for an encoder instance to save an encoding."
+    )
 
 
 class DeviceSettings(SettingsSection):
     """The settings of the copies between an accelerator's KV cache and host memory."""
 
     batch: bool | None = Field(
-        None, description="Hand the driver many copies in one call. Unset: off on CUDA, on on Ascend."
+        None, description="Hand the driver many copies in one call. Unset: true on Ascend, and false on CUDA."
     )
-    pin: bool = Field(True, description="Pin the pool's memory. Off, every byte is copied once more.")
-    kernel: bool = Field(True, description="Repack with the plug-in's own code. Off, torch indexing does it.")
-    keep_free: Size = Field(2**29, description="Pinning stops when less device memory than this is free.")
+    pin: bool = Field(
+        True,
+        description="Pin the pool's memory, so that the device copies to it directly. If false, every byte "
+        "is copied once more.",
+    )
+    kernel: bool = Field(
+        True,
+        description="Reorder bytes on the device with kvpool's own code. If false, torch's indexing does "
+        "it, more slowly.",
+    )
+    keep_free: Size = Field(
+        2**29, description="kvpool pins no more memory once the device has less than this free."
+    )
     page_table_memory: Size = Field(
-        2**28, description="Pinning stops when it has taken this much device memory on a rank."
+        2**28,
+        description="kvpool pins no more memory once the page tables for it take this much of a rank's "
+        "device.",
     )
 
 
@@ -74,74 +90,108 @@ class Settings(SettingsSection):
 
     backend: Annotated[str, Name] = Field(
         default_factory=_default_backend,
-        description="The store. Unset: `mooncake` where `MOONCAKE_CONFIG_PATH` is set, else `local`.",
+        description="The store that the engine talks to. Unset: `mooncake` if `MOONCAKE_CONFIG_PATH` is "
+        "set, and otherwise `local`.",
     )
-    namespace: str = Field("", description="A tag that keeps deployments of the same model apart.")
+    namespace: str = Field(
+        "",
+        description="A tag that keeps deployments of the same model apart. Engines share only if their tags "
+        "are equal.",
+    )
     weights_id: str = Field(
-        "", description="Names the exact checkpoint, for weights that kvpool cannot read."
+        "",
+        description="A name for the exact checkpoint. Engines need one to share if kvpool cannot read the "
+        "weights' files.",
     )
     chunk_tokens: Count = Field(
         64,
-        description="Tokens per object, rounded up to whole blocks. Unset, it grows where heads are small.",
+        description="The tokens in a chunk, rounded up to whole blocks. Unset: 64, or up to 512 for a model "
+        "with small KV heads.",
     )
-    layerwise: bool = Field(False, description="Move each layer while the model computes the others.")
+    layerwise: bool = Field(
+        False, description="Save and load each layer while the model computes the others."
+    )
     byte_format: Annotated[Literal["auto", "canonical", "opaque"], Name] = Field(
-        "auto", description="`auto` is canonical for attention backends whose byte order is known."
+        "auto",
+        description="`auto`, `canonical` or `opaque`. `auto` is canonical if kvpool knows the attention "
+        "backend's byte order.",
     )
-    load: bool = Field(True, description="Look prompts up and load the hits.")
+    load: bool = Field(
+        True, description="Look prompts up and load the hits. If false, the engine only saves."
+    )
     save_decode: bool | None = Field(
         None,
-        description="Save generated tokens too. Unset: for `kv_both` only, with one Mamba state per answer.",
+        description="Save generated tokens as well as prompts. Unset: only a `kv_both` engine saves them, "
+        "with one Mamba state for each answer.",
     )
     window_interval: Count | None = Field(
         None,
-        description="Tokens between the stored windows of a sliding-window hybrid, where no prompt ends or "
-        "forks. 1 stores all. Unset: it follows the model.",
+        description="A sliding-window hybrid stores its window every so many tokens, besides where prompts "
+        "end or part. 1 stores every window. Unset: kvpool chooses by the model.",
     )
     trust_media_uuids: bool = Field(
-        True, description="Take a client's media `uuid` to stand for its content, on every engine."
+        True, description="Take two media items with the same `uuid` to be the same, on every engine."
     )
     audit_fraction: float = Field(
         0.0,
         ge=0,
         le=1,
-        description="Compute this share of the hits anyway, and compare them with the pool's.",
+        description="The share of hits that are computed anyway, and compared with the pool's KV.",
     )
     compare_tolerance: float | None = Field(
         None,
         gt=0,
         lt=1,
-        description="How far two engines' KV may differ. Unset: as far as its type's rounding.",
+        description="How far two engines' KV may differ and still match. Unset: it follows the data type's "
+        "rounding.",
     )
-    decline_slow_hits: bool = Field(True, description="Recompute a hit when that is measured to be faster.")
+    decline_slow_hits: bool = Field(
+        True, description="Compute a hit in place of loading it when kvpool has measured that to be faster."
+    )
     switch_failure_policy: bool = Field(
-        True, description="Set vLLM's `kv_load_failure_policy` to `recompute`."
+        True,
+        description="Set vLLM's `kv_load_failure_policy` to `recompute`, so that a failed load fails no "
+        "request.",
     )
-    timeout: Deadline = Field(3.0, description="How long a call to the store may make no progress.")
-    lookup_timeout: Deadline = Field(1.0, description="How long a request's lookup may make no progress.")
-    job_timeout: Deadline = Field(30.0, description="How long a load or a save may make no progress.")
+    timeout: Deadline = Field(
+        3.0, description="How long a call to the store may make no progress before it fails."
+    )
+    lookup_timeout: Deadline = Field(
+        1.0, description="How long a request's lookup may make no progress before it counts as a miss."
+    )
+    job_timeout: Deadline = Field(
+        30.0, description="How long a load or a save may make no progress before it is given up."
+    )
     hold_timeout: Deadline = Field(
-        5.0, description="How long a prefetch may wait for room, or make no progress."
+        5.0, description="How long a prefetch may wait for room, or make no progress, before it is given up."
     )
-    handover_timeout: Seconds = Field(5.0, description="How long a decode waits for a prefill's saves.")
+    handover_timeout: Seconds = Field(
+        5.0, description="How long a decode instance waits for the prefill instance's saves."
+    )
     hold_memory: Size = Field(
         2**30,
-        description="Host memory per rank for prefetched hits. The `fail` policy needs none with `local`.",
+        description="The host memory that each rank may fill with prefetched hits. With the `local` "
+        "backend, vLLM's `fail` policy needs none.",
     )
     staging_memory: Annotated[Size, Field(ge=2**20)] = Field(
         2**28,
-        description="Host memory per rank for a remote store. Ranks that share fetches use up to twice more.",
+        description="The host memory through which each rank reaches a backend other than `local`. Ranks "
+        "with the same KV share up to twice as much on top.",
     )
     max_held_fraction: float = Field(
-        0.5, gt=0, le=1, description="No save starts while saves hold this share of the engine's blocks."
+        0.5,
+        gt=0,
+        le=1,
+        description="No save starts while earlier saves hold this share of the engine's blocks.",
     )
     threads: Annotated[Count, Field(le=64)] = Field(
-        2, description="Threads per rank for saves, and for the loads from each tier."
+        2,
+        description="The threads that each rank has for saves. It has as many for the loads from each tier.",
     )
     max_age: Seconds | None = Field(
         None,
-        description="Nothing is served or kept this long after it was first written, such as `30d`. Unset: "
-        "no limit.",
+        description="No KV is served or kept for longer than this after it was first written, such as "
+        "`30d`. Unset: no limit.",
     )
     encryption: EncryptionSettings = EncryptionSettings.parse({})
     device: DeviceSettings = DeviceSettings.parse({})

@@ -66,8 +66,9 @@ class KVPoolConnector(ConnectorSides[ConnectorScheduler, ConnectorWorker], KVCon
         if self.pool_config.switches_policy:
             self._kv_transfer_config.kv_load_failure_policy = "recompute"
             log.info(
-                "kvpool has set kv_load_failure_policy to recompute, so that a failed load fails no request. "
-                "switch_failure_policy: false leaves it alone."
+                "kvpool has set kv_load_failure_policy to recompute: if a prefix cannot be loaded from the "
+                "pool, vLLM computes it, and the request does not fail. To keep vLLM's own policy, give "
+                "kvpool the setting `switch_failure_policy: false`."
             )
         groups = self.pool_config.cache_groups
         wants_decode_states = groups.has_state and self.pool_config.settings.save_decode

@@ -11,6 +11,7 @@ from kvpool.connector.config import ConnectorConfig
 from kvpool.connector.metadata import HostInvitation, KVPoolHandshakeMetadata, RankDirectory
 from kvpool.errors import UnsupportedError
 from kvpool.namespace import Namespace
+from kvpool.namespace.start_log import log_backend, log_namespace
 from kvpool.store import StoreInfo, capabilities_of
 from kvpool.utils.log import RateLimitedLogger
 
@@ -61,32 +62,20 @@ def log_pool(
     growing = [group for group in groups if group.window_tokens is None] or groups
     device_tokens = round(device_blocks / sum(1 / group.block_tokens for group in growing))
     pool_tokens = None if info.capacity is None else info.capacity // layout.chunk_bytes * chunk_tokens
-    log.info(
-        "kvpool backend: %s (%s): %s. The pool holds %s; the device's cache holds %s tokens.",
-        settings.backend,
-        settings.why_backend,
-        info.description,
-        "an unknown number of tokens" if pool_tokens is None else f"{pool_tokens:,} tokens",
-        f"{device_tokens:,}",
-    )
-    log.info(
-        "kvpool namespace %s: chunks of %d tokens and %s, %s.",
-        namespace.id.hex(),
-        chunk_tokens,
-        format_size(layout.chunk_bytes),
-        namespace.facts["byte_format"],
-    )
+    log_backend(settings, info, pool_tokens, device_tokens)
+    log_namespace(namespace, chunk_tokens, layout.chunk_bytes)
     if settings.audit_fraction and not layout.is_comparable:
         log.warning("This cache's pages are packed, so kvpool cannot compare them and audits no hit.")
     if pool_tokens is not None and pool_tokens < device_tokens:
         log.warning(
-            "The pool is smaller than the device's cache, so it helps only across restarts and between "
-            "engines. Give it more than %s.",
+            "The pool is smaller than the device's cache, so it evicts a prefix before vLLM does, and helps "
+            "only across restarts and between engines. Give it more than %s.",
             format_size(device_tokens * layout.chunk_bytes / chunk_tokens),
         )
     if pool_config.requires_prefetch and not capabilities_of(settings).leases_in_place:
         log.warning(
-            "kv_load_failure_policy is 'fail' here, so kvpool promises only hits that it has prefetched "
-            "into host memory, up to hold_memory (%s) per rank. With 'recompute' there is no such limit.",
+            "vLLM's kv_load_failure_policy is 'fail' here, so a failed load would fail its request. kvpool "
+            "therefore fetches each hit into host memory first, which limits hits to hold_memory (%s) per "
+            "rank. With 'recompute' there is no such limit.",
             format_size(settings.hold_memory),
         )

@@ -100,8 +100,8 @@ def start(settings: Settings, by_tool: bool = False) -> bool:
     if "error" in outcome:
         raise (ConfigError if outcome["bad_settings"] else StoreError)(outcome["error"])
     log.info(
-        "Started a kvpool node server (pid %d) with %s of memory. It outlives this process%s. "
-        "To stop it, run `%s`. Its log is %s.",
+        "Started a kvpool node server (pid %d), which keeps this machine's pool in %s of shared memory. It "
+        "outlives this process%s. To stop it, run `%s`. Its log is %s.",
         outcome["pid"],
         format_size(outcome["memory"]),
         f", and exits after {idle:g} s without a client"

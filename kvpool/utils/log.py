@@ -25,7 +25,7 @@ class _LoggedFault:
 
 
 class RateLimitedLogger(logging.LoggerAdapter[logging.Logger]):
-    """A module's logger, with methods for warnings that recur.
+    """A module's logger, with methods for messages that recur.
 
     Any thread may log. There is no lock, which a fork could inherit while it is held, so threads that race
     may log a fault twice or miscount its repeats.
@@ -39,6 +39,7 @@ class RateLimitedLogger(logging.LoggerAdapter[logging.Logger]):
         self._to_vllm.addHandler(_VllmForwarder(self.logger, self._in_vllm))
         self._last: OrderedDict[tuple[str, Hashable], _LoggedFault] = OrderedDict()
         self._warned: set[str] = set()
+        self._noted: set[str] = set()
 
     def log(self, level: int, msg: object, *args: object, stacklevel: int = 1, **options: Any) -> None:
         is_in_engine = "vllm" in sys.modules and self._in_vllm.hasHandlers()
@@ -73,6 +74,12 @@ class RateLimitedLogger(logging.LoggerAdapter[logging.Logger]):
         if text not in self._warned:
             self._warned.add(text)
             self.warning("%s", text, stacklevel=2)
+
+    def first(self, message: str, *args: object) -> None:
+        """Logs the first event of a kind in this process, and none of the later ones."""
+        if message not in self._noted:
+            self._noted.add(message)
+            self.info(message, *args, stacklevel=2)
 
 
 class _VllmForwarder(logging.Handler):

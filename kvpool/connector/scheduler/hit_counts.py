@@ -6,7 +6,10 @@ from typing import NamedTuple
 from kvpool.connector.metrics import MissReason
 from kvpool.connector.scheduler.hits import HitChooser
 from kvpool.connector.scheduler.lookup import RequestLookup
+from kvpool.utils.log import RateLimitedLogger
 from kvpool.utils.stats import StatsRecorder
+
+log = RateLimitedLogger(__name__)
 
 
 class _EarlyMiss(NamedTuple):
@@ -29,6 +32,12 @@ class HitCounter:
         return bool(self._not_awaited)
 
     def count_hit(self, wanted: int, loaded: int, tier: str, seconds: float, rest: MissReason) -> None:
+        log.first(
+            "kvpool has had its first hit: it loaded %d tokens from the pool (%s), so vLLM did not compute "
+            "them. The metric vllm:kvpool_hit_tokens_total counts all hits.",
+            loaded,
+            tier,
+        )
         self._stats.count("hit_tokens", loaded, tier)
         self._stats.observe("load_seconds", seconds)
         self._stats.count("lookup_tokens", loaded)

@@ -293,8 +293,14 @@ class SaveQueue:
             self._stats.observe("save_seconds", result.seconds)
         unsaved = result.unfinished | result.not_finite
         written = result.written.union(*(each.record.called_back for each in save.saved))
-        saved = _count_once(save.saved, written - unsaved)
-        self._stats.count("saved_tokens", saved * self._pool_config.cache_groups.chunk_tokens)
+        tokens = _count_once(save.saved, written - unsaved) * self._pool_config.cache_groups.chunk_tokens
+        self._stats.count("saved_tokens", tokens)
+        if tokens:
+            log.first(
+                "kvpool has saved its first %d tokens to the pool. This engine will load them only when its "
+                "own cache lacks them, as after a restart.",
+                tokens,
+            )
         if self._on_saved:
             self._announce(self._on_saved, save.saved, keys_of(save.saved) - unsaved)
 
