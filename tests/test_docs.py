@@ -79,7 +79,7 @@ def command_tables():
     for name, command in commands.items():
         own = [option_row(each) for each in command.params if option_row(each) not in shared]
         also = [f"`{each.opts[0]}`" for each in command.params if option_row(each) in shared]
-        takes = f" Its shared options are {', '.join(also)}." if also else ""
+        takes = f" It takes these [shared options](#shared-options): {', '.join(also)}." if also else ""
         text += f"\n### `kvpool {name}`\n\n{' '.join(command.help.split())}{takes}\n{options_table(own)}"
     return text
 

@@ -26,15 +26,16 @@ def bench(
         typer.Option(min=1, help="Tokens per block; repeatable. Default: 64, or 128 on Ascend."),
     ] = None,
     size: Annotated[
-        str, typer.Option(help="KV in the prompt. The run needs six times as much memory.")
+        str, typer.Option(help="The size of the prompt's KV. The run needs six times as much memory.")
     ] = "512MiB",
-    rounds: Annotated[int, typer.Option(min=1, help="Timed rounds.")] = 9,
+    rounds: Annotated[int, typer.Option(min=1, help="How many rounds to time.")] = 9,
     device: Annotated[str, typer.Option(help="Where the cache is, such as cuda or npu:1.")] = "cpu",
     configured: Annotated[
-        bool, typer.Option("--configured", help="Measure the configured store, within its free room.")
+        bool,
+        typer.Option("--configured", help="Measure the configured store, if the prompt fits its free room."),
     ] = False,
     skip_blocks: Annotated[
-        int, typer.Option(min=0, help="Leading blocks that each load leaves out, as after a partial hit.")
+        int, typer.Option(min=0, help="Leading blocks that each load leaves out, as if the engine had them.")
     ] = 0,
 ) -> None:
     """Measure saves and loads through a private local pool, beside a flat copy of the same bytes."""

@@ -21,7 +21,7 @@ Names = Annotated[
 
 
 def explain(namespaces: Names = None, file: ConfigFile = None, as_json: AsJson = False) -> None:
-    """List the namespaces seen in the pool, and exactly what keeps them apart."""
+    """List the pool's namespaces, and say which of them share KV and what keeps the others apart."""
     settings = load_settings(file)
     with working("Reading the pool's records"):
         report = explain_namespaces(settings, namespaces or ())

@@ -19,7 +19,9 @@ Host = Annotated[
 Port = Annotated[
     int | None,
     typer.Option(
-        min=1, max=65535, help="Default: the master's port in the settings, else the store's usual."
+        min=1,
+        max=65535,
+        help="The port to listen on. Default: the one in the settings, else the store's usual one.",
     ),
 ]
 Flags = Annotated[

@@ -16,7 +16,7 @@ Source = Annotated[
     Path | None, typer.Argument(metavar="[FILE]", help="LMCache's YAML. Default: $LMCACHE_CONFIG_FILE.")
 ]
 Ranks = Annotated[
-    int, typer.Option(min=1, max=1024, help="Workers on a node. LMCache's sizes are for each of them.")
+    int, typer.Option(min=1, max=1024, help="The ranks on a node. LMCache's sizes are per rank.")
 ]
 
 

@@ -22,13 +22,15 @@ class DiskSettings(SettingsSection):
     )
     capacity: Annotated[Size, Field(ge=2**20)] = Field(
         100 * 2**30,
-        description="The limit for all the directories together, however many processes use them. Unset, a "
-        "larger pool keeps its size.",
+        description="The limit for all the directories together, however many processes use them. If it is "
+        "unset, a pool that is already larger keeps its size.",
     )
     daily_write_limit: Annotated[Size, Field(ge=2**20)] | None = Field(
         None, description="The most that all processes together write in a UTC day. Unset: no limit."
     )
-    direct_reads: bool | None = Field(None, description="Read past the page cache. Unset: true.")
+    direct_reads: bool | None = Field(
+        None, description="Read with direct I/O, which bypasses the page cache. Unset: true."
+    )
 
     @property
     def paths(self) -> tuple[str, ...]:

@@ -31,7 +31,8 @@ class S3Settings(SettingsSection):
     )
     capacity: Annotated[Size, Field(ge=2**20)] | None = Field(
         None,
-        description="How much all clients together keep. Unset: what the pool was last given, else 100 GiB.",
+        description="The most that all clients together keep in the bucket. Unset: the capacity that the "
+        "pool last had, or 100 GiB for a new one.",
     )
 
     @property

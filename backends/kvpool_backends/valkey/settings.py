@@ -59,10 +59,13 @@ class ValkeySettings(SettingsSection):
     )
     password: SecretStr | None = Field(None, description="The password, where the URL has none.")
     expiry: Annotated[Seconds, Field(ge=0.001)] | None = Field(
-        None, description="An object goes this long after it was last written or read. Unset: never."
+        None,
+        description="Valkey removes an object this long after it was last written or read. Unset: never.",
     )
     sentinel: SentinelSettings | None = Field(
-        None, description="`primary`, `others`, `username` and `password`, where `url` names a Sentinel."
+        None,
+        description="The keys `primary`, `others`, `username` and `password`, for when `url` names a "
+        "Sentinel.",
     )
 
     @model_validator(mode="after")
