@@ -29,6 +29,8 @@ MISSING = -1
 """In `Lease.offsets`: nothing to read (`acquire`), or no room to write (`reserve`)."""
 PRESENT = -2
 """In `Lease.offsets` after `reserve`: the store has the object already, or someone is writing it."""
+DECLINED = -3
+"""In `Lease.offsets` after `reserve`: the node server has a better use for the room. That is no fault."""
 
 
 class Arena:
@@ -65,7 +67,7 @@ class Lease:
     keys: Sequence[Key]
     arena: Arena
     offsets: NDArray[np.int64]
-    """Per key, where the object starts in the arena, or `MISSING` or `PRESENT`."""
+    """Per key, where the object starts in the arena, or `MISSING`, `PRESENT` or `DECLINED`."""
 
     @property
     def complete(self) -> bool:
@@ -121,6 +123,9 @@ class StoreContext:
     """Set where the caller is a node server, whose one client of a tier serves every rank of the node."""
     may_shrink: bool = True
     """False for a node server that must keep what its tier holds, even beyond its settings' capacity."""
+    engine: str = ""
+    engine_cache_bytes: int = 0
+    """An id of the caller's engine, and the size of that engine's own cache on this host."""
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from kvpool.errors import StoreError
 from kvpool.keys import CHUNK_KEY, KEY_BYTES, NAMESPACE, Key, split_keys
 from kvpool.remote.envelope import HEADER_BYTES
 from kvpool.server.accounting import HitCounts, RemovalLog
+from kvpool.server.admission import SaveAdmission
 from kvpool.server.announcements import ChunkAnnouncements
 from kvpool.server.calls import Call
 from kvpool.server.eraser import Eraser
@@ -86,13 +87,14 @@ class TieredCache:
         self.eraser.listeners.append(lambda erasure, before: self.prompts.on_erased(erasure.scope, before))
         self._announcements = ChunkAnnouncements(settings, self.index, self._chain, self.removed)
         self.eraser.listeners.append(self._announcements.on_erasure)
+        self._admission = SaveAdmission(self.index, self._writebacks)
         self._tier_names = [MEMORY_TIER, *self._local.tiers]
         self._hits = HitCounts(self._tier_names)
         self._polling: asyncio.Task[None] | None = None
         self.is_closed = False
         self.calls: dict[str, Call] = {}
         """What clients can ask by name. Each part adds its own."""
-        self.calls |= self.prompts.calls
+        self.calls |= self.prompts.calls | self._admission.calls
         self.calls |= self.eraser.calls
         self.calls |= self._announcements.calls
 
@@ -121,6 +123,7 @@ class TieredCache:
         self._promoter.drop_stale(clients)
         self.index.expire(now)
         self.prompts.pins.tick()
+        self._admission.tick()
         self._log_evictions()
         self._announcements.tick()
         for writeback in self._writebacks:
@@ -140,7 +143,8 @@ class TieredCache:
     def reserve(self, keys: bytes, lease: LeaseHandle) -> bytes:
         self.rules.before_write(keys[NAMESPACE])
         backed_by_tier = any(writeback.keeps_up for writeback in self._writebacks)
-        offsets, lease.ticket = self._reserve_ahead_of_hints(keys, backed_by_tier)
+        may_decline = self._admission.may_decline(keys) and not self.prompts.awaits(keys)
+        offsets, lease.ticket = self._reserve_ahead_of_hints(keys, backed_by_tier, may_decline)
         return offsets
 
     def acquire(self, keys: bytes, lease: LeaseHandle, wait: TierWait) -> Answer:
@@ -243,9 +247,11 @@ class TieredCache:
         self._log_evictions()
         return reserved
 
-    def _reserve_ahead_of_hints(self, keys: bytes, has_copies: bool) -> tuple[bytes, bytes]:
+    def _reserve_ahead_of_hints(
+        self, keys: bytes, has_copies: bool, may_decline: bool = False
+    ) -> tuple[bytes, bytes]:
         """Returns the offsets and the ticket of a reservation. If nothing else makes room, hints give it."""
-        reserved, ticket = self.index.reserve(keys, has_copies)
+        reserved, ticket = self.index.reserve(keys, has_copies, may_decline)
         offsets = np.frombuffer(reserved, np.int64).copy()
         while (lacking := np.flatnonzero(offsets == MISSING)).size:
             again = np.frombuffer(keys, np.uint8).reshape(-1, KEY_BYTES)[lacking].tobytes()

@@ -43,6 +43,7 @@ SERVER = {
     "evicted_total": ("evicted", "Objects evicted from memory."),
     "expired_total": ("expired", "Objects that expired in memory."),
     "refused_total": ("refused", "Objects for which memory had no room."),
+    "declined_total": ("declined", "Objects that were not admitted, since memory held better ones."),
     "checksum_rejections_total": ("checksum_rejections", "Objects that came damaged from a tier."),
     "bad_requests_total": ("bad_requests", "Malformed or oversized messages."),
 }

@@ -78,6 +78,9 @@ class HelloMessage(msgspec.Struct):
     heartbeat: _Seconds = 0.0
     """Asks for a `HEARTBEAT` this often while an answer is due. The waits of a lookup and of an `ACQUIRE`
     then count from a tier's last progress. 0, as from release 0.1.0, asks for none."""
+    engine: Annotated[str, msgspec.Meta(max_length=32)] = ""
+    engine_cache_bytes: Annotated[int, msgspec.Meta(ge=0, le=2**56)] = 0
+    """See `StoreContext`. The pool's default size follows from them."""
 
 
 class WelcomeMessage(msgspec.Struct):

@@ -24,6 +24,7 @@ from kvpool.server.arena import ServerArena
 from kvpool.server.cache import TieredCache
 from kvpool.server.calls import Call
 from kvpool.server.connection import ClientConnection
+from kvpool.server.default_size import DefaultSize
 from kvpool.server.protocol import VERSION, Opcode, WelcomeMessage
 from kvpool.server.reload import Reloader
 from kvpool.server.settings import LocalSettings
@@ -71,6 +72,7 @@ class NodeServer:
         self.cache = TieredCache(settings, self.arena.memory, self.arena.fd)
         self._reloader = Reloader(self)
         self.admin = AdminProcess()
+        self._default_size = DefaultSize(self, self._reloader.grow)
         self.traffic = TrafficMonitor(self.cache.index, self._local)
         self.cache.eraser.listeners.append(self.traffic.on_erased)
         self.connections: set[ClientConnection] = set()
@@ -99,6 +101,7 @@ class NodeServer:
             "".join(f", then {name}" for name in self._local.tiers),
             self._local.socket,
         )
+        self._default_size.log_first_size()
         socket_inode = endpoint.inode_of(self._local.socket)
         self._listening = True
         self.admin.apply(admin_plan)
@@ -128,7 +131,7 @@ class NodeServer:
 
     @property
     def calls(self) -> dict[str, Call]:
-        return self.cache.calls | self.traffic.calls | self._reloader.calls
+        return self.cache.calls | self.traffic.calls | self._reloader.calls | self._default_size.calls
 
     def adopt(self, settings: Settings) -> None:
         self.settings = settings
@@ -200,6 +203,7 @@ class NodeServer:
             clients = self._clients()
             if not self.is_paused:
                 self.cache.tick(now - self._started, clients)
+                self._default_size.tick()
             for connection in self.connections:
                 connection.disown_if_older(now - 2 * self.settings.job_timeout)
             for client in self._namespaces_by_client.keys() - clients.keys():

@@ -16,7 +16,7 @@ from kvpool.server.host_memory import memory_available
 from kvpool.utils import plugins
 
 MIN_MEMORY = 2**12
-_MEMORY_STEP = 2**26
+MEMORY_STEP = 2**26
 
 Quota = Annotated[Size, Field(gt=0)]
 
@@ -31,7 +31,7 @@ def default_socket() -> Path:
 
 
 def _default_memory() -> int:
-    return max(memory_available() // 8 // _MEMORY_STEP, 1) * _MEMORY_STEP
+    return max(memory_available() // 8 // MEMORY_STEP, 1) * MEMORY_STEP
 
 
 class NamespaceRule(SettingsSection):
@@ -65,7 +65,8 @@ class LocalSettings(SettingsSection):
     )
     memory: Annotated[Size, Field(ge=MIN_MEMORY)] = Field(
         default_factory=_default_memory,
-        description="The pool's size, per node. Unset: an eighth of what the host or container has free.",
+        description="The pool's size, per node. Unset: an eighth of what the host or container has free, "
+        "growing to four times the engines' own caches, up to half.",
     )
     tiers: tuple[Annotated[str, Name], ...] = Field((), description="Stores below memory, nearest first.")
     tier_wait: Seconds = Field(

@@ -113,6 +113,8 @@ class LocalStore(Store):
             lookup_wait=min(settings.lookup_timeout, settings.timeout) / 2,
             wait=settings.timeout * 0.8,
             heartbeat=settings.timeout / HEARTBEATS_PER_TIMEOUT,
+            engine=self._context.engine,
+            engine_cache_bytes=self._context.engine_cache_bytes,
         )
         self._changed = threading.Condition()
         self._watcher: threading.Thread | None = None

@@ -23,6 +23,7 @@ from kvpool.connector.request_options import (
 from kvpool.connector.scheduler.lookup import AsyncLookup
 from kvpool.connector.scheduler.state import RequestState
 from kvpool.errors import StoreError
+from kvpool.eviction.handover import announce_handover
 from kvpool.keys import CHUNK_BYTES, make_chunk_key, make_shard_suffix
 from kvpool.namespace.registry import RECORD_BYTES, TABLE
 from kvpool.store import MEMORY_TIER, Store, put_bytes
@@ -130,6 +131,7 @@ class HandoverPlanner:
 
     def _try_a_write(self) -> bool:
         key = make_chunk_key(TABLE, secrets.token_bytes(CHUNK_BYTES)) + make_shard_suffix(RECORD_BYTES)
+        announce_handover(self._store)
         try:
             if self._store.tiers[0] == MEMORY_TIER:
                 # Room in memory is all that a save needs there, and a commit would reach the lower tiers.

@@ -17,6 +17,7 @@ from kvpool.connector.config import ConnectorConfig
 from kvpool.connector.metadata import KVPoolConnectorMetadata, KVPoolHandshakeMetadata, KVPoolWorkerMetadata
 from kvpool.connector.metrics import DropReason
 from kvpool.connector.model.monitor import ModelMonitor
+from kvpool.connector.pool_size import cache_bytes_on_host, engine_name, wait_for_pool_size
 from kvpool.connector.worker.neighbours import RankNeighbours
 from kvpool.connector.worker.register import Caches, describe_caches
 from kvpool.connector.worker.sharding import RankSharding
@@ -68,6 +69,7 @@ class ConnectorWorker:
             for share in self.shares
             for index, layer in enumerate(share.section.layers)
         }
+        replicas = max(share.replicas for share in self.shares)
         context = StoreContext(
             settings,
             Role.WORKER,
@@ -75,9 +77,12 @@ class ConnectorWorker:
             hold_bytes=settings.hold_memory if pool_config.uses_prefetch else 0,
             device=str(self.shares[0].section.device),
             ranks=config.parallel_config.world_size,
-            replicas=max(share.replicas for share in self.shares),
+            replicas=replicas,
+            engine=engine_name(config),
+            engine_cache_bytes=cache_bytes_on_host(config, caches, replicas),
         )
         self.store = open_store(context)
+        wait_for_pool_size(self.store, logs=self.rank == 0)
         self._publisher = NamespacePublisher(self.store, on_renewed=self._read_pool)
         self._pool_views: deque[PoolView] = deque(maxlen=1)
         self.transfers = TransferWorker.open(
