@@ -30,15 +30,24 @@ def simulate(
     trace: Annotated[Path, typer.Argument(help="A trace from `record`, or in Mooncake's format.")],
     capacity_tokens: Annotated[
         list[str] | None,
-        typer.Option(help="Tokens, such as 3M; repeat it or list several with commas. Default: a sweep."),
+        typer.Option(
+            help="A size in tokens, such as 3M. Repeat it, or list several. Default: a range of sizes."
+        ),
     ] = None,
     capacity: Annotated[
         list[str] | None,
-        typer.Option(help="Bytes, such as 64GiB. Needs a recorded trace, --model or --bytes-per-token."),
+        typer.Option(help="A size such as 64GiB. Needs a recorded trace, --model or --bytes-per-token."),
     ] = None,
-    model: Annotated[str | None, typer.Option(help="A directory, config.json or hub name, for GiB.")] = None,
-    element_bytes: Annotated[int, typer.Option(min=1, max=8, help="Of the model's cache: 1 for FP8.")] = 2,
-    bytes_per_token: Annotated[int | None, typer.Option(min=1, max=2**40, help="Or say it outright.")] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(help="A directory, config.json or hub name, which gives the bytes per token."),
+    ] = None,
+    element_bytes: Annotated[
+        int, typer.Option(min=1, max=8, help="The bytes of one value in the cache: 1 for FP8.")
+    ] = 2,
+    bytes_per_token: Annotated[
+        int | None, typer.Option(min=1, max=2**40, help="The bytes of one token's KV, in place of --model.")
+    ] = None,
     block_tokens: Annotated[
         int, typer.Option(min=1, max=2**24, help="Tokens per hash id, unless the trace says.")
     ] = 512,
