@@ -28,16 +28,18 @@ class PromptOptions:
     engine: Annotated[str | None, _option("The address of a vLLM server, which tokenises text.", "URL")] = (
         None
     )
-    tenant: Annotated[str | None, _option("The cache_salt of its requests.", "SALT")] = None
+    tenant: Annotated[str | None, _option("The cache_salt of the prompt's requests.", "SALT")] = None
     model: Annotated[
         str | None, _option("A model's name, a tag or a namespace id, where the pool has several.", "NAME")
     ] = None
-    chat: Annotated[bool, typer.Option("--chat", help="The text starts a user's chat message.")] = False
+    chat: Annotated[
+        bool, typer.Option("--chat", help="Take the text as the start of a user's chat message.")
+    ] = False
     system: Annotated[Path | None, _option("Like --chat, after the system prompt in this file.", "FILE")] = (
         None
     )
     template: Annotated[
-        Path | None, _option("The text is the {document} of this text, chat or request.", "FILE")
+        Path | None, _option("Put the text in place of {document} in this text, chat or request.", "FILE")
     ] = None
     api_key: Annotated[str | None, _option("The engine's API key.", "KEY", envvar="VLLM_API_KEY")] = None
     file: ConfigFile = None

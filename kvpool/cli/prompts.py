@@ -41,7 +41,7 @@ PromptFile = Annotated[Path, _FILE]
 
 @with_prompt_options
 def lookup(options: PromptOptions, path: PromptFile) -> None:
-    """Show how much of a prompt is pooled. It counts as no use."""
+    """Show how much of a prompt is pooled. That does not count as a use of it."""
     _show(options, _run(options, path, LookUpPrompt, "Looking the prompt up"), _print_hit)
 
 
@@ -88,10 +88,12 @@ def forget(
     path: PromptFile,
     keep: Annotated[
         int | None,
-        typer.Option(min=0, metavar="TOKENS", help="Keep just so many leading tokens, whoever shares more."),
+        typer.Option(
+            min=0, metavar="TOKENS", help="Keep this many leading tokens, even if others share more."
+        ),
     ] = None,
 ) -> None:
-    """Remove a prompt from every tier, but not a head that other prompts share."""
+    """Remove a prompt from every tier, except for a start that other prompts share."""
     report = _run(options, path, partial(ForgetPrompt, keep=keep), "Removing the prompt")
     _show(options, report, partial(_print_forgotten, keep))
     if keep is None and report["kept_whole"] and report["prefix_tokens"]:
@@ -106,7 +108,7 @@ def warm(
     options: PromptOptions,
     folder: Annotated[Path, typer.Argument(help="Each file in it and below it is a document.")],
     pins: Annotated[bool, typer.Option("--pin", help="Pin each document too.")] = False,
-    parallel: Annotated[int, typer.Option(min=1, max=256, help="How many to send at once.")] = 8,
+    parallel: Annotated[int, typer.Option(min=1, max=256, help="How many documents to send at once.")] = 8,
 ) -> None:
     """Compute a folder of documents on an engine, and confirm that they are pooled."""
     from kvpool.admin.warm import FolderWarmer, documents_in

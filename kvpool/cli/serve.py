@@ -19,18 +19,22 @@ from kvpool.server.launch import LOG_FORMAT, stop_command
 from kvpool.tools import cluster
 from kvpool.tools.node_server import reload_server, run_server, stop_server
 
-Socket = Annotated[Path | None, typer.Option(help="Overrides local.socket.")]
-Memory = Annotated[str | None, typer.Option(metavar="SIZE", help="Overrides local.memory.")]
+Socket = Annotated[Path | None, typer.Option(help="The node server's socket, in place of local.socket.")]
+Memory = Annotated[
+    str | None, typer.Option(metavar="SIZE", help="The pool's size on this node, in place of local.memory.")
+]
 Join = Annotated[
     str | None,
     typer.Option(metavar="HOST[:PORT]", help="Lend memory to this master's cluster, and use it as a tier."),
 ]
 Lend = Annotated[
     str | None,
-    typer.Option(metavar="SIZE", help="What --join lends, besides the pool. Default: up to as much again."),
+    typer.Option(
+        metavar="SIZE", help="The memory that --join lends, besides the pool. Default: up to the pool's size."
+    ),
 ]
 Leave = Annotated[
-    bool, typer.Option("--leave", help="Forget the node's cluster, so that engines may start a server again.")
+    bool, typer.Option("--leave", help="Also leave the cluster, so that engines may start a server again.")
 ]
 
 
@@ -41,7 +45,7 @@ def serve(
     join: Join = None,
     lend: Lend = None,
 ) -> None:
-    """Run the node server in the foreground. SIGTERM or Ctrl-C flushes its tiers and ends it."""
+    """Run the node server in the foreground. SIGTERM or Ctrl-C ends it as `kvpool stop` does."""
     settings = _settings(file, socket=socket, memory=memory)
     logging.basicConfig(level=logging.INFO, format=LOG_FORMAT, force=True)
     if join is not None:
@@ -69,7 +73,7 @@ def reload(
 def stop(
     file: ConfigFile = None, socket: Socket = None, leave: Leave = False, as_json: AsJson = False
 ) -> None:
-    """Flush the node server's tiers and end it."""
+    """Write what is only in memory to the lower tiers, and end the node server."""
     settings = _settings(file, socket=socket)
     local = settings.section("local")
     path, pid = local.socket, stop_server(settings)

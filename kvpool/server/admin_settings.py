@@ -18,7 +18,7 @@ class AdminSettings(SettingsSection):
     """The settings of the node server's HTTP admin API."""
 
     port: Annotated[Count, Field(le=65535)] | None = Field(
-        None, description="Serve it on this port. Unset: off."
+        None, description="Serve the admin API on this port. Unset: the API is off."
     )
     host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
     token_file: Path | None = Field(None, description="A file with the token that every request must carry.")
@@ -26,7 +26,9 @@ class AdminSettings(SettingsSection):
     cert_file: Path | None = Field(
         None, description="A PEM certificate chain. With it, the API speaks HTTPS."
     )
-    key_file: Path | None = Field(None, description="Its private key, unless `cert_file` has that too.")
+    key_file: Path | None = Field(
+        None, description="The certificate's private key, unless `cert_file` has that too."
+    )
 
     @field_validator("token_file", "cert_file", "key_file", mode="before")
     @classmethod
