@@ -126,6 +126,8 @@ class StoreContext:
     engine: str = ""
     engine_cache_bytes: int = 0
     """An id of the caller's engine, and the size of that engine's own cache on this host."""
+    leads_ranks: bool = False
+    """Set for one rank of an engine whose scheduler has no client. It keeps the store to `max_age`."""
 
 
 @dataclass(frozen=True)

@@ -82,7 +82,8 @@ class RemoteStore(Store):
         self.supervisor = BackendSupervisor(backend)
         self._age_sweeper = None
         # An engine of several ranks leaves this to its scheduler.
-        sweeps = context.role is Role.LOOKUP or (context.role is Role.WORKER and context.ranks == 1)
+        is_leader = context.role is Role.WORKER and (context.ranks == 1 or context.leads_ranks)
+        sweeps = context.role is Role.LOOKUP or is_leader
         if sweeps and (retention := context.settings.retention):
             self._age_sweeper = AgeSweeper(backend, self.supervisor, retention)
 
