@@ -19,7 +19,7 @@ from kvpool.sharing.stored_layout import StoredLayout, StoredSection
 from kvpool.tools.simulate.trace import RequestTrace, read_trace
 from kvpool.transfer.prefix import GroupRequirement, LookupResult
 from kvpool.utils.rounding import cdiv
-from tests.eviction.workloads import generate
+from tests.support.traces import generate
 
 CHUNK = 512
 """That of the traces."""

@@ -12,9 +12,9 @@ from kvpool.server.admission import MIN_IDLE_SECONDS
 from kvpool.store import DECLINED, Role, StoreContext, open_store
 from kvpool.testing import make_keys
 from kvpool.tools.simulate.replay import behind_engine, replay, replay_lru
-from tests.eviction.traffic import EngineTraffic
-from tests.eviction.workloads import BLOCK, generate
+from tests.support.engine_traffic import EngineTraffic
 from tests.support.node_server import node_server, settled
+from tests.support.traces import BLOCK, generate
 
 CHUNKS, SIZE = 200, 64
 

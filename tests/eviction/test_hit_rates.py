@@ -3,7 +3,7 @@
 import pytest
 
 from kvpool.tools.simulate.replay import behind_engine, ceiling, replay, replay_lru
-from tests.eviction.workloads import BLOCK, WORKLOADS, generate
+from tests.support.traces import BLOCK, WORKLOADS, generate
 
 
 @pytest.mark.parametrize("length", [50, 200, 1000, 5000])
