@@ -1,60 +1,53 @@
-"""Saves and loads through the local pool, against a flat single-threaded memcpy of the same bytes."""
+"""Saves and loads through the local pool, against a flat memcpy of the same bytes on all cores."""
 
 import os
-import time
-from collections import defaultdict
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
-from benchmarks.figures import Figure, in_turns, report
+from benchmarks.figures import Figure
+from benchmarks.goals import LOCAL_COPY_RATIO
 from kvpool.config import Settings
-from kvpool.tools.bench.pool import DIRECTIONS, BenchCase, measure
+from kvpool.tools.bench.pool import DIRECTIONS, BenchCase, HostCopy, measure
 from kvpool.tools.bench.shapes import SHAPES
 from kvpool.tools.bench.stores import private_pool
 
-GOALS = {"llama-8b": 1.4}
 
+@contextmanager
+def memcpy_on_all_cores() -> Iterator[HostCopy]:
+    """Yields a flat copy, of which one thread on each core makes an equal part."""
 
-def ceiling(size: int, rounds: int) -> None:
-    """What a second core adds to the flat copy itself. No strided copy can be expected to gain more."""
+    def memcpy(target: np.ndarray, source: np.ndarray) -> None:
+        parts = zip(threads, *(np.array_split(each, len(threads)) for each in (target, source)), strict=True)
+        for copying in [thread.submit(np.copyto, *part) for thread, *part in parts]:
+            copying.result()
 
-    def copy(part: slice) -> None:
-        np.copyto(target[part], source[part])
-
-    source, target, seconds = np.ones(size, np.uint8), np.ones(size, np.uint8), defaultdict(list)
     with ExitStack() as stack:
         threads = [
             stack.enter_context(ThreadPoolExecutor(1, initializer=os.sched_setaffinity, initargs=(0, {core})))
-            for core in (sorted(os.sched_getaffinity(0)) * 2)[:2]
+            for core in os.sched_getaffinity(0)
         ]
-        for counts, _, count in in_turns([1, 2], rounds):
-            parts = [slice(size * n // count, size * (n + 1) // count) for n in range(count)]
-            started = time.perf_counter()
-            for copying in [thread.submit(copy, part) for thread, part in zip(threads, parts, strict=False)]:
-                copying.result()
-            seconds[count] += [time.perf_counter() - started] * counts
-    report("ceiling: memcpy on two cores", "flat", seconds[2], seconds[1])
+        yield memcpy
 
 
 def main(small: bool = False) -> None:
     size, rounds = (8 << 20, 1) if small else (512 << 20, 15)
-    ceiling(size, 3 * rounds)
-    with private_pool(Settings.of({}), 2 * size) as target:
-        for name, shape in SHAPES.items():
+    with private_pool(Settings.of({}), 2 * size) as target, memcpy_on_all_cores() as memcpy:
+        for shape in SHAPES.values():
             for block_tokens in [64] if small else [16, 64]:
-                result = measure(BenchCase(shape, block_tokens, size, rounds), target)
+                result = measure(BenchCase(shape, block_tokens, size, rounds), target, memcpy)
                 for way in DIRECTIONS:
                     speed, flat = result["gb_per_second"][way], result["baseline_gb_per_second"][way]
                     cores = result["cpu_seconds"][way] * speed * 1e9 / result["bytes"]
                     low, high = result["spread"][way]
                     Figure(
-                        f"{way}, against memcpy",
+                        f"{way}, against memcpy on all cores",
                         f"{shape.description}, {block_tokens}-token blocks",
                         result["ratio_to_memcpy"][way],
                         low,
                         high,
-                        goal=GOALS.get(name, 1.0),
+                        goal=LOCAL_COPY_RATIO,
                         detail=f"{speed:.1f} GB/s on {cores:.1f} cores against {flat:.1f}",
                     ).publish()

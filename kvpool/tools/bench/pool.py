@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from kvpool.accelerator import AcceleratorDevice
 from kvpool.config import Settings, format_size
@@ -28,6 +29,8 @@ WARM_UP_ROUNDS = 2
 MEMORY_PER_BYTE = 6
 """The cache, the pool and the flat copy each take twice the prompt."""
 DIRECTIONS = ("save", "load")
+HostCopy = Callable[[NDArray[np.uint8], NDArray[np.uint8]], object]
+"""Copies its second argument into its first."""
 
 
 @dataclass(frozen=True)
@@ -81,8 +84,11 @@ class _Sample(NamedTuple):
     server_cpu: float
 
 
-def measure(case: BenchCase, target: BenchTarget) -> dict[str, Any]:
-    """Returns a case's figures. Each round saves a new prompt from scattered blocks, and loads it."""
+def measure(case: BenchCase, target: BenchTarget, memcpy: HostCopy = np.copyto) -> dict[str, Any]:
+    """Returns a case's figures. Each round saves a new prompt from scattered blocks, and loads it.
+
+    `memcpy` is the baseline for a cache in host memory.
+    """
     shape, store, settings, server = case.shape, target.store, target.settings, target.server
     per_object, chunk_bytes = case.chunk(settings)
     chunks = case.size // chunk_bytes
@@ -97,7 +103,7 @@ def measure(case: BenchCase, target: BenchTarget) -> dict[str, Any]:
     loaded = targets.copy()
     loaded.reshape(shape.groups, -1)[:, : case.skipped] = SKIP
     sizes = {"save": size, "load": size * int((loaded != SKIP).sum()) // used}
-    baseline, flat_copies = _flat_copies(sizes["save"], sizes["load"], cache[0].device)
+    baseline, flat_copies = _flat_copies(sizes["save"], sizes["load"], cache[0].device, memcpy)
     samples: dict[str, list[_Sample]] = {direction: [] for direction in DIRECTIONS}
 
     with closing(RoundTrip(store, settings, shape, cache, per_object)) as trip:
@@ -156,11 +162,13 @@ def _must_succeed(transfer: Callable[[], bool]) -> None:
         raise StoreError("A transfer failed; the warning above says why. A smaller --size may fit the store.")
 
 
-def _flat_copies(size: int, loaded: int, device: torch.device) -> tuple[str, list[Callable[[], object]]]:
+def _flat_copies(
+    size: int, loaded: int, device: torch.device, memcpy: HostCopy
+) -> tuple[str, list[Callable[[], object]]]:
     """Returns the baseline's name, and its copy for saves and for loads: the same bytes, in one piece."""
     if device.type == "cpu":
         one, other = np.ones(size, np.uint8), np.ones(size, np.uint8)
-        return "memcpy", [lambda: np.copyto(one, other), lambda: np.copyto(other[:loaded], one[:loaded])]
+        return "memcpy", [lambda: memcpy(one, other), lambda: memcpy(other[:loaded], one[:loaded])]
     near = torch.ones(size, dtype=torch.uint8, device=device)
     far = torch.ones(size, dtype=torch.uint8, pin_memory=True)
     return "pinned_copy", [lambda: far.copy_(near), lambda: near[:loaded].copy_(far[:loaded])]
