@@ -39,9 +39,21 @@ class HitCounts:
     """Counts looked-up keys by outcome: 0 for a miss, else 1 plus the index of the tier that hit."""
 
     def __init__(self, tiers: Sequence[str]) -> None:
-        self._outcomes = range(len(tiers) + 1)
+        self._names = ["", *tiers]
+        self._outcomes = range(len(self._names))
         self.total: Counter[int] = Counter()
         self.by_namespace: dict[bytes, Counter[int]] = {}
+
+    def continue_from(self, earlier: "HitCounts") -> None:
+        """Starts from the counts before a reload, but for those of tiers that are gone."""
+        places = {name: outcome for outcome, name in enumerate(self._names)}
+
+        def moved(counts: Counter[int]) -> Counter[int]:
+            by_name = zip(earlier._names, earlier._outcomes, strict=True)
+            return Counter({places[name]: counts[outcome] for name, outcome in by_name if name in places})
+
+        self.total = moved(earlier.total)
+        self.by_namespace = {name: moved(counts) for name, counts in earlier.by_namespace.items()}
 
     def add(self, keys: bytes, found: bytes) -> None:
         """Counts a lookup under the namespace of its first key, since all its keys are of one prompt."""

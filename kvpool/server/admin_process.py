@@ -71,6 +71,11 @@ class AdminProcess:
             return replace(self._plan, settings=settings, token=token, certificate=certificate)
         return AdminPlan(settings, _listen(admin), token, certificate)
 
+    def discard(self, plan: AdminPlan | None) -> None:
+        """Frees the port of a plan that will not be applied."""
+        if plan and not (self._plan and plan.listener is self._plan.listener):
+            plan.listener.close()
+
     def changes_secrets(self, plan: AdminPlan | None) -> bool:
         """Whether a file has a new token or certificate."""
         old = self._plan
@@ -92,6 +97,8 @@ class AdminProcess:
     async def _supervise(self) -> None:
         backoff = Backoff(0.5, _STABLE_SECONDS)
         while plan := self._plan:
+            scheme = "https" if plan.certificate else "http"
+            log.info("The admin API is at %s://%s:%d.", scheme, plan.admin.host, plan.admin.port)
             started, listener = time.monotonic(), plan.listener.fileno()
             with suppress(OSError):
                 child = self._child = await asyncio.create_subprocess_exec(
@@ -116,15 +123,11 @@ class AdminProcess:
 def _listen(admin: AdminSettings) -> socket.socket:
     family = socket.AF_INET6 if ":" in admin.host else socket.AF_INET
     try:
-        listener = socket.create_server((admin.host, admin.port), family=family)
+        return socket.create_server((admin.host, admin.port), family=family)
     except (OSError, TypeError, UnicodeError) as error:
         raise ConfigError(
             f"local.admin: cannot listen on {admin.host!r} port {admin.port}: {error}."
         ) from None
-    log.info(
-        "The admin API is at %s://%s:%d.", "https" if admin.cert_file else "http", admin.host, admin.port
-    )
-    return listener
 
 
 def _checked_certificate(admin: AdminSettings) -> bytes:

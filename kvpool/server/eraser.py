@@ -36,6 +36,8 @@ T = TypeVar("T")
 _WIPE_STEP_BYTES = 2**22
 _OPEN_SECONDS = 10.0
 """How long a starting server waits for its tiers' sweeps. What they cover is not served meanwhile."""
+_FINISH_SECONDS = 10.0
+_MAX_FORMER_DISKS = 8
 
 
 class EraseArguments(msgspec.Struct):
@@ -72,6 +74,10 @@ class Eraser:
         self._socket = settings.section("local").socket
         self._tiers = [TierEraser(tier, settings, index, self._on_read, self._on_change) for tier in tiers]
         self._known: set[Erasure] = set()
+        self._in_memory: list[Erasure] = []
+        """Those of which memory may still have bytes."""
+        self._former_disks: dict[str, dict[Erasure, Stage]] = {}
+        """The stages of each disk that is no longer a tier. If it comes back, it owes what it has missed."""
         self._version = 0
         self._is_serving = self._must_note = False
         self._loops: set[asyncio.Task[Any]] = set()
@@ -83,6 +89,9 @@ class Eraser:
         """Catches up with the erasures that the node has missed. The tiers must have been opened."""
         notes = erasure_file.read(self._socket)
         self._add_known(notes.known)
+        present = set(map(self._id_of, self._tiers))
+        former = [disk for disk in notes.disks if disk not in present][-_MAX_FORMER_DISKS:]
+        self._former_disks = {disk: dict(notes.stages.get(disk, ())) for disk in former}
         for tier in self._tiers:
             noted = notes.stages.get(self._id_of(tier), ())
             for stage in Stage:
@@ -112,14 +121,23 @@ class Eraser:
             )
         self._is_serving = True
 
+    async def finish(self, timeout: float) -> None:
+        """Waits a while for the erasures under way. Their commands and the other nodes wait for them too."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(min(timeout, _FINISH_SECONDS)):
+                while self._under_way:
+                    await asyncio.wait(self._under_way)
+
     async def close(self) -> None:
         """Stops, once the tiers are closed. The next server sweeps what is left."""
         for task in (tasks := self._loops | self._under_way):
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         self._note()
-        for scope in {each.scope for tier in self._tiers for each in tier.tier.fence.in_memory}:
-            await self._clear_memory(scope)
+        if self._in_memory:  # After a reload, another cache takes over this memory.
+            for erasure in widened(self._in_memory):
+                await self._clear_memory(erasure.scope)
+            await self._wipe()
 
     # The calls
 
@@ -129,9 +147,13 @@ class Eraser:
         erasures = new_erasures(arguments.scopes, self._known)
         for tier in self._tiers:
             tier.set_stage(erasures, Stage.OURS)
-        outcomes = await asyncio.shield(self._begin(erasures, time.time()))
-        reached = (tier for tier in self._tiers if tier.stages[erasures[0]] is Stage.SWEPT)
-        receipts = await asyncio.gather(*(self._collect_receipts(tier, erasures[0]) for tier in reached))
+        erasing = self._begin(erasures, time.time())
+        return await asyncio.shield(_spawn(self._under_way, self._report(erasures[0], erasing)))
+
+    async def _report(self, erasure: Erasure, erasing: "asyncio.Task[list[TierOutcome]]") -> ErasureReport:
+        outcomes = await erasing
+        reached = (tier for tier in self._tiers if tier.stages[erasure] is Stage.SWEPT)
+        receipts = await asyncio.gather(*(self._collect_receipts(tier, erasure) for tier in reached))
         return ErasureReport(outcomes, worst_of_each_node(each for own in receipts for each in own))
 
     def _erasures(self, arguments: ErasuresArguments) -> tuple[int, list[Erasure]]:
@@ -162,7 +184,10 @@ class Eraser:
         A node that brings its disk to a new cluster must not have that cluster repeat its old erasures.
         """
         is_nearer = self._tiers.index(tier) < self._tiers.index(source)
-        return tier is not source and (is_nearer or medium_of(self._settings, tier.tier.name) is Medium.DISK)
+        return tier is not source and (is_nearer or self._is_disk(tier))
+
+    def _is_disk(self, tier: TierEraser) -> bool:
+        return medium_of(self._settings, tier.tier.name) is Medium.DISK
 
     async def _leave_receipts(
         self, source: TierEraser, erasures: list[Erasure], erasing: "asyncio.Task[list[TierOutcome]]"
@@ -183,7 +208,11 @@ class Eraser:
         for erasure in erasures:
             for listener in self.listeners:
                 listener(erasure, now or erasure.time)
+        for disk, stages in self._former_disks.items():
+            latest = sorted({*stages, *erasures})[-MAX_REMEMBERED:]
+            self._former_disks[disk] = {each: stages.get(each, Stage.WANTED) for each in latest}
         least = widened(erasures)
+        self._in_memory += least
         late_writes = [tier.tier.fence.recently_written(least) for tier in self._tiers]
         for tier in self._tiers:
             tier.tier.fence.in_memory += least
@@ -196,6 +225,8 @@ class Eraser:
         on_tiers = map(partial(self._erase_tier, erasures), self._tiers, late_writes)
         outcomes = await asyncio.gather(self._erase_memory(least), *on_tiers)
         await self._wipe()
+        for erasure in least:
+            self._in_memory.remove(erasure)
         return outcomes
 
     async def _erase_memory(self, erasures: list[Erasure]) -> TierOutcome:
@@ -247,15 +278,15 @@ class Eraser:
             asyncio.get_running_loop().call_soon(self._note)
 
     def _note(self) -> None:
-        if self._must_note and self._known:
-            known = sorted(self._known)[-MAX_REMEMBERED:]
+        disks = [*self._former_disks, *map(self._id_of, filter(self._is_disk, self._tiers))]
+        if self._must_note and (self._known or disks):
+            latest = set(known := sorted(self._known)[-MAX_REMEMBERED:])
+            by_store = self._former_disks | {self._id_of(tier): tier.stages for tier in self._tiers}
             stages = {
-                self._id_of(tier): [
-                    each for each in tier.stages.items() if each[0] >= known[0] or each[1] is not Stage.SWEPT
-                ]
-                for tier in self._tiers
+                store: [(each, at) for each, at in own.items() if each in latest or at is not Stage.SWEPT]
+                for store, own in by_store.items()
             }
-            erasure_file.write(self._socket, erasure_file.ErasureNotes(known, stages))
+            erasure_file.write(self._socket, erasure_file.ErasureNotes(known, stages, disks))
         self._must_note = False
 
     def _id_of(self, tier: TierEraser) -> str:

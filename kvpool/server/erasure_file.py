@@ -22,6 +22,8 @@ class ErasureNotes(msgspec.Struct):
     known: list[Erasure] = []
     stages: dict[str, list[tuple[Erasure, Stage]]] = {}
     """By a digest of each tier's settings, so that no other store is swept in its place."""
+    disks: list[str] = []
+    """The digests of the disks that the node has or once had, the present ones last."""
 
 
 def read(socket: Path) -> ErasureNotes:

@@ -16,7 +16,7 @@ import msgspec
 from kvpool.config import Settings
 from kvpool.config.key_file import read_secrets
 from kvpool.config.loading import read_again, settings_from
-from kvpool.config.source import SettingsSource
+from kvpool.config.source import SettingsSource, merge
 from kvpool.errors import ConfigError, KVPoolError, StoreError
 from kvpool.server import relocation
 from kvpool.server.admin_process import AdminProcess
@@ -68,7 +68,7 @@ class Reloader:
         self._started_with = server.settings
         self._secrets = _secrets_of(server.settings)
         self._turn = asyncio.Lock()
-        self._callers: set[asyncio.Task[Any] | None] = set()
+        self._callers: set[asyncio.Task[Any]] = set()
         self._tasks: set[asyncio.Task[Any]] = set()
         self.calls = {"reload": Call(ReloadArguments, self.reload, owner_only=True)}
 
@@ -121,7 +121,9 @@ class Reloader:
                     raise StoreError("The node server is stopping.")
                 return await self._apply(new_settings())
 
-        self._callers.add(caller := asyncio.current_task())
+        caller = asyncio.current_task()
+        assert caller is not None
+        self._callers.add(caller)
         try:
             report: ReloadReport = await asyncio.shield(self._spawn(apply()))
             return report
@@ -138,7 +140,11 @@ class Reloader:
         before = server.cache.index.usage()["objects"]
         warnings = []
         if {Effort.REOPEN, Effort.NEW_ARENA} & set(changes.values()):
-            warnings = await self._rebuild(settings, Effort.NEW_ARENA in changes.values())
+            try:
+                warnings = await self._rebuild(settings, Effort.NEW_ARENA in changes.values())
+            except BaseException:
+                server.admin.discard(admin_plan)
+                raise
         self._secrets = secrets
         server.adopt(settings)
         server.admin.apply(admin_plan)
@@ -175,9 +181,9 @@ class Reloader:
             try:
                 server.resume(settings, arena, await _open_cache(settings, arena, index))
             except ConfigError:  # A tier has refused its settings only as it opened.
-                former = self._settings_from(
-                    server.settings.source.with_inline({"local": {"memory": local.memory}})
-                )
+                source = server.settings.source
+                resized = merge(source.from_file, {"local": {"memory": local.memory}})
+                former = self._settings_from(source.with_file(source.path, resized))
                 server.resume(former, arena, await _open_cache(former, arena, index))
                 raise
         finally:
@@ -223,6 +229,7 @@ class Reloader:
     async def _pause(self) -> None:
         """Sends the clients away, lets their copies end, and flushes the tiers."""
         server = self._server
+        await server.cache.eraser.finish(server.settings.section("local").flush_timeout)
         server.is_paused = True
         for connection in list(server.connections):
             connection.detach(self._callers)

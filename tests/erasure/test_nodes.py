@@ -1,15 +1,17 @@
 """An erasure reaches every node that shares a store, and nothing brings the data back."""
 
+import json
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
+from kvpool.admin.operations import ClearData, OwnPool
 from kvpool.config import Settings
 from kvpool.keys import tenant_id
 from kvpool.testing import eventually, load, make_keys, save
-from kvpool.tools.clear import clear_pool
 from tests.erasure.traces import (
     client_of,
     count_in,
@@ -48,6 +50,11 @@ class Node:
         self.server.start()
         self.store = self.server.open()
 
+    def reload(self, **local):
+        self.server.settings["local"] |= local
+        self.server.config.write_text(json.dumps(self.server.settings))
+        kvpool("reload", "-c", self.server.config)
+
     def clear(self, *arguments, code=0):
         return kvpool("clear", *arguments, "-c", self.server.config, "--yes", "--json", code=code)
 
@@ -55,6 +62,12 @@ class Node:
 @pytest.fixture
 def new_node(stack, tmp_path, valkey):
     return lambda **settings: Node(stack, tmp_path / os.urandom(4).hex(), valkey, **settings)
+
+
+def erase(settings, salt):
+    """As the command does, but on any thread."""
+    with closing(OwnPool(Settings.of(settings))) as pool:
+        return pool.run(ClearData(tenant=salt))
 
 
 def spread(keys, first, *others):
@@ -133,14 +146,9 @@ def test_erasures_at_once_hold_and_outlast_a_store_that_loses_their_record(new_n
     spread(keys := [key for each in prompts for key in each], *nodes)
     stopped.server.kill()
 
-    direct = Settings.of(first.server.settings | {"backend": "valkey"})
-    orders = zip(
-        [*(Settings.of(n.server.settings) for n in (first, second)), direct],
-        ("one", "two", "three"),
-        strict=True,
-    )
+    pools = first.server.settings, second.server.settings, first.server.settings | {"backend": "valkey"}
     with ThreadPoolExecutor(3) as threads:
-        reports = list(threads.map(lambda order: clear_pool(order[0], tenant=order[1]), orders))
+        reports = list(threads.map(erase, pools, ("one", "two", "three")))
     assert [(each["removed"], each.get("problems")) for each in reports] == [(4, None)] * 3
     for node in first, second:
         eventually(lambda node=node: node.has(keys[:12]) == 0)
@@ -170,6 +178,42 @@ def test_everything_goes_and_neither_a_new_node_nor_a_new_cluster_repeats_that(n
     first.server.start()
     time.sleep(2.5)
     assert all(load(first.server.open(), theirs + keys))
+
+
+def test_a_reload_neither_cuts_an_erasure_short_nor_brings_it_back_with_a_former_disk(new_node, valkey):
+    first, second = new_node(), new_node()
+    gone, later, kept = tenant_keys("acme"), tenant_keys("later"), tenant_keys("zeta")
+    spread(gone + later + kept, first, second)
+    with ThreadPoolExecutor(1) as threads:
+        erasing = threads.submit(erase, first.server.settings, "acme")
+        eventually(lambda: not any(second.store.exists(gone)))
+        second.reload(backlog="4MiB")
+        first.reload(memory="12MiB")
+        report = erasing.result()
+    assert (report["removed"], len(report["nodes"]), report.get("problems")) == (4, 1, None)
+    assert first.has(gone) == second.has(gone) == 0
+
+    first.reload(tiers=[])
+    assert first.clear("--tenant", "later").json["tiers"] == ["memory"]
+    assert first.has(later) == 12, "on the disk that is no tier now"
+    first.reload(tiers=["disk"])
+    assert load(first.store, later + kept) == [False] * 4 + [True] * 4
+    eventually(lambda: first.has(later) == 0)
+
+
+def test_a_salt_is_taken_exactly_as_given_and_one_that_finds_nothing_is_pointed_out(
+    tmp_path, opened, monkeypatch
+):
+    monkeypatch.setattr("kvpool.erasure.direct.GRACE_POLLS", 0)
+    settings = {"backend": "disk", "disk": {"path": str(tmp_path / "pool")}}
+    store, file = opened(**settings), config_file(tmp_path, **settings)
+    salts = ["acme", "Acme", " acme", "acme\r", "--all", "*", "007", "租户/../é", "$HOME", "x" * 5000]
+    save(store, keys := [key for salt in salts for key in tenant_keys(salt, 1)])
+    printed = kvpool("clear", "--tenant", tenant_id("acme").hex(), "-y", "-c", file).out
+    assert "Removed 0 objects" in printed and "not the id" in printed
+    for count, salt in enumerate(salts, 1):
+        assert "warnings" not in kvpool("clear", "--tenant", salt, "-y", "--json", "-c", file).json
+        assert load(store, keys) == [False] * count + [True] * (len(salts) - count)
 
 
 def test_the_salt_must_be_one_and_not_empty(tmp_path):
