@@ -14,9 +14,11 @@ from typing import Annotated, Any, ClassVar
 from pydantic import ConfigDict, Field, StrictBool, StrictInt
 
 from kvpool.config import Settings
+from kvpool.keys import tenant_id
 from kvpool.store import Store, StoreContext, open_store
 from kvpool.tools import clear, node_server, prompts, record, status
-from kvpool.tools.prompts.model import PooledModel, find_model
+from kvpool.tools.prompts.model import NoRecordError, PooledModel, find_model
+from kvpool.tools.prompts.operations import nothing_pooled
 from kvpool.tools.prompts.source import ModelChoice
 
 Report = dict[str, Any]
@@ -167,7 +169,10 @@ class LookUpPrompt(PromptOperation):
     path = "lookup"
 
     def run(self, pool: OwnPool) -> Report:
-        return prompts.lookup(*self._arguments(pool))
+        try:
+            return prompts.lookup(*self._arguments(pool))
+        except NoRecordError as error:
+            return nothing_pooled(self.tokens, str(error))
 
 
 @dataclass(frozen=True)
@@ -217,9 +222,13 @@ class ListPins(Operation):
     """Lists the pins, with their budget."""
 
     path = "pins"
+    tenant: Annotated[str | None, Field(description="List only those with this `cache_salt`.")] = None
 
     def run(self, pool: OwnPool) -> Report:
-        return prompts.list_pins(pool.store)
+        report = prompts.list_pins(pool.store)
+        if self.tenant:
+            report["pins"] = [pin for pin in report["pins"] if pin["tenant"] == tenant_id(self.tenant).hex()]
+        return report
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from kvpool.admin.operations import ListPins, LookUpPrompt, PinPrompt, PoolAccess, Report
 from kvpool.errors import ConfigError, KVPoolError, StoreError
+from kvpool.namespace.registry import CHECK_SECONDS
 from kvpool.tools.prompts.engine import EngineRequestError
 from kvpool.tools.prompts.files import NotTextError, TooLongError
 from kvpool.tools.prompts.model import NoRecordError
@@ -20,9 +21,11 @@ from kvpool.tools.prompts.source import EmptyPromptError, PromptSource, Tokenise
 SAVE_SECONDS = 10.0
 """Saves end after their requests do. Warming waits until none has arrived for this long."""
 _POLL_SECONDS = 0.1
+_RECORD_POLL_SECONDS = 0.5
 _NOT_SAVED = (
     "The engine computed it, but the pool has only {:,} of its tokens. The pool or the tenant's quota may be "
-    "too small for all the documents, or the engine may save to another pool."
+    "too small for all the documents, or the engine may save to another pool. After `kvpool clear`, reset "
+    "the engine's prefix cache first."
 )
 
 
@@ -179,14 +182,21 @@ class FolderWarmer:
         return True
 
     def _await_record(self, prompt: TokenisedPrompt) -> None:
-        """Waits until the pool knows the engine's model. Its record may come just after its first answer."""
-        give_up = time.monotonic() + SAVE_SECONDS
+        """Waits until the pool knows the engine's model.
+
+        An engine looks after its record only when a request comes, and at most every `CHECK_SECONDS`.
+        """
+        assert self._source.engine is not None
+        give_up = time.monotonic() + CHECK_SECONDS + SAVE_SECONDS
         with self._finding:
             while prompt.model not in self._recorded:
                 try:
-                    self._pool.run(LookUpPrompt(*self._source.fields_of(prompt)))
+                    found = self._pool.run(LookUpPrompt(*self._source.fields_of(prompt)))
+                    if found["model"] is None:
+                        raise NoRecordError(*found["warnings"])
                     self._recorded.add(prompt.model)
                 except (NoRecordError, StoreError):
                     if time.monotonic() > give_up:
                         raise
-                    time.sleep(_POLL_SECONDS)
+                    self._source.engine.compute(prompt.tokens[:1], prompt.model or "", prompt.tenant)
+                    time.sleep(_RECORD_POLL_SECONDS)

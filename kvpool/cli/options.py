@@ -3,14 +3,16 @@
 import os
 from contextlib import closing
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kvpool.admin.operations import OwnPool, PoolAccess
 from kvpool.config import load_settings
 from kvpool.errors import ConfigError
 from kvpool.server.admin_settings import checked_token
+
+if TYPE_CHECKING:
+    from kvpool.admin.operations import PoolAccess
 
 TOKEN_VARIABLE = "KVPOOL_ADMIN_TOKEN"
 
@@ -32,6 +34,8 @@ def reach_pool(file: Path | None, server: str | None, may_start: bool = False) -
 
     With `may_start`, it starts a node server that has tiers. Any other would have nothing to act on.
     """
+    from kvpool.admin.operations import OwnPool  # Commands that act on no pool start faster without it.
+
     if server is None:
         settings = load_settings(file)
         return closing(OwnPool(settings, may_start and bool(settings.tiers_below)))

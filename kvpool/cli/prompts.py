@@ -64,7 +64,7 @@ def pin(
         report = _run(options, path, partial(PinPrompt, label=path.name), "Pinning the prompt")
         return _show(options, report, _print_pinned)
     with options.opened() as (pool, _):
-        _show(options, pool.run(ListPins()), _print_pins)
+        _show(options, pool.run(ListPins(options.tenant)), _print_pins)
 
 
 @with_prompt_options
@@ -147,8 +147,9 @@ def _show(options: PromptOptions, report: Report, print_text: Callable[[Report],
 
 def _print_hit(report: Report) -> None:
     places = ", ".join(f"{count:,} in {tier}" for tier, count in report["tokens_by_tier"].items() if count)
+    whose = f" for {report['model']}" if report["model"] is not None else ""
     print(
-        f"{report['tokens']:,} of {report['prompt_tokens']:,} tokens are pooled for {report['model']}"
+        f"{report['tokens']:,} of {report['prompt_tokens']:,} tokens are pooled{whose}"
         f"{places and ': '}{places}."
     )
     if report["too_short"] and not report["tokens"]:

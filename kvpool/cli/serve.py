@@ -7,7 +7,6 @@ from typing import Annotated
 
 import typer
 
-from kvpool.admin.operations import ReloadSettings
 from kvpool.cli.options import AsJson, ConfigFile, Server, reach_pool
 from kvpool.cli.output import working
 from kvpool.config import Settings, load_settings
@@ -65,6 +64,8 @@ def reload(
             content = source.from_file if source.path else None
             report = reload_server(settings.section("local").socket, source.path, content)
         else:
+            from kvpool.admin.operations import ReloadSettings  # A server starts faster without it.
+
             with reach_pool(file, server) as pool:
                 report = pool.run(ReloadSettings())
     print(json.dumps(report) if as_json else "\n".join(ReloadReport(**report).sentences()))

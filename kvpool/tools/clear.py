@@ -21,6 +21,10 @@ OLD_SERVER = (
     "This node's server is from an earlier kvpool, so no other node or engine has heard of the erasure, and "
     "they may write the data back."
 )
+NOTHING_FOUND = (
+    "Nothing was found here under that salt. --tenant takes the cache_salt exactly as requests send it, and "
+    "not the id that `kvpool status` shows."
+)
 
 
 @dataclass(frozen=True)
@@ -66,12 +70,15 @@ def clear_target(store: Store, settings: Settings, target: ClearTarget) -> dict[
         f"Its engines still hit on {title(peer)}. Give the model's name to clear all that share."
         for peer in peers
     ]
+    removed = max(each.removed for each in report.tiers)  # The tiers hold copies.
+    if "tenant" in _name(target) and not (removed or problems):
+        warnings.append(NOTHING_FOUND)
     untold: list[NamespaceRecord] = []
     with suppress(StoreError):  # A tier that is down is among the problems.
         if "tenant" in _name(target):
             untold = list(filter(_may_hide_tenants, read_records(store)))
         elif not problems:  # While anything is left its record stays, for the command to be given again.
-            forget_namespaces(store, target.namespaces or [each.id for each in read_records(store)])
+            _forget_records(store, target)
     warnings += [
         f"The keys of {title(record)} name no tenant, so it was left as it is. It holds "
         f"{'KV from kvpool 0.1.0' if record.kind == 'KV' else 'encodings of media'}, and some may be this "
@@ -88,7 +95,7 @@ def clear_target(store: Store, settings: Settings, target: ClearTarget) -> dict[
     }
     return {
         **_name(target),
-        "removed": max(each.removed for each in report.tiers),  # The tiers hold copies.
+        "removed": removed,
         "tiers": [each.name for each in report.tiers if not each.problem],
         **{name: value for name, value in optional.items() if value},
     }
@@ -111,6 +118,14 @@ def _erase(store: Store, settings: Settings, target: ClearTarget) -> tuple[Erasu
             raise UnsupportedError(f"Nothing was cleared. {error}") from None
     removed = sum(map(store.clear, target.scopes))
     return ErasureReport([TierOutcome(name, removed) for name in store.tiers]), [OLD_SERVER]
+
+
+def _forget_records(store: Store, target: ClearTarget) -> None:
+    """After `--all`, the commands on prompts go on working. A record has nothing of any prompt."""
+    if target.namespaces:
+        return forget_namespaces(store, target.namespaces)
+    records = read_records(store)
+    forget_namespaces(store, [each.id for each in records], {each.id for each in records if each.sharing})
 
 
 def _may_hide_tenants(record: NamespaceRecord) -> bool:

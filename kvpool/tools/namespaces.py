@@ -1,7 +1,7 @@
 """What `kvpool explain` and `kvpool clear` do: find the pool's namespaces, compare them, and remove one."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from itertools import combinations
@@ -96,14 +96,15 @@ def clear_namespace(store: Store, namespace_id: str) -> int:
     return removed
 
 
-def forget_namespaces(store: Store, ids: Sequence[str]) -> None:
-    """Removes the records of these namespaces, and their verdicts."""
+def forget_namespaces(store: Store, ids: Sequence[str], kept: Container[str] = ()) -> None:
+    """Removes the verdicts of these namespaces, and their records other than the `kept` ones."""
     records = read_records(store)
     pairs = {compared_pair(own, other) for own in records if own.id in ids for other in records}
     for pair in filter(None, pairs):
         store.remove(pair.keys())
     for each in ids:
-        remove_record(store, each)
+        if each not in kept:
+            remove_record(store, each)
 
 
 def peers_left(store: Store, chosen: Sequence[str]) -> list[NamespaceRecord]:

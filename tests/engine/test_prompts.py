@@ -1,20 +1,18 @@
 """The commands on prompts against real engines: the manual's commands, and the keys of each kind of cache."""
 
 import json
-import re
-import shlex
 from pathlib import Path
 
 import pytest
 
 from tests.ops.commands import config_file, kvpool
+from tests.ops.examples import blocks, page, run_examples
 from tests.support.harness import Engine, Server, check, checkpoint, connector, prompt, saved
 from tests.support.node_server import node_server
 
 pytestmark = pytest.mark.engine
 
-PAGE = (Path(__file__).parents[2] / "docs/guides/prompts.md").read_text()
-EXAMPLES = re.findall(r"```sh\n(.*?)```\n\n```text\n(.*?)```", PAGE, re.S)
+EXAMPLES = blocks(page("guides/prompts.md"), "console")
 CHAT_TEMPLATE = (
     "{% for each in messages %}{{ 'w10' if each.role == 'system' else 'w11' }} {{ each.content }} w12 "
     "{% endfor %}{% if add_generation_prompt %}w13{% endif %}"
@@ -64,10 +62,8 @@ def test_the_manuals_commands_print_what_it_shows_and_the_engine_hits_what_they_
     Path("manuals/.hidden").write_text(valve)
 
     assert len(EXAMPLES) == 5
-    for commands, shown in EXAMPLES:
-        lines = commands.replace("http://localhost:8000", server.url).splitlines()
-        printed = "".join(kvpool(*shlex.split(line)[1:]).out for line in lines)
-        assert re.match(".*".join(map(re.escape, shown.split("..."))), printed, re.S), printed
+    for block in EXAMPLES:
+        run_examples(block.replace("http://localhost:8000", server.url))
 
     for document, hit in (valve, 384), (pump, 128):
         asked = [{"role": "system", "content": system}, {"role": "user", "content": f"{document} w7 w8"}]
@@ -105,6 +101,16 @@ def test_warm_gives_each_document_its_cause_and_pins_for_a_tenant(server, monkey
 
     monkeypatch.delenv("VLLM_API_KEY")
     assert "wants an API key" in kvpool("warm", "docs", *options, code=1).err
+
+
+def test_warm_works_right_after_its_model_was_cleared(server):
+    Path("docs").mkdir()
+    Path("docs/a.txt").write_text(text := words(200, 20))
+    server.generate(text, AUTHORISED)
+    kvpool("clear", "my-model", "--yes")
+    assert kvpool("lookup", "docs/a.txt", "--engine", server.url, "--json").json["tokens"] == 0
+    server.forget()
+    assert kvpool("warm", "docs", "--engine", server.url, "--json").json["tokens"] == 192
 
 
 EAGLE = {"method": "eagle", "num_speculative_tokens": 2}

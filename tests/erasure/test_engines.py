@@ -1,24 +1,27 @@
 """The guide's commands, and `max_age`, on real engines."""
 
+import json
 import os
 import re
 import shlex
 import time
-from pathlib import Path
 
 import pytest
+import yaml
 
 from kvpool.keys import TABLE, tenant_id, tenant_of
 from kvpool.store import get_bytes
+from kvpool.testing import eventually
 from kvpool_backends.valkey.forms import key_in
 from tests.erasure.test_nodes import Node
 from tests.erasure.traces import client_of, count_in, files_in, memory_files_of, samples_from, values_in
 from tests.ops.commands import config_file, kvpool
+from tests.ops.examples import blocks, page, run_examples
 from tests.support.harness import Engine, check, connector, prompt
 
 pytestmark = pytest.mark.engine
 
-GUIDE = (Path(__file__).parents[2] / "docs/guides/tenants.md").read_text()
+GUIDE = page("guides/tenants.md")
 
 
 def asked_by(salt, seed):
@@ -46,16 +49,19 @@ def test_an_erased_tenant_is_nowhere_and_stays_so_while_the_other_still_hits(sta
     samples = samples_from(get_bytes(nodes[0].store, keys_in(valkey, "acme")).values())
 
     def traces():
-        of_nodes = [[*memory_files_of(node.server.pid), *files_in(node.disk)] for node in nodes]
-        return [count_in(contents, samples) for contents in (*of_nodes, values_in(valkey))]
+        """How many of the samples lie in each node's memory, on each node's disk, and in Valkey."""
+        places = [memory_files_of(node.server.pid) for node in nodes] + [
+            files_in(each.disk) for each in nodes
+        ]
+        return [count_in(contents, samples) for contents in (*places, values_in(valkey))]
 
-    assert samples and traces() == [len(samples)] * 3
-    command, shown = re.search(r"\$ kvpool (clear --tenant .*)\n((?:.*\n)+?)```", GUIDE).groups()
-    printed = kvpool(*shlex.split(command), "-c", nodes[0].server.config).out
-    assert re.sub(r"[\d,]+ objects|node \S+ has", "", printed) == re.sub(
-        r"[\d,]+ objects|node \S+ has", "", shown
-    )
-    assert traces() == [0, 0, 0]
+    assert samples and traces() == [len(samples)] * 5
+    server, (quotas, erasure) = nodes[0].server, blocks(GUIDE, "console")
+    eventually(lambda: kvpool("status", "--json", "-c", server.config).json["traffic"]["requests"] == 2)
+    server.settings["local"] |= yaml.safe_load(blocks(GUIDE, "yaml")[0])["local"]
+    server.config.write_text(json.dumps(server.settings))
+    run_examples(quotas + erasure, "-c", server.config)
+    assert traces() == [0] * 5
     staging = engines[2].run(lambda _: os.getpid())
     assert list(memory_files_of(staging)) and count_in(memory_files_of(staging), samples) == 0
 
@@ -64,9 +70,17 @@ def test_an_erased_tenant_is_nowhere_and_stays_so_while_the_other_still_hits(sta
         engine.drain()
     for node in nodes:
         node.settle()
-    assert (traces(), keys_in(valkey, "acme")) == ([0, 0, 0], [])
-    for engine in engines[1:]:
+    assert (traces(), keys_in(valkey, "acme")) == ([0] * 5, [])
+    engines[0].forget()
+    for engine in engines:
         check(engine.generate(kept), 192, kept)
+
+    assert "acme" not in "".join(node.server.log.read_text() for node in nodes)
+    for opt_out in "skip_save", "lmcache.skip_save":
+        engines[0].generate(asked_by("acme", 4), kv_transfer_params={opt_out: True})
+        engines[0].forget()
+    nodes[0].settle()
+    assert keys_in(valkey, "acme") == []
 
     engines[1].generate(new := asked_by("acme", 3))
     engines[1].drain()
@@ -79,7 +93,8 @@ def test_an_erased_tenant_is_nowhere_and_stays_so_while_the_other_still_hits(sta
 
 
 def test_a_hybrid_neither_renews_an_age_nor_writes_back_what_was_cleared(tmp_path, opened):
-    settings = {"backend": "disk", "disk": {"path": str(tmp_path / "pool")}, "max_age": "1h", "timeout": 30}
+    settings = {"backend": "disk", "disk": {"path": str(tmp_path / "pool")}, "timeout": 30}
+    settings |= yaml.safe_load(blocks(GUIDE, "yaml")[1])
     store, tokens = opened(**settings), prompt(200)
 
     def objects():

@@ -21,17 +21,14 @@ from kvpool.errors import ConfigError
 from kvpool.keys import tenant_id
 from kvpool.testing import eventually
 from tests.ops.commands import kvpool
+from tests.ops.examples import assert_shown, blocks, examples, page
 from tests.ops.test_prompts import Model, ids
 from tests.support import traffic
 from tests.support.node_server import node_server
 from tests.support.servers import free_port
 
 pytestmark = pytest.mark.slow
-PAGE = (Path(__file__).parents[2] / "docs/reference/admin-api.md").read_text()
-
-
-def blocks(language):
-    return re.findall(rf"```{language}\n(.*?)```", PAGE, re.S)
+PAGE = page("reference/admin-api.md")
 
 
 class Api:
@@ -41,9 +38,9 @@ class Api:
         self.server, self.directory, self.port = server, directory, free_port()
         self.url, self.store = f"http://127.0.0.1:{self.port}", server.open()
         assert not psutil.Process(server.pid).net_connections("tcp"), "it is off by default"
-        self.shell(blocks("bash")[0])
-        admin = yaml.safe_load(blocks("yaml")[0])["local"]["admin"]
-        self.token_file = directory / admin["token_file"]
+        self.shell(blocks(PAGE, "bash")[0])
+        admin = yaml.safe_load(blocks(PAGE, "yaml")[0])["local"]["admin"]
+        self.token_file = directory / admin["token_file"].removeprefix("~/")
         self.configure(admin={"port": self.port, "token_file": str(self.token_file)})
 
     @property
@@ -61,9 +58,8 @@ class Api:
     def shell(self, script):
         path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
         script = script.replace("localhost:9411", f"127.0.0.1:{self.port}")
-        return subprocess.check_output(
-            ["bash", "-ec", script], cwd=self.directory, env={"PATH": path}, text=True
-        )
+        env = {"PATH": path, "HOME": str(self.directory)}
+        return subprocess.check_output(["bash", "-ec", script], cwd=self.directory, env=env, text=True)
 
     def post(self, path, token=None, **options):
         headers = {"Authorization": f"Bearer {self.token}"} if token is None else token
@@ -144,8 +140,8 @@ def test_the_description_has_every_route_of_the_manual(api):
 
 def test_the_commands_reach_it_without_any_settings(api, tmp_path):
     model, tokens, remote = Model(api.store), ids(300), ("--server", api.url)
-    model.save(tokens, salt="acme")
-    model.save(tokens, salt="other")
+    for salt in "acme", "zeta", "other":
+        model.save(tokens, salt=salt)
     (file := tmp_path / "prompt.json").write_text(json.dumps(tokens))
 
     def run(command, salt):
@@ -159,8 +155,8 @@ def test_the_commands_reach_it_without_any_settings(api, tmp_path):
     assert "no model 'nope'" in kvpool("lookup", file, "--model", "nope", *remote, code=2).err
     assert tenant_id("acme").hex() in kvpool("status", "--internals", *remote).out
 
-    output = api.shell(blocks("bash")[1] + blocks("bash")[2])
-    assert "Removed 8 objects" in output and '"token_hit_rate"' in output and '"removed":0' in output
+    commands, shown = zip(*examples("".join(blocks(PAGE, "console"))), strict=True)
+    assert_shown(api.shell("; echo; ".join(commands)), "".join(shown))
     assert (run("lookup", "acme")["tokens"], run("lookup", "other")["tokens"]) == (0, 256)
     assert kvpool("forget", file, "--tenant", "other", "--keep", 64, "--json", *remote).json["tokens"] == 64
 
@@ -182,6 +178,15 @@ def test_a_command_names_what_keeps_it_from_the_server(api, monkeypatch):
     monkeypatch.delenv("KVPOOL_ADMIN_TOKEN")
     assert "needs a token" in kvpool("status", "--server", api.url, code=2).err
     kvpool("status", "--server", f"{api.url}/v1/", "-c", api.server.config)
+
+
+def test_a_reload_that_is_refused_leaves_the_api_where_it_was(api):
+    local = dict(api.server.settings["local"])
+    api.write(admin=local["admin"] | {"port": free_port()}, memory="900TiB")
+    assert api.post("reload").status_code == 400
+    api.write(**local)
+    assert [each.laddr.port for each in psutil.Process(api.server.pid).net_connections("tcp")] == [api.port]
+    assert api.post("reload").json()["applied"] == []
 
 
 def test_a_reload_rotates_the_token_and_turns_on_https_and_a_dead_process_comes_back(api, monkeypatch):

@@ -159,9 +159,12 @@ def test_bad_input_gets_its_cause(pool, prompt, options, cause):
 
 
 def test_the_model_is_chosen_by_name_and_its_namespaces_by_use(pool, tiered):
-    assert "No engine has recorded" in pool("lookup", [1], code=1).err
+    assert "No engine has recorded" in pool("pin", [1], code=1).err
+    assert "No engine has recorded" in pool("lookup", [1]).err
+    empty = pool.json("lookup", [1])
     tokens, old, other = ids(300), Model(pool.store), Model(pool.store, "other")
     old.save(tokens), other.save(tokens[:100])
+    assert empty["tokens"] == 0 and empty.keys() == pool.json("lookup", [1], "--model", "other").keys()
     assert "Choose one with --model" in pool("lookup", tokens, code=2).err
     names = "org/tiny", "Tiny", "other", other.namespace.id.hex()[:8]
     assert [pool.json("lookup", tokens, "--model", name)["tokens"] for name in names] == [256, 256, 64, 64]
@@ -203,8 +206,21 @@ def test_a_pin_waits_for_its_prompt_is_listed_without_its_salt_and_has_a_budget(
     assert (pin["tenant"], pin["bytes_in_memory"]) == (tenant_id("secret").hex(), 40 * 1024)
     listed = kvpool("pin", "--list", "-c", pool.config).out
     assert pin["id"] in listed and "prompt.json" in listed and "secret" not in listed
+    assert pin["id"] in kvpool("pin", "--list", "--tenant", "secret", "-c", pool.config).out
+    assert pin["id"] not in kvpool("pin", "--list", "--tenant", "other", "-c", pool.config).out
     assert "was not pinned" in pool("unpin", tokens).out
     assert pool.json("unpin", tokens, "--tenant", "secret")["was_pinned"] and not pool.pins()
+
+
+def test_clearing_everything_ends_the_pins_and_prompts_can_still_be_named(pool):
+    model, tokens = Model(pool.store), ids(140)
+    model.save(tokens)
+    pool("pin", tokens)
+    kvpool("clear", "--all", "--yes", "-c", pool.config)
+    assert not pool.pins() and pool("lookup", tokens).out == "0 of 140 tokens are pooled for org/tiny.\n"
+    pool("pin", tokens)
+    model.save(tokens)
+    assert pool.pins()[0]["bytes_in_memory"] == 4096
 
 
 def check_forget(pool, push_down=lambda model: None):

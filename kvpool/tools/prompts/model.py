@@ -121,10 +121,13 @@ def find_model(
     slots = filter(None, read_slots(store, peeking.present(KEYS)).values())
     latest = {record.id: record for record in sorted(slots, key=lambda record: record.written)}
     records = [record for record in reversed(latest.values()) if record.kind == "KV"]
+    if peeking.problems and not records:
+        raise StoreError(f"The node server could not look for the pool's models: {min(peeking.problems)}")
     if not records:
         raise NoRecordError(
             f"No engine has recorded a model in {store.info().description}, so it has no prompt that can be "
-            f"named. {' '.join(peeking.problems) or 'Start an engine, and give this command its settings.'}"
+            "named. Start an engine, and give this command its settings. After `kvpool clear MODEL` or a "
+            "restart of the server, a running engine does so with its next requests."
         )
     found = records if name is None else matching(records, name) or _by_last_part(records, name)
     if not found:
