@@ -2,37 +2,22 @@
 
 import logging
 import sys
-from importlib import metadata
+from collections.abc import Iterable
+from importlib import import_module, metadata
 from typing import Annotated
 
 import typer
 
-from kvpool.cli import (
-    bench,
-    clear,
-    config,
-    doctor,
-    explain,
-    master,
-    migrate,
-    prompts,
-    record,
-    serve,
-    simulate,
-    status,
-)
 from kvpool.errors import ConfigError, KVPoolError
 from kvpool.utils import plugins
 
-COMMANDS = (
-    *(serve.serve, serve.reload, serve.stop, master.master),
-    *(status.status, doctor.doctor, explain.explain, config.config),
-    *(prompts.warm, prompts.lookup, prompts.prefetch, prompts.pin, prompts.unpin, prompts.forget),
-    clear.clear,
-    *(record.record, simulate.simulate, bench.bench),
-    migrate.migrate,
-)
-"""In the order of `--help` and of the manual: run, inspect, act on prompts, erase, measure and migrate."""
+COMMANDS = {
+    **dict.fromkeys(("serve", "reload", "stop"), "serve"),
+    **{name: name for name in ("master", "status", "doctor", "explain", "config")},
+    **dict.fromkeys(("warm", "lookup", "prefetch", "pin", "unpin", "forget"), "prompts"),
+    **{name: name for name in ("clear", "record", "simulate", "bench", "migrate")},
+}
+"""The module that has each command's function, in the order of `--help` and of the manual."""
 
 
 def _print_version(asked: bool) -> None:
@@ -49,23 +34,23 @@ def _root(
     """A KV-cache pool for vLLM, vllm-ascend and SGLang."""
 
 
-def make_app() -> typer.Typer:
-    """Returns the command with kvpool's own subcommands."""
+def make_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
+    """Returns the command with these of kvpool's own subcommands. Only their modules are imported."""
     app = typer.Typer(
         callback=_root,
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
     )
-    for command in COMMANDS:
-        app.command()(command)
+    for name in names:
+        app.command()(getattr(import_module(f"{__name__}.{COMMANDS[name]}"), name))
     return app
 
 
 def main() -> None:
     """Exits with 0 on success, 1 when the work failed, and 2 for bad arguments or settings."""
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
-    app = make_app()
+    app = make_app([name for name in sys.argv[1:2] if name in COMMANDS] or COMMANDS)
     for name in plugins.installed("commands"):
         app.command(name)(plugins.load("commands", name))
     try:

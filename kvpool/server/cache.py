@@ -105,11 +105,15 @@ class TieredCache:
         self.prompts.start_refill()
 
     async def close(self, flush_timeout: float) -> None:
+        await self.eraser.finish(flush_timeout)
         self.is_closed = True
         self._promoter.drop_stale(clients=())
         await self.prompts.close()
         await self._chain.close(flush_timeout)
         await self.eraser.close()
+
+    def keep_counts_of(self, earlier: "TieredCache") -> None:
+        self._hits.continue_from(earlier._hits)
 
     def kept_keys(self) -> bytes:
         """Returns the keys that a smaller pool must keep before any others."""

@@ -140,6 +140,7 @@ class NodeServer:
     def resume(self, settings: Settings, memory: ServerArena, cache: TieredCache) -> None:
         """Serves from another cache after a reload's pause. To clients, that is another run of the server."""
         is_new = memory is not self.arena
+        cache.keep_counts_of(self.cache)
         self.arena, self.cache = memory, cache
         cache.eraser.listeners.append(self.traffic.on_erased)
         self.adopt(settings)

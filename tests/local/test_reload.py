@@ -39,6 +39,14 @@ def is_whole(store, keys):
     return get_bytes(store, keys) == {key: content(key) for key in keys}
 
 
+def announced_tiers(store, keys):
+    """What an engine tells routers. It reports all its chunks to a server that does not know it."""
+    chunks = [(key, key, b"") for key in keys]
+    answer = store.call("announce", {"reader": b"engine", "style": b"", "chunks": chunks})
+    assert answer["is_new_reader"]
+    return {name: tier for name, tier, _, _ in answer["changes"]}
+
+
 def edit(server, local=(), **others):
     server.settings |= others
     server.settings["local"] |= dict(local)
@@ -68,13 +76,17 @@ def test_sizes_quotas_and_tiers_change_under_a_client_and_keep_what_fits(tmp_pat
         assert store.status()["evicted"] == 0 and all(is_whole(store, prompt(n)) for n in reversed(range(80)))
         assert eventually(lambda: len(arenas(server.pid)) == 1, 10)
 
+        assert set(announced_tiers(store, heads := [prompt(0)[0], prompt(79)[0]]).values()) == {"memory"}
         reload(server, {"memory": "8MiB"})
+        assert announced_tiers(store, heads) == {heads[0]: "memory", heads[1]: ""}
         assert [number for number in range(80) if any(store.exists(prompt(number)))] == list(range(8))
         assert all(is_whole(store, prompt(number)) for number in range(8))
 
         disk = {"path": str(tmp_path / "one"), "capacity": "64MiB"}
+        counts = [store.status()[name] for name in ("hits", "misses")]
         assert reload(server, {"tiers": ["disk"], "memory": "12MiB"}, disk=disk)["kept"] == 32
         assert eventually(lambda: store.status()["tiers"]["disk"]["written"] == 32, 30)
+        assert [store.status()[name] for name in ("hits", "misses")] == counts and all(counts)
         before = arenas(server.pid)
         assert reload(server, disk=disk | {"path": str(tmp_path / "two")})["applied"] == ["disk.path"]
         assert arenas(server.pid) == before and all(is_whole(store, prompt(number)) for number in range(8))
