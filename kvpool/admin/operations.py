@@ -18,7 +18,7 @@ from kvpool.keys import tenant_id
 from kvpool.store import Store, StoreContext, open_store
 from kvpool.tools import clear, node_server, prompts, record, status
 from kvpool.tools.prompts.model import NoRecordError, PooledModel, find_model
-from kvpool.tools.prompts.operations import nothing_pooled
+from kvpool.tools.prompts.search import checked_tokens
 from kvpool.tools.prompts.source import ModelChoice
 
 Report = dict[str, Any]
@@ -172,7 +172,14 @@ class LookUpPrompt(PromptOperation):
         try:
             return prompts.lookup(*self._arguments(pool))
         except NoRecordError as error:
-            return nothing_pooled(self.tokens, str(error))
+            return _nothing_pooled(self.tokens, str(error))
+
+
+def _nothing_pooled(tokens: list[int], warning: str) -> Report:
+    """Reports as `lookup` does, for a pool that knows no model."""
+    hit = {"namespace": None, "tokens": 0, "prefix_tokens": 0, "tokens_by_tier": {}, "chunk_tokens": None}
+    rest = {"pooled": False, "too_short": False, "namespaces": [], "warnings": [warning]}
+    return {"model": None, "prompt_tokens": len(checked_tokens(tokens))} | hit | rest
 
 
 @dataclass(frozen=True)

@@ -31,13 +31,6 @@ def lookup(store: Store, tokens: TokenIds, tenant: str | None = None, model: Mod
     return _NamedPrompt(store, tokens, tenant, model).report()
 
 
-def nothing_pooled(tokens: TokenIds, warning: str) -> Report:
-    """Reports as `lookup` does, for a pool that knows no model."""
-    hit = {"namespace": None, "tokens": 0, "prefix_tokens": 0, "tokens_by_tier": {}, "chunk_tokens": None}
-    rest = {"pooled": False, "too_short": False, "namespaces": [], "warnings": [warning]}
-    return {"model": None, "prompt_tokens": len(checked_tokens(tokens))} | hit | rest
-
-
 def prefetch(store: Store, tokens: TokenIds, tenant: str | None = None, model: ModelName = None) -> Report:
     """Brings what the tiers have of a prompt into the node server's memory, and reports as `lookup` does."""
     prompt = _NamedPrompt(store, tokens, tenant, model)
