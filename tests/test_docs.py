@@ -14,8 +14,8 @@ from kvpool.utils import plugins
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*/*.md")])
-POINTERS = sorted(ROOT.glob("docs/*.md"))
-"""The paths that pages had in earlier releases. Each links to its page's present place."""
+INDEX = ROOT / "docs/README.md"
+"""It says where the pages of earlier releases have gone."""
 SHARED_BY = 3
 """An option that so many commands have is described once, above them all."""
 
@@ -126,7 +126,7 @@ def test_the_readme_lists_every_page():
     assert [page for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
 
 
-@pytest.mark.parametrize("page", PAGES + POINTERS, ids=lambda page: str(page.relative_to(ROOT)))
+@pytest.mark.parametrize("page", [*PAGES, INDEX], ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_and_named_files_exist(page):
     named = re.findall(
         r"`((?:benchmarks|backends|configs|csrc|kvpool|scripts|tests)/[\w./-]+)", page.read_text()
@@ -148,7 +148,7 @@ def test_the_pages_that_the_code_names_exist():
         file
         for directory in ("backends", "benchmarks", "configs", "csrc", "kvpool", "scripts")
         for file in (ROOT / directory).rglob("*")
-        if file.suffix in (".py", ".h", ".cpp", ".yaml", ".service")
+        if file.suffix in ("", ".py", ".h", ".cpp", ".yaml", ".json", ".service") and file.is_file()
     ]
     named = {name for file in sources for name in re.findall(r"docs/[\w/-]+\.md", file.read_text())}
     assert named and [name for name in named if ROOT / name not in PAGES] == []
