@@ -21,14 +21,11 @@ from vllm import LLM, SamplingParams
 
 arguments, tokens = json.loads(sys.argv[1])
 llm = LLM(**arguments)
-results = []
-for _ in range(2):
-    (result,) = llm.generate({"prompt_token_ids": tokens}, SamplingParams(temperature=0, max_tokens=8))
-    results.append([result.num_cached_tokens, list(result.outputs[0].token_ids)])
-    while not llm.reset_prefix_cache():
-        llm.llm_engine.step()
+(result,) = llm.generate({"prompt_token_ids": tokens}, SamplingParams(temperature=0, max_tokens=8))
+while not llm.reset_prefix_cache():  # It succeeds once the saves have ended.
+    llm.llm_engine.step()
 files = [module.__file__ for name, module in list(sys.modules.items()) if name.startswith("kvpool")]
-json.dump([results, files], open("results.json", "w"))
+json.dump([result.num_cached_tokens, list(result.outputs[0].token_ids), files], open("results.json", "w"))
 """
 
 
@@ -75,16 +72,17 @@ def test_the_wheel_has_every_module_and_no_test_platform(wheel):
 
 
 @pytest.mark.engine
-def test_an_engine_hits_with_the_installed_wheel(installed, runtime_dir, tmp_path):
+def test_an_engine_hits_after_a_restart_with_the_installed_wheel(installed, runtime_dir, tmp_path):
     tokens = prompt(200)
     expected = reference("llama", tokens)  # First, so that vLLM has cached what it finds out about the model.
     arguments = DEFAULTS | {"model": str(checkpoint("llama")), "kv_transfer_config": connector()}
     env = environment({"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "PYTHONPATH": ""})
-    run(installed / "bin/python", "-c", ENGINE, json.dumps([arguments, tokens]), cwd=tmp_path, env=env)
+    for hit in (0, 192):
+        run(installed / "bin/python", "-c", ENGINE, json.dumps([arguments, tokens]), cwd=tmp_path, env=env)
+        cached, output, files = json.loads((tmp_path / "results.json").read_text())
+        assert (cached, output) == (hit, expected)
+        assert files and all(Path(file).is_relative_to(installed) for file in files)
 
-    results, files = json.loads((tmp_path / "results.json").read_text())
-    assert results == [[0, expected], [192, expected]]
-    assert files and all(Path(file).is_relative_to(installed) for file in files)
     assert servers_in(runtime_dir)
     run(installed / "bin/kvpool", "stop", cwd=tmp_path, env=env)
     wait_until(lambda: not servers_in(runtime_dir), "the node server to end")

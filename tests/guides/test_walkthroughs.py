@@ -62,6 +62,9 @@ def test_single_node_and_each_upgrade_of_it(tmp_path):
         save_and_ask_for(TOKENS)
         reader.follow("Changing the settings")
 
+        reader.page = "guides/troubleshooting.md"
+        reader.follow("Check the set-up")
+
         reader.page = "guides/upgrade.md"
         reader.follow("Upgrade kvpool")
         save_and_ask_for(OTHER, prepare=as_an_earlier_vllm)

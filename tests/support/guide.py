@@ -82,7 +82,7 @@ class Reader(contextlib.ExitStack):
 
     def __init__(self, page, directory, replace=(), **models):
         super().__init__()
-        self.page, self._directory, self._replace = page, directory, dict(replace)
+        self.page, self._directory, self.replace = page, directory, dict(replace)
         for name, checkpoint in models.items():
             (directory / name).symlink_to(checkpoint)
         self.env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
@@ -102,17 +102,18 @@ class Reader(contextlib.ExitStack):
         return [json.loads(each).strip() for each in found]
 
     def follow(self, heading=None):
-        """Follows one section, or the whole page."""
-        found = blocks(self.page, heading)
+        """Follows one section, or the whole page. Returns what the last commands printed."""
+        found, printed = blocks(self.page, heading), ""
         assert found, f"{self.page} has nothing to follow under {heading!r}"
         for language, content, shown in found:
-            for old, new in self._replace.items():
+            for old, new in self.replace.items():
                 content = content.replace(old, new)
             if language == "yaml" and (name := re.match(r"# (\S+\.yaml)\n", content)):
                 Path(name[1]).write_text(content)
             elif language in ("bash", "sh"):
-                assert_shows(shown, self.run(content))
+                assert_shows(shown, printed := self.run(content))
         assert [tracebacks(engine.log) for engine in self.engines.values()] == [[]] * len(self.engines)
+        return printed
 
     def run(self, commands):
         """Returns what the commands print. For a server, that is its log until it is ready."""
