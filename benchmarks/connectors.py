@@ -5,18 +5,18 @@ from collections import defaultdict
 
 from benchmarks.contenders import EMBEDDED_PEER, LOCAL, MOONCAKE, PEER, K, Stage
 from benchmarks.figures import in_turns, report
-from benchmarks.models import DEEPSEEK, LLAMA, LLAMA_TP8, WINDOW, Model
+from benchmarks.goals import LOCAL_HIT_RATIO, MOONCAKE_RATIO
+from benchmarks.models import DEEPSEEK, LLAMA, LLAMA_TP8, MOSTLY_WINDOWS, WINDOW, Model
 
 PEERS = {LOCAL: EMBEDDED_PEER, MOONCAKE: PEER}
 """Each store of kvpool's meets the peer whose KV lies as near: memory against memory, and TCP against TCP."""
-SHAPES = (LLAMA, LLAMA_TP8, DEEPSEEK, WINDOW)
-
-
-def goal(ours: str, model: Model, block_tokens: int) -> float:
-    """kvpool should never be the slower. Over TCP, it should gain where the peer's pieces are small."""
-    if ours == MOONCAKE and model is LLAMA_TP8 and block_tokens == 16:
-        return 5
-    return 1.1 if ours == MOONCAKE and model is LLAMA else 1
+GOALS = {
+    ("hit", LOCAL): LOCAL_HIT_RATIO,
+    ("save", LOCAL): 1,
+    ("hit", MOONCAKE): MOONCAKE_RATIO,
+    ("save", MOONCAKE): MOONCAKE_RATIO,
+}
+SHAPES = (LLAMA, LLAMA_TP8, DEEPSEEK, WINDOW, MOSTLY_WINDOWS)
 
 
 def compare(ours: str, model: Model, block_tokens: int, tokens: int, rounds: int) -> None:
@@ -32,7 +32,7 @@ def compare(ours: str, model: Model, block_tokens: int, tokens: int, rounds: int
                 hits[name].append(loaded.ready)
     case = f"{model.name}, block {block_tokens}, {tokens / K:g} K"
     for work, seconds in (("hit", hits), ("save", saves)):
-        report(f"{work}, {ours}", case, seconds[ours], seconds[peer], goal(ours, model, block_tokens))
+        report(f"{work}, {ours}", case, seconds[ours], seconds[peer], GOALS[work, ours])
 
 
 def main(small: bool = False) -> None:
