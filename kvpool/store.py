@@ -360,6 +360,12 @@ def medium_of(settings: Settings, tier: str) -> Medium:
     return capabilities_of(settings, tier).medium if tier in plugins.installed("stores") else Medium.NETWORK
 
 
+def has_distant_tier(settings: Settings, tiers: Sequence[str]) -> bool:
+    """Returns whether any of `Store.tiers` declares that its lookups take long."""
+    known = (tier for tier in tiers if tier in plugins.installed("stores"))
+    return any(capabilities_of(settings, tier).lookup_seconds for tier in known)
+
+
 @contextmanager
 def reading(store: Store, keys: Sequence[Key]) -> Iterator[Lease]:
     """Leases the objects that the store has, for the length of the block.

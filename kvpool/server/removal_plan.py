@@ -29,6 +29,8 @@ class StoredPrompt(msgspec.Struct):
     chunk_tokens: Annotated[int, msgspec.Meta(ge=1)]
     has_rest: bool
     """It goes on past its last whole chunk, so what follows that chunk may be another prompt."""
+    tails: list[_ChunkKey] = []
+    """The partial tails that end within it, as its earlier turns left them. They lead to no other prompt."""
 
     @property
     def namespace(self) -> bytes:
@@ -94,7 +96,8 @@ class _PrefixTree:
         rows = np.frombuffer(keys, np.uint8).reshape(-1, KEY_BYTES)
         rows = rows[(rows[:, NAMESPACE] == np.frombuffer(prompt.namespace, np.uint8)).all(axis=1)]
         self._is_present = np.isin(self._path, _column(rows, _LINK))
-        rows = rows[~np.isin(_column(rows, _LINK), self._path)]
+        tails = np.frombuffer(b"".join(key[_LINK] for key in prompt.tails), np.uint64)
+        rows = rows[~np.isin(_column(rows, _LINK), np.concatenate([self._path, tails]))]
         self._rows = rows[np.argsort(_column(rows, PARENT))]
         self._links, self._parents = _column(self._rows, _LINK), _column(self._rows, PARENT)
 

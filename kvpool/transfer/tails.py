@@ -7,7 +7,7 @@ parent is the last whole chunk. No chunk follows it.
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 
@@ -43,6 +43,12 @@ def tail_key(
     return make_chunk_key(namespace, digest[:PREFIX_BYTES] + tenant_id(context.salt), parent)
 
 
+def own_tail_ends(most_tokens: int, chunk_tokens: int, unit: int = 1) -> set[int]:
+    """Returns where a prompt's own tail ends, for each engine whose unit is a multiple of this one."""
+    units = (each for each in range(unit, chunk_tokens, unit) if chunk_tokens % each == 0)
+    return {end for each in units if (end := most_tokens // each * each) % chunk_tokens}
+
+
 @dataclass(frozen=True)
 class TailHit:
     """A tail that the store has for every cache group on every rank."""
@@ -74,6 +80,8 @@ class TailSearch:
     """From the prompt's head."""
     key_at: Callable[[int], ChunkKey | None]
     """Returns the key of the tail that ends after so many tokens, if it can have one."""
+    is_distant: bool = False
+    """The store, or one of its tiers, takes long for a lookup."""
 
     def run(self, found: LookupResult, most_tokens: int) -> TailHit | None:
         """Returns the longest tail of at most so many tokens that is longer than the hit on whole chunks.
@@ -83,11 +91,7 @@ class TailSearch:
         size, limit = self.chunk_tokens, most_tokens // self.chunk_tokens
         hit, fork = found.longest(found.first, limit), found.fork(found.first, limit)
         chunks = {hit, *range(max(hit, fork - MAX_PROBES * self.unit // size), fork + 1)}
-        ends = [
-            end
-            for chunk in chunks
-            for end in range(chunk * size + self.unit, min((chunk + 1) * size, most_tokens + 1), self.unit)
-        ]
+        ends = [end for chunk in chunks for end in self._ends_in(chunk, most_tokens)]
         if not (keys := {end: key for end in sorted(ends, reverse=True) if (key := self.key_at(end))}):
             return None
         suffix = next(each for each in found.requirements.values() if each.window is None).suffixes[0]
@@ -98,3 +102,10 @@ class TailSearch:
             if all(tiers := [int(row[0]) for row in rows.values()]):
                 return TailHit(end // size, end, keys[end], dict(zip(rows, tiers, strict=True)))
         return None
+
+    def _ends_in(self, chunk: int, most_tokens: int) -> Iterable[int]:
+        size, unit = self.chunk_tokens, self.unit
+        if self.is_distant and not chunk:
+            # Such a tail has no parent to be found by. Each length is a request, which every new prompt pays.
+            return own_tail_ends(most_tokens, size, unit) if most_tokens < size else ()
+        return range(chunk * size + unit, min((chunk + 1) * size, most_tokens + 1), unit)

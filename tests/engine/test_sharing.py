@@ -219,7 +219,7 @@ def test_the_python_api_reads_what_an_engine_stored_and_the_engine_what_it_store
 
 def test_the_python_api_saves_no_window_that_its_load_has_left_unfilled(start, disk):
     tokens = prompt(520)
-    with start("window") as engine, Pool(disk | {"timeout": 30}) as pool:
+    with start("window", {"window_interval": 1}) as engine, Pool(disk | {"timeout": 30}) as pool:
         saved(engine, tokens)
         pool.register([torch.ones(4, 2, 128, 64) for _ in range(4)], checkpoint=checkpoint("window"))
         assert pool.load(tokens, range(4)) == pool.save(tokens, range(4)) == 512

@@ -134,7 +134,8 @@ def test_a_request_that_runs_across_an_update_is_shared_only_as_far_as_it_came_b
 
 def test_a_call_that_changes_nothing_costs_a_running_request_no_save(runtime_dir):
     long = prompt(600)
-    with Engine("window", kv_transfer_config=connector(), max_num_batched_tokens=128) as engine:
+    pool = connector(window_interval=1)  # So that a window from the middle of the prompt shows its save.
+    with Engine("window", kv_transfer_config=pool, max_num_batched_tokens=128) as engine:
         engine.enqueue([long], max_tokens=1)
         while engine.run(lambda llm: llm.llm_engine.has_unfinished_requests()):
             engine.run(lambda llm: llm.llm_engine.step() and None)

@@ -97,7 +97,11 @@ def test_a_lease_keeps_its_prompts_and_answers_until_it_is_released_or_over():
         assert node.hits(*kept, over_http[0]) == [0, 0, 96]
 
 
-@pytest.mark.parametrize("family", ["window", "mamba"])
-def test_a_hybrids_lease_keeps_what_a_hit_on_its_prompt_needs(family):
-    with node_with(Setup(family)) as node:
+@pytest.mark.parametrize(
+    "setup",
+    [Setup("window"), Setup("mamba"), Setup("mamba", block_size=64, match_unit=16, state_checkpoints=True)],
+    ids=["window", "mamba", "tail"],
+)
+def test_a_hybrids_lease_keeps_what_a_hit_on_its_prompt_needs(setup):
+    with node_with(setup) as node:
         assert node.hits(node.send(hints(retain()))) == [96]

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -11,13 +12,13 @@ import numpy as np
 
 from kvpool.backend import GetResult
 from kvpool.errors import StoreBusyError, StoreError
-from kvpool.keys import Key
+from kvpool.keys import CHUNK_KEY, NO_PARENT, PARENT, Key
 from kvpool.store import Role, StoreContext
 from kvpool_backends.s3.bucket import Bucket
 from kvpool_backends.s3.catalog import Catalog
 from kvpool_backends.s3.errors import NoSuchObjectError, WriteRefusedError, WrongSizeError
 from kvpool_backends.s3.names import Entry, Pack, chunk_of, entry_of, make_packs, parent_of, use_mark
-from kvpool_backends.s3.placement import Placement
+from kvpool_backends.s3.placement import FOLDER_CHILDREN, Placement
 from kvpool_backends.s3.search import PackSearch
 from kvpool_backends.s3.sweeper import Sweeper
 
@@ -63,6 +64,7 @@ class PackedObjects:
             self._search_seconds,
             may_exist=lambda key: not is_saving(chunk_of(key)),
             may_lack_link=lambda key: not is_saving(parent_of(key)),
+            is_inside=partial(self._is_inside, _children_by_parent(keys)),
         )
         for key, folder in search.sibling_folders() if self._saves else ():
             self._placement.note_sibling(key, folder)
@@ -133,6 +135,13 @@ class PackedObjects:
                     self._catalog.drop(pack)
         raise StoreBusyError("other clients keep writing these objects")
 
+    def _is_inside(self, children: Mapping[bytes, int], key: Key) -> bool:
+        """Returns whether a key is likely to be one of a hybrid's many windows or tails that do not exist.
+
+        A node server asks only for what its memory lacks, so the rest of the prompt is not in the call.
+        """
+        return children.get(key[PARENT], 0) > FOLDER_CHILDREN or self._placement.knows(chunk_of(key))
+
     def _write(self, values: Mapping[Entry, memoryview], pack: Pack) -> None:
         # The copy is ours, so a request that is given up reads no memory of the caller's.
         joined = np.concatenate([np.frombuffer(values[entry], np.uint8) for entry in pack.entries()])
@@ -170,6 +179,11 @@ class PackedObjects:
                 self._write(views, rest)
                 written.append(rest)
         return written
+
+
+def _children_by_parent(keys: Sequence[Key]) -> Mapping[bytes, int]:
+    chunks = {key[CHUNK_KEY] for key in keys}
+    return Counter(chunk[PARENT] for chunk in chunks if chunk[PARENT] != NO_PARENT)
 
 
 def _ranges(keys: Sequence[Key], holders: Sequence[Pack | None]) -> Iterator[_Range]:

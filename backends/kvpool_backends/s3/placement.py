@@ -112,6 +112,9 @@ class Placement:
             place = self._places.get(chunk)
             self._remember(chunk, place if place and place.suffixes else ChunkPlace(folder, chunk))
 
+    def knows(self, chunk: ChunkName) -> bool:
+        return chunk in self._places
+
     def has_written(self, chunk: ChunkName | None, since: float) -> bool:
         place = self._places.get(chunk) if chunk else None
         return place is not None and place.written >= since

@@ -37,6 +37,10 @@ def _always(_: Key) -> bool:
     return True
 
 
+def _never(_: Key) -> bool:
+    return False
+
+
 class PackSearch:
     """One call's search. It sees every pack that was written before it began."""
 
@@ -74,25 +78,29 @@ class PackSearch:
         seconds: float = math.inf,
         may_exist: Callable[[Key], bool] = _always,
         may_lack_link: Callable[[Key], bool] = _always,
+        is_inside: Callable[[Key], bool] = _never,
     ) -> None:
-        """Searches until only real gaps are left, or for about so many seconds."""
+        """Searches until only real gaps are left, or for about so many seconds.
+
+        `TRUE_GAPS` limits the gaps inside a prompt. Those follow a key of this call, or else `is_inside`.
+        """
         missing = self._missing(list(self._entries))
         asked = set(map(_own_place, self._entries)) if missing else set()
+        inner = {key for key in missing if _parent_place(key) in asked or is_inside(key)}
         tried: set[Key] = set()
         true_gaps = Counter[ShardSuffix]()
         while missing and time.monotonic() < self._started + seconds:
             places, gaps, firsts = set(map(_own_place, missing)), true_gaps.copy(), []
             for key in missing:
-                if key not in tried and (above := _parent_place(key)) not in places:
-                    is_inner = above in asked
-                    gaps[suffix_of(key)] += is_inner
-                    if not is_inner or gaps[suffix_of(key)] <= TRUE_GAPS:
+                if key not in tried and _parent_place(key) not in places:
+                    gaps[suffix_of(key)] += key in inner
+                    if key not in inner or gaps[suffix_of(key)] <= TRUE_GAPS:
                         firsts.append(key)
             if not (firsts := firsts[:KEYS_PER_ROUND]):
                 return
             tried.update(firsts)
             self._follow_links(list(filter(may_exist, firsts)), self._missing, may_lack_link)
-            true_gaps.update(suffix_of(key) for key in self._missing(firsts) if _parent_place(key) in asked)
+            true_gaps.update(suffix_of(key) for key in self._missing(firsts) if key in inner)
             missing = self._missing(missing)
 
     def every_holder(self, known_folders: Set[str] = frozenset()) -> list[Pack]:

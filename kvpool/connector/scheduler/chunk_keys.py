@@ -67,6 +67,13 @@ class ChunkKeyBuilder:
             self._namespace, self._context, previous, start, compat.token_ids(request, start, end)
         )
 
+    def prompt_tail_key(self, request: Request, unit: int) -> ChunkKey | None:
+        """Returns the key of the partial tail that a request's own prompt leaves, if it leaves one."""
+        tokens = max(request.num_prompt_tokens - max(self._context.lookahead, 1), 0) // unit * unit
+        if tokens % self._chunk_tokens == 0:
+            return None
+        return self.tail_key(request, self.chunk_keys(request), tokens)
+
     def _known_tokens(self, request: Request) -> int:
         """Returns how many of a request's tokens a key can cover."""
         # A streaming session takes its last generated token back.

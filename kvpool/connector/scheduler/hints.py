@@ -7,7 +7,7 @@ import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -81,9 +81,12 @@ class RetentionHints:
         tokens = request.num_computed_tokens if limit is None else min(request.num_computed_tokens, limit)
         chunk_keys = lookup.keys.builder.chunk_keys(request)[: tokens // size]
         ends = (request.num_prompt_tokens - 1) // size, request.num_prompt_tokens // size, len(chunk_keys)
-        for name, seconds in retains.items() if chunk_keys else ():
+        unit = lookup.layout.tail_unit
+        tail = lookup.keys.builder.prompt_tail_key(request, unit) if unit else None
+        for name, seconds in retains.items() if chunk_keys or tail else ():
             arguments = {"name": name, "seconds": seconds}
-            self._call_in_order("retain", partial(_with_keys, arguments, lookup.layout, chunk_keys, ends))
+            with_keys = partial(_with_keys, arguments, lookup.layout, chunk_keys, ends, tail)
+            self._call_in_order("retain", with_keys)
 
     def _call_in_order(self, name: str, arguments: Callable[[], dict[str, Any]]) -> None:
         def call(_: None) -> None:
@@ -122,9 +125,13 @@ def _convert(given: object, kind: type[T]) -> T | None:
 
 
 def _with_keys(
-    arguments: dict[str, Any], layout: ChunkLayout, chunk_keys: Sequence[ChunkKey], ends: Sequence[int]
+    arguments: dict[str, Any],
+    layout: ChunkLayout,
+    chunk_keys: Sequence[ChunkKey],
+    ends: Sequence[int],
+    tail: ChunkKey | None,
 ) -> dict[str, Any]:
-    """Adds, in prompt order, the keys of what a hit would load that ends at any of these chunk boundaries."""
+    """Adds, in prompt order, the keys of a hit that ends at any of these chunk boundaries, or on the tail."""
     groups = [
         (each.suffixes, {chunk for end in ends for chunk in each.chunks(0, end)})
         for each in layout.requirements.values()
@@ -136,4 +143,5 @@ def _with_keys(
         if chunk in needed
         for suffix in suffixes
     )
-    return arguments | {"keys": b"".join(islice(keys, MAX_RETAINED_KEYS))}
+    of_tail = [tail + suffix for suffixes, _ in groups for suffix in suffixes] if tail else []
+    return arguments | {"keys": b"".join(islice(chain(keys, of_tail), MAX_RETAINED_KEYS))}

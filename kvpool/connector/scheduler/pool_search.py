@@ -18,7 +18,7 @@ from kvpool.keys import ChunkKey, Key
 from kvpool.namespace.peers import PeerDirectory, PeerNamespace
 from kvpool.namespace.verdicts import PromptKind
 from kvpool.sharing.translation import PeerPrompt
-from kvpool.store import Store
+from kvpool.store import Store, has_distant_tier
 from kvpool.transfer.peer_prefix import PeerSearch, PooledPrefix
 from kvpool.transfer.prefix import LookupResult, look_up
 from kvpool.transfer.tails import TailHit, TailSearch
@@ -76,7 +76,8 @@ class PoolSearch:
         """Returns the longest partial tail in our own namespace that goes on from what was found."""
         groups, unit = self.pool_config.cache_groups, self.layout.tail_unit
         key_at = partial(builder.tail_key, self.request, chunk_keys)
-        search = TailSearch(self.store, groups.chunk_tokens, unit, chunk_keys, key_at)
+        is_distant = has_distant_tier(self.pool_config.settings, self.store.tiers)
+        search = TailSearch(self.store, groups.chunk_tokens, unit, chunk_keys, key_at, is_distant)
         return search.run(found, groups.reusable_tokens(self.request.num_tokens, unit))
 
     def _windows_before(self, end: int, chunk_keys: Sequence[ChunkKey]) -> dict[tuple[int, int], list[Key]]:

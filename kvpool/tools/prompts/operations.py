@@ -171,15 +171,33 @@ def _fetch(store: Store, keys: Sequence[Key]) -> str | None:
 
 def _remove(store: Store, searches: Sequence[PromptSearch], keep: int | None) -> Report:
     """Removes a prompt from namespaces that read each other."""
-    if tails := [key for search in searches for key in search.tail_keys(keep or 0)]:
-        store.remove(tails)
+    tails = {search: search.tails() for search in searches}
     prompts = [
         StoredPrompt(
-            each.chunk_keys, each.suffixes, each.chunk_tokens, each.keyed_tokens % each.chunk_tokens > 0
+            each.chunk_keys,
+            each.suffixes,
+            each.chunk_tokens,
+            each.keyed_tokens % each.chunk_tokens > 0,
+            list(tails[each].values()),
         )
         for each in searches
         if each.chunk_keys
     ]
+    report = _remove_chunks(store, prompts, keep)
+    # A tail's block has later tokens too, so it goes with the chunk in which it lies.
+    keys = [
+        tail + suffix
+        for each in searches
+        for end, tail in tails[each].items()
+        if end // each.chunk_tokens >= report["kept_tokens"] // each.chunk_tokens
+        for suffix in each.suffixes
+    ]
+    if keys:
+        store.remove(keys)
+    return report
+
+
+def _remove_chunks(store: Store, prompts: Sequence[StoredPrompt], keep: int | None) -> Report:
     with suppress(UnsupportedError):
         return dict(store.call("forget", {"prompts": prompts, "keep": keep}))
     stored = keys_in([prompt.namespace for prompt in prompts], store)

@@ -2,21 +2,23 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import compress
 from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kvpool.config import Settings
 from kvpool.errors import ConfigError, UnsupportedError
 from kvpool.keys import ChunkKey, Key
 from kvpool.namespace.registry import NamespaceRecord
 from kvpool.sharing.chunk_ids import TOKEN, ChunkChain, PromptContext
 from kvpool.sharing.translation import PeerPrompt, stored_keys
-from kvpool.store import Store
+from kvpool.store import Store, has_distant_tier
 from kvpool.tools.prompts.model import PooledModel
 from kvpool.transfer.peer_prefix import PeerSearch, PooledPrefix
 from kvpool.transfer.prefix import ANY_TIER, GroupRequirement, look_up
-from kvpool.transfer.tails import TailHit, TailSearch, tail_key
+from kvpool.transfer.tails import TailHit, TailSearch, own_tail_ends, tail_key
 from kvpool.utils.rounding import cdiv
 
 MAX_TOKENS = 2**24
@@ -76,7 +78,7 @@ class PromptSearch:
         """Returns the objects of those two hits."""
         ends = {hit // self.chunk_tokens for hit in (self.hit(), self.prefix_hit())}
         chunks = {n: {c for end in ends for c in each.chunks(0, end)} for n, each in self._groups.items()}
-        return self._object_keys(chunks) + self.tail_keys()
+        return self._object_keys(chunks) + self._tail_objects()
 
     def keys_to_pin(self) -> list[Key]:
         """Returns the objects that the pool has of the prompt, and those that its hit still lacks."""
@@ -86,14 +88,29 @@ class PromptSearch:
             chunks[number] = set(np.flatnonzero(self._prefix.found.tiers[number]).tolist())
             if group.window is None or not self.is_pooled:
                 chunks[number].update(chunk for end in ends for chunk in group.chunks(0, end))
-        return self._object_keys(chunks) + self.tail_keys()
+        return self._object_keys(chunks) + self._tail_objects()
 
-    def tail_keys(self, after: int = 0) -> list[Key]:
-        """Returns the stored objects that end in the prompt's last part of a chunk, and past `after`."""
-        start = max(self._loadable_tokens // self.chunk_tokens * self.chunk_tokens, after)
-        ends = range(start + 1, self.keyed_tokens + 1) if self._may_have_tails else ()
-        tails = [self._tail_key(end) for end in ends if end % self.chunk_tokens]
-        return self._model.peeking.present([tail + suffix for tail in tails for suffix in self.suffixes])
+    def tails(self) -> dict[int, ChunkKey]:
+        """Returns the partial tails that may be stored anywhere in the prompt, by where each ends.
+
+        It always names those that the prompt itself could have left, since S3's lookup can miss a tail.
+        """
+        if not self._may_have_tails:
+            return {}
+        size, tails = self.chunk_tokens, {}
+        suffix = next(group for group in self._groups.values() if group.window is None).suffixes[0]
+        for start in range(0, self.keyed_tokens, size):
+            ends = range(start + 1, min(start + size, self.keyed_tokens + 1))
+            keys = [self._tail_key(end) for end in ends]
+            parent = self.chunk_keys[start // size - 1 : start // size]  # It tells S3 where to look.
+            found = self._store.exists([key + suffix for key in (*keys, *parent)])
+            tails.update(compress(zip(ends, keys, strict=True), found))
+        return tails | {end: self._tail_key(end) for end in own_tail_ends(self._loadable_tokens, size)}
+
+    def _tail_objects(self) -> list[Key]:
+        """Returns the objects of the partial tails on which the two hits end."""
+        tails = filter(None, map(self._tail, (self._loadable_tokens, self.keyed_tokens)))
+        return list(dict.fromkeys(tail.key + suffix for tail in tails for suffix in self.suffixes))
 
     @cached_property
     def _prefix(self) -> PooledPrefix:
@@ -115,7 +132,10 @@ class PromptSearch:
     def _tail(self, most_tokens: int) -> TailHit | None:
         if self._may_have_tails and most_tokens not in self._tails:
             # The record does not say at which tokens an engine ends its tails, so all are tried.
-            search = TailSearch(self._store, self.chunk_tokens, 1, self.chunk_keys, self._tail_key)
+            is_distant = has_distant_tier(Settings(), self._store.tiers)
+            search = TailSearch(
+                self._store, self.chunk_tokens, 1, self.chunk_keys, self._tail_key, is_distant
+            )
             self._tails[most_tokens] = search.run(self._prefix.found, most_tokens)
         return self._tails.get(most_tokens)
 
