@@ -97,7 +97,8 @@ class KVEventQueue:
             names, most = lookup.all_chunk_keys, UNLIMITED if limit is None else limit // size
             if not names or names[0][NAMESPACE] != self._model.namespace.id:
                 return
-            chunks, nearest = {}, found.tier_names[0]
+            chunks: dict[int, tuple[ChunkKey, str | None]] = {}
+            nearest = found.tier_names[0]
             if found.head_stored and found.requirements[self._group].window is None:
                 # vLLM's own cache has these. As for its blocks, only a full report repeats them.
                 is_full = getattr(request, "kv_cache_report_mode", None) == "full"
