@@ -1,4 +1,4 @@
-"""Configs written for `AscendStoreConnector` and `MooncakeStoreConnector`, given to kvpool unchanged."""
+"""Configs written for other connectors, given to kvpool unchanged."""
 
 import json
 import logging
@@ -70,6 +70,12 @@ def test_the_extra_config_of_vllms_recipes_loads(cluster, warnings):
     assert [message.split()[0] for message in warnings] == list(inline)
 
 
+def test_the_extra_configs_of_vllms_offloading_and_lmcache_examples_load():
+    found = load_settings(inline={"cpu_bytes_to_use": 1e10, "block_size": 128, "eviction_policy": "arc"})
+    assert (found.section("local").memory, found.chunk_tokens) == (10**10, 128)
+    assert load_settings(inline={"discard_partial_chunks": False, "lmcache_rpc_port": "producer1"}).load
+
+
 def test_our_spelling_wins_over_theirs_and_their_new_over_their_old():
     assert load_settings(inline={"layerwise": False, "use_layerwise": True}).layerwise is False
     assert load_settings(inline={"enable_lookup": False, "consumer_is_to_load": True}).load is False
@@ -93,6 +99,10 @@ def test_what_has_no_effect_is_reported_once(warnings, monkeypatch):
         ({"backend": "memcache"}, "no memcache backend: MemCache holds no data without an Ascend NPU"),
         ({"backend": "Mooncake-MemFabric"}, "no mooncake_memfabric backend"),
         ({"layerwise_num_shared_buffers": 2}, "share device buffers"),
+        ({"num_cpu_blocks": 1000}, "local: {memory: 64GiB}"),
+        ({"shared_storage_path": "/kv"}, "backend: disk"),
+        ({"lmcache.mp.port": 5555}, "starts kvpool's node server"),
+        ({"lmcache.max_local_cpu_size": 20}, "kvpool migrate"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_with_the_reason(inline, reason):
@@ -105,6 +115,6 @@ def test_the_migration_page_names_every_key():
     names = [*migration.HONOURED, *migration.NO_EFFECT, *migration.REFUSED, *migration.REFUSED_BACKENDS]
     assert [
         name
-        for name in [*names, *migration.ENGINE_KEYS, *migration.IDLE_VARIABLES]
+        for name in [*names, *migration.REPLACED, *migration.ENGINE_KEYS, *migration.IDLE_VARIABLES]
         if f"`{name}`" not in page
     ] == []

@@ -9,15 +9,13 @@ from typing import Any
 
 from kvpool.config.files import MAX_FILE_BYTES as MAX_FILE_BYTES  # Release 0.1.0 had it here.
 from kvpool.config.files import bounded_copy, read_yaml
-from kvpool.config.migration import translate
+from kvpool.config.migration import is_lmcache_key, translate
 from kvpool.config.mistakes import warn_of_mistakes
 from kvpool.config.settings import Settings
 from kvpool.config.source import SettingsSource, merge
 from kvpool.config.values import spell
 from kvpool.config.variables import expand
 from kvpool.errors import ConfigError
-
-_LMCACHE_KEYS = {"local_cpu", "max_local_cpu_size", "local_disk", "remote_url"}
 
 
 def load_settings(path: str | Path | None = None, inline: Mapping[str, Any] | None = None) -> Settings:
@@ -53,7 +51,7 @@ def read_again(source: SettingsSource) -> SettingsSource:
 def read_file(path: str) -> dict[str, Any]:
     """Returns the keys of a settings file, with its variables replaced."""
     content = read_yaml(Path(path), "kvpool settings file")
-    if foreign := sorted(_LMCACHE_KEYS.intersection(map(spell, content))):
+    if foreign := sorted(filter(is_lmcache_key, map(spell, content))):
         raise ConfigError(
             f"Bad kvpool setting: {foreign[0]} is LMCache's. "
             f"`kvpool migrate {shlex.quote(path)}` prints kvpool's settings for an LMCache file."

@@ -1,4 +1,4 @@
-"""The settings of `AscendStoreConnector` and `MooncakeStoreConnector`: honoured, reported, or refused."""
+"""The settings of vLLM's and vllm-ascend's other connectors: honoured, reported, or refused."""
 
 import json
 import os
@@ -17,9 +17,11 @@ log = RateLimitedLogger(__name__)
 MAX_FILE_BYTES = 2**20
 
 HONOURED = {
+    "block_size": "chunk_tokens",
     "cache_prefix": "namespace",
     "consumer_is_to_load": "load",
     "consumer_is_to_put": "save_decode",
+    "cpu_bytes_to_use": "local.memory",
     "enable_lookup": "load",
     "lookup_timeout_s": "lookup_timeout",
     "preferred_segment": "mooncake.preferred_segment",
@@ -32,6 +34,7 @@ HONOURED = {
 _NO_EFFECT = {
     "loads and lookups never block the engine": ("load_async", "lookup_async"),
     "the scheduler has its own client of the store": (
+        "lmcache_rpc_port",
         "lookup_rpc_port",
         "mooncake_rpc_port",
         "use_scheduler_lookup",
@@ -72,6 +75,9 @@ _NO_EFFECT = {
         "memcache_dp_init_barrier",
     ),
     "reads from a storage node's SSD need no switch": ("enable_offload",),
+    "kvpool's policy decides what to keep": ("eviction_policy", "store_threshold", "lazy_offload"),
+    "it chooses a variant of another connector": ("spec_name", "use_native", "kv_offload_backend"),
+    "kvpool's events always describe their blocks": ("self_describing_kv_events",),
     "kvpool registers its own memory": ("register_buffer", "custom_mem_pool"),
     "kvpool does not use this feature of Mooncake": (
         "enable_group_semantics",
@@ -80,6 +86,23 @@ _NO_EFFECT = {
     ),
 }
 NO_EFFECT = {key: reason for reason, keys in _NO_EFFECT.items() for key in keys}
+
+_REPLACED = {
+    "give the node's memory, as in `local: {memory: 64GiB}`": ("num_cpu_blocks", "cpu_bytes_to_use_per_rank"),
+    "give the tokens of a chunk in `chunk_tokens`": ("blocks_per_chunk",),
+    "write `save_decode: false` to save only prompts": ("offload_prompt_only",),
+    "write `backend: disk` and `disk: {path: DIR}`": ("shared_storage_path",),
+    "write `local: {tiers: [disk]}` and `disk: {path: DIR, capacity: SIZE}`": (
+        "secondary_tiers",
+        "disk_path",
+        "disk_capacity_bytes",
+    ),
+}
+REPLACED = {key: remedy for remedy, keys in _REPLACED.items() for key in keys}
+"""Keys whose values do not carry over as they are, and what to write instead."""
+
+_LMCACHE_KEYS = ("local_cpu", "max_local_cpu_size", "local_disk", "remote_url")
+_LMCACHE_SERVER_PREFIX = "lmcache.mp."
 
 REFUSED = {"layerwise_num_shared_buffers": "layers that share device buffers need vllm-ascend's own schedule"}
 REFUSED_BACKENDS = {
@@ -111,6 +134,8 @@ def translate(given: Mapping[str, Any]) -> list[dict[str, Any]]:
     for key, value in ((spell(key), value) for key, value in given.items()):
         if key in REFUSED and str(value) not in ("0", "None"):
             raise ConfigError(f"kvpool cannot honour {key}: {REFUSED[key]}. Remove it.")
+        if remedy := _remedy(key):
+            raise ConfigError(f"Bad kvpool setting: {key} is another connector's. Remove it, and {remedy}.")
         if (
             key == "backend"
             and spell(value) in REFUSED_BACKENDS
@@ -130,6 +155,18 @@ def translate(given: Mapping[str, Any]) -> list[dict[str, Any]]:
         elif key not in REFUSED and key not in ENGINE_KEYS:
             own[key] = value
     return [*(layers[key] for key in HONOURED if key in layers), own]
+
+
+def is_lmcache_key(key: str) -> bool:
+    return key in _LMCACHE_KEYS or key.startswith("lmcache.")
+
+
+def _remedy(key: str) -> str | None:
+    if key.startswith(_LMCACHE_SERVER_PREFIX):
+        return "stop LMCache's server: the engine starts kvpool's node server by itself"
+    if is_lmcache_key(key):
+        return "save LMCache's settings in a file, for which `kvpool migrate FILE` prints kvpool's"
+    return REPLACED.get(key)
 
 
 def read_json_settings(variable: str, known: Collection[str]) -> dict[str, Any]:

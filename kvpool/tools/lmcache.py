@@ -4,14 +4,15 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import quote, unquote
+from urllib.parse import parse_qsl, quote, unquote
 
 from pydantic import TypeAdapter, ValidationError
 
 from kvpool.backend import hide_secrets
-from kvpool.config import Settings
+from kvpool.config import Settings, parse_size
 from kvpool.config.files import bounded_copy, read_yaml
 from kvpool.config.values import spell, suggest
 from kvpool.errors import ConfigError
@@ -70,7 +71,9 @@ def read_lmcache(path: Path | None) -> dict[str, Any]:
     if not source and not variables:
         raise ConfigError("Name LMCache's YAML file, or run this where its LMCACHE_* variables are set.")
     content = read_yaml(Path(os.path.expanduser(source)), "LMCache file") if source else {}
-    given = {spell(key): value for key, value in content.items()} | variables
+    if isinstance(inline := content.get("kv_connector_extra_config"), dict):  # vLLM's --kv-transfer-config.
+        content = inline
+    given = {spell(key).removeprefix("lmcache."): value for key, value in content.items()} | variables
     extra = given.pop("extra_config", None) or {}
     try:
         extra = json.loads(extra) if isinstance(extra, str) else extra
@@ -92,7 +95,10 @@ class LMCacheMigration:
         self.notes: list[str] = []
         self.settings = self._stores() | self._top_level()
         if not given.keys() & {*self._known, *REASONS}:
-            raise ConfigError("The file and the variables have no setting of LMCache's that kvpool knows.")
+            raise ConfigError(
+                "The file and the variables have no setting of LMCache's that kvpool knows. A mooncake.json, "
+                "or another connector's extra config, needs no migration: kvpool reads those as they are."
+            )
         for key in self._left:
             hint = suggest(key, self._known - given.keys())
             reason = REASONS.get(key) or "has no equal" + f"; {hint}" * hint.startswith("did")
@@ -145,6 +151,9 @@ class LMCacheMigration:
             )
         if not has_memory:
             return {"backend": next(iter(stores)), **stores}
+        with suppress(KeyError, ValueError):  # The node server lends once, in place of all workers.
+            lent = parse_size(stores["mooncake"]["global_segment_size"])
+            stores["mooncake"]["global_segment_size"] = lent * self._ranks
         if not (wants_memory and memory):
             self.notes.append(
                 "local_cpu is off, but kvpool needs memory unless it has exactly one other store"
@@ -221,7 +230,9 @@ class LMCacheMigration:
         )
 
     def _mooncake(self, rest: str) -> dict[str, Any]:
-        section = {"master_server_address": rest.partition("/")[0]}
+        address, _, query = rest.partition("?")
+        device = dict(parse_qsl(query)).get("device")
+        section = _set_only(master_server_address=address.partition("/")[0], device_name=device)
         section |= _set_only(**{key: self._take(f"extra_config.{key}", str) for key in MOONCAKE_KEYS})
         shown = {key: hide_secrets(value) for key, value in section.items()}
         self.notes += [f"The password in {key} is not copied" for key in shown if shown[key] != section[key]]
@@ -229,13 +240,13 @@ class LMCacheMigration:
 
     def _s3(self, rest: str) -> dict[str, Any]:
         """LMCache's URL is the bucket's own host: BUCKET.s3.REGION.amazonaws.com, or BUCKET.SERVER."""
-        host = rest.rpartition("@")[2].partition("/")[0]
+        host, _, prefix = rest.rpartition("@")[2].rstrip("/").partition("/")
         amazon = re.fullmatch(r"(.+)\.s3[\w-]*(\.[\w-]+)*\.amazonaws\.com", host)
         bucket, _, server = (amazon[1], "", "") if amazon else host.partition(".")
         scheme = "http" if self._take("extra_config.disable_tls", bool) else "https"
         self.notes.append("LMCache set no limit for s3://, and kvpool has one: set s3.capacity")
         return _set_only(
-            bucket=bucket,
+            bucket=f"s3://{bucket}/{prefix}" if prefix else bucket,
             endpoint=f"{scheme}://{server}" if server else None,
             region=self._take("extra_config.s3_region", str),
         )

@@ -210,4 +210,4 @@ def test_the_manual_lists_every_metric_reason_and_alert(exported):
     page = (ROOT / "docs/reference/metrics.md").read_text()
     names = families(exported) | exported[PREFIX + "missed_tokens_total"]["reason"]
     names |= set(re.findall(r"alert: (\w+)", (MONITORING / "alerts.yaml").read_text()))
-    assert set(re.findall(r"^\| `(\w+)` \|", page, re.M)) == names
+    assert set(re.findall(r"^\| `(?!kvpool_node_)(\w+)` \|", page, re.M)) == names

@@ -99,6 +99,13 @@ PASSWORD = {"password": "${VALKEY_PASSWORD}"}
             "mooncake",
             {"master_server_address": "m:50051", "protocol": "rdma", "global_segment_size": str(GIB)},
         ),
+        (
+            "mooncakestore://m:1/?device=mlx5_0",
+            {},
+            "mooncake",
+            {"master_server_address": "m:1", "device_name": "mlx5_0"},
+        ),
+        ("s3://our-kv/team/", {}, "s3", {"bucket": "s3://our-kv/team"}),
         ("fs://localhost:0/mnt/kv", {}, "disk", {"path": "/mnt/kv"}),
         (
             "s3://our.kv.s3.us-east-2.amazonaws.com",
@@ -112,6 +119,18 @@ def test_a_remote_store_carries_over_without_its_secrets(migrate, url, extra, st
     result = migrate(yaml.safe_dump({"local_cpu": False, "remote_url": url, "extra_config": extra}))
     assert yaml.safe_load(result.out) == {"backend": store, store: section}
     assert "hunter2" not in result.out + result.err
+
+
+def test_a_node_server_lends_mooncake_what_all_workers_did(migrate):
+    content = f"remote_url: mooncakestore://m:1\nextra_config: {{global_segment_size: {GIB}}}"
+    assert (
+        migrate(content, "--ranks=8", "--json").json["settings"]["mooncake"]["global_segment_size"] == 8 * GIB
+    )
+
+
+def test_the_settings_in_a_kv_transfer_config_carry_over(migrate):
+    config = {"kv_connector": "LMCacheConnectorV1", "kv_connector_extra_config": {"lmcache.chunk_size": 128}}
+    assert migrate(json.dumps(config), "--json").json["settings"]["chunk_tokens"] == 128
 
 
 def test_several_disks_become_a_list(migrate):

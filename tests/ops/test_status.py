@@ -91,7 +91,7 @@ def test_hits_time_saved_tenants_and_evictions(tmp_path):
         tables = [table for name, table in vars(metrics).items() if name.startswith(("OF_", "BY_"))]
         names = {name for table in tables for name in table}
         assert names <= {name for name, *_ in found}
-        assert names <= set(re.findall(r"`(\w+)`", (DOCS / "reference/metrics.md").read_text()))
+        assert names <= set(re.findall(r"`kvpool_node_(\w+)`", (DOCS / "reference/metrics.md").read_text()))
 
         # A salt for each request, and ever new models.
         send(store, [report(model(f"m{n % 100}"), [], 1, tenant=n.to_bytes(6)) for n in range(1, 5001)])
