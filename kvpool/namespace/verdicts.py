@@ -15,6 +15,9 @@ from kvpool.keys import Key, make_chunk_key, make_shard_suffix
 from kvpool.namespace.namespace import digest
 from kvpool.namespace.registry import TABLE
 from kvpool.store import Store, get_bytes, put_bytes
+from kvpool.utils.log import RateLimitedLogger
+
+log = RateLimitedLogger(__name__)
 
 VERDICT_BYTES = 256
 
@@ -91,3 +94,20 @@ def read_verdicts(store: Store, pair: ComparedPair) -> list[Verdict]:
         except (ValueError, msgspec.DecodeError):
             continue
     return verdicts
+
+
+def log_verdict(peer: bytes, verdict: Verdict) -> None:
+    """Logs the outcome of this engine's comparison with the namespace whose id is `peer`."""
+    report = log.info if verdict.is_match else log.warning
+    outcome = "so the two share from now on" if verdict.is_match else "so the two stay apart"
+    message = "kvpool has compared its KV with that of namespace %s, which other code computed. %s, %s."
+    report(message, peer.hex(), verdict.words, outcome)
+
+
+def log_failed_audit(distance: float, tolerance: float) -> None:
+    log.fault(
+        "An audit has found KV in the pool that differs from this engine's by %.2g, where rounding "
+        "explains %.2g. It has been removed.",
+        distance,
+        tolerance,
+    )

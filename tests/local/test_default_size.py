@@ -5,10 +5,10 @@ import sys
 import pytest
 
 from kvpool.config import Settings
-from kvpool.connector.pool_size import wait_for_pool_size
 from kvpool.server import default_size, host_memory
 from kvpool.store import Role, StoreContext, open_store
 from kvpool.testing import eventually, make_keys
+from kvpool.transfer.pool_size import wait_for_pool_size
 from tests.support.node_server import node_server
 
 MIB, GIB = 2**20, 2**30

@@ -21,16 +21,20 @@ from kvpool.connector.scheduler.pool_search import UnverifiedHit
 from kvpool.connector.scheduler.save_chunks import BlocksByChunk, RequestChunks, SaveRecord, block_ids
 from kvpool.connector.scheduler.save_queue import SaveQueue
 from kvpool.connector.scheduler.state import Miss, RequestState
-from kvpool.namespace.verdicts import ComparedPair, PromptKind, Verdict, write_verdict
+from kvpool.namespace.verdicts import (
+    ComparedPair,
+    PromptKind,
+    Verdict,
+    log_failed_audit,
+    log_verdict,
+    write_verdict,
+)
 from kvpool.store import Store
 from kvpool.transfer import CompareJob, JobResult
 from kvpool.transfer.peer_prefix import PooledPrefix
-from kvpool.utils.log import RateLimitedLogger
 from kvpool.utils.rounding import cdiv
 from kvpool.utils.stats import StatsRecorder
 from kvpool.utils.threads import PriorityThreadPool
-
-log = RateLimitedLogger(__name__)
 
 VERDICT_CHUNKS = 8
 """A verdict rests on at most so many chunks, spread over the hit, and on the one where media begin."""
@@ -193,12 +197,7 @@ class ComparisonPlanner:
     def _report_audit(self, distances: Mapping[bytes, float]) -> None:
         if wrong := [each for each in distances.values() if each > self.tolerance]:
             self._stats.count("audit_mismatches", len(wrong))
-            log.fault(
-                "An audit has found KV in the pool that differs from this engine's by %.2g, where rounding "
-                "explains %.2g. It has been removed.",
-                max(wrong),
-                self.tolerance,
-            )
+            log_failed_audit(max(wrong), self.tolerance)
 
     def _record_verdict(self, comparison: _Comparison, hit: UnverifiedHit) -> None:
         assert hit.peer.pair is not None
@@ -217,7 +216,4 @@ class ComparisonPlanner:
         if self.has_other_pools or not self._store.moves_objects:
             self._for_a_rank.append((hit.peer.pair, verdict))
         self._stats.count("comparisons", label="match" if verdict.is_match else "mismatch")
-        report = log.info if verdict.is_match else log.warning
-        outcome = "so the two share from now on" if verdict.is_match else "so the two stay apart"
-        message = "kvpool has compared its KV with that of namespace %s, which other code computed. %s, %s."
-        report(message, hit.peer.id.hex(), verdict.words, outcome)
+        log_verdict(hit.peer.id, verdict)

@@ -17,7 +17,7 @@ from kvpool.connector.config import ConnectorConfig
 from kvpool.connector.metadata import KVPoolConnectorMetadata, KVPoolHandshakeMetadata, KVPoolWorkerMetadata
 from kvpool.connector.metrics import DropReason
 from kvpool.connector.model.monitor import ModelMonitor
-from kvpool.connector.pool_size import cache_bytes_on_host, engine_name, wait_for_pool_size
+from kvpool.connector.pool_size import cache_bytes_on_host, engine_name
 from kvpool.connector.worker.neighbours import RankNeighbours
 from kvpool.connector.worker.register import Caches, describe_caches
 from kvpool.connector.worker.sharding import RankSharding
@@ -30,6 +30,7 @@ from kvpool.store import MEMORY_TIER, Role, StoreContext, open_store
 from kvpool.transfer import JobResult, LoadJob, TransferWorker
 from kvpool.transfer.jobs import chunks_before
 from kvpool.transfer.layerwise import LayerwiseLoad
+from kvpool.transfer.pool_size import wait_for_pool_size
 from kvpool.transfer.send import SaveOperation, StepOperation
 from kvpool.utils.log import RateLimitedLogger
 from kvpool.utils.stats import StatsRecorder
