@@ -11,32 +11,25 @@ import argparse
 import json
 import os
 import random
-import re
 import signal
-import socket
-import subprocess
 import sys
 import tempfile
 import threading
 import time
-import urllib.error
-import urllib.request
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from http.client import HTTPException
 from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from prometheus_client.parser import text_string_to_metric_families
-
 from benchmarks.figures import duration, in_turns, note, report
+from benchmarks.serving import LOADED, TOKEN_IDS, ServerError, complete, prompt_tokens, serve
 from kvpool.config import format_size, load_settings
 from kvpool.errors import ConfigError
-from kvpool_backends.mooncake.options import TUNING
 
 CONNECTORS = {
     "kvpool": "KVPoolConnector",
@@ -44,20 +37,7 @@ CONNECTORS = {
     "mooncake": "MooncakeStoreConnector",
     "offloading": "OffloadingConnector",
 }
-TOKEN_IDS = range(16, 256)
-"""Every vocabulary has these."""
-PATIENCE = 3600
-START_SECONDS = 1800
 NO_HITS = "the conversations fit in the engine's cache, or outgrow the pool"
-PEER_TUNING = TUNING | {
-    "MC_TCP_MAX_PENDING_ADMISSIONS_PER_PEER": "65535",
-    "MC_TCP_ADMISSION_TIMEOUT_MS": "60000",
-}
-"""kvpool's own defaults for Mooncake, and room for the whole load that the peer passes in one call."""
-
-
-class ServerError(Exception):
-    pass
 
 
 def _option(default: int, description: str) -> Any:
@@ -75,42 +55,6 @@ class Workload:
     rounds: int = _option(3, "runs with each connector")
 
 
-def _open(url: str, body: dict[str, Any] | None = None) -> Any:
-    request = urllib.request.Request(
-        url, body and json.dumps(body).encode(), {"Content-Type": "application/json"}
-    )
-    try:
-        return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=PATIENCE)
-    except urllib.error.HTTPError as error:
-        raise ServerError(f"it answered {error.code}: {error.read().decode(errors='replace')}") from None
-
-
-def _answer(url: str, prompt: list[int], tokens: int) -> tuple[float, list[int]]:
-    """The time to the first token, and the answer."""
-    body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0}
-    body |= dict.fromkeys(("stream", "ignore_eos", "return_token_ids"), True)
-    started, first, answer = time.perf_counter(), 0.0, []
-    with _open(f"{url}/v1/completions", body) as events:
-        for line in events:
-            if line.startswith(b"data: {"):
-                first = first or time.perf_counter() - started
-                for choice in json.loads(line[6:]).get("choices", ()):
-                    answer += choice["token_ids"] or ()
-    if len(answer) != tokens:
-        raise ServerError(f"an answer ended after {len(answer)} of {tokens} tokens")
-    return first, answer
-
-
-def _pooled_share(url: str) -> float:
-    with _open(f"{url}/metrics") as page:
-        families = list(text_string_to_metric_families(page.read().decode()))
-    samples = [
-        s for family in families for s in family.samples if s.name == "vllm:prompt_tokens_by_source_total"
-    ]
-    pooled = sum(sample.value for sample in samples if sample.labels["source"] == "external_kv_transfer")
-    return pooled / (sum(sample.value for sample in samples) or 1)
-
-
 def play(url: str, work: Workload, seed: str) -> dict[str, float]:
     queue = deque((random.Random(f"{seed} {number}"), [], 0) for number in range(work.conversations))
     waits, ended = [], threading.Event()
@@ -120,58 +64,21 @@ def play(url: str, work: Workload, seed: str) -> dict[str, float]:
             while not ended.is_set():
                 words, history, turn = queue.popleft()
                 history += words.choices(TOKEN_IDS, k=work.turn_tokens if turn else work.first_tokens)
-                wait, answer = _answer(url, history, work.answer_tokens)
+                wait, answer = complete(url, history, work.answer_tokens)
                 if turn:
                     waits.append(wait)
                 if turn + 1 < work.turns:
                     queue.append((words, history + answer, turn + 1))
 
-    _answer(url, list(TOKEN_IDS[:8]), 2)  # An engine's first request pays for its warm-up.
+    complete(url, list(TOKEN_IDS[:8]), 2)  # An engine's first request pays for its warm-up.
     started = time.perf_counter()
     with ThreadPoolExecutor(work.concurrency) as threads:
         try:
             list(threads.map(converse, range(work.concurrency)))
         finally:
             ended.set()
-    return {"whole": time.perf_counter() - started, "wait": mean(waits), "pooled": _pooled_share(url)}
-
-
-@contextmanager
-def serve(arguments: Sequence[str], log: Path) -> Iterator[str]:
-    """Runs `vllm serve`, and yields its URL."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    url = f"http://127.0.0.1:{port}"
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", *arguments]
-    command += ["--host=127.0.0.1", f"--port={port}"]
-    env, deadline = PEER_TUNING | dict(os.environ), time.monotonic() + START_SECONDS
-    with log.open("w") as output:
-        server = subprocess.Popen(command, env=env, stdout=output, stderr=output, start_new_session=True)
-        try:
-            while not _healthy(url):
-                if server.poll() is not None or time.monotonic() > deadline:
-                    raise ServerError(_cause_in(log.read_text(errors="replace")))
-                time.sleep(0.2)
-            yield url
-        finally:
-            server.terminate()
-            with suppress(subprocess.TimeoutExpired):
-                server.wait(60)
-            with suppress(ProcessLookupError):
-                os.killpg(server.pid, signal.SIGKILL)
-
-
-def _healthy(url: str) -> bool:
-    with suppress(OSError, HTTPException, ServerError), _open(f"{url}/health"):
-        return True
-    return False
-
-
-def _cause_in(log: str) -> str:
-    """The last error that says more than that the engine's process failed."""
-    errors = re.findall(r"\b\w*(?:Error|Exception|error): .*", log)
-    telling = [error for error in errors if "initialization failed" not in error]
-    return f"it did not start: {(telling or log.strip().splitlines() or ['no output'])[-1]}"
+    whole, tokens = time.perf_counter() - started, prompt_tokens(url)
+    return {"whole": whole, "wait": mean(waits), "pooled": tokens[LOADED] / (tokens.total() or 1)}
 
 
 def _flags(name: str, memory: int) -> list[str]:

@@ -7,9 +7,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from benchmarks.ab import PEER_TUNING
 from benchmarks.hollow.served import Served
 from benchmarks.models import Model
+from benchmarks.serving import PEER_TUNING
 from kvpool_backends.mooncake.options import TUNING
 from tests.support.harness import Engine, connector
 from tests.support.node_server import node_server

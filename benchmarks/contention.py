@@ -47,5 +47,7 @@ def main(small: bool = False) -> None:
             engines[name].end_turn()
     for ahead in (HIT, SAVE):
         case, ours = f"{ahead} of {huge / K:g} K", seconds[MOONCAKE, ahead]
-        report(f"hit of {SMALL} tokens, against the peer", case, ours, seconds[PEER, ahead])
-        report(f"hit of {SMALL} tokens, against the same hit alone", case, ours, seconds[MOONCAKE, ALONE])
+        report(f"hit of {SMALL} tokens, against the other connector", case, ours, seconds[PEER, ahead], 1)
+        report(
+            f"hit of {SMALL} tokens, against the same hit alone", case, ours, seconds[MOONCAKE, ALONE], 0.5
+        )

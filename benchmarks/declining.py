@@ -58,6 +58,7 @@ def main(small: bool = False) -> None:
             case,
             seconds[phase, True],
             seconds[phase, False],
+            0.95 if phase == "healthy" else 2,
         )
         counts = ", ".join(str(count) for kind, count in loads if kind == phase)
         note(f"hits loaded, of {requests} a round", case, counts)

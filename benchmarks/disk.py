@@ -178,10 +178,12 @@ def against_fio(directory: Path, case: str, block: int, size: int, rounds: int, 
         report(f"disk {way}, against fio", case_now, ours[0], theirs[0], SPEED_GOAL)
         if is_full:  # The pool frees as much as it writes, and fio frees nothing.
             with_deletion = [wall + deletion for wall, deletion in zip(theirs[0], deletions, strict=True)]
-            report("disk write, against fio and deleting its file", case_now, ours[0], with_deletion)
+            report(
+                "disk write, against fio and deleting its file", case_now, ours[0], with_deletion, SPEED_GOAL
+            )
         report(f"disk {way} CPU, against fio", case_now, ours[1], theirs[1], CPU_GOAL)
         with_checksum = [cpu + checksum for cpu, checksum in zip(theirs[1], checksums, strict=True)]
-        report(f"disk {way} CPU, against fio and XXH3", case_now, ours[1], with_checksum)
+        report(f"disk {way} CPU, against fio and XXH3", case_now, ours[1], with_checksum, CPU_GOAL)
 
 
 def _make_large_pool(directory: Path, objects: int, shards: int) -> tuple[Key, int]:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from statistics import median
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -23,6 +23,8 @@ class Figure:
     high: float = 0.0
     goal: float | None = None
     detail: str = ""
+    values: dict[str, Any] | None = None
+    """Further data, for a table or a chart of its own."""
 
     @property
     def missed(self) -> bool:
@@ -32,7 +34,7 @@ class Figure:
     def spread(self) -> str:
         digits = 2 if self.low < 10 else 1
         ratio, low, high = (f"{each or 0:.{digits}f}" for each in (self.ratio, self.low, self.high))
-        return "" if self.ratio is None else f"{ratio} ({low}-{high})"
+        return "" if self.ratio is None else ratio if low == high else f"{ratio} ({low}-{high})"
 
     def __str__(self) -> str:
         goal = "" if self.goal is None else f"goal {self.goal:.3g}{' MISSED' if self.missed else ''}"
@@ -41,8 +43,9 @@ class Figure:
     def publish(self) -> "Figure":
         print(self, flush=True)
         if path := os.environ.get(RESULTS_VARIABLE):
+            fields = {name: value for name, value in asdict(self).items() if name != "values" or value}
             with open(path, "a") as results:
-                print(json.dumps(asdict(self)), file=results)
+                print(json.dumps(fields), file=results)
         return self
 
 
@@ -53,6 +56,12 @@ def report(
     ratios = [other / own for own, other in zip(ours, theirs, strict=True)]
     detail = f"{duration(median(ours))} against {duration(median(theirs))}"
     return Figure(work, case, median(ratios), min(ratios), max(ratios), goal, detail).publish()
+
+
+def within_limit(work: str, case: str, value: float, limit: float, detail: str = "") -> Figure:
+    """A single measurement that should not pass a limit. The ratio is the limit over it."""
+    ratio = limit / value
+    return Figure(work, case, ratio, ratio, ratio, 1, detail or f"{value:.3g} against {limit:.3g}").publish()
 
 
 def note(work: str, case: str, text: str) -> Figure:

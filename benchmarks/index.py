@@ -130,7 +130,7 @@ def growth(large: Pool, small: Pool, case: str, rounds: int) -> None:
                 seconds[work, pool].append(time.perf_counter() - started)
         name = work.__name__.replace("_", "")
         title = f"{name} at {large.objects:,} objects, against {small.objects:,}"
-        report(title, case, seconds[work, large], seconds[work, small])
+        report(title, case, seconds[work, large], seconds[work, small], 0.8)
 
 
 def main(small: bool = False) -> None:

@@ -11,9 +11,9 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from statistics import mean, median
 
-from benchmarks import page
 from benchmarks.contenders import K
 from benchmarks.figures import Figure, note, report, require
+from benchmarks.tables import extremes
 from benchmarks.testbed import LOCAL, NO_POOL, Testbed
 from benchmarks.workloads import REUSES, Workload
 
@@ -70,14 +70,14 @@ def sweep(
     rounds: int,
     cache_tokens: int = CACHE_TOKENS,
 ) -> bool:
-    """Prints the grid, and returns whether every cell was measured and meets the goal."""
+    """Prints the figures, and returns whether every cell was measured and meets the goal."""
     with Testbed(cache_tokens) as testbed:
         possible = [link for link in chosen if link == LOCAL or testbed.can_limit]
         require(possible, "a limited link needs `tc` and the right to make a network namespace")
         if left_out := [LINKS[link] for link in chosen if link not in possible]:
             note("left out", ", ".join(left_out), "no link could be limited")
         figures = [each for workload in workloads for each in compare(testbed, workload, possible, rounds)]
-    print(f"\n{page.cells(figures)}")
+    print(f"\n{extremes(figures)}")
     return not left_out and not any(figure.missed for figure in figures)
 
 

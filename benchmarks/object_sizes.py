@@ -65,4 +65,4 @@ def main(small: bool = False) -> None:
         for way, ours in ("save", saves), ("load", costs[GPT_OSS, CHUNK, "load"]):
             work, theirs = f"{way}, CPU per GB", costs[LLAMA, BLOCK, way]
             report(work, f"{name}, default chunks of {CHUNK}", ours, theirs, GOAL)
-            report(work, f"{name}, chunk_tokens: {BLOCK}", costs[GPT_OSS, BLOCK, way], theirs)
+            report(work, f"{name}, chunk_tokens: {BLOCK}", costs[GPT_OSS, BLOCK, way], theirs, GOAL)

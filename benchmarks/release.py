@@ -8,7 +8,7 @@ from benchmarks.contenders import LOCAL, RELEASED, K, Stage
 from benchmarks.figures import in_turns, report
 from benchmarks.models import DEEPSEEK, DEFAULT_BLOCK_TOKENS, LLAMA, LLAMA_TP8, THIN, WINDOW, Model
 
-SAVE_GOAL, STEP_GOAL = 0.97, 0.99
+TRANSFER_GOAL, STEP_GOAL = 0.97, 0.99
 """The checks for wrong KV may add 3% to a save, and nothing to a step that can be measured."""
 DECODE_STEPS = 64
 
@@ -25,8 +25,8 @@ def transfers(model: Model, tokens: int, rounds: int) -> None:
                 saves[name].append(saved.done)
                 hits[name].append(loaded.ready)
     case = f"{model.name}, {tokens / K:g} K"
-    report("save, against the release", case, saves[LOCAL], saves[RELEASED], SAVE_GOAL)
-    report("hit, against the release", case, hits[LOCAL], hits[RELEASED])
+    report("save, against the release", case, saves[LOCAL], saves[RELEASED], TRANSFER_GOAL)
+    report("hit, against the release", case, hits[LOCAL], hits[RELEASED], TRANSFER_GOAL)
 
 
 def steps(requests: int, rounds: int) -> None:

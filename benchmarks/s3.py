@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.figures import in_turns, note, report, require
+from benchmarks.figures import in_turns, note, report, require, within_limit
 from kvpool.config import Settings
 from kvpool.store import Role, Store, StoreContext, open_store, reading
 from kvpool.testing import make_keys, save
@@ -72,7 +72,9 @@ def _lookups(server: MinIO, ranks: int, small: bool) -> None:
                 seconds, requests = zip(*rounds, strict=True)
                 case = f"{way}, {name}, saved at TP {ranks}"
                 report("S3 lookup, against lookup_timeout", case, seconds, [timeout] * len(seconds), goal=1)
-                note("S3 lookup, requests", case, f"{max(requests)}, where {MOST_REQUESTS} are allowed")
+                within_limit(
+                    f"S3 lookup, against {MOST_REQUESTS} requests", case, max(requests), MOST_REQUESTS
+                )
 
 
 def _loads(server: MinIO, heads: int, small: bool) -> None:
@@ -113,7 +115,7 @@ def _loads(server: MinIO, heads: int, small: bool) -> None:
                 seconds[who] += [time.perf_counter() - started] * counts
     case = f"{heads} of Llama-8B's heads on a rank"
     report("S3 load, against obstore", case, seconds["ours"], seconds["theirs"], LOAD_GOAL)
-    report("S3 load, against obstore and a copy", case, seconds["ours"], seconds["theirs, copied"])
+    report("S3 load, against obstore and a copy", case, seconds["ours"], seconds["theirs, copied"], LOAD_GOAL)
 
 
 def main(small: bool = False) -> None:

@@ -167,7 +167,7 @@ def _mla(admin: valkey.Valkey, section: dict[str, str], model: _Model, rounds: i
             runs[together] += [meter.load(together)] * counts
         (multiples, ours), ((alone, *_), theirs) = (zip(*runs[key], strict=True) for key in (True, False))
         meter.publish("MLA at TP 8", multiples, alone)
-        report("shared fetch, against each alone", "MLA at TP 8", ours, theirs)
+        report("shared fetch, against each alone", "MLA at TP 8", ours, theirs, 1)
         if not small:
             meter.publish(
                 "MLA, 8 requests at once", [meter.load(requests=8)[0] for _ in range(rounds)], alone

@@ -8,6 +8,8 @@ from benchmarks.figures import in_turns, report, require
 from benchmarks.models import SHALLOW, THIN
 
 ASYNC_PEER = "peer with lookup_async"
+SCALING_GOAL = 0.8
+"""The cost should follow the new blocks, and not the context."""
 DECODE_STEPS = 64
 """One chunk, so that each request saves once."""
 SCHEDULER, MODEL = "scheduler's thread", "model's thread"
@@ -29,12 +31,12 @@ def long_request(tokens: int, rounds: int) -> None:
                 seconds[MODEL, kind, name, length].append(served.in_model)
     for kind in ("miss", "hit"):
         case, ours = f"{tokens / K:g} K {kind}", seconds[SCHEDULER, kind, MOONCAKE, tokens]
-        for peer in (PEER, ASYNC_PEER):
-            report(f"{SCHEDULER}, against the {peer}", case, ours, seconds[SCHEDULER, kind, peer, tokens], 2)
+        for peer, name in ((PEER, "the other connector"), (ASYNC_PEER, "the other with lookup_async")):
+            report(f"{SCHEDULER}, against {name}", case, ours, seconds[SCHEDULER, kind, peer, tokens], 2)
         quarters = [4 * each for each in seconds[SCHEDULER, kind, MOONCAKE, tokens // 4]]
-        report(f"{SCHEDULER}, against 4 prompts of a quarter", case, ours, quarters)
+        report(f"{SCHEDULER}, against 4 prompts of a quarter", case, ours, quarters, SCALING_GOAL)
         ours, theirs = (seconds[MODEL, kind, name, tokens] for name in (MOONCAKE, PEER))
-        report(f"{MODEL}, against the peer", case, ours, theirs, 1)
+        report(f"{MODEL}, against the other connector", case, ours, theirs, 1)
 
 
 def _decode(bench: Any, seed: int, requests: int, context: int, saving: bool) -> list[float]:
@@ -78,10 +80,16 @@ def decode_step(requests: int, context: int, rounds: int, saving: bool) -> None:
     case = f"decode step of {requests}, {'saving' if saving else 'not saving'}"
     for thread, goal in ((SCHEDULER, 2), (MODEL, 1)):
         ours, theirs = (seconds[thread, name, K // 4] for name in (MOONCAKE, PEER))
-        report(f"{thread}, against the peer", case, ours, theirs, goal)
+        report(f"{thread}, against the other connector", case, ours, theirs, goal)
     if saving:
         long, short = (seconds[SCHEDULER, MOONCAKE, length] for length in (context, K // 4))
-        report(f"{SCHEDULER} at {context / K:g} K of context, against 256 tokens", case, long, short)
+        report(
+            f"{SCHEDULER} at {context / K:g} K of context, against 256 tokens",
+            case,
+            long,
+            short,
+            SCALING_GOAL,
+        )
 
 
 def main(small: bool = False) -> None:

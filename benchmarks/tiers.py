@@ -8,7 +8,6 @@ import itertools
 import multiprocessing
 import sys
 import tempfile
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -28,7 +27,6 @@ from kvpool.store import Store
 from kvpool.testing import make_keys
 from kvpool.utils import plugins
 from kvpool.utils.memory import PAGE
-from kvpool.utils.threads import run_in_thread
 from tests.support.node_server import node_server
 from tests.support.servers import Master, StorageNode, Valkey
 
@@ -141,21 +139,6 @@ def checksum_seconds(total: int, size: int, rounds: int) -> list[float]:
 
 
 @contextmanager
-def copying_beside() -> Iterator[None]:
-    """Keeps another core copying memory, as the ranks do while the server works."""
-    source, target, done = np.ones(256 * MIB, np.uint8), np.ones(256 * MIB, np.uint8), threading.Event()
-
-    def copy() -> None:
-        while not done.is_set():
-            np.copyto(target, source)
-
-    copier = run_in_thread(copy, "copier")
-    yield
-    done.set()
-    copier.result()
-
-
-@contextmanager
 def store(tier: str, capacity: int) -> Iterator[dict[str, Any]]:
     """Yields the settings of a store with room for every round."""
     if tier == "link":
@@ -193,6 +176,3 @@ def main(small: bool = False) -> None:
         for direction in "save", "load":
             ours = seconds["cpu", direction, THROUGH]
             report("the server's CPU, against one checksum", f"{direction}, {name}", ours, one_pass, 1 / 1.5)
-        with copying_beside():
-            crowded = checksum_seconds(node.bytes, size, rounds)
-        report("a checksum beside a copy, against one alone", name, crowded, one_pass)

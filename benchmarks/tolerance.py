@@ -13,7 +13,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from benchmarks import MODEL
-from benchmarks.figures import note, require
+from benchmarks.figures import note, require, within_limit
 from kvpool import Pool
 from kvpool.layout import Section, canonical_layer
 from kvpool.transfer.distance import TOLERANCES, ValueRange, distance
@@ -108,12 +108,18 @@ def measure(model: str, tokens: list[int]) -> None:
             kv, lambda each: each[:, :, 7::CHUNK].copy_(kv[:, :, 8::CHUNK])
         ),
     }
-    for dtype, name in (torch.bfloat16, "bf16"), (FP8, "fp8"):
-        note("tolerance", name, f"{TOLERANCES[dtype]:g}")
-    for kind, cases, pick in ("noise, at most", noise, max), ("fault, at least", faults, min):
-        for case, other in cases.items():
-            bf16, fp8 = (pick(distances(kv.to(each), other.to(each))) for each in (torch.bfloat16, FP8))
-            note(kind, case, f"{bf16:.3f} in bf16, {fp8:.3f} rounded to fp8")
+    for dtype, name in (torch.bfloat16, "bf16"), (FP8, "rounded to fp8"):
+        tolerance = TOLERANCES[dtype]
+        for case, other in noise.items():
+            largest = max(distances(kv.to(dtype), other.to(dtype)))
+            if largest:
+                within_limit(f"the tolerance, against noise, {name}", case, largest, tolerance)
+            else:
+                note(f"noise, {name}", case, "the bytes are equal")
+        for case, other in faults.items():
+            least = min(distances(kv.to(dtype), other.to(dtype)))
+            detail = f"{least:.3g} against {tolerance:g}"
+            within_limit(f"a fault, against the tolerance, {name}", case, tolerance, least, detail)
 
 
 def main(small: bool = False) -> None:
