@@ -29,7 +29,7 @@ BENCHMARKS = (
     "local",
     "connectors",
     "long_prompts",
-    "scatter_lists",
+    "sglang",
     "stores",
     "tiers",
     "disk",

@@ -30,8 +30,7 @@ RESULTS = page.read(command.ROOT / "benchmarks/results.json")
 def test_a_benchmark_runs_and_publishes(name, tmp_path, monkeypatch):
     monkeypatch.setenv(RESULTS_VARIABLE, str(tmp_path / "figures"))
     with private_network():
-        # Mooncake's threads would stay in this network for good, and a plug-in on this process's path.
-        if name in ("scatter_lists", "estimate", "tiers"):
+        if name in ("race", "tiers"):  # They add packages to their process's path.
             program = f"from benchmarks.{name} import main; main(small=True)"
             subprocess.run([sys.executable, "-c", program], cwd=command.ROOT, check=True)
         else:
@@ -117,7 +116,7 @@ def test_a_new_result_replaces_its_table_and_a_miss_is_marked(tmp_path):
         "| a \\| b | case | 0.50 (0.25-0.75) | 1, **missed** |"
         in (tmp_path / "docs/reference/benchmarks.md").read_text()
     )
-    assert "<svg" in (tmp_path / "docs/reference/benchmarks.svg").read_text()
+    assert "<svg" in (tmp_path / "docs/reference/race.svg").read_text()
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Each contender's store and settings. All get the same memory, and each peer the settings that suit it best."""
+"""Each contender's store and settings. All get the same memory, and each peer its best settings."""
 
 import json
 import os

@@ -15,12 +15,13 @@ from kvpool.tools.simulate.model_size import bytes_per_token
 
 SHRINK, ANSWER_TOKENS, MIN_MEMORY = 4, 64, 2**25
 USAGE = "python -m benchmarks race [OPTIONS] [--model MODEL [-- FLAGS FOR VLLM SERVE]]"
-DESCRIPTION = """Plays agent conversations, document questions and cold traffic to two replicas of `vllm serve`, with
-kvpool and with each other connector. Without --model, a small model runs on the CPU and on a stand-in NPU."""
+DESCRIPTION = """Plays agent conversations, document questions and cold traffic to two replicas of
+`vllm serve`, with kvpool and with each other connector. Without --model, a small model runs on the CPU and on
+a stand-in NPU."""
 
 
 def parse(arguments: list[str], small: bool = False) -> argparse.Namespace:
-    """Returns the options, with the `platforms` to race on and the agents' `requests`. Bad ones end the program."""
+    """Returns the options, with the `platforms` and the agents' `requests`. Bad ones end the program."""
     split = arguments.index("--") if "--" in arguments else len(arguments)
     parser = _parser()
     options, flags = parser.parse_args(arguments[:split]), arguments[split + 1 :]

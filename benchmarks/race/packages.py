@@ -1,4 +1,4 @@
-"""Installs the peers that the environment lacks into the cache directory, and leaves the environment alone."""
+"""Installs the peers that the environment lacks into the cache directory, and changes nothing else."""
 
 import hashlib
 import subprocess

@@ -1,4 +1,4 @@
-"""Turns the heats of one platform into figures: a row for each contender, and kvpool's ratio for each goal."""
+"""Turns one platform's heats into figures: a row for each contender, and kvpool's ratio for each goal."""
 
 from collections.abc import Mapping, Sequence
 from statistics import mean, median
@@ -92,7 +92,7 @@ def _row(
 
 def _against_goals(workload: Workload, case: str, measures: Mapping[str, Measures]) -> list[Figure]:
     def compare(work: str, measure: str, rivals: Sequence[str], goal: float | None) -> list[Figure]:
-        """Against the rival with the best median. Without a goal, kvpool may be behind by that one's noise."""
+        """Against the rival with the best median. Without a goal, kvpool may be behind by its noise."""
         if not rivals:
             return []
         is_time = measure == FIRST_TOKEN

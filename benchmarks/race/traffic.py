@@ -14,7 +14,7 @@ COLD, AGENTS, DOCUMENTS = "cold traffic", "agent conversations", "document quest
 
 @dataclass(frozen=True)
 class Scale:
-    """How much traffic there is. Lengths are counted in the blocks of a trace, which have 512 tokens there."""
+    """How much traffic there is. Lengths are counted in a trace's blocks, which have 512 tokens there."""
 
     block_tokens: int
     """The tokens that stand for one such block."""
@@ -78,7 +78,8 @@ class Workload:
     def __str__(self) -> str:
         count, tokens = len(self.requests), self.prompt_tokens
         repeated = f"{self.reusable_tokens / tokens:.0%} are repeats"
-        return f"{self.name.capitalize()}: {count} prompts of {tokens // count:,} tokens on average, of which {repeated}."
+        prompts = f"{count} prompts of {tokens // count:,} tokens on average"
+        return f"{self.name.capitalize()}: {prompts}, of which {repeated}."
 
 
 def workloads(scale: Scale, trace: Sequence[Blocks]) -> list[Workload]:
@@ -96,7 +97,7 @@ def _cold(scale: Scale) -> _Draft:
 
 
 def _agents(scale: Scale, trace: Sequence[Blocks]) -> _Draft:
-    """A stretch from the middle of the trace. A conversation stays on one replica, as a router would keep it."""
+    """A stretch from the middle of the trace. A conversation stays on one replica, as behind a router."""
     numbered = zip(trace, conversations_of(trace), strict=True)
     kept = [(blocks, number) for blocks, number in numbered if number % scale.agent_sampling == 0]
     stretch = kept[max(0, len(kept) - scale.agent_requests) // 2 :][: scale.agent_requests]

@@ -93,5 +93,5 @@ def _by_layer(buffer: torch.Tensor, pool: Any) -> torch.Tensor:
     """Returns a view that is indexed `[layer, page, head, token, channel]`."""
     axes = _AXES[pool.layout].split()
     if buffer.dim() == len(axes):  # One axis counts the tokens of all pages.
-        buffer = buffer.unflatten(axes.index("page"), (pool.page_num, pool.page_size))
+        buffer = torch.unflatten(buffer, axes.index("page"), (pool.page_num, pool.page_size))
     return buffer.permute(*map(axes.index, ("layer", "page", "head", "token")), len(axes))

@@ -49,7 +49,7 @@ class WeightWatch:
 
     def use(self) -> Namespace | None:
         """Returns the namespace for a transfer that begins now, or None if it must not use the pool."""
-        self._cached.add(self._current and self._current.id)
+        self._cached.add(self._current.id if self._current else None)
         if len(self._cached) == 1:
             return self._current
         log.fault(
@@ -65,7 +65,7 @@ class WeightWatch:
 
     def _update(self, call: Callable[..., Any], updater: Any, *arguments: Any, **keywords: Any) -> Any:
         if self._steps != (steps := self._engine.scheduler.forward_ct):
-            self._cached.add(self._current and self._current.id)
+            self._cached.add(self._current.id if self._current else None)
         self._steps, self._current = steps, None
         result = call(updater, *arguments, **keywords)
         if updater._session is None and GPU_MEMORY_TYPE_WEIGHTS not in updater.offload_tags:

@@ -17,7 +17,7 @@ from kvpool.connector.config import ConnectorConfig
 from kvpool.connector.metadata import KVPoolConnectorMetadata, KVPoolHandshakeMetadata, KVPoolWorkerMetadata
 from kvpool.connector.metrics import DropReason
 from kvpool.connector.model.monitor import ModelMonitor
-from kvpool.connector.pool_size import cache_bytes_on_host, engine_name
+from kvpool.connector.worker.cache_size import cache_bytes_on_host, engine_name
 from kvpool.connector.worker.neighbours import RankNeighbours
 from kvpool.connector.worker.register import Caches, describe_caches
 from kvpool.connector.worker.sharding import RankSharding

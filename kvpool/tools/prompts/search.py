@@ -97,7 +97,8 @@ class PromptSearch:
         """
         if not self._may_have_tails:
             return {}
-        size, tails = self.chunk_tokens, {}
+        size = self.chunk_tokens
+        tails: dict[int, ChunkKey] = {}
         suffix = next(group for group in self._groups.values() if group.window is None).suffixes[0]
         for start in range(0, self.keyed_tokens, size):
             ends = range(start + 1, min(start + size, self.keyed_tokens + 1))
@@ -132,7 +133,7 @@ class PromptSearch:
     def _tail(self, most_tokens: int) -> TailHit | None:
         if self._may_have_tails and most_tokens not in self._tails:
             # The record does not say at which tokens an engine ends its tails, so all are tried.
-            is_distant = has_distant_tier(Settings(), self._store.tiers)
+            is_distant = has_distant_tier(Settings.model_validate({}), self._store.tiers)
             search = TailSearch(
                 self._store, self.chunk_tokens, 1, self.chunk_keys, self._tail_key, is_distant
             )
