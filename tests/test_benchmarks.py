@@ -16,6 +16,7 @@ from benchmarks import __main__ as command
 from benchmarks import ab, no_pool, page
 from benchmarks.contenders import Stage
 from benchmarks.figures import RESULTS_VARIABLE, Figure, in_turns, report
+from benchmarks.goals import GOALS
 from benchmarks.hollow.pages import as_finite
 from benchmarks.models import SHALLOW
 from benchmarks.workloads import Question
@@ -26,11 +27,11 @@ RESULTS = page.read(command.ROOT / "benchmarks/results.json")
 
 
 @pytest.mark.engine
-@pytest.mark.parametrize("name", command.BENCHMARKS)
+@pytest.mark.parametrize("name", [name for name in command.BENCHMARKS if name != "race"])  # See test_race.py.
 def test_a_benchmark_runs_and_publishes(name, tmp_path, monkeypatch):
     monkeypatch.setenv(RESULTS_VARIABLE, str(tmp_path / "figures"))
     with private_network():
-        if name in ("race", "tiers"):  # They add packages to their process's path.
+        if name == "tiers":  # It would leave a plug-in on this process's path.
             program = f"from benchmarks.{name} import main; main(small=True)"
             subprocess.run([sys.executable, "-c", program], cwd=command.ROOT, check=True)
         else:
@@ -47,24 +48,18 @@ def test_the_marks_in_a_page_are_distinct_and_ordinary_numbers(dtype):
     assert len(set(as_finite(numbers))) == len(numbers)
 
 
-def test_the_headline_has_the_worst_and_best_case_of_the_default_block_size():
-    ratios = {"A, block 64, 2 K": 2, "B, block 16, 2 K": 9, "C, block 64, 2 K": 0.5, "D, block 64, 2 K": 1}
-    figures = [asdict(Figure("hit, local pool", case, ratio)) for case, ratio in ratios.items()]
-    text = page.render("<!-- figures: headline -->\n<!-- end -->", {"connectors": {"figures": figures}})
-    assert "| In this machine's memory | Hit | 0.50x (C, 2 K) | 2.00x (A, 2 K) |" in text
+def test_a_table_has_the_worst_case_beside_the_best_and_a_goal_says_why_it_is_missed():
+    ratios = {"A": 2, "B": 9, "C": 0.5, "D": 1}
+    figures = [asdict(Figure("hit, Mooncake", case, each, each, each, 1)) for case, each in ratios.items()]
+    text = "<!-- figures: connectors -->\n<!-- end --><!-- figures: goals -->\n<!-- end -->"
+    text = page.render(text, {"connectors": {"figures": figures}})
+    assert "| Hit, Mooncake | 1 | **3 of 4** | 0.50 for C:  | 9.00 for B:  |" in text
+    assert f"| **missed** in 1 of 4 cases | 0.50 to 9.00 | hit: C | {GOALS[-1].cause} |" in text
 
 
-def test_the_grid_marks_each_miss_and_names_the_worst_cell():
-    figures = []
-    for case, throughput, first_token in (("A", 1.0, 2.0), ("B", 0.9, 1.0), ("C", 1.0, 0.5)):
-        figures += [
-            Figure("throughput, against no pool", case, throughput, goal=0.95),
-            Figure("first token, against no pool", case, first_token, goal=0.95),
-            Figure("hit", case, None, detail="75%"),
-        ]
-    text = page.cells(figures)
-    assert "| B | 0.90 (0.00-0.00) **below 0.95** | 1.00 (0.00-0.00) | 75% |" in text
-    assert "| First token, against no pool | 2 of 3 | 0.50 (0.00-0.00) **below 0.95** | C |" in text
+def test_every_goal_is_measured_and_every_miss_has_a_cause():
+    goals = page.render("<!-- figures: goals -->\n<!-- end -->", RESULTS)
+    assert "not measured" not in goals and "It is not known" not in goals
 
 
 @pytest.mark.engine
@@ -106,14 +101,14 @@ def test_the_docs_show_the_recorded_results(path):
 
 
 def test_a_new_result_replaces_its_table_and_a_miss_is_marked(tmp_path):
-    for directory in ("benchmarks", "docs"):
-        (tmp_path / directory).mkdir()
+    for directory in ("benchmarks", "docs/reference"):
+        (tmp_path / directory).mkdir(parents=True)
     for path in ("README.md", "docs/reference/benchmarks.md"):
         shutil.copy(command.ROOT / path, tmp_path / path)
     figures = [asdict(Figure("a | b", "case", 0.5, 0.25, 0.75, goal=1))]
     command.write({"threads": {"machine": "m", "seconds": 1, "memory": 1, "figures": figures}}, tmp_path)
     assert (
-        "| a \\| b | case | 0.50 (0.25-0.75) | 1, **missed** |"
+        "| A \\| b | 1 | **0 of 1** | 0.50 (0.25-0.75) for case"
         in (tmp_path / "docs/reference/benchmarks.md").read_text()
     )
     assert "<svg" in (tmp_path / "docs/reference/race.svg").read_text()

@@ -197,7 +197,9 @@ def reference(model, prompt, *, engine=None, **options):
         if kind not in _reference_engines:
             _reference_engines[kind] = Engine(model, enable_prefix_caching=False, **engine or {})
             atexit.register(_reference_engines[kind].kill)
+        _reference_engines[kind].resume()
         _references[kind, question] = _reference_engines[kind].generate(prompt, **options).tokens
+        _reference_engines[kind].freeze()
     return _references[kind, question]
 
 

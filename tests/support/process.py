@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import ctypes
 import functools
 import itertools
 import os
@@ -24,6 +25,7 @@ ROOT = Path(__file__).parents[2]
 PATIENCE = 400
 """Seconds. No test depends on speed, so this only has to end a hang."""
 
+PR_SET_PDEATHSIG = 1
 SHUTDOWN = "[shutdown] API server: shutdown triggered"
 
 _numbers = itertools.count()
@@ -150,6 +152,15 @@ class Process:
             return self._connection.recv()
         except (EOFError, ConnectionError):
             raise EngineError("The engine's process has died", self.log) from None
+
+    def freeze(self):
+        """Stops the process until `resume`. An idle engine's threads poll, and take 2% of a core."""
+        # A stopped process would not notice the end of the tests.
+        self.execute(lambda _: ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL))
+        os.kill(self.pid, signal.SIGSTOP)
+
+    def resume(self):
+        os.kill(self.pid, signal.SIGCONT)
 
     def kill(self):
         """SIGKILL for the process, its group and all its descendants, as in vLLM's forced shutdown."""
