@@ -16,6 +16,7 @@ from kvpool.namespace import Namespace
 from kvpool.namespace.start_log import log_backend, log_namespace
 from kvpool.sglang.adapters import AdapterIdentities
 from kvpool.sglang.comparisons import PageComparisons
+from kvpool.sglang.drafter import DrafterPages
 from kvpool.sglang.engine import SGLangEngine
 from kvpool.sglang.host_pool import HostPages
 from kvpool.sglang.identity import RankReport, engine_namespace, namespace_without_engine
@@ -61,7 +62,7 @@ class PageClient(ABC):
         self.transfers.close()
 
 
-class EngineClient(PageClient):
+class SchedulerClient(PageClient):
     """Finds the prompt of each call in its `prefix_keys`. A call that has none leaves the pool alone."""
 
     def __init__(
@@ -76,6 +77,8 @@ class EngineClient(PageClient):
         self._engine, self._store, self._is_writer = engine, store, part.is_writer(parts)
         share = _share(pages, part, KEY_FORMAT, pool.target_layer_num)
         self.transfers = PageTransfers(store, share, settings, context.stats)
+        self.drafter: DrafterPages | None = None
+        """Set if the drafter has a host pool of its own. A hit then needs its pages too."""
         self._comparisons = None
         if self._is_writer and share.values:
             names = sorted({each.name for each in parts})
@@ -104,6 +107,8 @@ class EngineClient(PageClient):
             return 0
         result = search.find(prompt, pages).found
         found = result.longest(pages.start, pages.stop) - pages.start
+        if found and self.drafter:
+            found = self.drafter.count_present(prompt.own_keys[pages.start : pages.start + found])
         prompt.tiers += [result.tier_names[tier - 1] for tier in result.tiers[GROUP][:found]]
         if found and self._comparisons and self._comparisons.withholds(prompt.own_keys[pages.start]):
             return 0
@@ -131,6 +136,22 @@ class EngineClient(PageClient):
             self._comparisons.before_save(search, prompt, pages, slots)
         self._reports.on_save(prompt, pages.stop)
         return self.transfers.save(prompt.own_keys[pages.start : pages.stop], slots)
+
+    def load_draft(
+        self, hashes: Sequence[str], prefix_keys: Sequence[object], slots: NDArray[np.int64]
+    ) -> int:
+        _, prompt, pages = self._place(hashes, prefix_keys)
+        if prompt is None or self.drafter is None:
+            return 0
+        return self.drafter.transfers.load(prompt.own_keys[pages.start : pages.stop], slots, {})
+
+    def save_draft(
+        self, hashes: Sequence[str], prefix_keys: Sequence[object], slots: NDArray[np.int64]
+    ) -> bool:
+        _, prompt, pages = self._place(hashes, prefix_keys)
+        if prompt is None or self.drafter is None or not self._late_saves.allows(prompt):
+            return True
+        return self.drafter.transfers.save(prompt.own_keys[pages.start : pages.stop], slots)
 
     def _place(
         self, hashes: Sequence[str], prefix_keys: Sequence[object]

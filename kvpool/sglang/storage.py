@@ -4,18 +4,19 @@ Each rank has one. The scheduler's thread builds it, and SGLang then has a threa
 saves. A store that is down, slow or full makes a call report a miss.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolName
+from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolName, PoolTransferResult
 
 from kvpool.config import Settings, load_settings
 from kvpool.errors import ConfigError, StoreError, UnsupportedError
-from kvpool.sglang.clients import EngineClient, HashClient, PageClient
+from kvpool.sglang.clients import HashClient, PageClient, SchedulerClient
+from kvpool.sglang.drafter import DrafterPages
 from kvpool.sglang.engine import SGLangEngine
 from kvpool.sglang.host_pool import unsupported_cache
 from kvpool.store import Role, StoreContext, capabilities_of, open_store
@@ -57,18 +58,25 @@ class KVPoolStorage(HiCacheStorage):
         )
         if self._engine:
             context = self._engine.describe_to_store(context, config, mem_pool_host)
-        self.store = open_store(context)
+        self._context, self.store = context, open_store(context)
         self._cleanup.callback(self.store.close)
         self.client: PageClient = (
-            EngineClient(self._engine, config, mem_pool_host, self.store, context)
+            SchedulerClient(self._engine, config, mem_pool_host, self.store, context)
             if self._engine
             else HashClient(config, mem_pool_host, self.store, context)
         )
         self._cleanup.callback(self.client.close)
 
     def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: str) -> None:
-        if host_pool_name != PoolName.KV:
+        if host_pool_name == PoolName.KV:
+            return
+        if host_pool_name != PoolName.DRAFT or self._engine is None:
             raise unsupported_cache(f"it has a second host pool, called {host_pool_name}")
+        drafter = DrafterPages(
+            self._engine.draft_runners[0], self._config, host_pool, self.store, self._context
+        )
+        self._cleanup.callback(drafter.transfers.close)
+        self._scheduler_client.drafter = drafter
 
     def batch_exists(self, keys: Sequence[str], extra_info: Any = None) -> int:
         try:
@@ -80,21 +88,27 @@ class KVPoolStorage(HiCacheStorage):
     def batch_get_v1(
         self, keys: Sequence[str], host_indices: torch.Tensor, extra_info: Any = None
     ) -> list[bool]:
-        try:
-            loaded = self.client.load(keys, _prefix_keys(extra_info), self._slots(host_indices))
-        except StoreError as error:
-            log.fault("A kvpool load failed, which costs a recompute: %s", error)
-            loaded = 0
-        return [page < loaded for page in range(len(keys))]
+        return self._load(self.client.load, keys, host_indices, extra_info)
 
     def batch_set_v1(
         self, keys: Sequence[str], host_indices: torch.Tensor, extra_info: Any = None
     ) -> list[bool]:
-        try:
-            return [self.client.save(keys, _prefix_keys(extra_info), self._slots(host_indices))] * len(keys)
-        except StoreError as error:
-            log.fault("A kvpool save failed, and is dropped: %s", error)
-            return [False] * len(keys)
+        return self._save(self.client.save, keys, host_indices, extra_info)
+
+    def batch_exists_v2(
+        self, keys: Sequence[str], pool_transfers: Any = None, extra_info: Any = None
+    ) -> PoolTransferResult:
+        """SGLang uses this second interface only for further host pools, so here only for a drafter's."""
+        found = self.batch_exists(keys, extra_info)
+        return PoolTransferResult(found, {PoolName.KV: found, PoolName.DRAFT: found})
+
+    def batch_get_v2(self, transfers: Sequence[Any], extra_info: Any = None) -> dict[str, list[bool]]:
+        load = self._scheduler_client.load_draft
+        return {each.name: self._load(load, each.keys, each.host_indices, extra_info) for each in transfers}
+
+    def batch_set_v2(self, transfers: Sequence[Any], extra_info: Any = None) -> dict[str, list[bool]]:
+        save = self._scheduler_client.save_draft
+        return {each.name: self._save(save, each.keys, each.host_indices, extra_info) for each in transfers}
 
     def exists(self, key: str) -> bool:
         return self.batch_exists([key]) == 1
@@ -111,6 +125,30 @@ class KVPoolStorage(HiCacheStorage):
 
     def close(self) -> None:
         self._cleanup.close()
+
+    @property
+    def _scheduler_client(self) -> SchedulerClient:
+        assert isinstance(self.client, SchedulerClient)
+        return self.client
+
+    def _load(
+        self, load: Callable[..., int], keys: Sequence[str], host_indices: torch.Tensor, extra_info: Any
+    ) -> list[bool]:
+        try:
+            loaded = load(keys, _prefix_keys(extra_info), self._slots(host_indices))
+        except StoreError as error:
+            log.fault("A kvpool load failed, which costs a recompute: %s", error)
+            loaded = 0
+        return [page < loaded for page in range(len(keys))]
+
+    def _save(
+        self, save: Callable[..., bool], keys: Sequence[str], host_indices: torch.Tensor, extra_info: Any
+    ) -> list[bool]:
+        try:
+            return [save(keys, _prefix_keys(extra_info), self._slots(host_indices))] * len(keys)
+        except StoreError as error:
+            log.fault("A kvpool save failed, and is dropped: %s", error)
+            return [False] * len(keys)
 
     def _slots(self, host_indices: torch.Tensor) -> NDArray[np.int64]:
         """Returns the host pool's pages, which SGLang names by the place of each of their tokens."""

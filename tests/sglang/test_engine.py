@@ -1,6 +1,7 @@
 """Real SGLang engines on the pool. Each test asserts the hit, by SGLang's own count, and the output."""
 
 import json
+import os
 import re
 import runpy
 import shlex
@@ -11,14 +12,16 @@ import urllib.request
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from kvpool.erasure.log import NEAR_POLL_SECONDS
 from tests.ops.commands import kvpool
 from tests.support.harness import Engine, check, checkpoint, connector, prompt, saved, wait_until
 from tests.support.node_server import node_server
 from tests.support.process import EngineError
-from tests.support.servers import free_port
+from tests.support.servers import Valkey, free_port, private_network
 from tests.support.sglang_engine import ON_A_CPU, SGLang, SGLangProcess, storage
 
 pytestmark = pytest.mark.engine
@@ -43,6 +46,17 @@ def pool():
 
 def start(pool, model="llama", settings=(), **arguments):
     return SGLang(model, storage(config=str(pool.config), **dict(settings)), **arguments)
+
+
+def changed(family, directory, **changes):
+    """Returns a copy of a checkpoint, with these entries in its config."""
+    config = Path(shutil.copytree(checkpoint(family), directory / family), "config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+    return config.parent
+
+
+def add_tensors(file, tensors):
+    save_file(load_file(file) | {name: each.astype(np.float32) for name, each in tensors.items()}, file)
 
 
 def computed(engine, tokens, **options):
@@ -115,7 +129,7 @@ def test_the_manuals_commands_survive_a_restart(runtime_dir, expected, monkeypat
     argv = shlex.split(serve.replace("\\\n", ""))
     with ServedSGLang(list(argv)) as first:
         assert first.generate(TOKENS) == (0, expected(TOKENS))
-        assert "4 times the 16.1 MiB that the engines here cache themselves" in first.log
+        assert "4 times the 16.12 MiB that the engines here cache themselves" in first.log
         first.generate(OTHER[:100])  # It is too short for SGLang to ask the pool.
         wait_until(lambda: traffic()["requests"] == 2, "both reports", 20)
     patient = ["--hicache-storage-prefetch-policy", "wait_complete"]
@@ -165,41 +179,66 @@ def test_a_hit_goes_on_from_the_engines_own_prefix_and_an_answer_is_pooled_too(p
 
 
 def test_mla_is_stored_once_and_read_at_another_tp_size(pool, tmp_path):
+    def attend_to_the_latent():
+        """SGLang's usual prefill expands the latent, which its attention for a CPU cannot take."""
+        from sglang.srt.models.deepseek_common import attention_backend_handler as handlers
+
+        handlers.AttentionBackendRegistry.register("torch_native", lambda *_: handlers.AttnForwardMethod.MLA)
+
     # On a CPU, SGLang runs MLA only with YaRN, which the real models have too.
-    model = Path(shutil.copytree(checkpoint("mla"), tmp_path / "model"))
-    config = json.loads((model / "config.json").read_text())
-    config["rope_parameters"] |= {
-        "rope_type": "yarn",
-        "factor": 4.0,
-        "original_max_position_embeddings": 2048,
-    }
-    (model / "config.json").write_text(json.dumps(config))
-    with start(pool, model, tp_size=2) as wide:
+    rope = json.loads((checkpoint("mla") / "config.json").read_text())["rope_parameters"]
+    rope |= {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
+    model = changed("mla", tmp_path, rope_parameters=rope)
+    with start(pool, model, tp_size=2, prepare=attend_to_the_latent) as wide:
         answer = computed(wide, TOKENS)
     (stored,) = (each for each in pool.status()["namespaces"].values() if each["objects"] >= 6)
     assert stored["objects"] == 6
-    with start(pool, model, hicache_mem_layout="page_first_direct", hicache_io_backend="direct") as narrow:
+    direct = {"hicache_mem_layout": "page_first_direct", "hicache_io_backend": "direct"}
+    with start(pool, model, prepare=attend_to_the_latent, **direct) as narrow:
         assert hit(narrow, TOKENS) == (384, answer)
 
 
-def test_a_drafters_kv_is_pooled_with_the_models(pool, expected):
-    """It stops at the first token, since SGLang has no kernels to verify a draft on a CPU."""
+@pytest.mark.parametrize("packed", [False, True], ids=["own host pool", "in the model's, as with MTP"])
+def test_a_drafters_kv_is_pooled_with_the_models(pool, expected, tmp_path, packed):
+    """It stops at the first token, since SGLang has no kernels to verify a draft on a CPU.
 
-    def draft_with_the_models_attention():
+    No output depends on the drafter's KV, so it compares the drafter's logits."""
+
+    def note_the_drafters_logits():
+        from sglang.srt.models.llama_eagle import LlamaForCausalLMEagle
         from sglang.srt.speculative.draft_utils import DraftBackendFactory
 
-        DraftBackendFactory.create_draft_extend_backend = lambda _: None
+        from kvpool.sglang.engine import wrap
 
-    drafter = {"algorithm": "EAGLE", "draft_model_path": str(checkpoint("eagle"))}
+        def note(forward, *arguments, **keywords):
+            output = forward(*arguments, **keywords)
+            (tmp_path / f"{os.getpid()}").write_text(json.dumps(output.next_token_logits[-1].tolist()))
+            (tmp_path / f"{os.getpid()}").replace(logits)
+            return output
+
+        DraftBackendFactory.create_draft_extend_backend = lambda _: None  # It then uses the model's kind.
+        wrap(LlamaForCausalLMEagle, "forward", note)
+
+    logits = tmp_path / "logits.json"
+    changes = {"architectures": ["LlamaForCausalLMEagle"]} | (
+        {"num_nextn_predict_layers": 1} if packed else {}
+    )
+    model = changed("eagle", tmp_path, **changes)
+    add_tensors(model / "model.safetensors", {"fc.bias": np.zeros(128)})  # SGLang would leave it random.
+    drafter = {"algorithm": "EAGLE", "draft_model_path": str(model)}
     drafter |= {"num_steps": 1, "eagle_topk": 1, "num_draft_tokens": 2}
     arguments = {f"speculative_{name}": value for name, value in drafter.items()}
-    with start(pool, prepare=draft_with_the_models_attention, **arguments) as engine:
-        assert computed(engine, TOKENS, max_tokens=1) == expected(TOKENS)[:1]
-        assert "(160 KiB each)" in engine.log  # The model has four layers of 32 KiB, and the drafter one.
-        assert hit(engine, TOKENS, max_tokens=1) == (384, expected(TOKENS)[:1])
+    with start(pool, prepare=note_the_drafters_logits, tp_size=2, **arguments) as wide:
+        assert computed(wide, TOKENS, max_tokens=1) == expected(TOKENS)[:1]
+        assert ("Allocating draft hierarchical KV host pool" in wide.log) != packed
+    drafted = json.loads(logits.read_text())
+    logits.unlink()
+    with start(pool, prepare=note_the_drafters_logits, **arguments) as narrow:
+        assert hit(narrow, TOKENS, max_tokens=1) == (384, expected(TOKENS)[:1])
+        assert json.loads(logits.read_text()) == pytest.approx(drafted, abs=1e-4)
         # The drafter's last entry in a page depends on the next page's first token.
         turned = TOKENS[:384] + OTHER[:16]
-        assert hit(engine, turned, max_tokens=1) == (320, expected(turned)[:1])
+        assert hit(narrow, turned, max_tokens=1) == (320, expected(turned)[:1])
 
 
 def turn_keys():
@@ -296,7 +335,7 @@ def test_a_setting_that_changes_kv_keeps_engines_apart(pool):
 
 
 def test_an_audit_removes_wrong_kv(pool, expected):
-    with start(pool, prepare=turn_keys_unseen) as faulty:
+    with start(pool, prepare=damage_a_weight) as faulty:
         assert computed(faulty, TOKENS) != expected(TOKENS)
     with start(pool, settings={"audit_fraction": 1}) as engine:
         assert computed(engine, TOKENS) == expected(TOKENS)
@@ -305,12 +344,17 @@ def test_an_audit_removes_wrong_kv(pool, expected):
         assert hit(engine, TOKENS) == (384, expected(TOKENS))
 
 
-def turn_keys_unseen():
+def damage_a_weight():
     """Plants a fault that leaves the namespace as it is, as a faulty device would."""
-    from sglang.srt.layers.rotary_embedding import RotaryEmbedding
+    from sglang.srt.models.llama import LlamaForCausalLM
 
-    compute = RotaryEmbedding._compute_cos_sin_cache
-    RotaryEmbedding._compute_cos_sin_cache = lambda self: compute(self).flip(0)
+    from kvpool.sglang.engine import wrap
+
+    def load_wrongly(load, model, *arguments):
+        load(model, *arguments)
+        model.model.layers[0].input_layernorm.weight.data.neg_()
+
+    wrap(LlamaForCausalLM, "load_weights", load_wrongly)
 
 
 def test_salts_extra_keys_and_adapters_stay_apart_and_a_tenant_can_be_erased(pool, expected, tmp_path):
@@ -331,8 +375,18 @@ def test_salts_extra_keys_and_adapters_stay_apart_and_a_tenant_can_be_erased(poo
 
         wrap(KVPoolStorage, "batch_set_v1", when_free)
 
-    held = tmp_path / "held"
-    adapter = Path(shutil.copytree(checkpoint("lora"), tmp_path / "adapter"))
+    def write_adapter(name, seed):
+        """SGLang ignores the weights for K and V of an adapter that has none for Q."""
+        path = Path(shutil.copytree(checkpoint("lora", seed), tmp_path / name, dirs_exist_ok=True))
+        zeros = {
+            f"base_model.model.model.layers.{layer}.self_attn.q_proj.lora_{half}.weight": np.zeros(shape)
+            for layer in range(4)
+            for half, shape in (("A", (8, 128)), ("B", (128, 8)))
+        }
+        add_tensors(path / "adapter_model.safetensors", zeros)
+        return path
+
+    held, adapter = tmp_path / "held", write_adapter("adapter", 0)
     kinds = [{}, {"cache_salt": "a"}, {"cache_salt": "b"}, {"extra_key": "a"}, {"lora_path": "x"}]
     with with_adapters(f"x={adapter}", prepare=hold_saves) as engine:
         answers = [computed(engine, TOKENS, **kind) for kind in kinds]
@@ -351,10 +405,11 @@ def test_salts_extra_keys_and_adapters_stay_apart_and_a_tenant_can_be_erased(poo
         computed(engine, THIRD, cache_salt="a")
         assert hit(engine, THIRD, cache_salt="a") == (384, expected(THIRD))
 
-    shutil.copytree(checkpoint("lora", 1), adapter, dirs_exist_ok=True)
+    write_adapter("adapter", 1)
     with with_adapters(f"x={adapter}", hicache_write_policy="write_through_selective") as engine:
         assert computed(engine, TOKENS, lora_path="x") != answers[-1]
-        assert engine.call("load_lora_adapter", "y", str(checkpoint("lora"))).success
+        copy = str(write_adapter("copy", 0))
+        assert engine.execute(lambda child: child.engine.load_lora_adapter("y", copy).success)
         assert hit(engine, TOKENS, lora_path="y") == (384, answers[-1])
 
         # Under this policy, SGLang saves a prefix at its second use.
@@ -365,6 +420,47 @@ def test_salts_extra_keys_and_adapters_stay_apart_and_a_tenant_can_be_erased(poo
         assert engine.generate(OTHER, cache_salt="b").pooled == 0
         computed(engine, OTHER, cache_salt="b")
         assert hit(engine, OTHER, cache_salt="b") == (384, expected(OTHER))
+
+
+def test_a_batch_of_chats_comes_back_from_a_disk_tier(tmp_path):
+    def chat(engine, texts):
+        def generate(child):
+            greedy = {"temperature": 0, "max_new_tokens": 40, "ignore_eos": True}
+            return [
+                ((each["meta_info"]["cached_tokens_details"] or {}).get("storage", 0), each["text"])
+                for each in child.engine.generate(texts, greedy)
+            ]
+
+        return zip(*engine.execute(generate), strict=True)
+
+    questions = [" ".join(f"w{token}" for token in each[:300]) for each in (TOKENS, OTHER, THIRD, FOURTH)]
+    options = {"skip_tokenizer_init": False, "chunked_prefill_size": 128}
+    disk = {"path": str(tmp_path / "disk"), "capacity": "256MiB"}
+    with node_server(local={"tiers": ["disk"]}, disk=disk) as pool:
+        with start(pool, **options) as first:
+            pooled, answers = chat(first, questions)
+            assert pooled == (0,) * 4
+            first.forget()
+        pool.stop()
+        pool.start()
+        turns = [f"{each} {answer} w7 w8" for each, answer in zip(questions, answers, strict=True)]
+        with SGLang(disable_radix_cache=True, **options) as plain, start(pool, **options) as second:
+            (_, wanted), (pooled, found) = chat(plain, turns), chat(second, turns)
+            assert (pooled, found) == ((320,) * 4, wanted)
+
+
+def test_engines_share_through_valkey_and_outlive_it(expected):
+    with private_network(), Valkey() as server:
+        settings = storage(backend="valkey", valkey={"url": server.url}, local={})
+        with SGLang("llama", settings, tp_size=2) as wide:
+            assert computed(wide, TOKENS) == expected(TOKENS)
+        with SGLang("llama", settings) as narrow:
+            assert hit(narrow, TOKENS) == (384, expected(TOKENS))
+            server.kill()
+            assert computed(narrow, TOKENS) == expected(TOKENS)
+            server.start()
+            wait_until(lambda: hit(narrow, TOKENS) == (384, expected(TOKENS)), "a hit in the new server")
+            assert "Traceback" not in narrow.log
 
 
 def test_a_killed_frozen_or_full_node_server_costs_a_recompute(expected):
@@ -397,12 +493,16 @@ def test_a_killed_frozen_or_full_node_server_costs_a_recompute(expected):
 @pytest.mark.parametrize(
     ("model", "arguments", "remedy"),
     [
-        ("llama", {"settings": {"max_age": "1d"}, "hicache_write_policy": "write_back"}, "write_through and"),
+        ("llama", {"hicache_write_policy": "write_back"}, "write_through and"),
         ("window", {}, "--disable-hybrid-swa-memory"),
-        ("mamba", {"mamba_radix_cache_strategy": "no_buffer", "page_size": 1}, "serve the model with vLLM"),
+        (
+            "mamba",  # By default, SGLang would give its states most of the machine's memory.
+            {"mamba_radix_cache_strategy": "no_buffer", "page_size": 1, "max_mamba_cache_size": 16},
+            "serve the model with vLLM",
+        ),
     ],
 )
-def test_what_cannot_work_stops_the_start_with_the_remedy(pool, model, arguments, remedy):
-    with pytest.raises(EngineError) as failure:
+def test_what_cannot_work_stops_the_start_with_the_remedy(model, arguments, remedy):
+    with node_server(max_age="1d") as pool, pytest.raises(EngineError) as failure:
         start(pool, model, **arguments)
-    assert remedy in failure.value.log, failure.value.log[-3000:]
+    assert remedy in "".join(re.findall(r"kvpool\.errors\..*", failure.value.log))

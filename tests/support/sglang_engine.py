@@ -117,7 +117,7 @@ class SGLang(SGLangProcess):
             raise
 
     def generate(self, prompt, **options):
-        """8 greedy tokens. `options` are those of `Engine.generate`."""
+        """8 greedy tokens. `options` are those of `/generate`."""
         return self.generate_all([prompt], **options)[0]
 
     def generate_all(self, prompts, **options):
@@ -128,8 +128,13 @@ class SGLang(SGLangProcess):
         """Starts a batch, for whose answers `result` waits."""
 
         def generate(child):
+            from sglang.srt.managers.io_struct import GenerateReqInput
+
             greedy = {"temperature": 0, "max_new_tokens": max_tokens, "ignore_eos": True}
-            outputs = child.engine.generate(input_ids=prompts, sampling_params=greedy, **options)
+            # `Engine.generate` does just this, but takes no `extra_key`.
+            request = GenerateReqInput(input_ids=prompts, sampling_params=greedy, **options)
+            replies = child.engine.tokenizer_manager.generate_request(request, None)
+            outputs = child.engine.loop.run_until_complete(anext(replies))
             sources = [each["meta_info"].get("cached_tokens_details") or {} for each in outputs]
             return [
                 Answer(s.get("storage", 0), o["output_ids"]) for s, o in zip(sources, outputs, strict=True)
