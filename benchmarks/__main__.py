@@ -21,6 +21,7 @@ from benchmarks import MODEL, page
 from benchmarks.figures import RESULTS_VARIABLE
 from benchmarks.race_tables import CHART
 from tests.support.servers import private_network
+from tests.support.sglang_engine import installation
 
 ROOT = Path(__file__).parents[1]
 RESULTS = "benchmarks/results.json"
@@ -67,8 +68,15 @@ def machine() -> str:
     return f"{cores} cores of {name} with {memory:.0f} GiB, under vLLM {version('vllm')}"
 
 
+def install_packages(name: str) -> None:
+    """Installs what a benchmark needs and cannot fetch from inside its private network."""
+    if name == "sglang":
+        installation()
+
+
 def run(name: str, race_arguments: Sequence[str] = ()) -> dict[str, Any] | None:
     """None if it failed. Its memory is the most by which the machine's available memory fell."""
+    install_packages(name)
     busy = psutil.cpu_percent(1) > 40
     started, free = time.monotonic(), [psutil.virtual_memory().available]
     is_race = name == "race"  # It downloads first, and then makes its own network.

@@ -30,6 +30,7 @@ RESULTS = page.read(command.ROOT / "benchmarks/results.json")
 @pytest.mark.parametrize("name", [name for name in command.BENCHMARKS if name != "race"])  # See test_race.py.
 def test_a_benchmark_runs_and_publishes(name, tmp_path, monkeypatch):
     monkeypatch.setenv(RESULTS_VARIABLE, str(tmp_path / "figures"))
+    command.install_packages(name)
     with private_network():
         if name == "tiers":  # It would leave a plug-in on this process's path.
             program = f"from benchmarks.{name} import main; main(small=True)"
