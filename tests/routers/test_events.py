@@ -62,7 +62,11 @@ def test_the_pool_is_announced_after_a_reset_on_a_hit_and_after_a_restart(releas
             router.forget()
             engine.generate(TOKENS)
             assert router.held(TOKENS) == {}
-            engine.generate(TOKENS, extra_args={"kv_cache_report_mode": "full"})
+            node.freeze()  # The request starts ahead of its lookup.
+            engine.enqueue([TOKENS], max_tokens=100, extra_args={"kv_cache_report_mode": "full"})
+            engine.run(lambda llm: [llm.llm_engine.step() for _ in range(2)] and None)
+            node.thaw()
+            engine.finish()
             router.wait_for(TOKENS, {MEMORY: 192})
 
         with heard_engine(runtime_dir / "events", node.settings, **on(release)) as (engine, router):

@@ -24,8 +24,9 @@ from kvpool.connector.hosts.engine_store import EngineStore
 from kvpool.connector.model.loaded_model import LoadedModel
 from kvpool.connector.scheduler.announced import AnnouncedChunks, BlockHash, ChunkDescription, ChunkRecord
 from kvpool.connector.scheduler.chunk_keys import UNLIMITED
+from kvpool.connector.scheduler.lookup import RequestLookup
 from kvpool.connector.scheduler.pool_watch import PoolWatch
-from kvpool.connector.scheduler.state import RequestState
+from kvpool.connector.scheduler.state import AdmissionState, RequestState
 from kvpool.keys import NAMESPACE, ChunkKey
 from kvpool.sharing.translation import ChunkOrigin, stored_keys
 from kvpool.utils.log import RateLimitedLogger
@@ -66,6 +67,8 @@ class KVEventQueue:
         self._publish = compat.event_publisher()
         self._quiet_until = 0.0
         self._has_served = False
+        self._looking_up: list[tuple[RequestState, AdmissionState, RequestLookup]] = []
+        """Requests that have started ahead of their lookups, as one does that vLLM's own cache serves."""
         self._closed = threading.Event()
         self._thread = run_in_thread(self._run, "events")
 
@@ -85,13 +88,28 @@ class KVEventQueue:
             self._announce(request, {n: (chunks[n], self._store.tiers[0]) for n in sorted(chunks)}, {})
 
     def on_first_step(self, state: RequestState) -> None:
-        """Announces what a request's lookup has found, and withdraws what it has not."""
-        request, lookup, size = state.request, state.admission.lookup, self._cache_groups.chunk_tokens
-        with self._lock:
-            if not self._has_served:  # A router may connect only once the engine is healthy.
-                self._has_served = True
+        """Announces a request's chunks as soon as its lookup has ended."""
+        if not self._has_served:  # A router may connect only once the engine is healthy.
+            self._has_served = True
+            with self._lock:
                 self._chunks.announce_all_again()
-            if not (lookup and (answer := lookup.answer) and (found := answer.found)):
+        if lookup := state.admission.lookup:
+            self._looking_up.append((state, state.admission, lookup))
+            self._announce_answered()
+
+    def _announce_answered(self) -> None:
+        started, self._looking_up = self._looking_up, []
+        for state, admission, lookup in started:
+            if lookup.answer:
+                self._announce_found(state, admission, lookup)
+            else:
+                self._looking_up.append((state, admission, lookup))
+
+    def _announce_found(self, state: RequestState, admission: AdmissionState, lookup: RequestLookup) -> None:
+        """Announces what a lookup has found, and withdraws what it has not."""
+        request, size = state.request, self._cache_groups.chunk_tokens
+        with self._lock:
+            if not ((answer := lookup.answer) and (found := answer.found)):
                 return
             limit, records = state.options.save_limit, self._chunks.records
             names, most = lookup.all_chunk_keys, UNLIMITED if limit is None else limit // size
@@ -104,9 +122,7 @@ class KVEventQueue:
                 is_full = getattr(request, "kv_cache_report_mode", None) == "full"
                 head = enumerate(names[: found.first])
                 chunks = {n: (name, None) for n, name in head if is_full or name not in records}
-            loaded = range(
-                state.admission.local_tokens // size, state.admission.expected_computed_tokens // size
-            )
+            loaded = range(admission.local_tokens // size, admission.expected_computed_tokens // size)
             tiers = found.tiers[self._group].tolist()
             for number, (name, tier) in enumerate(
                 zip(names[found.first :], tiers, strict=False), found.first
@@ -128,6 +144,7 @@ class KVEventQueue:
 
     def take(self) -> list[KVCacheEvent]:
         """Returns the events that leave with this step."""
+        self._announce_answered()
         with self._lock:
             self._quiet_until = time.monotonic() + IDLE_SECONDS
             return self._chunks.take_events(STEP_TOKENS) if self._chunks.has_events else []
