@@ -75,7 +75,7 @@ class Pool:
         self.written = count * 2
         for number in range(self.written):
             save(self.store, prompt(number, shards))
-        self.held = range(self.written - count, self.written)
+        self.held = [n for n in range(self.written) if 0 not in self.store.exists(prompt(n, shards))]
         full = process.memory_info()
         require(self.store.status()["objects"] == objects, "the pool is not full")
         self.private_bytes = (full.rss - full.shared) - (empty.rss - empty.shared)

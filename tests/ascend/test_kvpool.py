@@ -16,6 +16,7 @@ pytestmark = [
 ]
 
 RECOMPUTES = "kvpool has set kv_load_failure_policy to recompute"
+CANONICAL, OPAQUE = "at any TP size and block size", "keep this engine's own byte order"
 
 
 def pool(**settings):
@@ -23,7 +24,9 @@ def pool(**settings):
 
 
 @pytest.mark.parametrize(
-    ("family", "form"), [("llama", "canonical"), ("window", "canonical"), ("mla", "opaque")]
+    ("family", "form"),
+    [("llama", CANONICAL), ("window", CANONICAL), ("mla", OPAQUE)],
+    ids=["llama", "window", "mla"],
 )
 def test_a_prefix_comes_back_and_a_failed_load_is_recomputed(release, family, form, shows):
     with AscendEngine(release, family, kv_transfer_config=pool()) as engine:

@@ -6,6 +6,7 @@ import json
 import re
 import shlex
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -67,9 +68,10 @@ class Node:
 
 
 def hits_on_what_it_computes(reader, writer):
-    """With default deadlines, a busy machine or a client that is reconnecting may miss. So each attempt
-    has a new prompt, which the reader has never computed."""
-    for _ in range(ATTEMPTS):
+    """With default settings, an engine misses while its client reconnects, and declines hits for a while
+    after a slow load. So each attempt has a new prompt, which the reader has never computed."""
+    deadline = time.monotonic() + 60
+    while time.monotonic() < deadline:
         if reader.pooled(writer.publish()) == WHOLE:
             return
     pytest.fail(f"{reader.machine.host} never hit on {writer.machine.host}:\n{reader.engine.log[-3000:]}")

@@ -303,7 +303,8 @@ def test_a_store_that_raises_or_never_answers_is_a_miss_and_hits_resume_after_it
 
 
 def test_an_engine_that_started_before_its_node_server_hits_in_a_tier_that_it_never_heard_of(tmp_path):
-    local, patient = {"tiers": ["disk"], "tier_wait": 30}, {"timeout": 60, "lookup_timeout": 60}
+    local = {"tiers": ["disk"], "tier_wait": 30, "refill": False}
+    patient = {"timeout": 60, "lookup_timeout": 60}
     with node_server(local=local, disk={"path": str(tmp_path)}, timeout=60) as node:
         connector = pool(local={"socket": str(node.socket)}, **patient)
         with Engine(Setup(), connector) as engine:

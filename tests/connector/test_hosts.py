@@ -159,7 +159,7 @@ def test_a_frozen_or_dead_server_costs_a_recompute_and_a_restarted_one_serves_fr
     servers, tmp_path
 ):
     with (
-        node_server(local={"tiers": ["disk"]}, disk={"path": tmp_path}) as other,
+        node_server(local={"tiers": ["disk"], "refill": False}, disk={"path": tmp_path}) as other,
         TwoHosts([servers[0].settings, other.settings]) as hosts,
     ):
         patient, hasty = hosts.engine(MLA), hosts.engine(MLA, timeout=0.5, lookup_timeout=0.2)

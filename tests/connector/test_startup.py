@@ -119,8 +119,9 @@ def test_each_look_at_the_stack_that_finds_nothing_takes_the_safe_side_and_says_
         compat.encoder_cache_query()
 
 
-def test_only_one_module_looks_at_the_stack_or_at_a_version_of_vllm():
+def test_only_one_module_for_each_engine_looks_at_the_stack_or_at_its_version():
     root = Path(kvpool.__file__).parents[1]
     signs = re.compile(r"currentframe|_getframe|inspect\.stack|vllm\.__version__|version\(.vllm")
     sources = [*root.glob("kvpool/**/*.py"), *root.glob("backends/**/*.py")]
-    assert [path.name for path in sources if signs.search(path.read_text())] == ["compat.py"]
+    found = {str(path.relative_to(root)) for path in sources if signs.search(path.read_text())}
+    assert found == {"kvpool/connector/compat.py", "kvpool/sglang/engine.py"}

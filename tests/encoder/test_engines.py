@@ -284,6 +284,7 @@ def test_a_crowd_without_media_gets_through_preemptions_and_a_tight_budget(produ
 
 def test_a_request_that_opts_out_neither_saves_nor_loads_its_encodings(producer, consumer):
     private, saves = about(image(71)), producer.count("saves")
+    producer.take_encoded()
     producer.generate(private, max_tokens=1, extra_args={"lmcache.skip_save": "true"})
     producer.drain()
     assert (producer.take_encoded(), producer.count("saves")) == (1, saves)

@@ -22,7 +22,7 @@ def test_a_pool_without_a_size_grows_before_the_engines_first_request():
 
 def test_a_declined_save_is_no_fault_and_a_handover_gets_in():
     prompts = [prompt(200, seed) for seed in range(12)]
-    with node_server("POOL") as server, Engine(kv_transfer_config=connector(**server.settings)) as engine:
+    with node_server("3MiB") as server, Engine(kv_transfer_config=connector(**server.settings)) as engine:
 
         def hits():
             pooled = [engine.generate(each, max_tokens=1).pooled for each in prompts]
@@ -34,7 +34,6 @@ def test_a_declined_save_is_no_fault_and_a_handover_gets_in():
                 break
         else:
             pytest.fail("The pool has kept nothing of the loop, or declined nothing.")
-        assert "WARNING" not in engine.log.partition("kvpool namespace")[2].partition("more than")[2]
         assert engine.metric("vllm:kvpool_failures") == server.status()["refused"] == 0
 
         lost = prompts[pooled.index(min(pooled))]

@@ -131,7 +131,8 @@ def test_promotion_repair_and_restarts_renew_no_age(start_store, stack, tmp_path
     node.start()
     assert all(load(node.open(), keys))
     node.stop()  # It gives Valkey what that has lost.
-    assert [*dates("disk"), *dates("valkey")] == pytest.approx([born] * 8, abs=0.01)
+    # A disk rounds a date down to a whole second.
+    assert [*dates("disk"), *dates("valkey")] == pytest.approx([int(born)] * 8, rel=0, abs=0.01)
 
     config_file(tmp_path, **node.settings | {"max_age": 900}).replace(node.config)
     node.start()

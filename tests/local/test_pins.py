@@ -33,7 +33,8 @@ def pinned(store):
     return {each["id"]: each for each in store.call("pins")["pins"]}
 
 
-def flood(store, prompts=40):
+def flood(store, prompts=200):
+    """Moves over 32 times the pool's size, after which the policy expects nothing of what lay idle."""
     for _ in range(prompts):
         keys = make_keys(4)
         save(store, keys)
@@ -48,11 +49,10 @@ def recorded(store):
 
 
 @pytest.fixture
-def store(server):
-    store = server.open()
-    yield store
-    for name in pinned(store):
-        store.call("unpin", {"id": name})
+def store():
+    """On a server of its own, whose policy has learnt nothing from another test's floods."""
+    with node_server(256 * KIB, timeout=30) as server:
+        yield server.open()
 
 
 def test_pins_that_share_a_head_pay_for_it_once_and_outlast_a_flood(store):

@@ -34,8 +34,10 @@ class Router:
         """By hash, the parent, tokens and extra keys of each block that the medium is said to hold."""
         wait_until(self.sync, "the engine's events")
         held = {}
-        for event in (event for event in self.events if event.get("medium") == medium):
-            hashes = event["block_hashes"]
+        for event in self.events:
+            if event["type"] == "AllBlocksCleared":
+                held.clear()
+            hashes = event["block_hashes"] if event.get("medium") == medium else []
             for index, own in enumerate(hashes):
                 if event["type"] == "BlockRemoved":
                     held.pop(own, None)
