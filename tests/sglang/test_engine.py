@@ -169,6 +169,12 @@ def test_any_parallel_sizes_page_size_and_layout_share(pool, expected):
         assert hit(staged, FOURTH) == (384, expected(FOURTH))
 
 
+def test_data_parallel_replicas_share(pool, expected):
+    with start(pool, dp_size=2) as engine:
+        assert computed(engine, TOKENS, routed_dp_rank=0) == expected(TOKENS)
+        assert hit(engine, TOKENS, routed_dp_rank=1) == (384, expected(TOKENS))
+
+
 def test_a_hit_goes_on_from_the_engines_own_prefix_and_an_answer_is_pooled_too(pool, expected):
     with start(pool, page_size=16, enable_metrics=True, disable_overlap_schedule=False) as engine:
         engine.generate(TOKENS[:100])
@@ -239,6 +245,8 @@ def test_a_drafters_kv_is_pooled_with_the_models(pool, expected, tmp_path, packe
         # The drafter's last entry in a page depends on the next page's first token.
         turned = TOKENS[:384] + OTHER[:16]
         assert hit(narrow, turned, max_tokens=1) == (320, expected(turned)[:1])
+        kvpool("clear", "--all", "--yes", "-c", pool.config)
+        assert all(each["used"] < 2**14 for each in pool.status()["namespaces"].values())
 
 
 def turn_keys():
@@ -506,3 +514,9 @@ def test_what_cannot_work_stops_the_start_with_the_remedy(model, arguments, reme
     with node_server(max_age="1d") as pool, pytest.raises(EngineError) as failure:
         start(pool, model, **arguments)
     assert remedy in "".join(re.findall(r"kvpool\.errors\..*", failure.value.log))
+
+
+def test_a_sliding_window_model_hits_with_the_remedy(pool):
+    with start(pool, "window", disable_hybrid_swa_memory=True) as engine:
+        answer = computed(engine, TOKENS)
+        assert hit(engine, TOKENS) == (384, answer)

@@ -11,6 +11,7 @@ other versions than vLLM does. The first engine of a run costs one import of SGL
 
 import hashlib
 import json
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -98,7 +99,7 @@ class SGLang(SGLangProcess):
     def __init__(self, model="llama", hicache=None, *, env=None, prepare=None, **arguments):
         path = checkpoint(model) if isinstance(model, str) else model
         arguments = ON_A_CPU | {"model_path": str(path), "log_level": "info"} | (hicache or {}) | arguments
-        ranks = arguments.get("tp_size", 1) * arguments.get("pp_size", 1)
+        ranks = math.prod(arguments.get(f"{kind}_size", 1) for kind in ("tp", "pp", "dp"))
         cores = psutil.Process().cpu_affinity()
         binding = "|".join(str(cores[rank % len(cores)]) for rank in range(ranks))
         super().__init__({"SGLANG_CPU_OMP_THREADS_BIND": binding} | (env or {}))
