@@ -36,7 +36,7 @@ def test_every_contender_hits_and_gives_the_answers_of_no_connector(tmp_path, mo
 
 def test_the_traffic_has_the_reuse_and_the_pressure_that_the_manual_says():
     cold, agents, documents = (WORKLOADS[name] for name in (traffic.COLD, traffic.AGENTS, traffic.DOCUMENTS))
-    assert cold.reusable_tokens == 0 and len({each.prompt[:64] for each in cold.requests}) == 40
+    assert cold.reusable_tokens == 0 and len({each.prompt[:64] for each in cold.requests}) == 100
     assert len(agents.parts) == 2 and agents.prompt_tokens - agents.reusable_tokens > CPU.scale.pool_tokens
     assert len({(each.topic, each.replica) for each in agents.requests}) == len(
         {each.topic for each in agents.requests}

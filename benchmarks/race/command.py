@@ -35,7 +35,7 @@ def main(small: bool = False, arguments: Sequence[str] = ()) -> list[Figure]:
         names = [name for name in contenders_on(platform) if name in (options.contenders or CONTENDERS)]
         workloads = traffic.workloads(platform.scale, options.requests)
         heats, failures = _race(platform, names, workloads, options.rounds, logs)
-        setting = f"Each contender has {format_size(platform.memory)}, and runs in {options.rounds} rounds. "
+        setting = f"Each contender has {format_size(platform.memory)}. Rounds: {options.rounds}. "
         setting += f"The conversations {source}. {' '.join(map(str, workloads))}"
         figures.append(note(race_tables.SETTING, platform.name, setting))
         figures += score(platform, workloads, heats, failures)

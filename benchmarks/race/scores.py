@@ -8,7 +8,7 @@ from benchmarks.figures import Figure, duration, note
 from benchmarks.race.contenders import CONTENDERS, KVPOOL, NONE
 from benchmarks.race.heat import Outcome
 from benchmarks.race.platforms import Platform
-from benchmarks.race.traffic import AGENTS, COLD, Workload
+from benchmarks.race.traffic import AGENTS, COLD, FEW_AGENTS, Workload
 from benchmarks.serving import CACHED, LOADED
 
 Heats = Mapping[str, Sequence[Mapping[str, Outcome]]]
@@ -109,7 +109,7 @@ def _against_goals(workload: Workload, case: str, measures: Mapping[str, Measure
     peers = [name for name in measures if name not in (NONE, KVPOOL)]
     figures = compare(goals.FIRST_TOKEN, FIRST_TOKEN, peers, None)
     figures += compare(goals.THROUGHPUT, THROUGHPUT, peers, None)
-    if workload.name == AGENTS:
+    if workload.name in (AGENTS, FEW_AGENTS):
         figures += compare(goals.AGENTS_REUSE, REUSED, peers, goals.AGENTS_REUSE_RATIO)
         figures += compare(goals.AGENTS_FIRST_TOKEN, FIRST_TOKEN, peers, goals.AGENTS_FIRST_TOKEN_RATIO)
     if workload.name == COLD and NONE in measures:

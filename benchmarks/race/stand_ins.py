@@ -31,15 +31,15 @@ MODEL = {
     "hidden_size": 64,
     "intermediate_size": 128,
     "num_hidden_layers": 4,
-    "num_attention_heads": 1,
-    "num_key_value_heads": 1,
-    "head_dim": 512,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
     "max_position_embeddings": 4096,
     "tie_word_embeddings": False,
     "initializer_range": 0.2,  # Large enough for a wrong page to change the answer.
 }
-TOKEN_BYTES = 2 * MODEL["num_hidden_layers"] * MODEL["head_dim"] * 4
-"""In float32. That is 16 KiB, as in one rank of Llama-3.1-8B at TP 8, so kvpool keeps its chunks of 64."""
+TOKEN_BYTES = 2 * MODEL["num_hidden_layers"] * MODEL["num_key_value_heads"] * MODEL["head_dim"] * 4
+"""In float32. That is 16 KiB, as in one rank of Llama-3.1-8B at TP 8."""
 ASCEND_RELEASE = "0.35.0rc1"
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
@@ -141,6 +141,9 @@ def platforms(small: bool) -> list[Platform]:
     """Returns the CPU platform and the stand-in NPU."""
     scale = Scale(block_tokens=4, answer_tokens=2)
     if small:
-        scale = replace(scale, agent_requests=0, documents=2, questions=3, cold_requests=0)
+        scale = replace(
+            scale, agent_requests=0, few_agent_requests=0, documents=5, questions=4, cold_requests=0
+        )
     memory = scale.pool_tokens * TOKEN_BYTES
-    return [StandIn("CPU", scale, memory), StandIn("stand-in NPU", scale, memory, is_ascend=True)]
+    on_npu = replace(scale, few_agent_requests=0)
+    return [StandIn("CPU", scale, memory), StandIn("stand-in NPU", on_npu, memory, is_ascend=True)]

@@ -9,7 +9,8 @@ from benchmarks.race.agent_traces import Blocks, conversations_of
 from benchmarks.serving import TOKEN_IDS
 
 REPLICAS = 2
-COLD, AGENTS, DOCUMENTS = "cold traffic", "agent conversations", "document questions"
+COLD, DOCUMENTS = "cold traffic", "document questions"
+AGENTS, FEW_AGENTS = "agent conversations", "half as many agents"
 
 
 @dataclass(frozen=True)
@@ -19,15 +20,15 @@ class Scale:
     block_tokens: int
     """The tokens that stand for one such block."""
     answer_tokens: int
-    agent_requests: int = 200
-    agent_sampling: int = 2
-    """One conversation of the trace in so many is kept."""
+    agent_requests: int = 300
+    few_agent_requests: int = 200
+    """Of every other conversation, which halves the pressure on memory."""
     documents: int = 6
     questions: int = 8
     """About each document."""
-    cold_requests: int = 40
+    cold_requests: int = 100
     pool_blocks: int = 2048
-    """What a contender's memory holds. That is about half of the agents' conversations under way."""
+    """What a contender's memory holds. At the trace's own lengths, that is a million tokens."""
     cache_blocks: int = 416
     """What each replica's own cache holds."""
     document_blocks: int = 128
@@ -84,7 +85,12 @@ class Workload:
 
 def workloads(scale: Scale, trace: Sequence[Blocks]) -> list[Workload]:
     """Returns the workloads in the order in which they run. Those without requests are left out."""
-    drafts = {COLD: _cold(scale), AGENTS: _agents(scale, trace), DOCUMENTS: _documents(scale)}
+    drafts = {
+        COLD: _cold(scale),
+        AGENTS: _agents(scale, trace, scale.agent_requests, sampling=1),
+        FEW_AGENTS: _agents(scale, trace, scale.few_agent_requests, sampling=2),
+        DOCUMENTS: _documents(scale),
+    }
     return [_spelled(name, draft, scale) for name, draft in drafts.items() if draft]
 
 
@@ -96,11 +102,14 @@ def _cold(scale: Scale) -> _Draft:
     return [(_text(number, scale), number % REPLICAS, number) for number in range(scale.cold_requests)]
 
 
-def _agents(scale: Scale, trace: Sequence[Blocks]) -> _Draft:
-    """A stretch from the middle of the trace. A conversation stays on one replica, as behind a router."""
+def _agents(scale: Scale, trace: Sequence[Blocks], requests: int, sampling: int) -> _Draft:
+    """A stretch from the middle of the trace, of one conversation in `sampling`.
+
+    A conversation stays on one replica, as behind a router.
+    """
     numbered = zip(trace, conversations_of(trace), strict=True)
-    kept = [(blocks, number) for blocks, number in numbered if number % scale.agent_sampling == 0]
-    stretch = kept[max(0, len(kept) - scale.agent_requests) // 2 :][: scale.agent_requests]
+    kept = [(blocks, number) for blocks, number in numbered if number % sampling == 0]
+    stretch = kept[max(0, len(kept) - requests) // 2 :][:requests]
     arrivals = dict.fromkeys(number for _, number in stretch)
     replicas = {number: place % REPLICAS for place, number in enumerate(arrivals)}
     return [(blocks[: scale.most_blocks], replicas[number], number) for blocks, number in stretch]
@@ -134,5 +143,5 @@ def _spelled(name: str, draft: _Draft, scale: Scale) -> Workload:
     ]
     repeats = sum(len(blocks) for blocks, _, _ in draft) - tokens_of.cache_info().currsize
     half = len(requests) // 2
-    parts = [requests[:half], requests[half:]] if name == AGENTS else [requests]
+    parts = [requests[:half], requests[half:]] if name in (AGENTS, FEW_AGENTS) else [requests]
     return Workload(name, parts, repeats * scale.block_tokens)
