@@ -103,7 +103,11 @@ class _TooManyValuesError(Exception):
 class _TextLoader(yaml.BaseLoader):
     """Leaves scalars as text for the models to read, so that `namespace: off` or `010` stays as written."""
 
-    _nodes = 0
+    def __init__(self, stream: bytes) -> None:
+        super().__init__(stream)
+        self._nodes = 0
+        self._by_salt: set[yaml.Node] = set()
+        """The mappings whose keys are salts: secret, and different if any character is."""
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self._nodes += 1
@@ -115,11 +119,15 @@ class _TextLoader(yaml.BaseLoader):
         return None if node.style is None and re.fullmatch(r"|~|null|Null|NULL", node.value) else node.value
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        seen = set()
-        for key, _ in node.value:
+        has_salts, seen, mapping = node in self._by_salt, set(), {}
+        for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode) or len(key.value) > 1024:
                 raise yaml.MarkedYAMLError(problem="a key must be a name", problem_mark=key.start_mark)
-            if spell(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
-            seen.add(spell(key.value))
-        return super().construct_mapping(node, deep)
+            if (name := key.value if has_salts else spell(key.value)) in seen:
+                shown = "a salt" if has_salts else key.value
+                raise yaml.MarkedYAMLError(problem=f"{shown} is set twice", problem_mark=key.start_mark)
+            seen.add(name)
+            if name == "tenants" and not has_salts:
+                self._by_salt.add(value)
+            mapping[key.value] = self.construct_object(value, deep)
+        return mapping

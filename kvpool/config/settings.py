@@ -265,7 +265,16 @@ class Settings(SettingsSection):
         """Returns the settings of one store, as an instance of its `Settings` model."""
         if store not in self._sections:
             model: type[SettingsSection] = plugins.load("stores", store).Settings
-            self._sections[store] = model.parse(self._given.get(store) or {}, store)
+            given = self._given.get(store) or {}
+            try:
+                self._sections[store] = model.parse(given, store)
+            except ConfigError:
+                keys = set(map(spell, given)) if isinstance(given, Mapping) else set()
+                for key in sorted((keys - model.model_fields.keys()) & Settings.model_fields.keys()):
+                    raise ConfigError(
+                        f"Bad kvpool setting: {store}: {key} is not a setting here; write it at the top level"
+                    ) from None
+                raise
         return self._sections[store]
 
     def shown(self) -> dict[str, Any]:

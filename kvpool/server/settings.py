@@ -187,6 +187,15 @@ class LocalSettings(SettingsSection):
                 raise ValueError(f"{name!r} is not a namespace id; `kvpool status` lists them")
         return {spell(name): rule for name, rule in rules.items()}
 
+    @field_validator("tenants", mode="wrap")
+    @classmethod
+    def _rules_by_salt(cls, given: object, parse: Callable[[object], Any]) -> dict[str, TenantRule]:
+        """A message names a rule by its place, since its salt is a secret."""
+        if not isinstance(given, Mapping):
+            raise ValueError("it must give a quota for each cache_salt, as in `{acme: {quota: 64GiB}}`")
+        rules = parse({f"<entry {number}>": rule for number, rule in enumerate(given.values(), 1)})
+        return dict(zip(map(str, given), rules.values(), strict=True))
+
     @field_serializer("tenants", when_used="json")
     def _hide_salts(self, tenants: dict[str, TenantRule]) -> dict[str, TenantRule]:
         """Whoever knows a salt can hit on that tenant's prompts, so only its id is shown."""
