@@ -46,6 +46,7 @@ def make_app(state: Callable[[], AdminState]) -> FastAPI:
         version=metadata.version("kvpool"),
         docs_url=None,  # Those pages would load scripts from the internet.
         redoc_url=None,
+        redirect_slashes=False,  # To `curl --fail`, a redirect looks like an erasure that is done.
         dependencies=[Depends(HTTPBearer(auto_error=False))],  # For the description. The guard checks it.
         responses={status: {"model": AdminError} for status in ("4XX", "5XX")},
     )

@@ -112,6 +112,7 @@ def test_a_body_over_the_limit_is_refused_whether_or_not_it_says_so(api):
         ("clear", '{"tenant": ""}', "body.tenant"),
         ("clear", '{"tenant": null, "all": "no"}', "body.all"),
         ("clear", '{"all": true, "dryrun": true}', "body.dryrun"),
+        ("clear?dry_run=true", '{"all": true}', "query string"),
         ("clear", '{"namespace": "\\ud800"}', ""),
         ("lookup", '{"tokens": [1, "acme"]}', "body.tokens.1"),
         ("lookup", '{"tokens": [1, -1]}', "not a token id"),
@@ -119,7 +120,7 @@ def test_a_body_over_the_limit_is_refused_whether_or_not_it_says_so(api):
         ("lookup", "[" * 100_000, "body"),
         ("record", '{"secret": "0123456789abcdef", "cursor": {"x": 99999999999999999999999}}', "cursor"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_bad_body_gets_its_cause_and_changes_nothing(api, path, body, cause):
     model, tokens = Model(api.store), ids(128)
@@ -127,6 +128,11 @@ def test_a_bad_body_gets_its_cause_and_changes_nothing(api, path, body, cause):
     answer = api.post(path, content=body)
     assert answer.status_code == 400 and cause in answer.json()["error"] and "acme" not in answer.text
     assert model.chunks(tokens) == "xx"
+
+
+def test_a_route_with_a_slash_at_its_end_is_an_error(api):
+    answer = api.post("clear/", json={"all": True})
+    assert answer.status_code == 404 and "lists the routes" in answer.json()["error"]
 
 
 def test_the_description_has_every_route_of_the_manual(api):
