@@ -170,6 +170,11 @@ class PinTable:
         self._let_go(list(self._tickets))
         self._is_closed = True
 
+    @property
+    def over_budget(self) -> int:
+        """How many pins hold nothing, for lack of room in the budget."""
+        return len(self._over_budget)
+
     def has_any(self, keys: Sequence[Key]) -> bool:
         return not self._users.keys().isdisjoint(keys)
 

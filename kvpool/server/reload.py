@@ -197,6 +197,11 @@ class Reloader:
             for name in local.tiers
             if not tiers[name]["healthy"]
         ]
+        if count := server.cache.prompts.pins.over_budget:
+            warnings.append(
+                f"The budget for pins has no room for {count:,} of them, so their prompts can be evicted. "
+                "`kvpool pin --list` shows which."
+            )
         if old_arena.has_reserved_pages and not arena.has_reserved_pages and local.huge_pages == "auto":
             warnings.append(
                 "The reserved huge pages could not hold both sizes. A restart will use them again."

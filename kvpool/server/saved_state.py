@@ -2,6 +2,9 @@
 
 Each is written beside the socket, and also to a directory that outlasts a reboot. One thread does all the
 reading and writing, in order, so a disk that hangs never holds up the event loop.
+
+That directory changes with the tiers, and one that comes back still has what was deleted in the meantime.
+So a deletion leaves an empty file beside the socket, which overrules any such copy.
 """
 
 import asyncio
@@ -29,6 +32,8 @@ log = RateLimitedLogger(__name__)
 
 T = TypeVar("T")
 
+_KEPT_DELETIONS = 2**14
+
 
 class SavedState:
     """Small files by name. A failure is logged and reported, and never raised."""
@@ -38,6 +43,7 @@ class SavedState:
         self._places = [with_suffix_added(local.socket, ".state"), *filter(None, [_lasting_place(settings)])]
         self._timeout = settings.timeout
         self._thread = PriorityThreadPool("state", 1, on_demand=True)
+        self._deletions = 0
 
     def write(self, name: str, data: bytes | None) -> "asyncio.Future[str | None]":
         """Starts to replace a file, or with None to delete it. The result is what went wrong, if anything."""
@@ -60,7 +66,12 @@ class SavedState:
         return asyncio.wrap_future(self._thread.submit(work))
 
     def _write_everywhere(self, name: str, data: bytes | None) -> str | None:
-        problems = [_write(place / name, data) for place in self._places]
+        near, *lasting = self._places
+        if data is None:
+            if not self._deletions % _KEPT_DELETIONS:
+                _drop_old_deletions(near)
+            self._deletions += 1
+        problems = [_write(near / name, data or b""), *(_write(place / name, data) for place in lasting)]
         return next(filter(None, problems), None)
 
     def _read_anywhere(self, pattern: str) -> list[bytes]:
@@ -72,9 +83,18 @@ class SavedState:
                         found[path.name] = read_capped(path, 2 * MAX_BODY_BYTES)
         for place in self._places:
             for name, data in found.items():
-                if not os.path.exists(place / name):
+                if data and not os.path.exists(place / name):
                     _write(place / name, data)
-        return list(found.values())
+                elif not data and place is not self._places[0]:
+                    _write(place / name, None)
+        return list(filter(None, found.values()))
+
+
+def _drop_old_deletions(place: Path) -> None:
+    with suppress(OSError):
+        empty = [(info.st_mtime, path) for path in place.iterdir() if not (info := path.stat()).st_size]
+        for _, path in sorted(empty)[:-_KEPT_DELETIONS]:
+            path.unlink()
 
 
 def _lasting_place(settings: Settings) -> Path | None:

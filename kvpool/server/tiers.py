@@ -37,7 +37,7 @@ only after so many times its caller's patience, when the store must have hung.""
 _GIVE_WAY_SECONDS = 0.05
 """Promotions pause for this long after a load's fetch, since the load is about to ask for more."""
 _REFUSALS = {
-    MISSING: "its memory has no room for the objects of a tier; raise local.memory",
+    MISSING: "its memory has no room for the objects of a tier; raise local.memory, or their tenant's quota",
     PRESENT: "an object that a tier has is still being written to its memory",
 }
 

@@ -169,6 +169,30 @@ def test_pins_and_then_the_hottest_come_back_after_a_kill_a_reboot_and_a_smaller
         assert "Traceback" not in server.log.read_text()
 
 
+def test_an_ended_pin_stays_so_when_its_disk_comes_back_and_a_reload_names_those_over_the_budget(tmp_path):
+    with node_server("1MiB", local={"tiers": "disk"}, disk={"path": str(tmp_path)}, timeout=30) as server:
+        store = server.open()
+        kept, ended, again = (pin(store, make_keys(12)) for _ in range(3))
+
+        def reload(**local):
+            settings = server.settings | {"local": server.settings["local"] | local}
+            report = store.call("reload", {"path": str(server.config), "content": settings})
+            eventually(lambda: pinned(store))
+            return report
+
+        reload(tiers=[])
+        for name in ended, again:
+            store.call("unpin", {"id": name})
+        pin(store, make_keys(12), again)
+        [warning] = reload(memory="256KiB")["warnings"]
+        assert "no room for 1 of them" in warning
+        assert {name: each["over_budget"] for name, each in pinned(store).items()} == {
+            kept: False,
+            again: True,
+        }
+        assert {path.stem for path in tmp_path.glob("node-*/*.pin")} == {kept, again}
+
+
 def test_a_refill_waits_for_loads_and_a_pin_is_written_again_to_a_tier_that_lost_it(start_node, tmp_path):
     node = start_node(disk={"path": tmp_path})
     prompt, wanted = node.stored(16), node.stored(1)
