@@ -9,9 +9,11 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from dataclasses import dataclass, field
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from kvpool.config import Settings, format_size, load_settings
+from kvpool.config.loading import settings_from
+from kvpool.config.source import SettingsSource
 from kvpool.connector import compat
 from kvpool.errors import ConfigError, KVPoolError
 from kvpool.store import Role, capabilities_of
@@ -108,17 +110,17 @@ def _check_device(name: str | None) -> tuple[DoctorCheck, str | None]:
 
 def _check_store(settings: Settings, name: str, device: str | None) -> list[DoctorCheck]:
     """Checks one store with a round trip from `device`, or from host memory if that is None."""
-    given = {**settings.given, "backend": name}
+    source = settings.source.with_inline({"backend": name})  # A server that this starts knows its file.
     with _collected_warnings() as warnings:
         try:
             try:
-                return _probe_store(given, device, Role.TOOL)
+                return _probe_store(source, device, Role.TOOL)
             except RoundTripError:
                 if not (lent := getattr(settings.section(name), "global_segment_size", 0)):
                     raise
             # Where the engines lend a cluster its memory, it has none before the first one starts.
             small = {"global_segment_size": min(max(lent, LEAST_LENT), MOST_LENT)}
-            checks = _probe_store(given | {name: {**(given.get(name) or {}), **small}}, device, Role.WORKER)
+            checks = _probe_store(source.with_inline({name: small}), device, Role.WORKER)
             remedy = "That is normal while no engine runs. If one does, check that it can be reached."
             detail = "The round trip worked only once this check lent memory itself."
             return [*checks, DoctorCheck(name, "warning", detail, remedy)]
@@ -131,8 +133,8 @@ def _check_store(settings: Settings, name: str, device: str | None) -> list[Doct
             return [DoctorCheck(name, "failed", cause, _remedy(settings, name))]
 
 
-def _probe_store(given: dict[str, Any], device: str | None, role: Role) -> list[DoctorCheck]:
-    settings = Settings.of(given)
+def _probe_store(source: SettingsSource, device: str | None, role: Role) -> list[DoctorCheck]:
+    settings = settings_from(source)
     name, started = settings.backend, time.monotonic()
     try:
         with device_probe(settings, device, role) if device else host_probe(settings, role) as probe:

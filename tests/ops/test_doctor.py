@@ -87,6 +87,10 @@ def test_with_no_server_it_starts_one_and_says_so(runtime_dir, tmp_path):
     assert ("`kvpool stop`" in first, "`kvpool stop`" in second) == (True, False)
     assert len(servers_in(runtime_dir)) == 1
 
+    config_file(tmp_path, local={"memory": "8MiB", "tenant_quota": "1MiB"})
+    assert f"run `kvpool reload -c {file}`" in kvpool("doctor", "-c", file).out
+    assert "local.tenant_quota" in kvpool("reload", "--json").json["applied"], "the server knows its file"
+
 
 @pytest.mark.parametrize(
     ("backend", "cause", "remedy"),
