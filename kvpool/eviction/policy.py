@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kvpool.keys import Key, split_keys
+from kvpool.eviction.handover import has_trial_key
+from kvpool.keys import Key, sizes_of, split_keys
 from kvpool.store import MISSING
 from kvpool_native._index import Index
 
@@ -19,6 +20,9 @@ class EvictionPolicy:
 
     def __init__(self, capacity: int, overhead: int = 0) -> None:
         self._index = Index(capacity, overhead)
+        self._capacity = capacity
+        self._handover_bytes = 0
+        """So many more bytes of inserts are taken to be hand-overs."""
 
     def __contains__(self, key: Key) -> bool:
         """Returns whether the store has the object. Unlike `lookup`, this does not count as a use."""
@@ -37,7 +41,8 @@ class EvictionPolicy:
 
         A prompt never evicts its own head, so the tail of one that is larger than the store has no room.
         """
-        offsets, ticket = self._index.reserve(b"".join(keys))
+        self._follow_handovers(joined := b"".join(keys))
+        offsets, ticket = self._index.reserve(joined)
         self._index.commit(ticket)
         refused = np.flatnonzero(np.frombuffer(offsets, np.int64) == MISSING)
         return split_keys(self._index.take_evicted()) + [keys[i] for i in refused]
@@ -51,3 +56,11 @@ class EvictionPolicy:
         """Forgets objects that the store has lost or deleted. Unknown keys are ignored."""
         self._index.remove(b"".join(keys))
         self._index.take_evicted()
+
+    def _follow_handovers(self, joined_keys: bytes) -> None:
+        """After a prefill instance's trial write, new chunks wait for their reader as long as under LRU."""
+        if has_trial_key(joined_keys):
+            self._handover_bytes = self._capacity
+        elif self._handover_bytes > 0:
+            self._handover_bytes -= int(sizes_of([joined_keys]).sum())
+        self._index.set_handing_over(self._handover_bytes > 0)

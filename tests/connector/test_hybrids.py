@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from kvpool.keys import CHUNK, size_of
+from kvpool.keys import CHUNK, size_of, split_keys
 from tests.rig import Setup, prompt
 from tests.simulation.world import simulated
 
@@ -158,6 +158,27 @@ def test_an_answer_that_is_cut_at_any_step_leaves_a_state_of_the_tokens_it_has_s
         # The last token was not computed, and a drafter's chunk needs one more.
         due = (26 + len(result.tokens) - 1) // 16 * 16
         assert engine.warm(tokens + result.tokens + prompt(9, 99)).external == max(due, 16)
+
+
+def test_a_hint_retains_the_state_of_an_answer_that_is_cut_with_a_step_in_flight(world, monkeypatch):
+    engine, calls = world.engine(changed(MAMBA, block_size=16, async_scheduling=True)), []
+    hints = engine.connector.scheduler._hints
+    monkeypatch.setattr(hints, "_call_in_order", lambda _, arguments: calls.append(arguments()))
+    retain = {
+        "action_id": "1",
+        "action_type": "cpu.retain",
+        "action_version": "1",
+        "payload": {"lease_id": "a"},
+    }
+    params = {"kv_hints": {"protocol_version": "0.1", "actions": [retain]}}
+    for length in 21, 22, 23:
+        result = engine.add(tokens := prompt(26, length), 100, params=params)
+        engine.run(lambda result=result, length=length: len(result.tokens) == length)
+        engine.abort(result)
+        engine.run()
+        engine.forget()
+        world.pool.evict(set(world.pool.keys) - set(split_keys(calls[-1]["keys"])))
+        assert engine.warm(tokens + result.tokens + prompt(9, 99)).external == (25 + length) // 16 * 16
 
 
 @pytest.mark.parametrize(

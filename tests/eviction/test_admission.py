@@ -6,10 +6,10 @@ from contextlib import closing
 import pytest
 
 from kvpool.config import Settings
-from kvpool.eviction.handover import announce_handover
+from kvpool.eviction.handover import announce_handover, make_trial_key
 from kvpool.keys import TABLE, make_chunk_key, make_shard_suffix
 from kvpool.server.admission import MIN_IDLE_SECONDS
-from kvpool.store import DECLINED, Role, StoreContext, open_store
+from kvpool.store import DECLINED, Role, StoreContext, open_store, put_bytes
 from kvpool.testing import make_keys
 from kvpool.tools.simulate.replay import behind_engine, replay, replay_lru
 from tests.support.engine_traffic import EngineTraffic
@@ -116,10 +116,18 @@ def test_every_save_reaches_a_tier(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_disk_keeps_a_part_of_the_loop(tmp_path):
+def test_a_disk_keeps_a_part_of_the_loop_and_every_handover(tmp_path):
     size = 2**15
     settings = Settings.of(
         {"backend": "disk", "timeout": 30, "disk": {"path": tmp_path, "capacity": CHUNKS * size}}
     )
     with closing(open_store(StoreContext(settings, Role.WORKER))) as store:
-        assert Loop(store, size).run(10) > 0.15
+        loop, trial = Loop(store, size), make_trial_key() + make_shard_suffix(SIZE)
+        assert loop.run(10) > 0.15
+
+        assert put_bytes(store, trial, bytes(SIZE))
+        store.remove([trial])
+        handovers = [keys for keys in loop.prompts if loop.cached(keys) < 10][:6]
+        for keys in handovers:
+            loop.ask(keys)
+        assert [loop.cached(keys) for keys in handovers] == [10] * 6

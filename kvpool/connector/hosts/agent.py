@@ -8,6 +8,7 @@ from kvpool.connector.base import LOOKUP_THREADS
 from kvpool.connector.hosts.channel import HostAnswer, HostCall, HostQuestion, connect
 from kvpool.connector.metadata import HostInvitation
 from kvpool.errors import StoreError
+from kvpool.eviction.handover import announce_handover
 from kvpool.store import Store
 from kvpool.utils.threads import PriorityThreadPool
 
@@ -39,6 +40,9 @@ class HostAgent:
         match question.call:
             case HostCall.EXISTS:
                 return self._store.exists(question.keys)
+            case HostCall.EXPECT_HANDOVER:
+                announce_handover(self._store)
+                return b""
             case HostCall.TAKE_REMOVED:
                 return b"".join(self._store.take_removed())
             case HostCall.PROMOTE_AHEAD:

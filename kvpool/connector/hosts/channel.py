@@ -29,9 +29,10 @@ _DEAD_LINK_MILLISECONDS = 10_000
 
 
 class HostCall(Enum):
-    """The methods of `Store` that a scheduler calls on another host."""
+    """What a scheduler asks of another host's store."""
 
     EXISTS = "exists"
+    EXPECT_HANDOVER = "expect_handover"
     PROMOTE_AHEAD = "promote_ahead"
     TAKE_REMOVED = "take_removed"
 

@@ -5,7 +5,6 @@ while it computes the prompt. That runs on a lookup thread, as does asking a nod
 """
 
 import math
-import secrets
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
@@ -23,9 +22,9 @@ from kvpool.connector.request_options import (
 from kvpool.connector.scheduler.lookup import AsyncLookup
 from kvpool.connector.scheduler.state import RequestState
 from kvpool.errors import StoreError
-from kvpool.eviction.handover import announce_handover
-from kvpool.keys import CHUNK_BYTES, make_chunk_key, make_shard_suffix
-from kvpool.namespace.registry import RECORD_BYTES, TABLE
+from kvpool.eviction.handover import announce_handover, make_trial_key
+from kvpool.keys import make_shard_suffix
+from kvpool.namespace.registry import RECORD_BYTES
 from kvpool.store import MEMORY_TIER, Store, put_bytes
 from kvpool.utils.log import RateLimitedLogger
 from kvpool.utils.threads import PriorityThreadPool, result_so_far
@@ -130,7 +129,7 @@ class HandoverPlanner:
         return None
 
     def _try_a_write(self) -> bool:
-        key = make_chunk_key(TABLE, secrets.token_bytes(CHUNK_BYTES)) + make_shard_suffix(RECORD_BYTES)
+        key = make_trial_key() + make_shard_suffix(RECORD_BYTES)
         announce_handover(self._store)
         try:
             if self._store.tiers[0] == MEMORY_TIER:

@@ -80,7 +80,10 @@ class RetentionHints:
         size, limit = lookup.layout.stored.chunk_tokens, state.options.save_limit
         tokens = request.num_computed_tokens if limit is None else min(request.num_computed_tokens, limit)
         chunk_keys = lookup.keys.builder.chunk_keys(request)[: tokens // size]
-        ends = (request.num_prompt_tokens - 1) // size, request.num_prompt_tokens // size, len(chunk_keys)
+        # An answer's state is taken before the step that is still in flight.
+        settled = min(tokens, request.num_computed_tokens - request.num_in_flight_tokens)
+        places = request.num_prompt_tokens - 1, request.num_prompt_tokens, settled
+        ends = [*(place // size for place in places), len(chunk_keys)]
         unit = lookup.layout.tail_unit
         tail = lookup.keys.builder.prompt_tail_key(request, unit) if unit else None
         for name, seconds in retains.items() if chunk_keys or tail else ():
