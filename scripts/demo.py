@@ -101,7 +101,7 @@ def report(cold, own, pooled):
     whose = "" if pooled["tokens"] == cold["tokens"] else ", that of vLLM's own cache"
     print(f"Output matched: {f'yes{whose}' if matched else 'NO'}")
     if not pooled["reused"]:
-        sys.exit("demo: nothing came from the pool. A document needs more than one chunk of 64 tokens.")
+        sys.exit("demo: nothing came from the pool. A document needs at least a few hundred tokens.")
     if cold["reused"] or not matched:
         sys.exit("demo: the first run was not cold." if matched else "demo: the outputs differ.")
     print(f"Time to first token, cold over pooled: {cold['seconds'] / pooled['seconds']:.1f}x")
