@@ -13,7 +13,7 @@ from benchmarks.tables import NOT_MEASURED, sentence
 
 def race(figures: Sequence[Figure]) -> Canvas:
     """Each contender's time to first token on the first platform, with one panel for each workload."""
-    canvas = Canvas((10, 3), layout="constrained")
+    canvas = Canvas((11, 3), layout="constrained")
     if (platform := next((each.case for each in figures if each.work == SETTING), None)) is None:
         canvas.text(0.5, 0.5, NOT_MEASURED, ha="center")
         return canvas

@@ -32,11 +32,10 @@ LMCACHE = (
 """A module, and the packages that give it where vLLM's own requirements are installed."""
 
 MASTER_FLAGS = ["--allocation_strategy=local_first"]
-MOONCAKE_SETTINGS = {}
+SHORT_LEASE = "--default_kv_lease_ttl=1000"
+"""For the stand-ins, whose traffic is so quick that a lease of 10 s would keep Mooncake from evicting."""
 ASCEND_STORE_SETTINGS = {"backend": "mooncake", "load_async": True}
-OFFLOADING_SETTINGS = {"eviction_policy": "arc"}
-LMCACHE_FLAGS = ["--eviction-policy=LRU", f"--max-workers={REPLICAS}", "--disable-observability"]
-LMCACHE_SETTINGS = {}
+LMCACHE_FLAGS = ["--eviction-policy=ARC", f"--max-workers={REPLICAS}", "--disable-observability"]
 
 
 @dataclass(frozen=True)
@@ -101,7 +100,7 @@ def _mooncake_cluster(venue: Venue, embedded: bool, protocol: str) -> Iterator[d
     """Yields the variable that names the cluster. Its memory is in the ranks, or in a storage node."""
     platform = venue.platform
     with ExitStack() as stack:
-        master = stack.enter_context(Master(*MASTER_FLAGS))
+        master = stack.enter_context(Master(*MASTER_FLAGS, *[SHORT_LEASE] * platform.is_stand_in))
         if not embedded:
             node = StorageNode(master, platform.memory, f"--protocol={protocol}", env=PEER_TUNING)
             stack.enter_context(node)
@@ -123,7 +122,7 @@ def _mooncake_cluster(venue: Venue, embedded: bool, protocol: str) -> Iterator[d
 @contextmanager
 def _mooncake(venue: Venue, embedded: bool) -> Iterator[Store]:
     with _mooncake_cluster(venue, embedded, venue.platform.mooncake_protocol) as env:
-        yield Store("MooncakeStoreConnector", MOONCAKE_SETTINGS, env=env)
+        yield Store("MooncakeStoreConnector", env=env)
 
 
 @contextmanager
@@ -133,8 +132,8 @@ def _ascend_store(venue: Venue) -> Iterator[Store]:
 
 
 @contextmanager
-def _offloading(venue: Venue) -> Iterator[Store]:
-    settings = {"cpu_bytes_to_use": venue.platform.memory // REPLICAS} | OFFLOADING_SETTINGS
+def _offloading(venue: Venue, **settings: int) -> Iterator[Store]:
+    settings["cpu_bytes_to_use"] = venue.platform.memory // REPLICAS
     module = "benchmarks.race.offloading_on_cpu" if venue.platform.is_stand_in else None
     yield Store("OffloadingConnector", settings, module)
 
@@ -145,7 +144,7 @@ def _lmcache(venue: Venue) -> Iterator[Store]:
     arguments = ["server", "--host=127.0.0.1", f"--port={port}", "--http-host=127.0.0.1"]
     arguments += [f"--http-port={free_port()}", f"--l1-size-gb={platform.memory / 2**30}"]
     arguments += LMCACHE_FLAGS
-    settings = {"lmcache.mp.host": "tcp://127.0.0.1", "lmcache.mp.port": port} | LMCACHE_SETTINGS
+    settings = {"lmcache.mp.host": "tcp://127.0.0.1", "lmcache.mp.port": port}
     if platform.is_stand_in:
         arguments += ["--chunk-size=64", "--supported-transfer-mode=auto", "--no-l1-use-lazy"]
     env = {"LMCACHE_TRACK_USAGE": "false"}
@@ -175,6 +174,13 @@ CONTENDERS = {
         "Mooncake, standalone", partial(_mooncake, embedded=False), True, MOONCAKE
     ),
     "offloading": Contender("OffloadingConnector", _offloading, False, on_stand_ins="stand-in copies"),
+    # It saves a block only at its second use, which gains under pressure and loses otherwise.
+    "offloading-threshold": Contender(
+        "OffloadingConnector, threshold 2",
+        partial(_offloading, store_threshold=2),
+        False,
+        on_stand_ins="stand-in copies",
+    ),
     "lmcache": Contender("LMCache", _lmcache, package=LMCACHE, on_stand_ins="its CPU path"),
     "ascend-store": Contender("AscendStoreConnector", _ascend_store, False, MOONCAKE, "stand-in link"),
 }
