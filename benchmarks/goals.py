@@ -12,6 +12,11 @@ FIRST_TOKEN, THROUGHPUT = "first token, against the best other", "throughput, ag
 COLD_FIRST_TOKEN, COLD_THROUGHPUT = "first token, against no connector", "throughput, against no connector"
 ANSWERS = "answers that agree with no connector's"
 
+EXTRA_COPY = (
+    "TCP keeps both cores busy. The other side moves KV straight from its cache, while kvpool copies "
+    "each byte once more and checks it."
+)
+
 
 @dataclass(frozen=True)
 class Goal:
@@ -32,36 +37,60 @@ GOALS = (
         f"{AGENTS_REUSE_RATIO} times the best other connector",
         ("race",),
         (AGENTS_REUSE,),
+        "Under the most pressure, LMCache reuses nearly as much. kvpool starts out as LRU, and spends "
+        "part of so short a race on learning. Under half the pressure, LRU itself does well.",
     ),
     Goal(
         "Agent traffic under memory pressure: mean time to first token",
         f"{AGENTS_FIRST_TOKEN_RATIO} times better than the best other connector",
         ("race",),
         (AGENTS_FIRST_TOKEN,),
+        "The lead in reuse is small, and with prompts this short a request's fixed cost hides most of it.",
     ),
     Goal(
         "Any workload of the race",
         "never behind the best other connector by more than noise",
         ("race",),
         (FIRST_TOKEN, THROUGHPUT),
+        "The documents follow the agents, whose prompts kvpool keeps for a while longer than LRU would, "
+        "so it reuses less. On cold traffic the best other saves nothing. The rounds also differ by more "
+        "than the 5% that count as noise.",
     ),
-    Goal("Cold traffic", f"{COLD_RATIO} of no connector", ("race",), (COLD_FIRST_TOKEN, COLD_THROUGHPUT)),
+    Goal(
+        "Cold traffic",
+        f"{COLD_RATIO} of no connector",
+        ("race",),
+        (COLD_FIRST_TOKEN, COLD_THROUGHPUT),
+        "Without an accelerator, each save's copy takes a core from the model. On the CPU the rounds "
+        "differ by more than the loss.",
+    ),
     Goal(
         "A local hit",
         f"{LOCAL_HIT_RATIO} times `MooncakeStoreConnector` with embedded memory",
         ("connectors", "long_prompts"),
         ("hit, local pool",),
+        "Both connectors make one copy in host memory, so where the other's pieces are large, only the "
+        "lookup and the second core are left to gain.",
     ),
     Goal(
         "A local save and load",
         f"{LOCAL_COPY_RATIO} of a plain copy on all cores",
         ("local",),
         ("save, against memcpy on all cores", "load, against memcpy on all cores"),
+        "With one head and blocks of 16 tokens, the pieces are small and the copy stays on one core.",
     ),
     Goal(
         "Every save and load over Mooncake",
         "at least the speed of `MooncakeStoreConnector`",
         ("connectors", "long_prompts"),
         ("hit, Mooncake", "save, Mooncake"),
+        EXTRA_COPY,
+    ),
+    Goal(
+        "Saves and loads under SGLang",
+        "at least the speed of SGLang's own Mooncake backend",
+        ("sglang",),
+        ("SGLang save", "SGLang load"),
+        EXTRA_COPY,
     ),
 )

@@ -69,5 +69,5 @@ def headline(figures: Sequence[Figure]) -> str:
     for work, title in HEADLINES.items():
         if own := sorted((each.ratio, each.case) for each in figures if each.work == work and each.ratio):
             rows.append([title, *(f"{ratio:.2f}x ({case})" for ratio, case in (own[0], own[-1]))])
-    chart = f"![The time to first token of each contender, for each kind of traffic]({CHART})\n\n"
+    chart = f"![Each contender's tokens reused and time to first token, by kind of traffic]({CHART})\n\n"
     return chart + table(["Above 1x, kvpool is the better", "Worst case", "Best case"], rows)

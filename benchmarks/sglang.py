@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 
 from benchmarks.contenders import PEER_TUNING, cluster
 from benchmarks.figures import in_turns, report, require
-from tests.support.node_server import node_server
 from tests.support.sglang_engine import BACKEND, SGLangProcess
 
 PAGE = 64
-PEER, MOONCAKE, LOCAL = "peer", "Mooncake", "local pool"
+PEER, MOONCAKE = "peer", "Mooncake"
 
 
 class Shape(NamedTuple):
@@ -67,6 +66,10 @@ class _Rank:
         require(self._halves[0].equal(self._halves[1]), "a load brought wrong bytes")
         self._halves[1].zero_()
 
+    def empty_cluster(self) -> None:
+        """So that each turn writes to memory that has been touched. Only SGLang's own backend can."""
+        self._storage.store.remove_all(True)
+
     def _in_batches(self, move: Any, slots: Any) -> None:
         """Calls the backend as SGLang's cache controller does."""
         from sglang.srt.mem_cache.hicache_storage import STORAGE_BATCH_SIZE as SIZE
@@ -78,15 +81,13 @@ class _Rank:
 
 def compare(shape: Shape, size: int, rounds: int) -> None:
     pages = max(size // shape.page_bytes, 1)
-    room = (rounds + 2) * pages * shape.page_bytes + 2**26
     seconds = defaultdict(list)
     with ExitStack() as stack:
-        master, server = stack.enter_context(cluster(2 * room)), stack.enter_context(node_server(room))
+        master = stack.enter_context(cluster(2 * size + 2**26))
         own = {"local_hostname": "127.0.0.1", "metadata_server": "P2PHANDSHAKE", "protocol": "tcp"}
         backends = {
             PEER: ("mooncake", master.section | own | {"global_segment_size": 0}),
             MOONCAKE: ("dynamic", BACKEND | {"backend": "mooncake", "mooncake": master.section}),
-            LOCAL: ("dynamic", BACKEND | server.settings),
         }
         ranks = {
             name: stack.enter_context(SGLangProcess(PEER_TUNING if name == PEER else {})) for name in backends
@@ -99,9 +100,9 @@ def compare(shape: Shape, size: int, rounds: int) -> None:
                 if counts:
                     seconds[name, way].append(took)
             ranks[name].execute(lambda child: child.rank.check())
-    for name in MOONCAKE, LOCAL:
-        for way in "save", "load":
-            report(f"SGLang, {way}", f"{name}, {shape.name}", seconds[name, way], seconds[PEER, way], 1)
+            ranks[PEER].execute(lambda child: child.rank.empty_cluster())
+    for way in "save", "load":
+        report(f"SGLang {way}", shape.name, seconds[MOONCAKE, way], seconds[PEER, way], 1)
 
 
 def main(small: bool = False) -> None:

@@ -16,7 +16,7 @@ from benchmarks import __main__ as command
 from benchmarks import ab, no_pool, page
 from benchmarks.contenders import Stage
 from benchmarks.figures import RESULTS_VARIABLE, Figure, in_turns, report
-from benchmarks.goals import GOALS
+from benchmarks.goals import EXTRA_COPY
 from benchmarks.hollow.pages import as_finite
 from benchmarks.models import SHALLOW
 from benchmarks.workloads import Question
@@ -55,7 +55,7 @@ def test_a_table_has_the_worst_case_beside_the_best_and_a_goal_says_why_it_is_mi
     text = "<!-- figures: connectors -->\n<!-- end --><!-- figures: goals -->\n<!-- end -->"
     text = page.render(text, {"connectors": {"figures": figures}})
     assert "| Hit, Mooncake | 1 | **3 of 4** | 0.50 for C:  | 9.00 for B:  |" in text
-    assert f"| **missed** in 1 of 4 cases | 0.50 to 9.00 | hit: C | {GOALS[-1].cause} |" in text
+    assert f"| **missed** in 1 of 4 cases | 0.50 to 9.00 | hit: C | {EXTRA_COPY} |" in text
 
 
 def test_every_goal_is_measured_and_every_miss_has_a_cause():

@@ -294,7 +294,7 @@ class LocalStore(Store):
     # The watcher thread
 
     def _watch(self) -> None:
-        end = SessionEnd.DISCONNECTED
+        end, was_without = SessionEnd.DISCONNECTED, False
         while not self._closed:
             with self._changed:
                 requested = self._attempts_requested
@@ -305,6 +305,8 @@ class LocalStore(Store):
                     may_start=end is not SessionEnd.STOPPED or requested > self._attempts_made
                 )
                 self._set_limits(session.welcome.capacity, session.welcome.tiers)
+                if was_without and self._context.role is not Role.TOOL:
+                    log.info("kvpool has its pool again, in the node server at %s.", self._local.socket)
             except (StoreError, ConfigError) as error:
                 self._problem = error.with_traceback(None)
                 is_expected = end is SessionEnd.RELOADED and not isinstance(
@@ -313,6 +315,7 @@ class LocalStore(Store):
                 if self._context.role is not Role.TOOL and not is_expected:
                     log.fault("kvpool has no pool, so every lookup misses. %s", error)
             self._context.stats.set("breaker_open", int(session is None))
+            was_without = True  # By the next attempt, this one has failed or its session has ended.
             with self._changed:
                 self._session, self._attempts_made = session, requested
                 self._changed.notify_all()

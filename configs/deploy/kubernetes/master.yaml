@@ -28,7 +28,7 @@ spec:
       securityContext: {runAsUser: 10001, runAsNonRoot: true}
       containers:
         - name: master
-          image: kvpool-pool:0.1.0
+          image: kvpool-pool:0.2.0
           command: [kvpool, master]
           securityContext:
             allowPrivilegeEscalation: false

@@ -49,7 +49,7 @@ spec:
         runAsGroup: 10001
       containers:
         - name: server
-          image: kvpool-pool:0.1.0
+          image: kvpool-pool:0.2.0
           command: [kvpool, serve, --join, kvpool-master, -c, /etc/kvpool/kvpool.yaml]
           env:
             # The address for the other nodes. Under IPVS, the one that faces a Service is the Service's own.

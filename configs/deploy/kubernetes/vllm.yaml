@@ -37,7 +37,7 @@ spec:
         supplementalGroups: [10001]
       containers:
         - name: vllm
-          image: kvpool-engine:0.1.0
+          image: kvpool-engine:0.2.0
           command: [vllm, serve]
           args:
             - Qwen/Qwen3-8B
