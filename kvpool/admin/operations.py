@@ -177,15 +177,19 @@ class LookUpPrompt(PromptOperation):
 
 def _nothing_pooled(tokens: list[int], warning: str) -> Report:
     """Reports as `lookup` does, for a pool that knows no model."""
-    hit: Report = {
+    return {
+        "model": None,
+        "prompt_tokens": len(checked_tokens(tokens)),
         "namespace": None,
         "tokens": 0,
         "prefix_tokens": 0,
         "tokens_by_tier": {},
         "chunk_tokens": None,
+        "pooled": False,
+        "too_short": False,
+        "namespaces": [],
+        "warnings": [warning],
     }
-    rest = {"pooled": False, "too_short": False, "namespaces": [], "warnings": [warning]}
-    return {"model": None, "prompt_tokens": len(checked_tokens(tokens))} | hit | rest
 
 
 @dataclass(frozen=True)

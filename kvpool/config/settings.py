@@ -270,7 +270,8 @@ class Settings(SettingsSection):
                 self._sections[store] = model.parse(given, store)
             except ConfigError:
                 keys = set(map(spell, given)) if isinstance(given, Mapping) else set()
-                for key in sorted((keys - model.model_fields.keys()) & Settings.model_fields.keys()):
+                if misplaced := (keys - model.model_fields.keys()) & Settings.model_fields.keys():
+                    key = min(misplaced)
                     raise ConfigError(
                         f"Bad kvpool setting: {store}: {key} is not a setting here; write it at the top level"
                     ) from None

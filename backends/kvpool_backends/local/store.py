@@ -294,7 +294,7 @@ class LocalStore(Store):
     # The watcher thread
 
     def _watch(self) -> None:
-        end, was_without = SessionEnd.DISCONNECTED, False
+        end, is_retry = SessionEnd.DISCONNECTED, False
         while not self._closed:
             with self._changed:
                 requested = self._attempts_requested
@@ -305,7 +305,7 @@ class LocalStore(Store):
                     may_start=end is not SessionEnd.STOPPED or requested > self._attempts_made
                 )
                 self._set_limits(session.welcome.capacity, session.welcome.tiers)
-                if was_without and self._context.role is not Role.TOOL:
+                if is_retry and self._context.role is not Role.TOOL:
                     log.info("kvpool has its pool again, in the node server at %s.", self._local.socket)
             except (StoreError, ConfigError) as error:
                 self._problem = error.with_traceback(None)
@@ -315,7 +315,7 @@ class LocalStore(Store):
                 if self._context.role is not Role.TOOL and not is_expected:
                     log.fault("kvpool has no pool, so every lookup misses. %s", error)
             self._context.stats.set("breaker_open", int(session is None))
-            was_without = True  # By the next attempt, this one has failed or its session has ended.
+            is_retry = True
             with self._changed:
                 self._session, self._attempts_made = session, requested
                 self._changed.notify_all()

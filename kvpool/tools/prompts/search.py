@@ -133,7 +133,7 @@ class PromptSearch:
     def _tail(self, most_tokens: int) -> TailHit | None:
         if self._may_have_tails and most_tokens not in self._tails:
             # The record does not say at which tokens an engine ends its tails, so all are tried.
-            is_distant = has_distant_tier(Settings.model_validate({}), self._store.tiers)
+            is_distant = has_distant_tier(Settings.of({}), self._store.tiers)
             search = TailSearch(
                 self._store, self.chunk_tokens, 1, self.chunk_keys, self._tail_key, is_distant
             )
