@@ -35,6 +35,7 @@ def test_a_declined_save_is_no_fault_and_a_handover_gets_in():
         else:
             pytest.fail("The pool has kept nothing of the loop, or declined nothing.")
         assert engine.metric("vllm:kvpool_failures") == server.status()["refused"] == 0
+        assert engine.metric("vllm:kvpool_dropped_tokens") == 0
 
         lost = prompts[pooled.index(min(pooled))]
         engine.generate(lost, max_tokens=1, kv_transfer_params={"do_remote_decode": True})
