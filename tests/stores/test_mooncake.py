@@ -283,6 +283,8 @@ def test_a_transfer_to_a_frozen_node_is_ended_and_writes_nothing_later(connect, 
             load(store, keys) if call == "get" else save(store, make_keys(6, MIB))
         eventually(lambda: store.staging.free_bytes == store.staging.size)
         assert not transfer_client.alive
+        # Released staging memory is zeroed in the background, which would look like a late write.
+        eventually(lambda: not store.staging._is_wiping)
         store.staging.arena.memory.fill(7)
         node.resume()
         other, fresh = connect(master), make_keys(6, MIB)
