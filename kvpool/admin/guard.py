@@ -1,4 +1,4 @@
-"""Refuses a request without the token, or with a query or too large a body, before any route sees it."""
+"""Refuses a request that lacks the token, is too large or has fields that no route would read."""
 
 import secrets
 from collections.abc import Callable
@@ -15,6 +15,7 @@ from kvpool.config import format_size
 _NO_TOKEN = "The admin token is missing or wrong. Send it as `Authorization: Bearer TOKEN`."
 _TOO_LARGE = f"The body is over the limit of {format_size(MAX_BODY_BYTES)}."
 _HAS_QUERY = "No route takes a query string. Send its fields as a JSON body, with POST."
+_GET_HAS_BODY = "A GET takes no body. Send its fields with POST."
 
 
 def refusal(status: int, message: str) -> JSONResponse:
@@ -44,10 +45,12 @@ class RequestGuard:
             token.strip().encode(), self._token().encode()
         ):
             return await refusal(HTTPStatus.UNAUTHORIZED, _NO_TOKEN)(scope, receive, send)
-        if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        if (length := int(headers.get("content-length", 0))) > MAX_BODY_BYTES:
             return await refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, _TOO_LARGE)(scope, receive, send)
         if scope["query_string"]:  # If it were ignored, `/v1/clear?dry_run=true` would erase.
             return await refusal(HTTPStatus.BAD_REQUEST, _HAS_QUERY)(scope, receive, send)
+        if scope["method"] == "GET" and (length or "transfer-encoding" in headers):
+            return await refusal(HTTPStatus.BAD_REQUEST, _GET_HAS_BODY)(scope, receive, send)
         # Every body is JSON, also when it is labelled as a form, as by `curl -d`.
         others = [header for header in scope["headers"] if header[0] != b"content-type"]
         scope["headers"] = [*others, (b"content-type", b"application/json")]

@@ -239,7 +239,7 @@ class ListPins(Operation):
     """Lists the pins, with their budget."""
 
     path = "pins"
-    tenant: Annotated[str | None, Field(description="List only those with this `cache_salt`.")] = None
+    tenant: Annotated[_Salt, Field(description="List only those with this `cache_salt`.")] = None
 
     def run(self, pool: OwnPool) -> Report:
         report = prompts.list_pins(pool.store)

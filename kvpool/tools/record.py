@@ -5,8 +5,9 @@ from typing import Any
 
 import msgspec
 
+from kvpool.errors import ConfigError
 from kvpool.keys import NO_TENANT, TENANT_BYTES
-from kvpool.server.traffic.request_log import LogExcerpt, LoggedRequest
+from kvpool.server.traffic.request_log import LogCursor, LogExcerpt, LoggedRequest
 from kvpool.store import Store
 from kvpool.traffic.report import CHUNK_ID
 
@@ -21,7 +22,8 @@ def read_requests(store: Store, cursor: dict[str, Any] | None, secret: str) -> d
     test a guess of a prompt or a salt against them. `lost` counts the requests that are missing, and
     `waiting` those that the next call can read. `now` and each `timestamp` are ms since the server's start.
     """
-    excerpt = msgspec.convert(store.call("requests", {"cursor": cursor}), LogExcerpt)
+    query = {"cursor": None if cursor is None else _checked_cursor(cursor)}
+    excerpt = msgspec.convert(store.call("requests", query), LogExcerpt)
     key = hashlib.sha256(secret.encode()).digest()
     return {
         "requests": [_line(request, key) for request in excerpt.requests],
@@ -30,6 +32,13 @@ def read_requests(store: Store, cursor: dict[str, Any] | None, secret: str) -> d
         "waiting": excerpt.waiting,
         "now": excerpt.now,
     }
+
+
+def _checked_cursor(cursor: dict[str, Any]) -> LogCursor:
+    try:
+        return msgspec.json.decode(msgspec.json.encode(cursor), type=LogCursor)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise ConfigError(f"The cursor must be that of an earlier answer, unchanged: {error}.") from None
 
 
 def _line(request: LoggedRequest, key: bytes) -> dict[str, Any]:

@@ -29,6 +29,7 @@ from tests.support.servers import free_port
 
 pytestmark = pytest.mark.slow
 PAGE = page("reference/admin-api.md")
+CURSOR = {"log": "0", "position": 0, "unreported": 0}
 
 
 class Api:
@@ -119,8 +120,14 @@ def test_a_body_over_the_limit_is_refused_whether_or_not_it_says_so(api):
         ("lookup", '{"tokens": [1', "JSON"),
         ("lookup", "[" * 100_000, "body"),
         ("record", '{"secret": "0123456789abcdef", "cursor": {"x": 99999999999999999999999}}', "cursor"),
+        *[
+            ("record", json.dumps({"secret": "0123456789abcdef", "cursor": cursor}), "an earlier answer")
+            for cursor in ({}, CURSOR | {"position": "1"}, CURSOR | {"log": "\ud800"})
+        ],
+        ("forget", json.dumps({"tokens": [1] * 128, "keep": 2**64}), "to keep must be"),
+        ("pins", '{"tenant": ""}', "body.tenant"),
     ],
-    ids=range(11),
+    ids=range(16),
 )
 def test_a_bad_body_gets_its_cause_and_changes_nothing(api, path, body, cause):
     model, tokens = Model(api.store), ids(128)
@@ -128,6 +135,12 @@ def test_a_bad_body_gets_its_cause_and_changes_nothing(api, path, body, cause):
     answer = api.post(path, content=body)
     assert answer.status_code == 400 and cause in answer.json()["error"] and "acme" not in answer.text
     assert model.chunks(tokens) == "xx"
+
+
+def test_a_get_does_not_ignore_a_body(api):
+    headers = {"Authorization": f"Bearer {api.token}"}
+    answer = httpx.request("GET", f"{api.url}/v1/pins", headers=headers, json={"tenant": "acme"}, timeout=60)
+    assert answer.status_code == 400 and "with POST" in answer.json()["error"]
 
 
 def test_a_route_with_a_slash_at_its_end_is_an_error(api):

@@ -17,7 +17,7 @@ from kvpool.server.pins import PinnedPrompt
 from kvpool.server.removal_plan import StoredPrompt, keys_in, plan_removal
 from kvpool.store import Store
 from kvpool.tools.prompts.model import PooledModel, find_model
-from kvpool.tools.prompts.search import PromptSearch, Tokens, checked_tokens
+from kvpool.tools.prompts.search import MAX_TOKENS, PromptSearch, Tokens, checked_tokens
 
 Report = dict[str, Any]
 TokenIds = Sequence[int] | Tokens
@@ -82,8 +82,8 @@ def forget(
 
     With `keep`, exactly the chunks within so many leading tokens stay.
     """
-    if keep is not None and keep < 0:
-        raise ConfigError("The number of tokens to keep cannot be negative.")
+    if keep is not None and not 0 <= keep <= MAX_TOKENS:
+        raise ConfigError(f"The number of tokens to keep must be from 0 to {MAX_TOKENS:,}.")
     prompt = _NamedPrompt(store, tokens, tenant, model)
     before, was_pinned = prompt.report(), False
     with suppress(UnsupportedError):
