@@ -19,7 +19,7 @@ RUN --mount=from=wheel,source=/src/dist,target=/dist \
 RUN chmod 755 /usr/local/lib/python3.12/site-packages/mooncake/mooncake_master \
     /usr/local/lib/python3.12/site-packages/mooncake/mooncake_client
 # A new volume takes the owner of the directory that it covers.
-RUN useradd --uid 10001 --user-group kvpool && install -d -o kvpool -g kvpool /run/kvpool /var/lib/kvpool
+RUN useradd --uid 10001 --user-group --create-home kvpool && install -d -o kvpool -g kvpool /run/kvpool /var/lib/kvpool
 # Empty settings, for a container that mounts none.
 RUN install -D -m 644 /dev/null /etc/kvpool/kvpool.yaml
 USER 10001:10001

@@ -72,6 +72,7 @@ def test_the_unit_agrees_with_its_settings():
         "/run", service["RuntimeDirectory"]
     )
     assert Path(settings.section("disk").path) == Path("/var/lib", service["StateDirectory"])
+    assert (service["Environment"], service["StateDirectory"]) == ("XDG_STATE_HOME=/var/lib", "kvpool")
 
 
 @pytest.mark.slow
