@@ -4,7 +4,8 @@ Each is written beside the socket, and also to a directory that outlasts a reboo
 reading and writing, in order, so a disk that hangs never holds up the event loop.
 
 That directory changes with the tiers, and one that comes back still has what was deleted in the meantime.
-So a deletion leaves an empty file beside the socket, which overrules any such copy.
+So a deletion leaves an empty file, which overrules any such copy. It leaves one beside the socket, and one
+in a directory that outlasts a reboot and is the same for any tiers.
 """
 
 import asyncio
@@ -40,7 +41,9 @@ class SavedState:
 
     def __init__(self, settings: Settings) -> None:
         local: LocalSettings = settings.section("local")
-        self._places = [with_suffix_added(local.socket, ".state"), *filter(None, [_lasting_place(settings)])]
+        self._near, self._fixed = with_suffix_added(local.socket, ".state"), _fixed_place(local)
+        self._places = [self._near, *filter(None, [_lasting_place(settings)])]
+        """Those that have a copy of each file."""
         self._timeout = settings.timeout
         self._thread = PriorityThreadPool("state", 1, on_demand=True)
         self._deletions = 0
@@ -66,28 +69,48 @@ class SavedState:
         return asyncio.wrap_future(self._thread.submit(work))
 
     def _write_everywhere(self, name: str, data: bytes | None) -> str | None:
-        near, *lasting = self._places
         if data is None:
             if not self._deletions % _KEPT_DELETIONS:
-                _drop_old_deletions(near)
+                _drop_old_deletions(self._near)
+                _drop_old_deletions(self._fixed)
             self._deletions += 1
-        problems = [_write(near / name, data or b""), *(_write(place / name, data) for place in lasting)]
+        if self._fixed not in self._places:
+            self._note_in_fixed_place(name, is_deleted=data is None)
+        problems = [self._write_copy(place, name, data) for place in self._places]
         return next(filter(None, problems), None)
 
+    def _write_copy(self, place: Path, name: str, data: bytes | None) -> str | None:
+        try:
+            _write(place / name, (data or b"") if place in (self._near, self._fixed) else data)
+        except OSError as error:
+            problem = f"{place} cannot be written: {error.strerror}"
+            log.fault("The node server's state may not outlast it: %s. Set local.state_dir.", problem)
+            return problem
+        return None
+
+    def _note_in_fixed_place(self, name: str, is_deleted: bool) -> None:
+        """A service often has no home that it can write to, and needs none while its tiers stay the same."""
+        with suppress(OSError):
+            _write(self._fixed / name, b"" if is_deleted else None)
+
     def _read_anywhere(self, pattern: str) -> list[bytes]:
-        found: dict[str, bytes] = {}
-        for place in reversed(self._places):
-            with suppress(OSError):
-                for path in place.glob(pattern):
-                    with suppress(OSError):
-                        found[path.name] = read_capped(path, 2 * MAX_BODY_BYTES)
+        copies = {place: _read(place, pattern) for place in dict.fromkeys([*self._places, self._fixed])}
+        deleted = {name: data for name, data in copies[self._fixed].items() if not data}
+        found = copies[self._places[-1]] | deleted | copies[self._near]
         for place in self._places:
             for name, data in found.items():
-                if data and not os.path.exists(place / name):
-                    _write(place / name, data)
-                elif not data and place is not self._places[0]:
-                    _write(place / name, None)
+                if bool(data) != bool(copies[place].get(name)):
+                    self._write_copy(place, name, data or None)
         return list(filter(None, found.values()))
+
+
+def _read(place: Path, pattern: str) -> dict[str, bytes]:
+    found = {}
+    with suppress(OSError):
+        for path in place.glob(pattern):
+            with suppress(OSError):
+                found[path.name] = read_capped(path, 2 * MAX_BODY_BYTES)
+    return found
 
 
 def _drop_old_deletions(place: Path) -> None:
@@ -102,33 +125,36 @@ def _lasting_place(settings: Settings) -> Path | None:
     local: LocalSettings = settings.section("local")
     if local.state_dir or not local.tiers:
         return local.state_dir
-    host = quote(socket.gethostname(), safe="")
     for name in local.tiers:
         if directory := capabilities_of(settings, name).directory:
-            return Path(directory, f"node-{host}")  # Several hosts may share the directory.
+            return Path(directory, _node_name())  # Several hosts may share the directory.
+    return _fixed_place(local)
+
+
+def _fixed_place(local: LocalSettings) -> Path:
+    """Returns a directory that outlasts a reboot, and does not depend on the tiers."""
     home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    return Path(home, "kvpool", f"node-{host}-{xxhash.xxh3_64_hexdigest(os.fsencode(local.socket))}")
+    name = f"{_node_name()}-{xxhash.xxh3_64_hexdigest(os.fsencode(local.socket))}"
+    return local.state_dir or Path(home, "kvpool", name)
 
 
-def _write(path: Path, data: bytes | None) -> str | None:
-    try:
-        if data is None:
-            with suppress(FileNotFoundError):
-                path.unlink()
-                _sync_directory(path.parent)
-            return None
-        path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        with (draft := path.with_name("draft")).open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-        _sync_directory(path.parent)
-    except OSError as error:
-        problem = f"{path.parent} cannot be written: {error.strerror}"
-        log.fault("The node server's state may not outlast it: %s. Set local.state_dir.", problem)
-        return problem
-    return None
+def _node_name() -> str:
+    return f"node-{quote(socket.gethostname(), safe='')}"
+
+
+def _write(path: Path, data: bytes | None) -> None:
+    if data is None:
+        with suppress(FileNotFoundError):
+            path.unlink()
+            _sync_directory(path.parent)
+        return
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    with (draft := path.with_name("draft")).open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+    _sync_directory(path.parent)
 
 
 def _sync_directory(path: Path) -> None:

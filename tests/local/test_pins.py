@@ -193,6 +193,30 @@ def test_an_ended_pin_stays_so_when_its_disk_comes_back_and_a_reload_names_those
         assert {path.stem for path in tmp_path.glob("node-*/*.pin")} == {kept, again}
 
 
+@pytest.mark.parametrize("has_home", [True, False])
+def test_a_pin_that_ended_while_its_disk_was_out_stays_so_after_a_reboot(tmp_path, has_home):
+    env = {} if has_home else {"XDG_STATE_HOME": os.devnull}
+    with node_server(
+        "1MiB", env=env, local={"tiers": "disk"}, disk={"path": str(tmp_path)}, timeout=30
+    ) as server:
+        store, prompts = server.open(), [make_keys(2) for _ in range(4)]
+        kept, unpinned, _, again = (pin(store, keys) for keys in prompts)
+        if has_home:
+            settings = server.settings | {"local": server.settings["local"] | {"tiers": []}}
+            store.call("reload", {"path": str(server.config), "content": settings})
+            eventually(lambda: pinned(store))
+        store.clear(prompts[2][0][:12])
+        for name in unpinned, again:
+            assert store.call("unpin", {"id": name})["not_saved"] is None
+        pin(store, prompts[3], again)
+
+        server.kill()
+        shutil.rmtree(f"{server.socket}.state")
+        server.start()
+        assert eventually(lambda: pinned(store)).keys() == {kept, again}
+        assert {path.stem for path in tmp_path.glob("node-*/*.pin")} == {kept, again}
+
+
 def test_a_refill_waits_for_loads_and_a_pin_is_written_again_to_a_tier_that_lost_it(start_node, tmp_path):
     node = start_node(disk={"path": tmp_path})
     prompt, wanted = node.stored(16), node.stored(1)
