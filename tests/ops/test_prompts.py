@@ -7,6 +7,7 @@ import random
 import subprocess
 import sys
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from kvpool.sharing.chunk_ids import ChunkChain, PromptContext
 from kvpool.sharing.stored_layout import StoredLayout, StoredSection
 from kvpool.store import Role, StoreContext, open_store
 from kvpool.testing import eventually, save
+from kvpool.tools.prompts.files import parse_prompt
 from tests.ops.commands import WITHOUT_TORCH, config_file, kvpool
 from tests.support.node_server import node_server
 from tests.support.servers import Valkey, private_network
@@ -156,6 +158,20 @@ def test_bad_input_gets_its_cause(pool, prompt, options, cause):
     Model(pool.store)
     error = pool("forget", prompt, *options, code=2).err
     assert cause in error and "secret" not in error
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("table.csv", "1,2\n3,4"),
+        ("users.json", '[{"name": "Ada", "role": "admin"}]'),
+        ("german.json", '{"messages": {"hello": "Hallo"}}'),
+        ("channel.json", '{"messages": [{"user": "Ada", "text": "Hello"}]}'),
+        ("theme.json", '{"tokens": ["red", "blue"], "prompt": {"colour": "red"}}'),
+    ],
+)
+def test_an_ordinary_file_that_resembles_a_request_is_text(name, text):
+    assert parse_prompt(text, Path(name)).body["prompt"] == text
 
 
 def test_the_model_is_chosen_by_name_and_its_namespaces_by_use(pool, tiered):

@@ -16,7 +16,7 @@ from kvpool.tools.prompts.search import Tokens, checked_tokens
 MAX_FILE_BYTES = 2**26
 STANDARD_INPUT = Path("-")
 
-_PROMPT_FIELDS = ("messages", "prompt", "prompt_token_ids", "token_ids", "tokens")
+_TOKEN_FIELDS = ("prompt_token_ids", "token_ids", "tokens")
 _CHAT_FIELDS = (
     *("add_generation_prompt", "continue_final_message", "add_special_tokens", "chat_template"),
     *("chat_template_kwargs", "reasoning_effort", "documents", "response_format", "tools"),
@@ -113,14 +113,17 @@ def parse_prompt(text: str, path: Path) -> PromptRequest:
     except (ValueError, RecursionError) as error:
         if _MEANT_AS_JSON.match(text) and path.suffix.lower() != ".jsonl":
             raise ConfigError(f"{name_of(path)} is not valid JSON: {error}.") from None
-        if _BARE_NUMBERS.fullmatch(text):
-            raise ConfigError(f"{name_of(path)} must give its token ids as a list: [1, 2, 3].") from None
+        if _BARE_NUMBERS.fullmatch(text) and path.suffix.lower() not in (".csv", ".tsv"):
+            raise ConfigError(
+                f"{name_of(path)} must give its token ids as a list: [1, 2, 3]. If it is text, give it as "
+                '{"prompt": "..."}.'
+            ) from None
         content = text
-    if isinstance(content, list) and any(isinstance(each, dict) and "role" in each for each in content):
+    if _is_chat(content):
         content = {"messages": content}
     elif isinstance(content, list) and (not content or _starts_with_number(content)):
         content = {"prompt": content}
-    elif not (isinstance(content, dict) and any(content.get(name) for name in _PROMPT_FIELDS)):
+    elif not (isinstance(content, dict) and _prompt_field(content)):
         content = {"prompt": content if isinstance(content, str) else text}
     try:
         return _from_body(content)
@@ -146,6 +149,23 @@ def read_template(template: Path | None, system: Path | None, chat: bool) -> Pro
     return PromptRequest(body={"messages": messages}, values={"system": read_text(system)})
 
 
+def _prompt_field(body: Mapping[str, Any]) -> str | None:
+    """Returns the field that has a request's prompt. Other JSON may use these names for other things."""
+    if _is_chat(body.get("messages")):
+        return "messages"
+    if isinstance(body.get("prompt"), str | list) and body["prompt"]:
+        return "prompt"
+    lists = (name for name in _TOKEN_FIELDS if isinstance(body.get(name), list) and body[name])
+    return next((name for name in lists if _starts_with_number(body[name])), None)
+
+
+def _is_chat(items: Any) -> bool:
+    """A list of users has roles too, but no content."""
+    return isinstance(items, list) and any(
+        isinstance(each, dict) and each.keys() >= {"role", "content"} for each in items
+    )
+
+
 def _starts_with_number(items: list[Any]) -> bool:
     first = items[0][0] if isinstance(items[0], list) and items[0] else items[0]
     return isinstance(first, int | float) or (isinstance(first, str) and first.isdecimal())
@@ -158,7 +178,7 @@ def _from_body(body: Mapping[str, Any]) -> PromptRequest:
     salt, model = body.get("cache_salt"), body.get("model")
     if not (isinstance(salt, str | None) and isinstance(model, str | None)):
         raise ConfigError("The request's cache_salt and model must be text.")
-    name = next((name for name in _PROMPT_FIELDS if body.get(name)), "prompt")
+    name = _prompt_field(body) or "prompt"
     if name == "messages":
         _check_messages(body[name])
         fields = {each: body[each] for each in (name, *_CHAT_FIELDS) if body.get(each) is not None}
@@ -170,16 +190,12 @@ def _from_body(body: Mapping[str, Any]) -> PromptRequest:
         [prompt] = prompt
     if isinstance(prompt, list):
         return PromptRequest(checked_tokens(prompt), {}, salt, model)
-    if not isinstance(prompt, str):
-        raise ConfigError(f"Its `{name}` must be text, or a list of token ids.")
     fields = {"add_special_tokens": body.get("add_special_tokens") is not False}
     return PromptRequest(None, {"prompt": prompt, **fields}, salt, model)
 
 
-def _check_messages(messages: Any) -> None:
-    if not (
-        isinstance(messages, list) and all(isinstance(each, dict) and "role" in each for each in messages)
-    ):
+def _check_messages(messages: list[Any]) -> None:
+    if not all(isinstance(each, dict) and "role" in each for each in messages):
         raise ConfigError("Its messages must be a list, in which each has a `role`.")
     parts = [part for each in messages if isinstance(each.get("content"), list) for part in each["content"]]
     words = (word for part in parts if isinstance(part, dict) for word in (str(part.get("type")), *part))
