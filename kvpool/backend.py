@@ -171,6 +171,9 @@ class Backend(ABC):
         """Returns a key of each chunk seen to leave since the last call. It must not wait for the store."""
         return []
 
+    def expect_handover(self) -> None:  # noqa: B027
+        """Notes that a reader counts on the coming saves of any client. It must not wait for the store."""
+
 
 def check_max_age(backend: Backend) -> None:
     if backend.client.settings.max_age and not backend.keeps_dates:

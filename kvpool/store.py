@@ -289,6 +289,13 @@ class Store(ABC):
         withdraws them. This is only a hint, so it waits for no tier and never raises.
         """
 
+    def expect_handover(self) -> None:  # noqa: B027
+        """Tells the eviction policy that a reader counts on the coming saves, whichever client makes them.
+
+        A node server passes that on to its tiers, and a backend with this client's next write. This is only a
+        hint, so it waits for no tier and never raises.
+        """
+
     def arena(self) -> Arena | None:
         """Returns the memory that leases come from now, so that a device can pin it before the first one."""
         return None

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kvpool.eviction.handover import has_trial_key
 from kvpool.keys import Key, sizes_of, split_keys
 from kvpool.store import MISSING
 from kvpool_native._index import Index
@@ -41,9 +40,11 @@ class EvictionPolicy:
 
         A prompt never evicts its own head, so the tail of one that is larger than the store has no room.
         """
-        self._follow_handovers(joined := b"".join(keys))
-        offsets, ticket = self._index.reserve(joined)
+        offsets, ticket = self._index.reserve(b"".join(keys))
         self._index.commit(ticket)
+        if self._handover_bytes > 0:
+            self._handover_bytes -= int(sizes_of(keys).sum())
+            self._index.set_handing_over(self._handover_bytes > 0)
         refused = np.flatnonzero(np.frombuffer(offsets, np.int64) == MISSING)
         return split_keys(self._index.take_evicted()) + [keys[i] for i in refused]
 
@@ -57,10 +58,7 @@ class EvictionPolicy:
         self._index.remove(b"".join(keys))
         self._index.take_evicted()
 
-    def _follow_handovers(self, joined_keys: bytes) -> None:
-        """After a prefill instance's trial write, new chunks wait for their reader as long as under LRU."""
-        if has_trial_key(joined_keys):
-            self._handover_bytes = self._capacity
-        elif self._handover_bytes > 0:
-            self._handover_bytes -= int(sizes_of([joined_keys]).sum())
-        self._index.set_handing_over(self._handover_bytes > 0)
+    def expect_handover(self) -> None:
+        """Has the next `capacity` bytes of inserts wait for their reader as long as under LRU."""
+        self._handover_bytes = self._capacity
+        self._index.set_handing_over(True)

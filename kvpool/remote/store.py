@@ -174,6 +174,9 @@ class RemoteStore(Store):
     def take_removed(self) -> list[Key]:
         return self._objects.take_removed()
 
+    def expect_handover(self) -> None:
+        self.backend.expect_handover()
+
     def arena(self) -> Arena:
         return self.staging.arena
 

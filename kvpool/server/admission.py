@@ -8,7 +8,6 @@ import math
 import time
 from collections.abc import Sequence
 
-from kvpool.eviction.handover import EXPECT_HANDOVER
 from kvpool.keys import sizes_of
 from kvpool.server.calls import Call, NoArguments
 from kvpool.server.writeback import WritebackQueue
@@ -26,7 +25,7 @@ class SaveAdmission:
         self._index, self._writebacks = index, writebacks
         self._pauses = _PauseDetector(index.usage()["capacity"])
         self._handover_ends = -math.inf
-        self.calls = {EXPECT_HANDOVER: Call(NoArguments, self._expect_handover)}
+        self.calls = {"expect_handover": Call(NoArguments, self._expect_handover)}
 
     def tick(self) -> None:
         """A tier that is behind is a reader too: the newest objects must stay until their turn."""
@@ -41,6 +40,8 @@ class SaveAdmission:
     def _expect_handover(self, _: NoArguments) -> None:
         self._handover_ends = time.monotonic() + HANDOVER_SECONDS
         self.tick()
+        for writeback in self._writebacks:
+            writeback.expect_handover()
 
 
 class _PauseDetector:

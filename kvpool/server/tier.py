@@ -1,8 +1,8 @@
 """One store below memory, and the threads that call it.
 
-The event loop owns this object. The store is called only from the tier's own threads, which touch nothing but
-the store, arena memory that the loop has leased for them, and the timing of their calls. Lookups, fetches and
-writes have separate thread pools, so that none queues behind another kind.
+The event loop owns this object. Calls that may wait for the store run on the tier's own threads, which touch
+nothing but the store, arena memory that the loop has leased for them, and the timing of their calls. Lookups,
+fetches and writes have separate thread pools, so that none queues behind another kind.
 
 A transfer that fails may still touch the arena. Its outcome says when it no longer can, and whoever leased
 that memory keeps it until then.
@@ -84,7 +84,8 @@ class LowerTier:
         """Whether the last lookup was late or failed. Lookups with a hit in memory skip a slow tier."""
         self.counts = Counter(dict.fromkeys(("written", "dropped", "lost", "fetched", "errors", "late"), 0))
         lookup_seconds = capabilities_of(settings, name).lookup_seconds
-        window = partial(TransferWindow, is_distant=lookup_seconds > 0)
+        self.is_distant = lookup_seconds > 0
+        window = partial(TransferWindow, is_distant=self.is_distant)
         # What is under way is pinned in memory, so each direction gets only a share of that.
         self.reads = window(partial(self._limits, calls=3 / 4, memory=3 / 8))
         self.writes = window(partial(self._limits, calls=1 / 2, memory=1 / 4 / len(local.tiers)))
@@ -130,6 +131,10 @@ class LowerTier:
     @property
     def key_warnings(self) -> tuple[str, ...]:
         return self._store.key_warnings if isinstance(self._store, TierStore) else ()
+
+    def expect_handover(self) -> None:
+        if self._store:
+            self._store.expect_handover()
 
     async def close(self) -> None:
         with suppress(StoreError, TimeoutError):

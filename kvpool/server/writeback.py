@@ -38,6 +38,8 @@ _RETRY_SECONDS = 2.0
 _GIVE_UP_SECONDS = 10.0
 """A stopping server gives up on a tier that has been failing for this long."""
 _AUDIT_SECONDS = 5.0
+_HANDOVER_AUDIT_SECONDS = 0.25
+"""The audit follows an announced hand-over this soon. The prompt's lookup has ended by then."""
 _MAX_AUDITED_OBJECTS = 2**16
 
 
@@ -112,6 +114,15 @@ class WritebackQueue:
             ticket = self._index.acquire(b"".join(keys[:accepted]), is_use=False)[1]
             self._pins.append(_Pin(self._ever_queued, size, ticket))
         self.start_due_work()
+
+    def expect_handover(self) -> None:
+        """Tells the tier, and brings the audit forward: a prefill instance saves nothing that memory has.
+
+        Writes wait for an audit, so that of a distant tier would cost a hand-over more than it gains.
+        """
+        self._tier.expect_handover()
+        if not self._tier.is_distant:
+            self._audit_at = min(self._audit_at, time.monotonic() + _HANDOVER_AUDIT_SECONDS)
 
     def start_due_work(self) -> None:
         if self._task is None and (self._write_due() or self._audit_due()):

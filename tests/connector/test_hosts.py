@@ -9,7 +9,7 @@ import pytest
 import zmq
 
 from kvpool.config import Settings
-from kvpool.connector.hosts import agent, channel
+from kvpool.connector.hosts import channel
 from kvpool.connector.model.monitor import ModelMonitor
 from kvpool.errors import StoreError
 from kvpool.keys import size_of
@@ -120,12 +120,12 @@ def test_a_prefix_that_stays_in_the_engine_is_saved_again_for_the_host_that_lost
     assert hit(hosts.engine(MLA)) == 384
 
 
-def test_every_hosts_node_server_hears_of_a_handover(hosts):
+def test_every_hosts_pool_hears_of_a_handover(hosts):
     engine = hosts.engine(MLA)
-    with mock.patch.object(agent, "announce_handover", wraps=agent.announce_handover) as announce:
+    places = {hosts.store(host).info().place for host in (0, 1)}
+    with mock.patch.object(type(hosts.store(0)), "expect_handover", autospec=True) as expect:
         engine.generate(TOKENS, params={"do_remote_decode": True})
-        eventually(lambda: announce.called)
-    assert announce.call_args.args[0].info().place == hosts.store(1).info().place
+        eventually(lambda: {call.args[0].info().place for call in expect.call_args_list} == places)
 
 
 def test_a_scheduler_whose_host_has_no_rank_finds_their_hits(hosts):

@@ -1,22 +1,27 @@
 """What a real node server and a real disk keep of a loop that is too large, and what always gets in."""
 
+import os
+import sys
 import time
 from contextlib import closing
 
 import pytest
 
 from kvpool.config import Settings
-from kvpool.eviction.handover import announce_handover, make_trial_key
 from kvpool.keys import TABLE, make_chunk_key, make_shard_suffix
 from kvpool.server.admission import MIN_IDLE_SECONDS
 from kvpool.store import DECLINED, Role, StoreContext, open_store, put_bytes
-from kvpool.testing import make_keys
+from kvpool.testing import eventually, make_keys
 from kvpool.tools.simulate.replay import behind_engine, replay, replay_lru
 from tests.support.engine_traffic import EngineTraffic
 from tests.support.node_server import node_server, settled
 from tests.support.traces import BLOCK, generate
 
-CHUNKS, SIZE = 200, 64
+CHUNKS, SIZE, DISK_SIZE = 200, 64, 2**15
+WITHOUT_PERIODIC_AUDITS = [
+    *(sys.executable, "-P", "-c"),
+    "from kvpool import cli; from kvpool.server import writeback; writeback._AUDIT_SECONDS = 1e6; cli.main()",
+]
 
 
 class Loop:
@@ -92,7 +97,7 @@ def test_new_prompts_records_pins_and_any_prompt_after_a_pause_get_in(loop):
 
 def test_a_handover_is_admitted_and_waits_for_its_reader_as_long_as_under_lru(loop):
     keys = loop.declined_prompt()
-    announce_handover(loop.store)
+    loop.store.expect_handover()
     loop.ask(keys)
     for other in [each for each in loop.prompts if each is not keys][: CHUNKS // 10 - 2]:
         loop.ask(other)
@@ -116,18 +121,42 @@ def test_every_save_reaches_a_tier(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_disk_keeps_a_part_of_the_loop_and_every_handover(tmp_path):
-    size = 2**15
-    settings = Settings.of(
-        {"backend": "disk", "timeout": 30, "disk": {"path": tmp_path, "capacity": CHUNKS * size}}
-    )
-    with closing(open_store(StoreContext(settings, Role.WORKER))) as store:
-        loop, trial = Loop(store, size), make_trial_key() + make_shard_suffix(SIZE)
-        assert loop.run(10) > 0.15
+def test_a_full_disk_keeps_a_part_of_the_loop_and_every_handover_also_as_a_tier(tmp_path):
+    (key_file := tmp_path / "key").write_text(os.urandom(32).hex())
+    key_file.chmod(0o600)
+    disk = {"path": tmp_path / "pool", "capacity": CHUNKS * DISK_SIZE}
+    shared = {"disk": disk, "encryption": {"key_file": str(key_file)}}
+    settings = Settings.of({"backend": "disk", "timeout": 30, **shared})
+    with (
+        closing(open_store(StoreContext(settings, Role.WORKER))) as worker,
+        closing(open_store(StoreContext(settings, Role.LOOKUP))) as scheduler,
+        node_server(command=WITHOUT_PERIODIC_AUDITS, local={"tiers": ["disk"]}, **shared) as server,
+    ):
+        direct, node = Loop(worker, DISK_SIZE), Loop(server.open(), DISK_SIZE)
+        assert direct.run(10) > 0.15
 
-        assert put_bytes(store, trial, bytes(SIZE))
-        store.remove([trial])
-        handovers = [keys for keys in loop.prompts if loop.cached(keys) < 10][:6]
-        for keys in handovers:
-            loop.ask(keys)
-        assert [loop.cached(keys) for keys in handovers] == [10] * 6
+        def hand_over(save):
+            absent = [keys for keys in direct.prompts if direct.cached(keys) < 10]
+            for keys in (handovers := absent[:6]):
+                save(keys)
+            for keys in absent[6:10]:
+                direct.ask(keys)
+            assert [direct.cached(keys) for keys in handovers] == [10] * 6
+            return handovers
+
+        def save_through_the_node(keys):
+            node.ask(keys)
+            eventually(lambda: not node.store.status()["tiers"]["disk"]["backlog_objects"])
+
+        node.store.expect_handover()
+        in_memory = hand_over(save_through_the_node)[0]
+
+        worker.remove(in_memory)
+        assert node.cached(in_memory) == 10  # So a prefill instance saves none of it.
+        node.store.expect_handover()
+        eventually(lambda: direct.cached(in_memory) == 10)
+
+        assert direct.run(3) > 0.15
+        scheduler.expect_handover()
+        assert put_bytes(scheduler, make_chunk_key(TABLE, b"trial") + make_shard_suffix(SIZE), bytes(SIZE))
+        hand_over(direct.ask)

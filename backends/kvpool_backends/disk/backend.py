@@ -17,7 +17,7 @@ from kvpool import config
 from kvpool.backend import Backend, GetResult
 from kvpool.config import format_size
 from kvpool.errors import ConfigError
-from kvpool.keys import CHUNK_KEY, NAMESPACE, TENANT, Key, stage_and_shard, tenant_of
+from kvpool.keys import CHUNK_KEY, KEY_BYTES, NAMESPACE, TENANT, Key, stage_and_shard, tenant_of
 from kvpool.store import Medium, Role, StoreCapabilities, StoreContext, StoreInfo
 from kvpool_backends.disk.capacity import DiskCapacity
 from kvpool_backends.disk.directories import PoolDirectories
@@ -81,6 +81,7 @@ class DiskBackend(Backend):
         self._reads_recorded_at = 0.0
         self._reads: deque[Records] = deque(maxlen=256)
         """The reads that are not in the journal yet."""
+        self._has_handover_to_record = False
 
     def connect(self) -> None:
         self.directories.open()
@@ -111,6 +112,7 @@ class DiskBackend(Backend):
         self, keys: Sequence[Key], buffers: Sequence[memoryview], written: Sequence[float] | None
     ) -> list[bool]:
         self._record_reads()
+        self._record_handover()
         stored: list[bool] = self._writer.put(keys, buffers, written).tolist()
         self._maintenance.run_if_due(min(self._patience, UPKEEP_WAIT_SECONDS))
         if self.client.role is Role.WORKER:
@@ -201,6 +203,9 @@ class DiskBackend(Backend):
             {key[CHUNK_KEY]: key for key, back in zip(keys, is_back, strict=True) if not back}.values()
         )
 
+    def expect_handover(self) -> None:
+        self._has_handover_to_record = True
+
     def _read_again(self, keys: Sequence[Key], buffers: Sequence[memoryview]) -> list[GetResult]:
         """Reads objects at the places that the journal names now, and tells why each one fails."""
         self.directories.catch_up()
@@ -226,6 +231,13 @@ class DiskBackend(Backend):
         if self._reads and (drives := self.directories.writable_drives()):
             with suppress(DirectoryLockedError, OSError), drives[0].locked(0):
                 drives[0].record(join(*(self._reads.popleft() for _ in range(len(self._reads)))))
+
+    def _record_handover(self) -> None:
+        """Tells the processes that evict of an announced hand-over. After a fault, the next write does."""
+        if self._has_handover_to_record and (drives := self.directories.writable_drives()):
+            with suppress(DirectoryLockedError, OSError), drives[0].locked(self._patience):
+                drives[0].record(make_records([bytes(KEY_BYTES)], JournalEvent.HANDOVER))
+                self._has_handover_to_record = False
 
 
 def _first_of_each_chunk(keys: Sequence[Key]) -> list[Key]:

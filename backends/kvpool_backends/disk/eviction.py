@@ -35,7 +35,7 @@ from kvpool_backends.disk.records import (
 NEARLY_FULL = 0.9
 PREPARE_SECONDS = 1.0
 """How often the replay of a nearly full pool is brought up to date, and how long it keeps the lock."""
-_SEEN_BY_POLICY = JournalEvent.RESERVED, JournalEvent.STORED, JournalEvent.READ, JournalEvent.DROPPED
+_SEEN_BY_POLICY = set(JournalEvent) - {JournalEvent.NONE, JournalEvent.COMMITTED, JournalEvent.TAIL}
 
 
 class DiskEvictor:
@@ -185,6 +185,8 @@ class _JournalReplay:
             # The policy counts a reuse for each lookup that is followed by a load.
             self._policy.lookup(list(filter(self._stands_for_request, keys)))
             self._policy.touch(keys)
+        elif event == JournalEvent.HANDOVER:
+            self._policy.expect_handover()
         else:
             self._insert(keys)
 

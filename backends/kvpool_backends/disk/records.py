@@ -50,6 +50,8 @@ class JournalEvent(IntEnum):
     DROPPED = ord("D")
     TAIL = ord("T")
     """It names no object, but the place of the next slot."""
+    HANDOVER = ord("H")
+    """It names no object, but says that a reader counts on the saves that follow."""
 
 
 def make_records(keys: Sequence[Key], event: JournalEvent = JournalEvent.NONE) -> Records:

@@ -182,6 +182,10 @@ class LocalStore(Store):
                 # The name takes the place of one key. The load fetches whatever a message cannot hold.
                 session.call(Opcode.PROMOTE, name + _join(keys[: MAX_KEYS - 1]), self._deadline())
 
+    def expect_handover(self) -> None:
+        with suppress(UnsupportedError, StoreError):
+            self.call("expect_handover")
+
     def take_removed(self) -> list[Key]:
         if (session := self._session) is None:
             return []

@@ -29,7 +29,6 @@ from kvpool.connector.encoder.metadata import (
 from kvpool.connector.model.monitor import ModelMonitor
 from kvpool.device import record_fence
 from kvpool.errors import KVPoolError, StoreError
-from kvpool.eviction.handover import announce_handover
 from kvpool.namespace.registry import NamespacePublisher
 from kvpool.store import StoreContext, open_store
 from kvpool.transfer import JobResult
@@ -181,7 +180,7 @@ class EncoderWorker:
             log.fault("The encoder produced NaN or infinity, which kvpool does not save.")
             return progress.cancel("not_finite")
         if not self._config.ec_transfer_config.is_ec_consumer:
-            announce_handover(self.store)
+            self.store.expect_handover()
         batches = storage.write(self.store, job.chunk_key, host)
         progress.submit_all(self._sending, [partial(self._move, progress, batches, "save")], job.id)
 

@@ -8,7 +8,6 @@ from kvpool.connector.base import LOOKUP_THREADS
 from kvpool.connector.hosts.channel import HostAnswer, HostCall, HostQuestion, connect
 from kvpool.connector.metadata import HostInvitation
 from kvpool.errors import StoreError
-from kvpool.eviction.handover import announce_handover
 from kvpool.store import Store
 from kvpool.utils.threads import PriorityThreadPool
 
@@ -41,7 +40,7 @@ class HostAgent:
             case HostCall.EXISTS:
                 return self._store.exists(question.keys)
             case HostCall.EXPECT_HANDOVER:
-                announce_handover(self._store)
+                self._store.expect_handover()
                 return b""
             case HostCall.TAKE_REMOVED:
                 return b"".join(self._store.take_removed())

@@ -17,7 +17,6 @@ from kvpool.connector.hosts.channel import HostCall
 from kvpool.connector.hosts.other_hosts import OtherHost, OtherHosts
 from kvpool.connector.metadata import HostInvitation, KVPoolHandshakeMetadata
 from kvpool.errors import StoreError
-from kvpool.eviction.handover import EXPECT_HANDOVER
 from kvpool.keys import CHUNK_KEY, NAMESPACE, Key, ShardSuffix, size_of, split_keys
 from kvpool.namespace.peers import PeerDirectory
 from kvpool.namespace.registry import TABLE
@@ -124,6 +123,13 @@ class EngineStore(Store):
                 with suppress(StoreError):  # It waits, so that a withdrawal cannot overtake the hint.
                     others.result(host, others.ask(host, HostCall.PROMOTE_AHEAD, part, hit))
 
+    def expect_handover(self) -> None:
+        if others := self._others:
+            for host in others.hosts:
+                with suppress(StoreError):
+                    others.ask(host, HostCall.EXPECT_HANDOVER)
+        self._own.expect_handover()
+
     def take_removed(self) -> list[Key]:
         removed = self._own.take_removed()
         if others := self._others:
@@ -155,11 +161,6 @@ class EngineStore(Store):
         return self._own.status()
 
     def call(self, name: str, arguments: Any = None) -> Any:
-        """Calls the scheduler's own node server. Every host hears of a hand-over, which needs all of them."""
-        if name == EXPECT_HANDOVER and (others := self._others):
-            for host in others.hosts:
-                with suppress(StoreError):
-                    others.ask(host, HostCall.EXPECT_HANDOVER)
         return self._own.call(name, arguments)
 
     def reserve(self, keys: Sequence[Key]) -> Lease:

@@ -5,6 +5,7 @@ while it computes the prompt. That runs on a lookup thread, as does asking a nod
 """
 
 import math
+import secrets
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
@@ -22,8 +23,7 @@ from kvpool.connector.request_options import (
 from kvpool.connector.scheduler.lookup import AsyncLookup
 from kvpool.connector.scheduler.state import RequestState
 from kvpool.errors import StoreError
-from kvpool.eviction.handover import announce_handover, make_trial_key
-from kvpool.keys import make_shard_suffix
+from kvpool.keys import CHUNK_BYTES, TABLE, make_chunk_key, make_shard_suffix
 from kvpool.namespace.registry import RECORD_BYTES
 from kvpool.store import MEMORY_TIER, Store, put_bytes
 from kvpool.utils.log import RateLimitedLogger
@@ -129,8 +129,9 @@ class HandoverPlanner:
         return None
 
     def _try_a_write(self) -> bool:
-        key = make_trial_key() + make_shard_suffix(RECORD_BYTES)
-        announce_handover(self._store)
+        name = b"trial" + secrets.token_bytes(CHUNK_BYTES)
+        key = make_chunk_key(TABLE, name) + make_shard_suffix(RECORD_BYTES)
+        self._store.expect_handover()
         try:
             if self._store.tiers[0] == MEMORY_TIER:
                 # Room in memory is all that a save needs there, and a commit would reach the lower tiers.

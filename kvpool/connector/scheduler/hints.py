@@ -16,7 +16,6 @@ from kvpool.connector import compat
 from kvpool.connector.chunk_layout import ChunkLayout
 from kvpool.connector.scheduler.state import RequestState
 from kvpool.errors import StoreError, UnsupportedError
-from kvpool.eviction.handover import announce_handover
 from kvpool.keys import ChunkKey
 from kvpool.store import Store
 from kvpool.utils.log import RateLimitedLogger
@@ -71,7 +70,7 @@ class RetentionHints:
                 retains.pop(name, None)
                 self._call_in_order("release", {"name": name}.copy)
         if self._retains.get(state) or state.options.is_warming:  # A full pool must not decline its saves.
-            self._threads.submit(partial(announce_handover, self._store))
+            self._threads.submit(self._store.expect_handover)
 
     def request_finished(self, state: RequestState) -> None:
         retains, lookup, request = self._retains.pop(state, None), state.admission.lookup, state.request
