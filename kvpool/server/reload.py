@@ -55,6 +55,9 @@ class Reloadable(Protocol):
     stopping: asyncio.Event
     is_paused: bool
 
+    @property
+    def uptime(self) -> float: ...
+
     def adopt(self, settings: Settings) -> None: ...
 
     def resume(self, settings: Settings, memory: ServerArena, cache: TieredCache) -> None: ...
@@ -220,6 +223,7 @@ class Reloader:
         old, old_arena = self._server.cache, self._server.arena
         await _apply_rules(old, settings)
         index = new_index(settings, arena.memory)
+        index.expire(self._server.uptime)  # Sets its clock, or the copies would seem idle since the start.
 
         def move() -> None:
             old_arena.retire()

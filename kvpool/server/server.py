@@ -148,6 +148,11 @@ class NodeServer:
         if is_new:
             self._populate()
 
+    @property
+    def uptime(self) -> float:
+        """In seconds. It is also the clock by which an index tells how long an object has been idle."""
+        return time.monotonic() - self._started
+
     def welcome(self) -> WelcomeMessage:
         capacity, tiers, cursor = self.cache.capacity, list(self._local.tiers), self.cache.removed.cursor
         shown = {name: self.settings.section(name) for name in ("local", *tiers)}
@@ -182,7 +187,7 @@ class NodeServer:
             "pid": os.getpid(),
             "socket": str(self._local.socket),
             "protocol": VERSION,
-            "uptime": round(time.monotonic() - self._started, 1),
+            "uptime": round(self.uptime, 1),
             "autostarted": self._autostarted,
             "warm": self.arena.is_warm,
             "huge_pages": self.arena.has_huge_pages,
@@ -203,7 +208,7 @@ class NodeServer:
             now = time.monotonic()
             clients = self._clients()
             if not self.is_paused:
-                self.cache.tick(now - self._started, clients)
+                self.cache.tick(self.uptime, clients)
                 self._default_size.tick()
             for connection in self.connections:
                 connection.disown_if_older(now - 2 * self.settings.job_timeout)

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 import threading
 from contextlib import closing, suppress
 
@@ -20,6 +21,12 @@ from kvpool.tools.node_server import stop_server
 from tests.support.node_server import arenas, kvpool, node_server
 
 MiB = 2**20
+UP_FOR_A_DAY = [
+    sys.executable,
+    "-Pc",
+    "from kvpool.cli import main; from kvpool.server.server import NodeServer; real = NodeServer.uptime; "
+    "NodeServer.uptime = property(lambda self: real.fget(self) + 86400); main()",
+]
 
 
 def prompt(number, chunks=4, salt=None, size=MiB // 4):
@@ -45,6 +52,12 @@ def announced_tiers(store, keys):
     answer = store.call("announce", {"reader": b"engine", "style": b"", "chunks": chunks})
     assert answer["is_new_reader"]
     return {name: tier for name, tier, _, _ in answer["changes"]}
+
+
+def await_tick(store):
+    """Waits for the server's periodic work, which also ends a pin whose time is up."""
+    assert store.call("retain", {"name": "tick", "keys": prompt(0)[0], "seconds": 0.001})["objects"]
+    eventually(lambda: not store.call("pins")["retained"])
 
 
 def edit(server, local=(), **others):
@@ -141,6 +154,17 @@ def test_a_resize_frees_the_old_memory_as_it_goes():
         old = store.arena().memory
         reload(server, {"memory": "192MiB"})
         assert not np.any(old) and all(is_whole(store, prompt(number)) for number in range(100))
+
+
+@pytest.mark.slow
+def test_a_resize_does_not_take_what_it_keeps_for_idle_since_the_servers_start():
+    with node_server("4MiB", local={"expiry": "1h"}, timeout=30, command=UP_FOR_A_DAY) as server:
+        store = server.open()
+        await_tick(store)
+        save(store, prompt(0))
+        reload(server, {"memory": "8MiB"})
+        await_tick(store)
+        assert is_whole(store, prompt(0))
 
 
 @pytest.mark.slow
