@@ -195,6 +195,8 @@ class Store(ABC):
     """Whether it honours `encryption`. With that setting, any other store is refused."""
     keeps_max_age: ClassVar[bool] = False
     """The same for `max_age`."""
+    opened_with: config.Settings
+    """The pool's settings. `open_store` sets this, and a store need not."""
 
     @classmethod  # noqa: B027
     def check(cls, settings: config.Settings) -> None:
@@ -423,6 +425,7 @@ def open_store(client: StoreContext, name: str | None = None) -> Store:
             f"max_age is set, but the {name or client.settings.backend} store cannot tell how old its "
             "objects are. Use another store, or leave max_age out."
         )
+    store.opened_with = client.settings
     return store
 
 

@@ -66,7 +66,7 @@ class OwnPool(PoolAccess):
         """Keeps its answer for a moment, since `warm` asks for each document."""
         known = self._model
         if known is None or known[0] != choice or time.monotonic() > known[1]:
-            found = find_model(self.store, choice.name, self.settings.namespace, choice.served)
+            found = find_model(self.store, choice.name, choice.served)
             known = self._model = choice, time.monotonic() + _MODEL_SECONDS, found
         return known[2]
 

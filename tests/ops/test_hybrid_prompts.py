@@ -8,8 +8,11 @@ from kvpool.namespace.namespace import SharingTerms, layout_facts
 from kvpool.namespace.registry import NamespaceRecord, write_record
 from kvpool.sharing.chunk_ids import ChunkChain, PromptContext
 from kvpool.sharing.stored_layout import StoredLayout, StoredSection
+from kvpool.store import StoreCapabilities
 from kvpool.testing import save
+from kvpool.tools.prompts import lookup
 from kvpool.transfer.tails import tail_key
+from kvpool.utils import plugins
 from tests.ops.test_prompts import Model, flood, ids, pool, tiered  # noqa: F401
 
 BLOCK, UNIT = 64, 16
@@ -59,6 +62,24 @@ def test_forget_spares_the_tails_within_the_head_that_it_keeps(pool, options, du
     model.save(*(prompts := [system[:90], ours[:170], ours, system + ids(30)]))
     pool("forget", ours, *options)
     assert model.has_tails(*prompts) == due
+
+
+@pytest.mark.parametrize(("is_distant", "due"), [(False, 32), (True, 0)])
+def test_a_lookup_asks_a_tier_that_the_settings_make_distant_as_an_engine_would(
+    pool,  # noqa: F811
+    monkeypatch,
+    is_distant,
+    due,
+):
+    """An engine does not search a distant tier for an earlier turn's tail in the first chunk."""
+
+    def capabilities(settings):
+        return StoreCapabilities(lookup_seconds=float(is_distant and bool(settings.section("disk").paths)))
+
+    monkeypatch.setattr(plugins.load("stores", "disk"), "capabilities", capabilities)
+    model, tokens = Hybrid(pool.store), ids(100)
+    model.save(tokens[:40])
+    assert pool.json("lookup", tokens)["tokens"] == lookup(pool.store, tokens)["tokens"] == due
 
 
 def test_prefetch_and_pin_take_the_tail_of_an_earlier_turn_on_which_the_hit_ends(pool):  # noqa: F811

@@ -21,6 +21,7 @@ from kvpool.sharing.chunk_ids import ChunkChain, PromptContext
 from kvpool.sharing.stored_layout import StoredLayout, StoredSection
 from kvpool.store import Role, StoreContext, open_store
 from kvpool.testing import eventually, save
+from kvpool.tools.prompts import lookup
 from kvpool.tools.prompts.files import parse_prompt
 from tests.ops.commands import WITHOUT_TORCH, config_file, kvpool
 from tests.support.node_server import node_server
@@ -198,6 +199,11 @@ def test_the_model_is_chosen_by_name_and_its_namespaces_by_use(pool, tiered):
     pool("forget", tokens, "--model", new.namespace.id.hex())
     assert (new.chunks(tokens), peer.chunks(tokens)) == ("....", "..")
     assert "because of dummy weights" in pool("lookup", tokens, "--model", "private", code=1).err
+
+
+def test_a_python_caller_gets_the_namespace_with_the_tag_of_its_settings(pool, tiered):
+    tokens, _, tagged = ids(100), Model(pool.store), Model(pool.store, tag="canary")
+    assert lookup(tiered.open(namespace="canary"), tokens)["namespace"] == tagged.namespace.id.hex()
 
 
 def test_vllm_and_sglang_on_one_checkpoint_are_one_model(pool):

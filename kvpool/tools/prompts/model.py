@@ -109,12 +109,10 @@ class PooledModel:
         ]
 
 
-def find_model(
-    store: Store, name: str | None = None, tag: str = "", served: Sequence[str] = ()
-) -> PooledModel:
+def find_model(store: Store, name: str | None = None, served: Sequence[str] = ()) -> PooledModel:
     """Returns the model with this name, tag or namespace id, or without a `name` the only one.
 
-    Of several, it prefers those that have the `tag` of the settings, and one of an engine's `served` names.
+    Of several, it prefers those that have the tag of the settings, and one of an engine's `served` names.
     """
     peeking = PeekingStore(store)
     # Asking only for the slots in use spares the tiers, and works while one of them is down.
@@ -137,6 +135,7 @@ def find_model(
         )
     by_name = ([record for record in found if record.model == each] for each in served)
     found = next(filter(None, by_name), found)
+    tag = store.opened_with.namespace
     found = [record for record in found if record.facts.get("tag", "") == tag] or found
     names = {(record.model, record.facts.get("tag")) for record in found}
     if len(names) > 1 and not any(all(_are_kin(one, each) for each in found) for one in found):

@@ -8,7 +8,6 @@ from typing import cast
 import numpy as np
 from numpy.typing import NDArray
 
-from kvpool.config import Settings
 from kvpool.errors import ConfigError, UnsupportedError
 from kvpool.keys import ChunkKey, Key
 from kvpool.namespace.registry import NamespaceRecord
@@ -133,7 +132,7 @@ class PromptSearch:
     def _tail(self, most_tokens: int) -> TailHit | None:
         if self._may_have_tails and most_tokens not in self._tails:
             # The record does not say at which tokens an engine ends its tails, so all are tried.
-            is_distant = has_distant_tier(Settings.of({}), self._store.tiers)
+            is_distant = has_distant_tier(self._model.store.opened_with, self._store.tiers)
             search = TailSearch(
                 self._store, self.chunk_tokens, 1, self.chunk_keys, self._tail_key, is_distant
             )
