@@ -28,7 +28,9 @@ HANDOVER_TAIL = "kvpool_tail_tokens"
 HANDOVER_REFUSED = "kvpool_refused"
 """In `kv_transfer_params`: the store refuses the prefill instance's saves, so nothing is on its way."""
 HANDOVER_PLACE = "kvpool_only_at"
-"""In `kv_transfer_params`: the saves stay in this node server's memory, since its last tier refuses them."""
+"""In `kv_transfer_params`: the saves stay in this node server's memory, since no last tier takes them."""
+HANDOVER_NAMESPACE, HANDOVER_FAMILY = "kvpool_namespace", "kvpool_family"
+"""In `kv_transfer_params`: the ids of the namespace that the saves go to, and of its family."""
 HANDOVER_CACHED = "kvpool_cached_tokens"
 """In `kv_transfer_params`: the tokens that the prefill instance did not have to compute, if any."""
 SKIP_SAVE, SKIP_LOAD, MAX_SAVE, MAX_LOAD = "skip_save", "skip_load", "max_offload_tokens", "max_load_tokens"
@@ -38,6 +40,7 @@ WARMING = "kvpool_warming"
 KEYS = (
     *(SKIP_SAVE, SKIP_LOAD, MAX_SAVE, MAX_LOAD, LOAD_TIERS, HINTS, WARMING),
     *(HANDOVER, HANDOVER_FORMAT_2, HANDOVER_TAIL, HANDOVER_REFUSED, HANDOVER_PLACE, HANDOVER_CACHED),
+    *(HANDOVER_NAMESPACE, HANDOVER_FAMILY),
 )
 MAX_KEYS_EXAMINED = 256
 """How many different unknown keys a process compares with ours. Clients choose them."""
@@ -49,6 +52,7 @@ _examined: set[str] = set()
 
 _FLAG = TypeAdapter(bool)
 _COUNT = TypeAdapter(int)
+_TEXT = TypeAdapter(str)
 _SAVE_LIMIT: TypeAdapter[int] = TypeAdapter(NonNegativeInt)
 _LIMIT: TypeAdapter[int] = TypeAdapter(Annotated[NonNegativeInt, Strict()])
 
@@ -94,20 +98,20 @@ class RequestOptions:
     handover_tail: int = 0
     is_warming: bool = False
     """It only fills the pool, and counts in no hit rate of `kvpool status`."""
+    handover_place: str | None = None
+    handover_namespace: str | None = None
+    handover_family: str | None = None
 
     @property
     def loads_no_kv(self) -> bool:
         return self.skip_load or self.load_limit == 0 or not self.load_tiers
 
     @classmethod
-    def of(cls, request: Request, place: str | None) -> Self:
-        """Reads them for an engine whose store has this `StoreInfo.place`."""
+    def of(cls, request: Request) -> Self:
         given = list(_entries(request))
         params = dict(given)
         limit = 0 if _is_set(given, SKIP_SAVE) else _read(params, MAX_SAVE, _SAVE_LIMIT)
-        is_refused = (
-            bool(_read(params, HANDOVER_REFUSED, _FLAG)) or params.get(HANDOVER_PLACE, place) != place
-        )
+        is_refused = bool(_read(params, HANDOVER_REFUSED, _FLAG))
         promised = _read(params, HANDOVER, _COUNT) or _read(params, HANDOVER_FORMAT_2, _COUNT) or 0
         return cls(
             _is_set(given, SKIP_LOAD),
@@ -120,6 +124,9 @@ class RequestOptions:
             params.get(HINTS),
             0 if is_refused else _read(params, HANDOVER_TAIL, _COUNT) or 0,
             _is_set(given, WARMING),
+            _read(params, HANDOVER_PLACE, _TEXT),
+            _read(params, HANDOVER_NAMESPACE, _TEXT),
+            _read(params, HANDOVER_FAMILY, _TEXT),
         )
 
 

@@ -50,6 +50,7 @@ class PeerDirectory:
     def __init__(self, store: Store, namespace: Namespace) -> None:
         assert namespace.sharing is not None
         self.namespace, self._store, self._sharing = namespace, store, namespace.sharing
+        self.family = namespace.sharing.family
         self._record = NamespaceRecord.of(namespace)
         self._own_verdicts: frozenset[Key] = frozenset()
         self._translations: dict[StoredLayout, LayoutTranslation | None] = {}
@@ -58,7 +59,11 @@ class PeerDirectory:
 
     def adopt(self, view: PoolView) -> None:
         peers = self._peers_in(view)
-        self._view, self.peers, self._verdict_keys = view, peers, _verdict_keys(peers)
+        # The peers are set first: whoever finds a namespace on record then sees whether it is one.
+        self.peers, self._verdict_keys, self._view = peers, _verdict_keys(peers), view
+
+    def is_on_record(self, namespace: str) -> bool:
+        return any(record.id == namespace for record in self._view.records)
 
     def read(self) -> PoolView:
         """Returns what the pool has on record now. Reading it also keeps it from eviction."""

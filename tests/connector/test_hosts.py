@@ -128,6 +128,17 @@ def test_every_hosts_pool_hears_of_a_handover(hosts):
         eventually(lambda: {call.args[0].info().place for call in expect.call_args_list} == places)
 
 
+def test_a_decode_instance_waits_only_if_it_reaches_the_prefill_instances_memory(hosts):
+    def engine(role, host):
+        settings = hosts.settings[host] | PATIENT | {"handover_timeout": 3000}
+        return hosts.enter_context(Engine(Setup(), pool(role, **settings)))
+
+    prefill, near, far = engine("kv_producer", 0), engine("kv_consumer", 0), engine("kv_consumer", 1)
+    eventually(lambda: "kvpool_only_at" in prefill.generate(prompt(20, 1)).params)
+    params = prefill.generate(TOKENS).params
+    assert [each.generate(TOKENS, params=params).external for each in (near, far)] == [384, 0]
+
+
 def test_a_scheduler_whose_host_has_no_rank_finds_their_hits(hosts):
     engine = hosts.engine(MLA, ranks_here=0)
     assert [hit(engine), hit(engine)] == [0, 384]

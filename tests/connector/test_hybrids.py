@@ -256,6 +256,7 @@ def test_a_state_in_the_engines_own_cache_reaches_a_pool_that_has_lost_it(world)
         (FINE, MAMBA, 430, (416, 384)),
         (FINE, changed(FINE, match_unit=64), 470, (464, 384)),
         (MAMBA, FINE, 430, (384, 384)),
+        (changed(FINE, layers=4), changed(FINE, layers=4, pp=2), 430, (416, 384)),
         (LONE, None, 430, (0, 416)),
         (LONE, MAMBA, 430, (0, 0)),
     ],

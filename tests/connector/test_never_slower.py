@@ -574,7 +574,7 @@ def test_a_prefill_instance_keeps_what_it_has_promised_although_it_needs_the_blo
     prefill = engine(simulated("kv_producer", max_held_fraction=1), blocks=140)
     firsts, _, _ = serve(prefill, [(prompt(2 * K + 1, seed), 1) for seed in range(3)])
     prefill.run(steps=STEPS)
-    assert [first.params for first in firsts] == [{"kvpool_tokens": 2 * K}] * 3
+    assert [first.params["kvpool_tokens"] for first in firsts] == [2 * K] * 3
     assert prefill.counters["saved_tokens"] == 6 * K
 
 

@@ -8,10 +8,12 @@ import pytest
 import torch
 from vllm.v1.core import kv_cache_utils
 
+from kvpool.connector.scheduler import load
 from kvpool.keys import CHUNK, NAMESPACE, size_of, tenant_id, tenant_of
 from kvpool.namespace.registry import TABLE
 from kvpool.namespace.verdicts import VERDICT_BYTES
 from kvpool.remote.header import HEADER_BYTES, seal
+from kvpool.sharing.translation import LayoutTranslation
 from tests.rig import Setup, prompt
 from tests.simulation.scenario import multi
 from tests.simulation.store import SimulatedBackend
@@ -227,6 +229,28 @@ def test_a_decode_instance_of_other_code_compares_without_waiting_out_the_handov
     started = world.now
     hits = [decode.warm(each, params=prefill.warm(each).params).external for each in (TOKENS, OTHER)]
     assert hits == [0, 384] and world.now - started < 1
+
+
+@pytest.mark.parametrize("cause", ["settings differ", "code differs", "cut their objects"])
+def test_a_decode_instance_that_cannot_read_its_prefill_instance_computes_at_once_and_says_why_once(
+    world, monkeypatch, cause
+):
+    monkeypatch.setattr(load.log, "_warned", set())
+    monkeypatch.setattr(load.log, "warning", warning := mock.Mock())
+    prefill = world.engine(DEEP, simulated("kv_producer"))
+    if cause == "settings differ":
+        decode = world.engine(DEEP, simulated("kv_consumer", namespace="other"))
+    elif cause == "code differs":
+        decode = computing_otherwise(world, DEEP, simulated("kv_consumer"), code="new")
+    else:
+        decode = world.engine(replace(DEEP, block_size=128), simulated("kv_consumer"))
+        monkeypatch.setattr(LayoutTranslation, "between", lambda ours, theirs: None)
+    started = world.now
+    for tokens in TOKENS, OTHER, prompt(400, 2):
+        assert decode.warm(tokens, params=prefill.warm(tokens).params).external == 0
+    assert world.now - started < 1
+    assert decode.counters["missed_tokens", "handover"] >= 2 * 384
+    assert warning.call_count == 1 and cause in warning.call_args.args[1]
 
 
 def test_a_scheduler_that_cannot_move_objects_learns_of_peers_and_records_verdicts_through_a_rank(world):

@@ -60,7 +60,7 @@ def test_a_decode_waits_for_the_saves_that_the_prefill_announced(producer, consu
     with ThreadPoolExecutor() as threads:
         consumer.enqueue([tokens], kv_transfer_params=announced)
         decoding = threads.submit(consumer.finish)
-        assert producer.generate(tokens, max_tokens=1).kv_transfer_params == announced
+        assert producer.generate(tokens, max_tokens=1).kv_transfer_params.items() >= announced.items()
         check(*decoding.result(), 192, tokens)
 
 

@@ -89,7 +89,7 @@ def test_a_released_decode_instance_does_not_wait_for_a_new_prefill_instance_and
         old.generate(prompt(200, 1))
         with Engine(kv_transfer_config=connector("kv_producer", **disk)) as prefill:
             params = prefill.generate(tokens := prompt(200), max_tokens=1).kv_transfer_params
-            assert params == {"kvpool_tokens": 0, "kvpool_format_2_tokens": 192}
+            assert (params["kvpool_tokens"], params["kvpool_format_2_tokens"]) == (0, 192)
             check(new.generate(tokens, kv_transfer_params=params), 192, tokens)
             check(old.generate(tokens, kv_transfer_params=params), 0, tokens)
 

@@ -17,7 +17,7 @@ NONSENSE = "many", -1, 1.5, float("nan"), True, 2**63, [1], [{"medium": 1}], [{"
 
 def options(params=None, **xargs):
     request = SimpleNamespace(sampling_params=SimpleNamespace(extra_args=xargs), kv_transfer_params=params)
-    return RequestOptions.of(request, None)
+    return RequestOptions.of(request)
 
 
 @pytest.mark.parametrize(

@@ -121,7 +121,7 @@ class EncoderScheduler:
         """Starts the lookups, so that they overlap the request's time in the queue."""
         known, now = self._reader.known(request), time.monotonic()
         content = completed(known) if known else self._reader.read(request)
-        options = RequestOptions.of(request, None)
+        options = RequestOptions.of(request)
         state = EncoderRequestState(request, content, options, now + self._settings.job_timeout)
         self.requests[request.request_id] = state
         state.catch_up(self.inspector)

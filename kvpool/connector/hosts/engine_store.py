@@ -53,6 +53,7 @@ class EngineStore(Store):
         """The latest look for erasures. An absent object may be an erased one, so a miss waits for it."""
         self._others: OtherHosts | None = None
         self._parts: list[_HostPart] = []
+        self._places: set[str | None] = set()
         self._peer_suffixes: dict[LayoutTranslation, list[frozenset[ShardSuffix]]] = {}
         self._other_tiers: dict[str, None] = {}
         """The tiers that any other host has reported."""
@@ -62,7 +63,8 @@ class EngineStore(Store):
         own, by_pool = self._own.info().place, defaultdict(list)
         for worker in workers:
             by_pool[worker.pool_id or own].append(worker)
-        if len({own, *by_pool} - {None}) < 2:
+        self._places = {own, *by_pool} - {None}
+        if len(self._places) < 2:
             return
         self._others = OtherHosts([r[0].rank for pool, r in by_pool.items() if pool != own], self._timeout)
         hosts = {host.rank: host for host in self._others.hosts}
@@ -84,6 +86,10 @@ class EngineStore(Store):
     def tiers(self) -> Sequence[str]:  # type: ignore[override]
         own = self._own.tiers
         return tuple(dict.fromkeys([*own, *self._other_tiers])) if self._other_tiers else own
+
+    def reaches(self, place: str) -> bool:
+        """Returns whether a pool of the engine has this `StoreInfo.place`, which a restart can change."""
+        return place in self._places or place == self._own.info().place
 
     def is_in_own_pool(self, suffix: ShardSuffix) -> bool:
         """Returns whether the scheduler's own pool has the objects with this suffix."""

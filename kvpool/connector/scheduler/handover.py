@@ -8,24 +8,31 @@ import math
 import secrets
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
+from vllm.v1.request import Request
+
+from kvpool.connector.hosts.engine_store import EngineStore
 from kvpool.connector.request_options import (
     HANDOVER,
     HANDOVER_CACHED,
+    HANDOVER_FAMILY,
     HANDOVER_FORMAT_2,
+    HANDOVER_NAMESPACE,
     HANDOVER_PLACE,
     HANDOVER_REFUSED,
     HANDOVER_TAIL,
     MAX_SAVE,
     SKIP_SAVE,
+    RequestOptions,
 )
 from kvpool.connector.scheduler.lookup import AsyncLookup
 from kvpool.connector.scheduler.state import RequestState
 from kvpool.errors import StoreError
 from kvpool.keys import CHUNK_BYTES, TABLE, make_chunk_key, make_shard_suffix
 from kvpool.namespace.registry import RECORD_BYTES
-from kvpool.store import MEMORY_TIER, Store, put_bytes
+from kvpool.store import MEMORY_TIER, put_bytes
 from kvpool.utils.log import RateLimitedLogger
 from kvpool.utils.threads import PriorityThreadPool, result_so_far
 
@@ -33,6 +40,18 @@ log = RateLimitedLogger(__name__)
 
 TIER_CHECK_SECONDS = 1.0
 """A node server is asked at most this often whether its last tier takes writes."""
+
+
+def read_options(request: Request, store: EngineStore) -> RequestOptions:
+    """Returns a request's options, less any promise of saves that stay out of this engine's reach."""
+    options = RequestOptions.of(request)
+    if options.handover_place is None or store.reaches(options.handover_place):
+        return options
+    log.warning_once(
+        "A prefill instance's saves stay in the memory of another node server, so its prompts are computed "
+        "again. Both node servers need a last tier that they share, and that takes writes."
+    )
+    return replace(options, handover_tokens=0, handover_tail=0, handover_refused=True)
 
 
 def count_cached_tokens(state: RequestState, chunk_tokens: int) -> None:
@@ -54,7 +73,7 @@ class HandoverPlanner:
     """Follows whether the store takes writes, and words what a finished prefill tells its decode instance."""
 
     def __init__(
-        self, store: Store, threads: PriorityThreadPool, lookups: AsyncLookup, is_producer: bool
+        self, store: EngineStore, threads: PriorityThreadPool, lookups: AsyncLookup, is_producer: bool
     ) -> None:
         self._store, self._threads, self._lookups = store, threads, lookups
         self._is_producer = is_producer
@@ -75,7 +94,7 @@ class HandoverPlanner:
         if not self._is_trying():
             self._trial = self._threads.submit(self._try_a_write)
         is_due = state.arrived >= self._tier_checked + TIER_CHECK_SECONDS
-        if is_due and len(self._store.tiers) > 1 and not self._is_checking_tier():
+        if is_due and self._store.tiers[0] == MEMORY_TIER and not self._is_checking_tier():
             self._tier_check, self._tier_checked = self._threads.submit(self._check_last_tier), state.arrived
 
     def parameters(
@@ -101,12 +120,14 @@ class HandoverPlanner:
                 "The store refuses this prefill instance's saves, so decode instances compute the prompts."
             )
             return {HANDOVER: 0, HANDOVER_REFUSED: True}
-        peers = state.admission.lookup.directory.peers if state.admission.lookup else ()
-        has_format_1 = any(peer.translation.theirs.key_format == 1 for peer in peers)
-        promise = {HANDOVER: 0, HANDOVER_FORMAT_2: tokens} if has_format_1 else {HANDOVER: tokens}
+        promise: dict[str, Any] = {HANDOVER: tokens}
+        if lookup := state.admission.lookup:
+            directory = lookup.directory
+            promise |= {HANDOVER_NAMESPACE: directory.namespace.id.hex(), HANDOVER_FAMILY: directory.family}
+            if any(peer.translation.theirs.key_format == 1 for peer in directory.peers):
+                promise |= {HANDOVER: 0, HANDOVER_FORMAT_2: tokens}
         if self._only_at:
-            log.fault("The node server's last tier refuses writes, so other nodes compute the prompts again.")
-            return {**promise, HANDOVER_PLACE: self._only_at}
+            promise[HANDOVER_PLACE] = self._only_at
         return promise
 
     def _is_trying(self) -> bool:
@@ -121,10 +142,13 @@ class HandoverPlanner:
         return self._tier_check is not None
 
     def _check_last_tier(self) -> str | None:
-        """Returns the node server's place if its last tier is down, or has refused its latest writes."""
+        """Returns the node server's place if it has no tier, or its last one is down or refuses writes."""
+        if len(self._store.tiers) == 1:  # An engine on several hosts has no one place.
+            return None if self._store.invitations else self._store.info().place
         with suppress(StoreError):
             *_, last = self._store.status().get("tiers", {None: {}}).values()
             if last.get("refuses_writes") or not last.get("healthy", True):
+                log.fault("The node server's last tier refuses writes, so other nodes compute the prompts.")
                 return self._store.info().place
         return None
 

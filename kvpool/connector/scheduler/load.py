@@ -247,10 +247,26 @@ class LoadPlanner:
     def _handed_over(self, state: RequestState, most_tokens: int = UNLIMITED) -> int:
         """Returns how many tokens this engine can use of those that a prefill instance has promised."""
         options, unit = state.options, self.layout.tail_unit if self.layout else 0
+        if unit and options.handover_namespace not in (None, self.directory.namespace.id.hex()):
+            unit = 0  # Only an engine's own namespace is searched for partial tails.
         most = min(self._reusable_tokens(state), most_tokens)
         ends = options.handover_tokens, options.handover_tail
         tails = [end for end in ends if unit and end % unit == 0 and end <= most]
         return max([min(options.handover_tokens, most) // self._chunk_tokens * self._chunk_tokens, *tails])
+
+    def _most_readable(self, state: RequestState) -> int:
+        """Returns the token up to which this engine can read what a request's prefill instance saves."""
+        options, lookup = state.options, state.admission.lookup
+        if not (options.handover_namespace and options.handover_family and lookup and lookup.content):
+            return UNLIMITED
+        limit = lookup.search(lookup.content).limit_in(options.handover_namespace, options.handover_family)
+        if (tokens := limit.end * self._chunk_tokens) < self._handed_over(state):
+            log.warning_once(
+                "This engine cannot read a prefill instance's KV, so it computes those prompts again: %s. "
+                "`kvpool explain` has the details.",
+                limit.cause,
+            )
+        return tokens
 
     def _in_allowed_tiers(self, state: RequestState, found: LookupResult) -> LookupResult:
         """Returns what was found, less what lies in tiers that a request's `kv_load_tiers` leaves out."""
@@ -263,7 +279,8 @@ class LoadPlanner:
 
     def _awaits_handover(self, state: RequestState, answer: StoreAnswer, now: float) -> bool:
         admission = state.admission
-        promised = self._handed_over(state, _most_allowed(state, admission.local_tokens))
+        most = min(_most_allowed(state, admission.local_tokens), self._most_readable(state))
+        promised = self._handed_over(state, most)
         if promised <= admission.own_tokens or state.limit or not (answer.loadable and admission.lookup):
             return False
         end = answer.loadable.longest(

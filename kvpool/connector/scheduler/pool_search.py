@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
+from typing import NamedTuple
 
 from vllm.v1.request import Request
 
@@ -36,6 +37,13 @@ class UnverifiedHit:
     """What a comparison of it tries."""
 
 
+class ReadLimit(NamedTuple):
+    """The boundary up to which a request can use another namespace's KV, and why no further."""
+
+    end: int = UNLIMITED
+    cause: str = ""
+
+
 @dataclass(frozen=True)
 class PoolSearch:
     """One request's search."""
@@ -63,9 +71,7 @@ class PoolSearch:
             own, stored_before={place for place, keys in before.items() if present.issuperset(keys)}
         )
         self.directory.on_polled([key for key in polled if key in present])
-        peers = [
-            each for each in self.directory.peers if not (self.pool_config.direct and each.translation.copies)
-        ]
+        peers = self._peers
         if not peers or (own.head_stored and own.longest(first, len(chunk_keys)) >= len(chunk_keys)):
             return PooledPrefix(own), None
         return self._ask_peers(PeerSearch(self.store, own, chunk_keys, goes_on), PooledPrefix(own), peers)
@@ -79,6 +85,27 @@ class PoolSearch:
         is_distant = has_distant_tier(self.pool_config.settings, self.store.tiers)
         search = TailSearch(self.store, groups.chunk_tokens, unit, chunk_keys, key_at, is_distant)
         return search.run(found, groups.reusable_tokens(self.request.num_tokens, unit))
+
+    def limit_in(self, namespace: str, family: str) -> ReadLimit:
+        """Returns how far the request can load or compare that namespace's KV, as far as is known yet."""
+        if namespace == self.directory.namespace.id.hex():
+            return ReadLimit()
+        if family != self.directory.family:
+            return ReadLimit(0, "their models or settings differ")
+        is_on_record = self.directory.is_on_record(namespace)
+        if peer := next((each for each in self._peers if each.id.hex() == namespace), None):
+            end = max(self._limit(peer, True), self._limit(peer, None) if self._can_compare else 0)
+            return ReadLimit(end, "their code differs, and their KV has not been found to match")
+        return ReadLimit(0, "they cut their objects in ways that do not fit") if is_on_record else ReadLimit()
+
+    @property
+    def _peers(self) -> list[PeerNamespace]:
+        is_direct = self.pool_config.direct
+        return [each for each in self.directory.peers if not (is_direct and each.translation.copies)]
+
+    @property
+    def _can_compare(self) -> bool:
+        return self.layout.is_comparable and not self.pool_config.direct
 
     def _windows_before(self, end: int, chunk_keys: Sequence[ChunkKey]) -> dict[tuple[int, int], list[Key]]:
         """Returns the keys of the windows and states that a hit up to `end` needs, by group and chunk."""
@@ -102,7 +129,7 @@ class PoolSearch:
             ]
             if keepers and search.has_head(keepers):
                 prefix = replace(prefix, found=replace(prefix.found, head_stored=True))
-        if self.pool_config.direct or not self.layout.is_comparable:
+        if not self._can_compare:
             return prefix, None
         end, unknown = (
             search.end_of(prefix.found),

@@ -35,12 +35,11 @@ from kvpool.connector.model.content import ContentReader
 from kvpool.connector.model.engine_caches import EngineCaches
 from kvpool.connector.model.loaded_model import LoadedModel
 from kvpool.connector.model.worker_calls import CallEffect
-from kvpool.connector.request_options import RequestOptions
 from kvpool.connector.scheduler.comparisons import ComparisonPlanner
 from kvpool.connector.scheduler.computed import ComputedBlocks
 from kvpool.connector.scheduler.cost_model import PrefillTimer
 from kvpool.connector.scheduler.events import KVEventQueue
-from kvpool.connector.scheduler.handover import HandoverPlanner, count_cached_tokens
+from kvpool.connector.scheduler.handover import HandoverPlanner, count_cached_tokens, read_options
 from kvpool.connector.scheduler.hints import RetentionHints
 from kvpool.connector.scheduler.idle_steps import IdleSteps
 from kvpool.connector.scheduler.load import LoadPlanner
@@ -84,7 +83,6 @@ class ConnectorScheduler:
         self._namespace_before_handshake = engine_namespace(config, settings, pool_config.format_1_groups)
         own_store = open_store(StoreContext(settings, Role.LOOKUP, stats, ranks=ranks))
         self.store = EngineStore(own_store, settings.timeout)
-        self._place: str | None = None
         self._directory_to_send: RankDirectory | None = None
         self._records_to_send: deque[Namespace] = deque(maxlen=1)
         """For the pools of other hosts. A lookup thread adds to it."""
@@ -150,7 +148,7 @@ class ConnectorScheduler:
         if self.namespace:
             return self.reset_cache()
         settings, info = self._pool_config.settings, self.store.info()
-        self._place, self.comparisons.has_other_pools = info.place, bool(self.store.invitations)
+        self.comparisons.has_other_pools = bool(self.store.invitations)
         base = with_other_weights(self._namespace_before_handshake, self._config, settings, workers)
         self.model.start(namespace := shared_namespace(base, self._config, self._pool_config, workers))
         partial_hits = compat.has_partial_hits(self._manager)
@@ -160,7 +158,7 @@ class ConnectorScheduler:
 
     def on_new_request(self, request: Request) -> RequestState:
         """Starts a request's lookup, so that it overlaps the request's time in the queue."""
-        state = RequestState(request, time.monotonic(), RequestOptions.of(request, self._place))
+        state = RequestState(request, time.monotonic(), read_options(request, self.store))
         if state.options.loads_no_kv or not self._pool_config.settings.load:
             state.no_load = MissReason.SKIPPED
         self.requests[request.request_id] = state
