@@ -200,13 +200,13 @@ def long_prompt(node, slices):
 
 
 def test_a_long_lookup_goes_in_slices_and_waits_while_they_are_answered(start_node):
-    node = start_node(local={"tier_wait": 10}, timeout=40)
+    node = start_node(local={"tier_wait": 100}, timeout=400)
     keys = long_prompt(node, 6)
     node.lookups.shut()
     lookup = node.threads.submit(node.client.exists, keys)
     for at_once in 1, *range(LOOKUP_THREADS, 0, -1), 1:
         node.lookups.holds(at_once)
-        node.skip(8)
+        node.skip(80)
         node.lookups.let_through()
     assert lookup.result() == MEMORY + TIER * (len(keys) - 1)
     assert [len(call) for call in node.lookups.calls] == [LOOKUP_KEYS] * 6
@@ -227,14 +227,14 @@ def test_a_lookup_waits_as_long_as_a_distant_store_declares(start_node, monkeypa
 
 
 def test_a_lookup_waits_for_a_tier_that_is_busy_with_fetches(start_node):
-    node = start_node(local={"tier_wait": 10})
+    node = start_node(local={"tier_wait": 100})
     keys = long_prompt(node, 1)
     fill_the_link(node, 16)
     node.lookups.shut()
     lookup = node.threads.submit(node.client.exists, keys)
     node.lookups.holds(1)
     for _ in range(4):
-        node.skip(8)
+        node.skip(80)
         node.fetches.next_call()
     node.lookups.open()
     assert lookup.result() == node.client.exists(keys) == MEMORY + TIER * LOOKUP_KEYS
