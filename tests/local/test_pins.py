@@ -74,15 +74,16 @@ def test_pins_that_share_a_head_pay_for_it_once_and_outlast_a_flood(store):
 
 
 def test_a_retain_ends_by_time_or_name_and_gives_way_to_a_pin(store):
-    brief, released, long = make_keys(4), make_keys(4), make_keys(12)
-    assert [retain(store, "brief", brief, 0.3), retain(store, "released", released)] == [4, 4]
+    brief, released, long = make_keys(4), make_keys(8), make_keys(12)
+    assert retain(store, "released", released) == 8
     assert retain(store, "long", long[:2]) == 2
     assert retain(store, "long", long[2:], 0.01) == 6, "the head that fits, for the longer time"
     save(store, brief + released + long)
     assert store.call("release", {"name": "released"}) == {"released": True}
+    assert retain(store, "brief", brief, 0.3) == 4
     eventually(lambda: store.call("pins")["retained"] == 1)
     flood(store)
-    assert where(store, brief + released + long) == [0] * 8 + [1] * 8 + [0] * 4
+    assert where(store, brief + released + long) == [0] * 12 + [1] * 8 + [0] * 4
 
     with pytest.raises(KVPoolError, match="refused"):
         pin(store, make_keys(17))
