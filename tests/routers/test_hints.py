@@ -2,14 +2,13 @@
 
 import itertools
 import json
-import time
 from contextlib import contextmanager
 
 import msgspec
 import pytest
 from vllm.v1.kv_hints import KvHintsEnvelope
 
-from kvpool.testing import eventually
+from kvpool.testing import eventually, make_keys, save
 from tests.rig import Engine, Setup, pool, prompt
 from tests.support.node_server import node_server
 
@@ -34,10 +33,11 @@ RELEASE = "cpu.release", {"lease_id": "chat"}
 
 
 class Node:
-    """Its memory soon drops whatever nothing keeps."""
+    """An engine with its node server."""
 
-    def __init__(self, engine):
+    def __init__(self, engine, server):
         self.engine, self._scheduler = engine, engine.connector.scheduler
+        self._server, self._store = server, server.open()
 
     def send(self, envelope=None, max_tokens=1, **options):
         """Returns a new prompt, followed by its answer."""
@@ -51,9 +51,8 @@ class Node:
 
     def hits(self, *prompts, **options):
         """The hit of each, once a prompt that came after them has expired."""
-        expired = self._scheduler.store.status()["expired"]
         later = self.send()
-        eventually(lambda: self._scheduler.store.status()["expired"] > expired and time.sleep(1.5) is None)
+        self._expire_all()
         results = [
             self.engine.generate(each, params={"skip_save": 1}, **options) for each in (*prompts, later)
         ]
@@ -61,14 +60,28 @@ class Node:
         assert results.pop().external == 0
         return [each.external for each in results]
 
+    def has_leases(self, count):
+        eventually(lambda: self._store.call("pins")["retained"] == count)
+
+    def _expire_all(self):
+        """Drops whatever nothing keeps. At no other time does anything expire, however slow a request is."""
+        save(self._store, newest := make_keys(1))
+        self._set_expiry(0.01)
+        eventually(lambda: not any(self._store.call("peek", {"keys": newest[0]})["found"]))
+        self._set_expiry(0)
+
+    def _set_expiry(self, seconds):
+        settings = self._server.settings | {"local": self._server.settings["local"] | {"expiry": seconds}}
+        self._store.call("reload", {"path": str(self._server.config), "content": settings})
+
 
 @contextmanager
 def node_with(setup):
     with (
-        node_server("64MiB", local={"expiry": 1}) as server,
+        node_server("64MiB") as server,
         Engine(setup, pool(chunk_tokens=16, timeout=30, lookup_timeout=30, **server.settings)) as engine,
     ):
-        yield Node(engine)
+        yield Node(engine, server)
 
 
 def test_a_lease_keeps_its_prompts_and_answers_until_it_is_released_or_over():
@@ -91,6 +104,7 @@ def test_a_lease_keeps_its_prompts_and_answers_until_it_is_released_or_over():
             ),
         ]
         node.send(hints(RELEASE), cache_salt="another tenant")
+        node.has_leases(4)
         assert node.hits(*kept, *over_http, limited, *not_kept) == [128, 96, 96, 96, 32, 0, 0, 0, 0, 0]
 
         node.send(hints(RELEASE))
