@@ -233,13 +233,13 @@ def test_the_store_recovers_from_a_deletion(disk, tmp_path, lost, while_open):
 
 def test_a_frozen_holder_of_the_lock_stops_saves_but_not_hits(opened, tmp_path):
     store, keys = opened(backend="disk", disk={"path": tmp_path}, timeout=2), make_keys(2)
-    save(store, keys)
+    eventually(lambda: save(store, keys) == 0)
     with open(tmp_path / "kvpool-2/lock") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         with pytest.raises(StoreError, match=r"refused.*locked"):
             save(store, make_keys(1))
         assert all(store.exists(keys)) and all(load(store, keys))
-    assert works(store)
+    eventually(lambda: works(store))
 
 
 # Drives

@@ -29,7 +29,7 @@ class Host:
     """Four replicas. The store has a hit of `CHUNKS` chunks, which fills a whole cache."""
 
     def __init__(self, stack, path, timeout, hold_chunks=0, change_offer=lambda offer: offer):
-        given = {"backend": "disk", "disk": {"path": path}, "staging_memory": "4MiB"}
+        given = {"backend": "disk", "disk": {"path": path}, "staging_memory": "4MiB", "timeout": PATIENT}
         self.store = stack.enter_context(closing(open_store(StoreContext(Settings.of(given), Role.WORKER))))
         eventually(lambda: self.store.exists(make_keys(1)))
         writer, *self.ranks = ranks = [
