@@ -154,6 +154,9 @@ def _print_estimate(console: Console, estimate: Mapping[str, Any]) -> None:
         for each in estimate["points"]
     )
     _print_table(console, ["memory", "estimated hit rate from memory"], rows)
+    if estimate.get("earlier_requests"):
+        since = _count(estimate["requests"], "request")
+        print(f"The estimate is for the {since} since memory was resized. It began empty, so it starts low.")
     if skipped := estimate["skipped_requests"]:
         print(f"The estimate leaves out {_count(skipped, 'request')}, so it may be off.")
 

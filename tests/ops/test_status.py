@@ -243,6 +243,7 @@ def test_the_counts_outlast_a_reload_and_an_erased_tenants_go():
         send(store, reports)
         found = eventually(lambda: (estimate := status_of(server)["estimate"])["requests"] == 4 and estimate)
         assert found["points"][1]["token_hit_rate"] == 1 / 4
+        assert "for the 4 requests since memory was resized" in kvpool("status", "-c", server.config).out
 
 
 def test_a_store_without_a_node_server_shows_its_use_and_models(tmp_path):

@@ -71,6 +71,7 @@ class TrafficMonitor:
         if (capacity := index.usage()["capacity"]) != self._capacity:
             self._capacity, self._estimator = capacity, HitRateEstimator(capacity)
             self._replayed, self._replayed_count, self._skipped_count = self._log.end, 0, 0
+            self._earlier_count = self._counts.total.requests
 
     def on_erased(self, erasure: Erasure, before: float) -> None:
         """Drops an erased tenant's counts, and the ids of what was erased. Models keep their counts."""
@@ -146,6 +147,7 @@ class TrafficMonitor:
         return {
             "requests": self._replayed_count,
             "skipped_requests": self._skipped_count,
+            "earlier_requests": self._earlier_count,
             "lookup_tokens": estimator.lookup_tokens,
             "points": [
                 {
