@@ -35,6 +35,9 @@ log = RateLimitedLogger(__name__)
 _EVICTED_PER_STEP = 2**9
 _POLL_SECONDS = 0.01
 _UNMAP_SECONDS = 0.5
+_RESTART_ENGINES = (
+    "Restart the engines with max_age too. Until then they may save old KV from their own caches as new."
+)
 
 
 class ReloadArguments(msgspec.Struct):
@@ -140,7 +143,7 @@ class Reloader:
             changes["encryption"] = Effort.REOPEN
         if server.admin.changes_secrets(admin_plan := server.admin.prepare(settings)):
             changes["local.admin"] = Effort.AT_ONCE
-        before = server.cache.index.usage()["objects"]
+        before, had_max_age = server.cache.index.usage()["objects"], bool(server.settings.max_age)
         warnings = []
         if {Effort.REOPEN, Effort.NEW_ARENA} & set(changes.values()):
             try:
@@ -148,6 +151,8 @@ class Reloader:
             except BaseException:
                 server.admin.discard(admin_plan)
                 raise
+        if settings.max_age and not had_max_age:
+            warnings.append(_RESTART_ENGINES)
         self._secrets = secrets
         server.adopt(settings)
         server.admin.apply(admin_plan)

@@ -109,7 +109,8 @@ def test_sizes_quotas_and_tiers_change_under_a_client_and_keep_what_fits(tmp_pat
         assert (report["evicted"], report["need_restart"]) == (4, ["local.metrics_port"])
         assert store.exists(tenant)[:4] == b"\1" * 4 and "acme" not in server.log.read_text()
 
-        reload(server, {"tiers": []})
+        [warning] = reload(server, {"tiers": []}, max_age="30d")["warnings"]
+        assert "Restart the engines with max_age" in warning
         assert all(is_whole(store, prompt(number)) for number in range(8))
         assert list(store.tiers) == ["memory"] and "Traceback" not in server.log.read_text()
 
