@@ -46,6 +46,8 @@ def test_a_pinned_tenant_leaves_both_nodes_and_no_restart_refills_it(kind, start
 
     second.start()
     eventually(lambda: [pin["bytes_in_memory"] for pin in pool.pins()] == [6 * 1024])
-    assert traces() == [0, 0] and len(list((tmp_path / "second").glob("*.pin"))) == 1
+    assert traces() == [0, 0]
+    # A pin that has ended leaves an empty file.
+    eventually(lambda: sum(bool(file.read_bytes()) for file in (tmp_path / "second").glob("*.pin")) == 1)
     for store in first.open(), second.open(), first.open(backend=kind):
         assert load(store, gone + kept) == [False] * 6 + [True] * 6
