@@ -231,6 +231,8 @@ def test_children_see_no_gpu(connect, cluster, monkeypatch):
 
 def test_a_node_servers_client_takes_32_calls_at_once_in_an_arena_of_600_gib(monkeypatch):
     monkeypatch.setenv("MC_MS_AUTO_DISC", "1")  # The arena is then registered, as it is for RDMA.
+    # The node stays frozen until all calls have begun, and must not be taken for dead meanwhile.
+    monkeypatch.setattr("kvpool_backends.mooncake.nodes.LONGEST_SILENCE_SECONDS", 60)
     descriptor = create_memory_file("arena", 600 * 2**30)
     memory, size, count = map_file(descriptor, False), 512, 128
     with (
