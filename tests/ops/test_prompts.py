@@ -8,11 +8,13 @@ import subprocess
 import sys
 from contextlib import closing
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 from kvpool.config import Settings
+from kvpool.errors import StoreError
 from kvpool.keys import TABLE, tenant_id
 from kvpool.namespace import Namespace
 from kvpool.namespace.namespace import SharingTerms, layout_facts
@@ -21,7 +23,7 @@ from kvpool.sharing.chunk_ids import ChunkChain, PromptContext
 from kvpool.sharing.stored_layout import StoredLayout, StoredSection
 from kvpool.store import Role, StoreContext, open_store
 from kvpool.testing import eventually, save
-from kvpool.tools.prompts import lookup
+from kvpool.tools.prompts import lookup, operations
 from kvpool.tools.prompts.files import parse_prompt
 from tests.ops.commands import WITHOUT_TORCH, config_file, kvpool
 from tests.support.node_server import node_server
@@ -281,6 +283,14 @@ def test_without_a_node_server_forget_works_and_a_pin_says_why_not(kind, tmp_pat
             check_forget(pool)
             for command in "pin", "unpin", "prefetch":
                 assert "Only a node server" in pool(command, ids(100), code=1).err
+
+
+def test_a_forget_that_fails_says_that_it_has_ended_the_pin(pool, monkeypatch):
+    Model(pool.store).save(tokens := ids(200))
+    pool("pin", tokens)
+    monkeypatch.setattr(operations, "_remove_chunks", Mock(side_effect=StoreError("A tier is down")))
+    assert "A tier is down. The prompt is no longer pinned." in pool("forget", tokens, code=1).err
+    assert not pool.pins()
 
 
 def test_forget_ends_the_prompts_pin_and_spares_anothers(pool):

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from kvpool.errors import ConfigError, UnsupportedError
+from kvpool.errors import ConfigError, StoreError, UnsupportedError
 from kvpool.keys import Key
 from kvpool.namespace.registry import REWRITE_SECONDS
 from kvpool.server.pins import PinnedPrompt
@@ -88,12 +88,16 @@ def forget(
     before, was_pinned = prompt.report(), False
     with suppress(UnsupportedError):
         was_pinned = unpin_by_id(store, prompt.id)["was_pinned"]
-    plans = [
-        _remove(
-            store, [PromptSearch(prompt.model, each, prompt.tokens, prompt.salt) for each in family], keep
-        )
+    families = [
+        [PromptSearch(prompt.model, each, prompt.tokens, prompt.salt) for each in family]
         for family in prompt.model.families
     ]
+    try:
+        plans = [_remove(store, searches, keep) for searches in families]
+    except StoreError as error:
+        if was_pinned:
+            raise StoreError(f"{str(error).rstrip('.')}. The prompt is no longer pinned.") from None
+        raise
     most_kept = max(plans, key=lambda plan: plan["kept_tokens"])
     return prompt.report() | {
         "tokens_before": before["prefix_tokens"],
