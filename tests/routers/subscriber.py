@@ -20,6 +20,7 @@ class Subscriber:
         self.events = []
         self._prefixes = {None: ()}
         self._counts = Counter()
+        self._ever_counted = set()
 
     def receive(self):
         while self._socket.poll(0):
@@ -30,12 +31,21 @@ class Subscriber:
     def forget(self):
         self.receive()
         self.events, self._prefixes, self._counts = [], {None: ()}, Counter()
+        self._ever_counted.clear()
 
     def held(self, tokens):
         """By the pool's tier, how many of these tokens it is said to hold."""
         self.receive()
+        return self._tokens_in(+self._counts, tokens)
+
+    def ever_held(self, tokens):
+        """Like `held`, with what has been withdrawn since."""
+        self.receive()
+        return self._tokens_in(self._ever_counted, tokens)
+
+    def _tokens_in(self, blocks, tokens):
         found = Counter()
-        for tier, block in +self._counts:
+        for tier, block in blocks:
             prefix = self._prefixes[block]
             if tier[0] != "GPU" and prefix == tuple(tokens[: len(prefix)]):
                 found[tier] += BLOCK
@@ -57,6 +67,7 @@ class Subscriber:
             for number, block in enumerate(event["block_hashes"], 1):
                 self._prefixes[block] = (*prefix, *event["token_ids"][: number * BLOCK])
                 self._counts[tier, block] += 1
+                self._ever_counted.add((tier, block))
 
 
 @contextmanager

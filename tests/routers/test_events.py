@@ -93,8 +93,15 @@ def test_engines_follow_each_others_chunks_through_the_tiers_a_restart_and_an_er
         assert other_router.held(OTHER) == {}
 
         seen = len(router.events)
-        check(second.generate(TOKENS), 192, TOKENS)
-        wait_until(lambda: router.receive() or any(e["medium"] == "CPU" for e in router.events[seen:]))
+
+        def is_heard_in_memory():
+            """The hit is repeated, since its chunks may expire again before the first engine has looked."""
+            second.forget()
+            check(second.generate(TOKENS), 192, TOKENS)
+            router.receive()
+            return any(event["medium"] == "CPU" for event in router.events[seen:])
+
+        wait_until(is_heard_in_memory)
 
         node.stop()
         node.start()
@@ -136,5 +143,5 @@ def test_a_shared_store_is_remote_and_what_is_erased_evicted_or_too_old_is_withd
 
         with heard_engine(runtime_dir / "a", settings | {"max_age": 3}) as (engine, router):
             save(engine, router, OTHER)
-            router.wait_for(OTHER, {NETWORK: 192})
+            wait_until(lambda: router.ever_held(OTHER) == {NETWORK: 192})
             router.wait_for(OTHER, {})
