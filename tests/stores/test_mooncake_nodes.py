@@ -61,9 +61,8 @@ def test_one_bad_node_does_not_shut_out_the_other(connect, fault, first_call, ha
         getattr(bad, fault)()
         with pytest.raises(StoreError, match="storage node"):
             load(store, keys) if first_call == "get" else save(store, make_keys(64))
-        eventually(
-            lambda: store.backend._nodes.down
-        )  # A killed node fails a call before any probe has ended.
+        # The failed call has its client replaced, and a killed node fails it before any probe has ended.
+        eventually(lambda: store.supervisor.up and store.backend._nodes.down)
         for _ in range(5):
             assert load(store, keys) == [not lost for lost in is_lost]
             if has_figures:
