@@ -72,9 +72,8 @@ class NodeServerProcess:
 
     def open(self, role=Role.WORKER, **settings):
         """A client, which is closed with the server."""
-        self._stores.append(
-            open_store(StoreContext(Settings.of({"timeout": 30} | self.settings | settings), role))
-        )
+        patient = {"timeout": 30, "lookup_timeout": 30}
+        self._stores.append(open_store(StoreContext(Settings.of(patient | self.settings | settings), role)))
         return self._stores[-1]
 
     def status(self):
