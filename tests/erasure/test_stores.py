@@ -89,7 +89,7 @@ def test_an_object_ages_from_its_first_writing_and_then_leaves(kind, start_store
         if kind == "s3":
             packs = (Pack.parse(name.removeprefix("kvpool1/")) for name in server.sizes(section["s3"]))
             return sum(pack.count for pack in packs if pack)
-        return plain.status()["objects"] - 2
+        return writer.status()["objects"] - 2  # A tool waits for fresh figures.
 
     if kind != "yuanrong":
         assert objects_left() == 10
@@ -137,20 +137,23 @@ def test_promotion_repair_and_restarts_renew_no_age(start_store, stack, tmp_path
     config_file(tmp_path, **node.settings | {"max_age": 900}).replace(node.config)
     node.start()
     assert not any(load(node.open(max_age=900), keys))
-    eventually(
-        lambda: node.status()["tiers"]["disk"]["used"] < 10_000 and max(map(len, values_in(valkey))) < 100
-    )
+    on_disk = node.open(Role.TOOL, backend="disk", max_age=None)
+    eventually(lambda: on_disk.status()["used"] < 10_000 and max(map(len, values_in(valkey))) < 100)
     with pytest.raises(ConfigError, match="keeps objects longer"):
         node.open(max_age="10 min")
 
 
 def test_memory_forgets_and_zeroes_what_is_old_and_keeps_the_records():
     with node_server("8MiB", max_age="3s") as node:
-        store, keys, record = node.open(), tenant_keys("acme"), make_keys(1, namespace=TABLE)
-        save(store, keys + record)
-        node.freeze()
-        assert count_in(memory_files_of(node.pid), samples_of(keys)) == 12
-        node.thaw()
+        store, record = node.open(), make_keys(1, namespace=TABLE)
+        save(store, record)
+
+        def saved_and_seen():
+            """On a busy machine, objects may be old before anyone has looked."""
+            save(store, keys := tenant_keys("acme"))
+            return count_in(memory_files_of(node.pid), samples_of(keys)) == 12 and keys
+
+        keys = eventually(saved_and_seen)
         eventually(lambda: not any(load(store, keys)))
         eventually(lambda: count_in(memory_files_of(node.pid), samples_of(keys)) == 0)
         assert load(store, record) == [True]
