@@ -13,7 +13,7 @@ from kvpool.keys import TABLE, tenant_id, tenant_of
 from kvpool.store import get_bytes
 from kvpool.testing import eventually
 from kvpool_backends.valkey.forms import key_in
-from tests.erasure.test_nodes import Node
+from tests.erasure.test_nodes import LONG_GRACE, Node
 from tests.erasure.traces import client_of, count_in, files_in, memory_files_of, samples_from, values_in
 from tests.ops.commands import config_file, kvpool
 from tests.ops.examples import blocks, page, run_examples
@@ -34,7 +34,7 @@ def keys_in(valkey, salt):
 
 
 def test_an_erased_tenant_is_nowhere_and_stays_so_while_the_other_still_hits(stack, valkey, tmp_path):
-    nodes = [Node(stack, tmp_path / name, valkey) for name in ("first", "second")]
+    nodes = [Node(stack, tmp_path / name, valkey, command=LONG_GRACE) for name in ("first", "second")]
     direct = {"backend": "valkey", "valkey": {"url": valkey.url}, "timeout": 30}
     small = {"staging_memory": "4MiB", "hold_memory": "4MiB", "lookup_timeout": 30}
     pools = [*(node.server.settings for node in nodes), direct]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -25,6 +26,15 @@ from tests.ops.commands import config_file, kvpool
 from tests.support.node_server import node_server
 
 pytestmark = pytest.mark.slow
+
+LONG_GRACE = [
+    sys.executable,
+    "-P",
+    "-c",
+    "from kvpool.server import tier_eraser; tier_eraser.GRACE_POLLS *= 3; "
+    "from kvpool.cli import main; main()",
+]
+"""For a server whose report must name other nodes. It waits only for those that begin within the grace."""
 
 
 class Node:
@@ -79,7 +89,7 @@ def spread(keys, first, *others):
 
 
 def test_a_tenant_leaves_running_frozen_and_stopped_nodes_and_may_then_return(new_node, valkey):
-    first, running, frozen, stopped = nodes = [new_node() for _ in range(4)]
+    first, running, frozen, stopped = nodes = [new_node(command=LONG_GRACE), *(new_node() for _ in range(3))]
     gone, kept, untold = (
         tenant_keys("acme") + tenant_keys("acme", 2, 2**17),
         tenant_keys("zeta"),
@@ -161,7 +171,7 @@ def test_erasures_at_once_hold_and_outlast_a_store_that_loses_their_record(new_n
 
 
 def test_everything_goes_and_neither_a_new_node_nor_a_new_cluster_repeats_that(new_node, valkey, start_store):
-    first, second = new_node(), new_node()
+    first, second = new_node(command=LONG_GRACE), new_node()
     keys = tenant_keys("acme") + tenant_keys(None) + make_keys(4)
     spread(keys, first, second)
     report = first.clear("--all").json
@@ -181,7 +191,7 @@ def test_everything_goes_and_neither_a_new_node_nor_a_new_cluster_repeats_that(n
 
 
 def test_a_reload_neither_cuts_an_erasure_short_nor_brings_it_back_with_a_former_disk(new_node, valkey):
-    first, second = new_node(), new_node()
+    first, second = new_node(command=LONG_GRACE), new_node()
     gone, later, kept = tenant_keys("acme"), tenant_keys("later"), tenant_keys("zeta")
     spread(gone + later + kept, first, second)
     with ThreadPoolExecutor(1) as threads:
