@@ -286,4 +286,6 @@ def test_a_tier_that_refuses_writes_is_not_healthy(tmp_path):
         save(server.open(), make_keys(1, 2**21))
         tier = eventually(lambda: (found := status_of(server)["tiers"]["disk"])["refuses_writes"] and found)
         assert not tier["healthy"]
-        assert re.search(r"disk .* failing: It refuses writes", kvpool("status", "-c", server.config).out)
+        # A status that the disk has not answered in time names that instead.
+        shown = r"disk .* failing: It refuses writes"
+        eventually(lambda: re.search(shown, kvpool("status", "-c", server.config).out))
