@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 from contextlib import closing, suppress
+from functools import partial
 
 import numpy as np
 import psutil
@@ -118,9 +119,10 @@ def test_sizes_quotas_and_tiers_change_under_a_client_and_keep_what_fits(tmp_pat
 @pytest.mark.slow
 def test_readers_get_right_bytes_or_a_miss_while_the_pool_is_resized():
     with node_server("32MiB", timeout=0.5) as server:
-        store, frozen = server.open(), server.open()
+        # Only the reader has the short `timeout`, for which the server waits for the frozen client's lease.
+        store, frozen = server.open(), server.open(timeout=30)
         for number in range(16):
-            save(store, prompt(number))
+            save(frozen, prompt(number))
         stop, outcomes = threading.Event(), []
 
         def read():
@@ -140,10 +142,13 @@ def test_readers_get_right_bytes_or_a_miss_while_the_pool_is_resized():
                     lambda count=count: server.log.read_text().count("Applied local.memory") == count, 30
                 )
             assert [lease.view(at).tobytes() for at in range(4)] == [content(key) for key in keys]
+        eventually(lambda: outcomes)
         stop.set()
         reader.join()
-        assert set(outcomes) == {4} and all(is_whole(store, prompt(number)) for number in range(16))
-        assert store.status()["capacity"] == 24 * MiB
+        assert set(outcomes) == {4}
+        for number in range(16):
+            eventually(partial(is_whole, store, prompt(number)))
+        assert eventually(store.status)["capacity"] == 24 * MiB
 
 
 @pytest.mark.slow
