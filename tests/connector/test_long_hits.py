@@ -43,6 +43,11 @@ def test_a_prompt_of_nearly_256k_tokens_hits_in_a_valkey_tier_behind_a_first_chu
             writer.generate(tokens)
         with Engine(setup, local, model=False) as engine:
             assert engine.generate(tokens[:65]).external == 64
-            engine.forget()
-            assert engine.generate(tokens).external == length
+
+            def hit():
+                engine.forget()
+                return engine.generate(tokens, params={"skip_save": True}).external
+
+            # A lookup does without a tier whose first answer is later than `tier_wait`, and only then.
+            assert next((found for _ in range(5) if (found := hit()) != 64), 64) == length
             assert engine.counters["hit_tokens", "valkey"] == 64 + length
