@@ -104,11 +104,16 @@ def test_engines_share_through_the_loss_of_a_node_and_of_the_master():
         c.server.wait_for("takes its place")
         all_share(a, b, c)
 
-        text = b.machine.run(*STATUS[1:])
-        assert re.search(r"Cluster at 10.0.0.1:50051: healthy, 3 nodes, .*iB of 192 MiB used", text), text
-        rows = json.loads(c.machine.run(*STATUS[1:], "--json"))["cluster"]["nodes"]
+        def rows_in_use():
+            rows = json.loads(c.machine.run(*STATUS[1:], "--json"))["cluster"].get("nodes", [])
+            return all(row["used"] >= WHOLE * 2048 for row in rows) and rows
+
+        # A status has older figures, or none, if the master is late with them.
+        summary = r"Cluster at 10.0.0.1:50051: healthy, 3 nodes, .*iB of 192 MiB used"
+        wait_until(lambda: re.search(summary, b.machine.run(*STATUS[1:])), "the cluster's summary")
+        rows = wait_until(rows_in_use, "each node to hold a prompt")
         assert [row["address"].partition(":")[0] for row in rows] == ["10.0.0.1", "10.0.0.2", "10.0.0.3"]
-        assert all(row["capacity"] == 2**26 and row["used"] >= WHOLE * 2048 for row in rows)
+        assert all(row["capacity"] == 2**26 for row in rows)
         assert not any("The running node server has" in node.engine.log for node in nodes)
 
         # A node dies. It takes only its own prompts, and its engine starts no server outside the cluster.
