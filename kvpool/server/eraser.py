@@ -127,6 +127,8 @@ class Eraser:
             async with asyncio.timeout(min(timeout, _FINISH_SECONDS)):
                 while self._under_way:
                     await asyncio.wait(self._under_way)
+        for tier in self._tiers:  # The flush comes next, and no later look would undo what that writes.
+            tier.doubt_log()
 
     async def close(self) -> None:
         """Stops, once the tiers are closed. The next server sweeps what is left."""

@@ -68,7 +68,9 @@ class TierEraser:
         self._being_swept: set[Erasure] = set()
         self._theirs_since: dict[Erasure, float] = {}
         self._look: asyncio.Task[StoreError | None] | None = None
-        self._looked_at = self._retry_at = -math.inf
+        self._looked_at = self._retry_at = self._doubted_at = -math.inf
+        self._known_as_of = -math.inf
+        """When the last look that was answered began. The process may have been frozen before it ended."""
         self._backoff = Backoff(self.poll_seconds, 60.0)
         tier.fence.before_write = self._look_if_stale
 
@@ -84,6 +86,10 @@ class TierEraser:
             self._look = asyncio.create_task(self._look_or_error())
         if error := await asyncio.shield(self._look):
             raise error
+
+    def doubt_log(self) -> None:
+        """Has the next write wait for a look that begins from now on."""
+        self._doubted_at = time.monotonic()
 
     async def follow_log(self) -> None:
         while True:
@@ -166,11 +172,12 @@ class TierEraser:
             self._take_in()
 
     async def _look_if_stale(self) -> None:
-        if time.monotonic() > self._looked_at + STALE_POLLS * self.poll_seconds:
+        needed = max(time.monotonic() - STALE_POLLS * self.poll_seconds, self._doubted_at)
+        while self._known_as_of < needed:  # A look that is under way may have begun too early.
             await self.look()
 
     async def _look_or_error(self) -> StoreError | None:
-        recent = self.tier.fence.recent_writes
+        recent, began = self.tier.fence.recent_writes, time.monotonic()
         ended = [write for write in recent if write.done()]
         try:
             async with self._log_lock:
@@ -181,7 +188,7 @@ class TierEraser:
             return error
         for write in ended:  # Whatever is announced from now on is swept after them.
             del recent[write]
-        self._looked_at = time.monotonic()
+        self._known_as_of, self._looked_at = began, time.monotonic()
         return None
 
     def _take_in(self) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import subprocess
 import sys
 import threading
+import time
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
@@ -11,7 +12,9 @@ import numpy as np
 import pytest
 
 from kvpool.config import Settings
-from kvpool.keys import CHUNK_KEY, split_keys
+from kvpool.erasure.log import SLOTS, ErasureLog, RecordAccess
+from kvpool.erasure.scope import new_erasures
+from kvpool.keys import CHUNK_KEY, NAMESPACE, split_keys
 from kvpool.remote import RemoteStore
 from kvpool.remote.header import HEADER_BYTES
 from kvpool.server import tier, writeback
@@ -96,6 +99,36 @@ def test_a_stop_waits_for_a_tier_that_is_briefly_down(run, backend, monkeypatch,
         backend.before["exists"] = lambda: faults and faults.pop()()
         await cache.close(600)
         assert list(backend.values) == keys
+
+    run(scenario)
+
+
+@pytest.mark.parametrize("when", ["between two looks at the log", "during a look"])
+def test_a_stop_writes_back_nothing_of_an_erasure_that_the_node_has_just_missed(run, backend, when):
+    exists, has_answer, is_audited = backend.exists, threading.Event(), threading.Event()
+
+    def answer_late(keys):
+        found = exists(keys)
+        if SLOTS[0] not in keys:
+            is_audited.set()
+        elif not has_answer.is_set():
+            has_answer.set()
+            is_audited.wait(60)
+            time.sleep(0.1)  # So that the write-back finds this look under way.
+        return found
+
+    async def scenario(cache):
+        (key,) = save(cache, make_keys(1))
+        await until(cache, written=1)
+        if when == "during a look":
+            backend.exists = answer_late
+            assert await asyncio.to_thread(has_answer.wait, 60)
+        (elsewhere := Memory()).values = backend.values
+        with closing(RemoteStore(elsewhere)) as store:
+            ErasureLog().add(dict.fromkeys(new_erasures([key[NAMESPACE]], ()), True), RecordAccess(store))
+            store.remove([key])
+        await cache.close(600)
+        assert key not in backend.values
 
     run(scenario)
 
