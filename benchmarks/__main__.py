@@ -21,7 +21,6 @@ from benchmarks import MODEL, page
 from benchmarks.figures import RESULTS_VARIABLE
 from benchmarks.race_tables import CHART
 from tests.support.servers import private_network
-from tests.support.sglang_engine import installation
 
 ROOT = Path(__file__).parents[1]
 RESULTS = "benchmarks/results.json"
@@ -71,6 +70,8 @@ def machine() -> str:
 def install_packages(name: str) -> None:
     """Installs what a benchmark needs and cannot fetch from inside its private network."""
     if name == "sglang":
+        from tests.support.sglang_engine import installation  # It needs the tests' CPU platform.
+
         installation()
 
 

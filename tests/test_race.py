@@ -4,15 +4,18 @@ import json
 import subprocess
 import sys
 from collections import Counter
+from unittest import mock
 
 import pytest
+from vllm.config import CacheConfig
 
 from benchmarks import __main__ as command
-from benchmarks import goals, race_tables
+from benchmarks import goals, race_tables, serving
 from benchmarks.figures import RESULTS_VARIABLE, Figure
-from benchmarks.race import agent_traces, traffic
+from benchmarks.race import agent_traces, packages, traffic
 from benchmarks.race.contenders import CONTENDERS, KVPOOL, NONE
 from benchmarks.race.heat import Outcome
+from benchmarks.race.options import parse
 from benchmarks.race.scores import score
 from benchmarks.race.stand_ins import platforms
 from benchmarks.serving import LOADED
@@ -68,6 +71,32 @@ def test_kvpool_meets_the_best_rival_of_each_measure_and_a_miss_is_marked():
     assert by_work[goals.ANSWERS].missed
     table = race_tables.standings([Figure(race_tables.SETTING, CPU.name, None), *figures])
     assert "**Failed:** it died" in table and "OffloadingConnector (stand-in copies)" in table
+
+
+def test_the_race_on_a_users_hardware_needs_neither_pytest_nor_the_cpu_platform(tmp_path):
+    program = (
+        "import sys; sys.modules.update(pytest=None, torchcpu=None); "
+        "from benchmarks.__main__ import parse; parse(sys.argv[1:])"
+    )
+    arguments = ["race", f"--model={tmp_path}", "--memory=1GiB"]
+    subprocess.run([sys.executable, "-c", program, *arguments], cwd=command.ROOT, check=True)
+
+
+@pytest.mark.parametrize(("flags", "block_tokens"), [([], 16), (["-q", "fp8", "--block-size", "32"], 32)])
+def test_a_replicas_cache_holds_as_many_tokens_at_any_block_size(tmp_path, monkeypatch, flags, block_tokens):
+    monkeypatch.setattr(CacheConfig, "DEFAULT_BLOCK_SIZE", 16)
+    monkeypatch.setattr(serving, "serve", serve := mock.Mock())
+    [platform] = parse([f"--model={tmp_path}", "--memory=1GiB", "--", *flags]).platforms
+    platform.prepare()
+    platform.serve(0, [], {}, tmp_path / "log")
+    blocks = platform.scale.cache_tokens // block_tokens
+    assert f"--num-gpu-blocks-override={blocks}" in serve.call_args.args[0]
+
+
+def test_lmcache_gets_cupy_only_on_a_users_hardware(tmp_path, monkeypatch):
+    monkeypatch.setattr(packages, "provide", lambda _, requirements: requirements)
+    [own] = parse([f"--model={tmp_path}", "--memory=1GiB"]).platforms
+    assert {*CONTENDERS["lmcache"].provide(own)} - {*CONTENDERS["lmcache"].provide(CPU)} == {"cupy-cuda13x"}
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks import race_tables
 from benchmarks.figures import Figure, in_turns, note, require
-from benchmarks.race import packages, traffic
+from benchmarks.race import traffic
 from benchmarks.race.contenders import CONTENDERS, KVPOOL, NONE, Venue, contenders_on
 from benchmarks.race.heat import Outcome, run_heat
 from benchmarks.race.options import parse
@@ -55,8 +55,7 @@ def _race(
     heats, failures, search_paths = {name: [] for name in names}, {}, {}
     for name in names:
         try:
-            package = CONTENDERS[name].package
-            search_paths[name] = packages.provide(*package) if package else []
+            search_paths[name] = CONTENDERS[name].provide(platform)
         except ServerError as error:
             failures[name] = str(error)
     # Mooncake's clients listen on every interface. RDMA and Ascend's link need the host's network.

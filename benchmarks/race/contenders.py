@@ -13,6 +13,7 @@ from typing import Any
 
 import psutil
 
+from benchmarks.race import packages
 from benchmarks.race.platforms import Platform
 from benchmarks.race.traffic import REPLICAS
 from benchmarks.serving import PEER_TUNING, START_SECONDS, ServerError, cause_in
@@ -79,6 +80,15 @@ class Contender:
     package: tuple[str, list[str]] | None = None
     on_stand_ins: str = ""
     """What differs from an accelerator when it runs on the stand-ins, beside the device itself."""
+    gpu_packages: Sequence[str] = ()
+    """What its package also needs on the user's hardware."""
+
+    def provide(self, platform: Platform) -> list[Path]:
+        """Installs its packages if they are missing, and returns what other processes need on their path."""
+        if self.package is None:
+            return []
+        module, requirements = self.package
+        return packages.provide(module, [*requirements, *(() if platform.is_stand_in else self.gpu_packages)])
 
 
 @contextmanager
@@ -181,7 +191,9 @@ CONTENDERS = {
         False,
         on_stand_ins="stand-in copies",
     ),
-    "lmcache": Contender("LMCache", _lmcache, package=LMCACHE, on_stand_ins="its CPU path"),
+    "lmcache": Contender(
+        "LMCache", _lmcache, package=LMCACHE, on_stand_ins="its CPU path", gpu_packages=["cupy-cuda13x"]
+    ),
     "ascend-store": Contender("AscendStoreConnector", _ascend_store, False, MOONCAKE, "stand-in link"),
 }
 

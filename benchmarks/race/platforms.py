@@ -1,5 +1,6 @@
 """Where the replicas run. This module has the user's own hardware, and `stand_ins` has the CPU."""
 
+import argparse
 import os
 import subprocess
 import sys
@@ -68,13 +69,23 @@ class OwnHardware(Platform):
 
         if not Path(self.model).exists():
             self.model = snapshot_download(self.model, allow_patterns=MODEL_FILES)
+        self._cache_blocks = self.scale.cache_tokens // self._block_tokens_in_use()
+
+    def _block_tokens_in_use(self) -> int:
+        """Returns the user's block size, or the default of their vLLM, which is 16 in release 0.30."""
+        from vllm.config import CacheConfig
+
+        default = self.block_tokens if self.is_ascend else CacheConfig.DEFAULT_BLOCK_SIZE
+        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        parser.add_argument("--block-size", "--block_size", type=int, default=default)
+        return parser.parse_known_args(self.flags)[0].block_size
 
     def serve(
         self, replica: int, flags: Sequence[str], env: Variables, log: Path
     ) -> AbstractContextManager[str]:
         visible = "ASCEND_RT_VISIBLE_DEVICES" if self.is_ascend else "CUDA_VISIBLE_DEVICES"
         sizes = [f"--tensor-parallel-size={self.ranks}", f"--max-model-len={self.scale.longest_request}"]
-        sizes.append(f"--num-gpu-blocks-override={self.scale.cache_tokens // self.block_tokens}")
+        sizes.append(f"--num-gpu-blocks-override={self._cache_blocks}")
         own = {visible: self.devices[replica], "VLLM_HOST_IP": "127.0.0.1", "HF_HUB_OFFLINE": "1"}
         return serving.serve([self.model, *sizes, *self.flags, *flags], log, {**own, **env})
 

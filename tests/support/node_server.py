@@ -16,7 +16,6 @@ from kvpool.server.arena import NAME as ARENA_NAME
 from kvpool.server.client_socket import ClientSocket
 from kvpool.server.protocol import HelloMessage
 from kvpool.store import Role, StoreContext, open_store
-from kvpool.testing import eventually
 
 KVPOOL = [sys.executable, "-P", "-c", "from kvpool.cli import main; main()"]
 
@@ -106,6 +105,7 @@ def node_server(memory="64MiB", *, env=None, command=KVPOOL, **settings):
 
 def settled(store, **expected):
     """The server's status, once no lease is out and it has the expected fields. Its books must balance."""
+    from kvpool.testing import eventually  # It needs pytest, which whoever runs the race may lack.
 
     def quiet():
         status = store.status()
