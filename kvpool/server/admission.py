@@ -25,7 +25,10 @@ class SaveAdmission:
         self._index, self._writebacks = index, writebacks
         self._pauses = _PauseDetector(index.usage()["capacity"])
         self._handover_ends = -math.inf
-        self.calls = {"expect_handover": Call(NoArguments, self._expect_handover)}
+        self.calls = {
+            "expect_retain": Call(NoArguments, self._expect_retain),
+            "expect_handover": Call(NoArguments, self._expect_handover),
+        }
 
     def tick(self) -> None:
         """A tier that is behind is a reader too: the newest objects must stay until their turn."""
@@ -37,9 +40,13 @@ class SaveAdmission:
         self.tick()
         return not (self._writebacks or self._pauses.follows_pause(int(sizes_of([keys]).sum())))
 
-    def _expect_handover(self, _: NoArguments) -> None:
+    def _expect_retain(self, _: NoArguments) -> None:
+        """A retain counts on memory alone, so the tiers go on evicting by their own policy."""
         self._handover_ends = time.monotonic() + HANDOVER_SECONDS
         self.tick()
+
+    def _expect_handover(self, arguments: NoArguments) -> None:
+        self._expect_retain(arguments)
         for writeback in self._writebacks:
             writeback.expect_handover()
 

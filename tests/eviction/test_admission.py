@@ -95,9 +95,10 @@ def test_new_prompts_records_pins_and_any_prompt_after_a_pause_get_in(loop):
     assert loop.ask(again) == 10
 
 
-def test_a_handover_is_admitted_and_waits_for_its_reader_as_long_as_under_lru(loop):
+@pytest.mark.parametrize("call", ["expect_handover", "expect_retain"])
+def test_an_announced_save_is_admitted_and_waits_for_its_reader_as_long_as_under_lru(loop, call):
     keys = loop.declined_prompt()
-    loop.store.expect_handover()
+    loop.store.call(call)
     loop.ask(keys)
     for other in [each for each in loop.prompts if each is not keys][: CHUNKS // 10 - 2]:
         loop.ask(other)

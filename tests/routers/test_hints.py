@@ -3,6 +3,7 @@
 import itertools
 import json
 from contextlib import contextmanager
+from unittest import mock
 
 import msgspec
 import pytest
@@ -109,6 +110,20 @@ def test_a_lease_keeps_its_prompts_and_answers_until_it_is_released_or_over():
 
         node.send(hints(RELEASE))
         assert node.hits(*kept, over_http[0]) == [0, 0, 96]
+
+
+def test_a_retain_is_announced_to_memory_alone_and_warming_to_the_tiers_too():
+    with node_with(Setup()) as node:
+        store = node.engine.connector.scheduler.store.own
+
+        def announcements():
+            return [each.args[0] for each in call.call_args_list if each.args[0].startswith("expect_")]
+
+        with mock.patch.object(store, "call", wraps=store.call) as call:
+            node.send(hints(retain()))
+            assert eventually(announcements) == ["expect_retain"]
+            node.send(params={"kvpool_warming": True})
+            eventually(lambda: announcements() == ["expect_retain", "expect_handover"])
 
 
 @pytest.mark.parametrize(

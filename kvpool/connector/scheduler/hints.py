@@ -6,6 +6,7 @@ The scheduler's thread reads the hints, and the lookup threads pass them on to t
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from itertools import chain, islice
 from typing import Annotated, Any, TypeVar
@@ -69,8 +70,11 @@ class RetentionHints:
             else:
                 retains.pop(name, None)
                 self._call_in_order("release", {"name": name}.copy)
-        if self._retains.get(state) or state.options.is_warming:  # A full pool must not decline its saves.
+        # A full pool must not decline the saves of either kind of request.
+        if state.options.is_warming:
             self._threads.submit(self._store.expect_handover)
+        elif self._retains.get(state):
+            self._threads.submit(self._expect_retain)
 
     def request_finished(self, state: RequestState) -> None:
         retains, lookup, request = self._retains.pop(state, None), state.admission.lookup, state.request
@@ -89,6 +93,10 @@ class RetentionHints:
             arguments = {"name": name, "seconds": seconds}
             with_keys = partial(_with_keys, arguments, lookup.layout, chunk_keys, ends, tail)
             self._call_in_order("retain", with_keys)
+
+    def _expect_retain(self) -> None:
+        with suppress(UnsupportedError, StoreError):  # The retain itself logs that.
+            self._store.call("expect_retain")
 
     def _call_in_order(self, name: str, arguments: Callable[[], dict[str, Any]]) -> None:
         def call(_: None) -> None:
