@@ -1,5 +1,6 @@
 """Ranks on one host that share fetches, and ranks on two hosts, each with a real node server or a disk."""
 
+import threading
 import time
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -137,6 +138,17 @@ def test_a_decode_instance_waits_only_if_it_reaches_the_prefill_instances_memory
     eventually(lambda: "kvpool_only_at" in prefill.generate(prompt(20, 1)).params)
     params = prefill.generate(TOKENS).params
     assert [each.generate(TOKENS, params=params).external for each in (near, far)] == [384, 0]
+
+
+def test_a_decode_instance_learns_its_node_servers_new_place_and_no_step_waits_for_that(hosts):
+    decode = hosts.enter_context(Engine(Setup(), pool("kv_consumer", **hosts.settings[0] | PATIENT)))
+    store, may_answer = decode.connector.scheduler.store, threading.Event()
+    moved = replace(store.info(), place="new")
+    with mock.patch.object(store.own, "info", lambda: may_answer.wait(60) and moved):
+        assert decode.generate(TOKENS, params={"kvpool_tokens": 384, "kvpool_only_at": "new"}).external == 0
+        assert not store.reaches("new")
+        may_answer.set()
+        eventually(lambda: store.reaches("new"))
 
 
 def test_a_scheduler_whose_host_has_no_rank_finds_their_hits(hosts):

@@ -1,6 +1,6 @@
 """The scheduler's view of the store: an object exists if every host whose ranks load it has it.
 
-The scheduler's thread calls `span` and sets `directory`, and the lookup threads do the rest.
+The scheduler's thread calls `span` and `reaches` and sets `directory`, and the lookup threads do the rest.
 """
 
 from collections import defaultdict
@@ -88,8 +88,12 @@ class EngineStore(Store):
         return tuple(dict.fromkeys([*own, *self._other_tiers])) if self._other_tiers else own
 
     def reaches(self, place: str) -> bool:
-        """Returns whether a pool of the engine has this `StoreInfo.place`, which a restart can change."""
-        return place in self._places or place == self._own.info().place
+        """Returns whether a pool of the engine is known to have this `StoreInfo.place`."""
+        return place in self._places
+
+    def learn_place(self) -> None:
+        """Asks the scheduler's own pool for its place again, since a restart can change that."""
+        self._places.add(self._own.info().place)
 
     def is_in_own_pool(self, suffix: ShardSuffix) -> bool:
         """Returns whether the scheduler's own pool has the objects with this suffix."""

@@ -34,7 +34,7 @@ from kvpool.keys import CHUNK_BYTES, TABLE, make_chunk_key, make_shard_suffix
 from kvpool.namespace.registry import RECORD_BYTES
 from kvpool.store import MEMORY_TIER, put_bytes
 from kvpool.utils.log import RateLimitedLogger
-from kvpool.utils.threads import PriorityThreadPool, result_so_far
+from kvpool.utils.threads import PriorityThreadPool, completed, result_so_far
 
 log = RateLimitedLogger(__name__)
 
@@ -42,16 +42,29 @@ TIER_CHECK_SECONDS = 1.0
 """A node server is asked at most this often whether its last tier takes writes."""
 
 
-def read_options(request: Request, store: EngineStore) -> RequestOptions:
-    """Returns a request's options, less any promise of saves that stay out of this engine's reach."""
-    options = RequestOptions.of(request)
-    if options.handover_place is None or store.reaches(options.handover_place):
-        return options
-    log.warning_once(
-        "A prefill instance's saves stay in the memory of another node server, so its prompts are computed "
-        "again. Both node servers need a last tier that they share, and that takes writes."
-    )
-    return replace(options, handover_tokens=0, handover_tail=0, handover_refused=True)
+class OptionsReader:
+    """Reads a request's options, less any promise of saves that stay out of this engine's reach."""
+
+    def __init__(self, store: EngineStore, threads: PriorityThreadPool, lookups: AsyncLookup) -> None:
+        self._store, self._threads, self._lookups = store, threads, lookups
+        self._learning: Future[None] = completed(None)
+
+    def read(self, request: Request) -> RequestOptions:
+        options = RequestOptions.of(request)
+        if options.handover_place is None or self._reaches(options.handover_place):
+            return options
+        log.warning_once(
+            "A prefill instance's saves stay in the memory of another node server, so its prompts are "
+            "computed again. Both node servers need a last tier that they share, and that takes writes."
+        )
+        return replace(options, handover_tokens=0, handover_tail=0, handover_refused=True)
+
+    def _reaches(self, place: str) -> bool:
+        """A store may read files to tell its place, so a lookup thread asks for it."""
+        if not self._store.reaches(place) and self._learning.done():
+            self._learning = self._threads.submit(self._store.learn_place)
+            self._lookups.wait_briefly(self._learning)
+        return self._store.reaches(place)
 
 
 def count_cached_tokens(state: RequestState, chunk_tokens: int) -> None:

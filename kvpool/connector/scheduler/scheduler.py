@@ -39,7 +39,7 @@ from kvpool.connector.scheduler.comparisons import ComparisonPlanner
 from kvpool.connector.scheduler.computed import ComputedBlocks
 from kvpool.connector.scheduler.cost_model import PrefillTimer
 from kvpool.connector.scheduler.events import KVEventQueue
-from kvpool.connector.scheduler.handover import HandoverPlanner, count_cached_tokens, read_options
+from kvpool.connector.scheduler.handover import HandoverPlanner, OptionsReader, count_cached_tokens
 from kvpool.connector.scheduler.hints import RetentionHints
 from kvpool.connector.scheduler.idle_steps import IdleSteps
 from kvpool.connector.scheduler.load import LoadPlanner
@@ -100,6 +100,7 @@ class ConnectorScheduler:
         self.loads = LoadPlanner(pool_config, self.store, self._threads, self._reader, self.jobs, stats)
         self._reports = RequestReports(pool_config, own_store)
         self._prefills = PrefillTimer(self.loads.hits.cost_model, self._reports.on_prefill_timed)
+        self._options = OptionsReader(self.store, self._threads, self.loads.lookups)
         self._handovers = None
         if not pool_config.wrapped:
             is_producer = config.kv_transfer_config.kv_role == "kv_producer"
@@ -158,7 +159,7 @@ class ConnectorScheduler:
 
     def on_new_request(self, request: Request) -> RequestState:
         """Starts a request's lookup, so that it overlaps the request's time in the queue."""
-        state = RequestState(request, time.monotonic(), read_options(request, self.store))
+        state = RequestState(request, time.monotonic(), self._options.read(request))
         if state.options.loads_no_kv or not self._pool_config.settings.load:
             state.no_load = MissReason.SKIPPED
         self.requests[request.request_id] = state
