@@ -9,6 +9,7 @@ LOCAL_HIT_RATIO, LOCAL_COPY_RATIO, MOONCAKE_RATIO = 1.5, 0.95, 1
 AGENTS_REUSE = "tokens reused under pressure, against the best other"
 AGENTS_FIRST_TOKEN = "first token under pressure, against the best other"
 FIRST_TOKEN, THROUGHPUT = "first token, against the best other", "throughput, against the best other"
+REUSE = "tokens reused, against the best other"
 COLD_FIRST_TOKEN, COLD_THROUGHPUT = "first token, against no connector", "throughput, against no connector"
 ANSWERS = "answers that agree with no connector's"
 
@@ -51,7 +52,7 @@ GOALS = (
         "Any workload of the race",
         "never behind the best other connector by more than noise",
         ("race",),
-        (FIRST_TOKEN, THROUGHPUT),
+        (REUSE, FIRST_TOKEN, THROUGHPUT),
         "The documents follow the agents, whose prompts kvpool keeps for a while longer than LRU would, "
         "so it reuses less. On cold traffic the best other saves nothing. The rounds also differ by more "
         "than the 5% that count as noise.",
@@ -61,8 +62,9 @@ GOALS = (
         f"{COLD_RATIO} of no connector",
         ("race",),
         (COLD_FIRST_TOKEN, COLD_THROUGHPUT),
-        "Without an accelerator, each save's copy takes a core from the model. On the CPU the rounds "
-        "differ by more than the loss.",
+        "Without an accelerator, each save's copy takes a core from the model. The stand-in NPU also runs "
+        "the model's operators on the thread that waits for them, where they contend for the GIL. On the "
+        "CPU the rounds differ by more than the loss.",
     ),
     Goal(
         "A local hit",
@@ -77,7 +79,8 @@ GOALS = (
         f"{LOCAL_COPY_RATIO} of a plain copy on all cores",
         ("local",),
         ("save, against memcpy on all cores", "load, against memcpy on all cores"),
-        "With one head and blocks of 16 tokens, the pieces are small and the copy stays on one core.",
+        "The plain copy pins a thread to each core. kvpool leaves its threads to the kernel, which at "
+        "times runs both on one core, and each batch also waits for the node server.",
     ),
     Goal(
         "Every save and load over Mooncake",

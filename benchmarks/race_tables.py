@@ -17,9 +17,9 @@ COLUMNS = {
 }
 """By measure, its heading and its factor."""
 HEADLINES = {
+    goals.REUSE: "Tokens reused, against the best other connector",
     goals.FIRST_TOKEN: "Time to first token, against the best other connector",
     goals.THROUGHPUT: "Throughput, against the best other connector",
-    goals.AGENTS_REUSE: "Agents' tokens reused, against the best other connector",
     goals.COLD_FIRST_TOKEN: "Time to first token when nothing repeats, against no connector",
 }
 CHART = "docs/reference/race.svg"

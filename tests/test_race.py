@@ -40,7 +40,8 @@ def test_every_contender_hits_and_gives_the_answers_of_no_connector(tmp_path, mo
 def test_the_traffic_has_the_reuse_and_the_pressure_that_the_manual_says():
     cold, agents, documents = (WORKLOADS[name] for name in (traffic.COLD, traffic.AGENTS, traffic.DOCUMENTS))
     assert cold.reusable_tokens == 0 and len({each.prompt[:64] for each in cold.requests}) == 100
-    assert len(agents.parts) == 2 and agents.prompt_tokens - agents.reusable_tokens > CPU.scale.pool_tokens
+    assert [len(each.parts) for each in (cold, agents, documents)] == [1, 2, 2]
+    assert agents.prompt_tokens - agents.reusable_tokens > CPU.scale.pool_tokens
     assert len({(each.topic, each.replica) for each in agents.requests}) == len(
         {each.topic for each in agents.requests}
     )
@@ -69,8 +70,18 @@ def test_kvpool_meets_the_best_rival_of_each_measure_and_a_miss_is_marked():
         True,
     )
     assert by_work[goals.ANSWERS].missed
+    assert by_work[goals.AGENTS_REUSE].detail.endswith("since they failed: mooncake-embedded")
     table = race_tables.standings([Figure(race_tables.SETTING, CPU.name, None), *figures])
     assert "**Failed:** it died" in table and "OffloadingConnector (stand-in copies)" in table
+
+
+def test_less_reuse_than_a_rivals_is_a_miss_even_at_equal_times():
+    documents = WORKLOADS[traffic.DOCUMENTS]
+    played = {
+        name: [{documents.name: Outcome(10, 1, [1], [[1]], Counter({LOADED: tokens}))}]
+        for name, tokens in ((KVPOOL, 900), ("lmcache", 1000))
+    }
+    assert [figure.work for figure in score(CPU, [documents], played, {}) if figure.missed] == [goals.REUSE]
 
 
 def test_the_race_on_a_users_hardware_needs_neither_pytest_nor_the_cpu_platform(tmp_path):

@@ -39,7 +39,7 @@ def score(
             failure = {"platform": platform.name, "workload": workload.name, "failure": cause}
             figures.append(Figure(case, CONTENDERS[name].label, None, detail=cause, values=failure).publish())
         if KVPOOL in measures:
-            figures += _against_goals(workload, case, measures)
+            figures += _against_goals(workload, case, measures, list(failures))
     # In 16 bits, an answer also depends on which requests shared its steps, so only float32 has this goal.
     if platform.is_stand_in and {NONE, KVPOOL} <= heats.keys():
         figures.append(_agreement(platform, heats))
@@ -90,7 +90,9 @@ def _row(
     return Figure(case, label, None, detail=", ".join(summary), values=values).publish()
 
 
-def _against_goals(workload: Workload, case: str, measures: Mapping[str, Measures]) -> list[Figure]:
+def _against_goals(
+    workload: Workload, case: str, measures: Mapping[str, Measures], failed: Sequence[str]
+) -> list[Figure]:
     def compare(work: str, measure: str, rivals: Sequence[str], goal: float | None) -> list[Figure]:
         """Against the rival with the best median. Without a goal, kvpool may be behind by its noise."""
         if not rivals:
@@ -104,10 +106,13 @@ def _against_goals(workload: Workload, case: str, measures: Mapping[str, Measure
         goal = goal or round(1 - min((max(theirs) - min(theirs)) / median(theirs), MOST_NOISE), 2)
         show = FORMATS[measure]
         detail = f"{show(median(ours))} against {show(median(theirs))} for {CONTENDERS[best].label}"
+        if failed and best != NONE:
+            detail += f"; not counted, since they failed: {', '.join(failed)}"
         return [Figure(work, case, median(ratios), min(ratios), max(ratios), goal, detail).publish()]
 
     peers = [name for name in measures if name not in (NONE, KVPOOL)]
-    figures = compare(goals.FIRST_TOKEN, FIRST_TOKEN, peers, None)
+    figures = compare(goals.REUSE, REUSED, peers, None) if workload.reusable_tokens else []
+    figures += compare(goals.FIRST_TOKEN, FIRST_TOKEN, peers, None)
     figures += compare(goals.THROUGHPUT, THROUGHPUT, peers, None)
     if workload.name in (AGENTS, FEW_AGENTS):
         figures += compare(goals.AGENTS_REUSE, REUSED, peers, goals.AGENTS_REUSE_RATIO)

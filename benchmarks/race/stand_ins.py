@@ -141,9 +141,8 @@ def platforms(small: bool) -> list[Platform]:
     """Returns the CPU platform and the stand-in NPU."""
     scale = Scale(block_tokens=4, answer_tokens=2)
     if small:
-        scale = replace(
-            scale, agent_requests=0, few_agent_requests=0, documents=5, questions=4, cold_requests=0
-        )
+        scale = replace(scale, agent_requests=0, few_agent_requests=0, cold_requests=0)
+        scale = replace(scale, documents=5, questions=4, restarts=False)
     memory = scale.pool_tokens * TOKEN_BYTES
     on_npu = replace(scale, few_agent_requests=0)
     return [StandIn("CPU", scale, memory), StandIn("stand-in NPU", on_npu, memory, is_ascend=True)]

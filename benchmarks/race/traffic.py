@@ -37,6 +37,8 @@ class Scale:
     """A longer prompt is cut off."""
     in_flight: int = 4
     """Requests under way at once, on both replicas together."""
+    restarts: bool = True
+    """Whether the replicas restart halfway through each workload in which prompts repeat."""
 
     @property
     def pool_tokens(self) -> int:
@@ -143,5 +145,5 @@ def _spelled(name: str, draft: _Draft, scale: Scale) -> Workload:
     ]
     repeats = sum(len(blocks) for blocks, _, _ in draft) - tokens_of.cache_info().currsize
     half = len(requests) // 2
-    parts = [requests[:half], requests[half:]] if name in (AGENTS, FEW_AGENTS) else [requests]
+    parts = [requests[:half], requests[half:]] if scale.restarts and repeats else [requests]
     return Workload(name, parts, repeats * scale.block_tokens)
