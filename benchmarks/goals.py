@@ -54,8 +54,8 @@ GOALS = (
         ("race",),
         (REUSE, FIRST_TOKEN, THROUGHPUT),
         "The documents follow the agents, whose prompts kvpool keeps for a while longer than LRU would, "
-        "so it reuses less. On cold traffic the best other saves nothing. The rounds also differ by more "
-        "than the 5% that count as noise.",
+        "so it reuses less. On cold traffic, the rounds differ by more than the loss, and by more than the "
+        "5% that count as noise.",
     ),
     Goal(
         "Cold traffic",
@@ -63,8 +63,7 @@ GOALS = (
         ("race",),
         (COLD_FIRST_TOKEN, COLD_THROUGHPUT),
         "Without an accelerator, each save's copy takes a core from the model. The stand-in NPU also runs "
-        "the model's operators on the thread that waits for them, where they contend for the GIL. On the "
-        "CPU the rounds differ by more than the loss.",
+        "the model's operators on the thread that waits for them, where they contend for the GIL.",
     ),
     Goal(
         "A local hit",
